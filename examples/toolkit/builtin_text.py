@@ -1,0 +1,36 @@
+"""A corpus and a tokenizer that need no download."""
+
+from pydoc_data.topics import topics
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+PAD, BEGIN, END = "<|pad|>", "<|begin|>", "<|end|>"
+CHAT_TEMPLATE = (
+    "{% for turn in messages %}"
+    "{{ bos_token + turn.role + ': ' + turn.content + eos_token }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ bos_token + 'assistant:' }}{% endif %}"
+)
+
+
+def builtin_documents() -> list[str]:
+    """The language reference that ships with Python for `help()`."""
+    return [topics[name] for name in sorted(topics)]
+
+
+def builtin_tokenizer(max_vocab_size: int) -> PreTrainedTokenizerFast:
+    """A byte-level BPE learnt from the built-in documents. It can encode any text."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=max_vocab_size,
+        special_tokens=[PAD, BEGIN, END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(builtin_documents(), trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token=PAD, bos_token=BEGIN, eos_token=END, chat_template=CHAT_TEMPLATE
+    )

@@ -1,0 +1,6 @@
+"""Reads training records from text, JSON and CSV files."""
+
+from .reader import FORMATS, read_records
+from .records import Chat, DataError, Pair, Record, Text
+
+__all__ = ["FORMATS", "Chat", "DataError", "Pair", "Record", "Text", "read_records"]

@@ -1,0 +1,84 @@
+"""Loads the tokenizer, data and model that the options name, or stops with a message."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+from accelerate import PartialState
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from .architectures import ARCHITECTURES
+from .builtin_text import builtin_documents, builtin_tokenizer
+from .data import DataError, Text, read_records
+from .sequences import TokenSequence, make_sequences
+
+
+def load_tokenizer(options: Namespace) -> PreTrainedTokenizerBase:
+    if not options.model:
+        return builtin_tokenizer(ARCHITECTURES[options.architecture][options.size]["vocab_size"])
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(_model_source(options.model))
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: cannot load the tokenizer of --model {options.model}: {error}") from error
+    if tokenizer.eos_token_id is None:
+        raise SystemExit(f"error: the tokenizer of --model {options.model} has no end-of-text token.")
+    return tokenizer
+
+
+def load_sequences(options: Namespace, tokenizer: PreTrainedTokenizerBase) -> list[TokenSequence]:
+    source = options.data or "Python's language reference"
+    try:
+        if options.data:
+            records, reading_notes = read_records(
+                options.data,
+                columns=options.columns,
+                data_format=options.data_format,
+                encoding=options.encoding,
+            )
+        else:
+            records, reading_notes = [Text(document) for document in builtin_documents()], []
+        sequences, notes = make_sequences(records, tokenizer, options.sequence_length)
+    except DataError as error:
+        raise SystemExit(f"error: {source}: {error}") from error
+
+    tokens = sum(len(sequence["input_ids"]) for sequence in sequences)
+    summary = f"Data: {source}; {len(records):,} record(s), {len(sequences):,} sequence(s), {tokens:,} tokens"
+    process = PartialState()
+    process.print(summary, flush=True)
+    for note in reading_notes + notes:
+        process.print(f"  note: {note}", file=sys.stderr)
+    return sequences
+
+
+def load_model(options: Namespace, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> PreTrainedModel:
+    if not options.model:
+        config = AutoConfig.for_model(
+            options.architecture,
+            **ARCHITECTURES[options.architecture][options.size],
+            max_position_embeddings=max(options.sequence_length, 2048),
+            pad_token_id=tokenizer.pad_token_id,
+            bos_token_id=tokenizer.bos_token_id,
+            eos_token_id=tokenizer.eos_token_id,
+        )
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+    try:
+        return AutoModelForCausalLM.from_pretrained(_model_source(options.model), dtype=dtype)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: cannot load --model {options.model}: {error}") from error
+
+
+def _model_source(name: str) -> str:
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file():
+        # An adapter records where its base model is, and should load from any working directory.
+        return str(folder.resolve())
+    if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise SystemExit(f"error: --model {name} is not a folder with a config.json, nor a hub name.")
+    return name

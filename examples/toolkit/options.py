@@ -1,0 +1,99 @@
+"""The command line of finetune.py."""
+
+import argparse
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .architectures import ARCHITECTURES, SIZES
+from .data import FORMATS
+
+DEFAULTS = {
+    "tiny": {"steps": 30, "batch_size": 4, "sequence_length": 64, "learning_rate": 3e-3},
+    "small": {"steps": 100, "batch_size": 8, "sequence_length": 1024, "learning_rate": 3e-4},
+    "pretrained": {"steps": 100, "batch_size": 4, "sequence_length": 512, "learning_rate": 2e-5},
+}
+PRETRAINED_LORA_LEARNING_RATE = 2e-4
+
+
+def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = _make_parser()
+    options = parser.parse_args(argv)
+
+    if options.model and (options.architecture or options.size):
+        parser.error("--architecture and --size describe a built-in model; drop them or --model")
+    if not options.data and (options.columns or options.data_format or options.encoding):
+        parser.error("--columns, --data-format and --encoding describe the file given with --data")
+    for flag, package in (("lora", "peft"), ("compare", "matplotlib")):
+        if getattr(options, flag) and importlib.util.find_spec(package) is None:
+            parser.error(f"--{flag} needs {package}: pip install {package}")
+
+    if options.model:
+        defaults = DEFAULTS["pretrained"]
+        if options.lora:
+            defaults = defaults | {"learning_rate": PRETRAINED_LORA_LEARNING_RATE}
+    else:
+        defaults = {"architecture": "nemotron", "size": "tiny", **DEFAULTS[options.size or "tiny"]}
+    for name, value in defaults.items():
+        if getattr(options, name) is None:
+            setattr(options, name, value)
+    return options
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Fine-tune a causal language model with kernelgraft.")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--model", help="a hub name or a folder (default: a built-in model with random weights)")
+    add("--architecture", choices=ARCHITECTURES, help="of the built-in model (default: nemotron)")
+    add("--size", choices=SIZES, help="of the built-in model: tiny for a CPU (default), small for a GPU")
+    add("--lora", action="store_true", help="train LoRA adapters on every linear layer but the head")
+    add("--lora-rank", type=_at_least(1), default=16, metavar="N", help="default: %(default)s")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--data", type=Path, metavar="FILE", help="text, JSONL or CSV (default: Python's language reference)")
+    add(
+        "--columns", nargs="+", metavar="NAME", help="a text or chat field, or prompt field(s) and completion"
+    )
+    add("--data-format", choices=FORMATS, help="default: from the file's name")
+    add("--encoding", help="default: UTF-8, UTF-16, UTF-32 or Windows-1252, from the file's bytes")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--steps", type=_at_least(1), metavar="N", help=_defaults_of("steps"))
+    add("--batch-size", type=_at_least(1), metavar="N", help="per device; " + _defaults_of("batch_size"))
+    add("--sequence-length", type=_at_least(2), metavar="N", help=_defaults_of("sequence_length"))
+    rates = f"{_defaults_of('learning_rate')} ({PRETRAINED_LORA_LEARNING_RATE} with --lora)"
+    add("--learning-rate", type=_positive_number, metavar="RATE", help=rates)
+    add("--accumulation", type=_at_least(1), default=1, metavar="N", help="batches per step (default: 1)")
+    add("--gradient-checkpointing", action="store_true", help="recompute activations to save memory")
+    add("--seed", type=_at_least(0), default=0, metavar="N", help="default: %(default)s")
+    add("--output", type=Path, default="outputs/finetune", metavar="FOLDER", help="default: %(default)s")
+
+    add = parser.add_argument_group("kernelgraft").add_argument
+    add("--compare", action="store_true", help="also train unpatched, and plot both loss curves")
+    add("--without", nargs="+", default=[], metavar="SWITCH", help="kernels to leave out, such as fused_loss")
+    return parser
+
+
+def _defaults_of(name: str) -> str:
+    return "default: " + ", ".join(f"{values[name]} {kind}" for kind, values in DEFAULTS.items())
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
+        return int(text)
+
+    return integer
+
+
+def _positive_number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 2e-5") from error
+    if not 0 < number < math.inf:
+        raise argparse.ArgumentTypeError("must be above zero and finite")
+    return number

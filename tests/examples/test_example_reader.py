@@ -1,0 +1,191 @@
+import codecs
+import json
+from pathlib import Path
+
+import pytest
+from toolkit.data import Chat, DataError, Pair, Text, read_records
+
+SAMPLES = Path(__file__).parents[2] / "examples" / "data"
+PAIRS = [Pair("Café, or tea?", 'Say "tea".'), Pair("Two lines?", "One\nTwo")]
+CSV = 'prompt,completion\n"Café, or tea?","Say ""tea""."\nTwo lines?,"One\nTwo"\n'
+OBJECTS = [{"prompt": pair.prompt, "completion": pair.completion} for pair in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(name, content, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_records(tmp_path / name, **options)
+
+    return write_and_read
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "count"),
+    [
+        ("notes.txt", Text, 1),
+        ("questions.csv", Pair, 5),
+        ("instructions.jsonl", Pair, 3),
+        ("chats.jsonl", Chat, 3),
+    ],
+)
+def test_samples_are_read_whole(name, kind, count):
+    records, notes = read_records(SAMPLES / name)
+    assert [type(record) for record in records] == [kind] * count
+    assert notes == []
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings_and_line_ends(read, encoding, line_end):
+    text = "Café\n\nau lait"
+    for name, content, expected in [
+        ("a.csv", CSV, PAIRS),
+        ("a.jsonl", JSONL, PAIRS),
+        ("a.txt", text, [Text(text)]),
+    ]:
+        records, notes = read(name, content.replace("\n", line_end).encode(encoding))
+        assert records == expected
+        assert ["Windows-1252" in note for note in notes] == ([True] if encoding == "cp1252" else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'prompt;completion\nCafé, or tea?;"Say ""tea""."\nTwo lines?;"One\nTwo"'),
+        ("a.tsv", 'prompt\tcompletion\nCafé, or tea?\tSay "tea".\nTwo lines?\t"One\nTwo"\n'),
+        ("A.CSV", CSV.replace("prompt,completion", ' Question , "ANSWER"')),
+        ("a.csv", "sep=,\n" + CSV),
+        ("a.csv", "\n\n" + CSV.replace("\nTwo lines", "\n\n,\n  \nTwo lines")),
+        ("a.csv", CSV.replace("completion\n", "completion,,\n").replace('"\n', '",,\n')),
+        ("a.json", json.dumps(OBJECTS, indent=2)),
+        ("a.jsonl", json.dumps(OBJECTS)),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in OBJECTS)),
+        ("a.jsonl", JSONL.replace("}\n", "},\n\n")),
+        ("a.jsonl", b"".join(codecs.BOM_UTF8 + line for line in JSONL.encode().splitlines(keepends=True))),
+    ],
+)
+def test_layouts_give_the_same_records(read, name, content):
+    assert read(name, content) == (PAIRS, [])
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"Text": "a\u2028b"}, Text("a\u2028b")),
+        ("a bare string", Text("a bare string")),
+        ({"instruction": "Add.", "input": "1, 2", "output": 3}, Pair("Add.\n\n1, 2", "3")),
+        ({"instruction": "Greet.", "input": float("nan"), "output": "Hi"}, Pair("Greet.", "Hi")),
+        ({"input": "Greet.", "output": "Hi"}, Pair("Greet.", "Hi")),
+        ({"messages": TURNS}, Chat(TURNS)),
+        ({"messages": json.dumps(TURNS)}, Chat(TURNS)),
+        (
+            {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+            Chat(TURNS),
+        ),
+        (
+            {"messages": [{"role": "User", "content": [{"type": "text", "text": "Hi"}]}, TURNS[1]]},
+            Chat(TURNS),
+        ),
+    ],
+)
+def test_record_shapes(read, row, expected):
+    assert read("a.jsonl", json.dumps(row, ensure_ascii=False)) == ([expected], [])
+
+
+def test_commas_are_text_in_a_table_of_one_column(read):
+    records, _ = read("a.csv", 'text\nOne, two; three\n"Four, five"\n')
+    assert records == [Text("One, two; three"), Text("Four, five")]
+
+
+def test_very_long_field(read):
+    long = "word, " * 100_000
+    assert read("a.csv", f'id,text\n1,"{long}"\n')[0] == [Text(long)]
+
+
+def test_options_settle_what_cannot_be_guessed(read):
+    table = "Тема\tMy Ask\treply\nсад\tЧто это?\tПривой\n".encode("cp1251")
+    options = {"columns": ["тема", "my_ask", "Reply"], "data_format": "csv", "encoding": "cp1251"}
+    assert read("a.txt", table, **options) == ([Pair("сад\n\nЧто это?", "Привой")], [])
+
+
+def test_everything_left_out_is_noted(read):
+    records, notes = read("a.csv", 'My export\n\nid,text\n1,"a\nb"\n2,\nid,text\n3,c\n')
+    assert [(record.line, record.text) for record in records] == [(4, "a\nb"), (8, "c")]
+    assert notes == [
+        "skipped 1 title row (line 1) above the header",
+        "skipped 1 repeated header (line 7)",
+        "fields not used: 'id'",
+        "skipped 1 record (line 6) with an empty text, prompt or reply",
+    ]
+
+
+def test_chats_with_a_missing_turn_are_counted(read):
+    chats = [TURNS, TURNS[:1], [{"role": "user", "content": None}, TURNS[1]]]
+    records, notes = read("a.jsonl", "\n".join(json.dumps({"messages": chat}) for chat in chats))
+    assert records == [Chat(TURNS)]
+    assert notes == ["skipped 2 records (lines 2, 3) with an empty text, prompt or reply"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", " \n", "the file is empty"),
+        ("a.xlsx", b"PK\x03\x04rest", "Office document"),
+        ("a.dat", "words", "cannot tell the format.*--data-format"),
+        ("a.jsonl.txt", JSONL, "line 1: this looks like JSONL.*--data-format jsonl"),
+        ("a.txt", "prompt\tcompletion\na\tb\n", "line 1: this looks like CSV.*--data-format csv"),
+        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: byte 0xe9.*other characters"),
+        ("a.txt", "ok\nпривет".encode("cp1251"), "line 2: .*not look like Windows-1252.*--encoding"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: .*not valid utf-16"),
+        ("a.txt", "a first line\nand a\0 second", "line 2: found a NUL"),
+        ("a.csv", "prompt,completion\n", "no records"),
+        ("a.csv", "prompt,completion\na,\n", r"only 1 record \(line 2\) with an empty"),
+        ("a.csv", "ask;reply\na;b\n", "line 1: .*found 'ask', 'reply'.*--columns"),
+        ("a.csv", "kind,body\ntext,Hello\ncode,pass\n", "line 1: .*may be data"),
+        ("a.csv", "text,Text\na,b\n", "line 1: two fields are named"),
+        ("a.csv", "text,prompt,answer\na,b,c\n", "line 1: .*--columns prompt answer or --columns text"),
+        ("a.csv", CSV + "Yes, or no?,Yes\n", "line 5: this row has 3 fields.*double quotes"),
+        ("a.csv", CSV + "alone\n", "line 5: this row has 1 field"),
+        ("a.csv", CSV + 'a,"open\nb,c\n', "line 5: a quoted field is never closed"),
+        ("a.csv", CSV + 'a,"Hi" she said\n', "line 5: a quoted field has text after"),
+        ("a.jsonl", JSONL + '{"text": "a"\n{"text": "b"}', "line 3: invalid JSON.* at line 4"),
+        ("a.jsonl", JSONL + "{'text': 'a'}", "line 3: .*column 2.*double quotes"),
+        ("a.jsonl", "```json\n" + JSONL + "```", "line 1: .*Markdown fence"),
+        ("a.jsonl", JSONL + '{"prompt": "a"}', "line 3: .*found 'prompt'"),
+        ("a.jsonl", JSONL + '{"text": "a", "text": "b"}', "line 3: the key 'text' appears twice"),
+        ("a.jsonl", JSONL + '{"text": ["a"]}', "line 3: 'text' should be text"),
+        ("a.jsonl", JSONL + '{"text": "\\ud83d"}', "line 3: .*half of a character"),
+        ("a.jsonl", JSONL + "42", "line 3: expected an object"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', r"line 3: the array has no closing"),
+        ("a.json", '[{"text": "a"}]\n{"text": "b"}', "line 1: more follows the array"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "usr", "content": "a"}]}',
+            "line 1: message 1 has the role 'usr'",
+        ),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1: message 1 has no 'content'"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "line 1: .*tool call"),
+    ],
+)
+def test_errors_name_the_line_and_the_cause(read, name, content, message):
+    with pytest.raises(DataError, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("absent.csv", {}, "No such file"),
+        ("questions.csv", {"columns": ["body"]}, "asks for 'body', but found 'question', 'answer'"),
+        ("notes.txt", {"columns": ["body"]}, "plain text has no columns"),
+        ("notes.txt", {"encoding": "utf-9"}, "utf-9 is unknown"),
+    ],
+)
+def test_wrong_options(name, options, message):
+    with pytest.raises(DataError, match=message):
+        read_records(SAMPLES / name, **options)
