@@ -37,7 +37,7 @@ def _plot(patched: list[float], unpatched: list[float], differences: np.ndarray,
     curves.set(ylabel="training loss", title="Same weights, seed and data order")
     curves.legend()
     gap.plot(steps, differences, ".-", color="#555555", linewidth=1)
-    gap.set(xlabel="step", ylabel="|difference|")
+    gap.set(xlabel="step", ylabel="|difference|", ylim=(0, None))
     gap.xaxis.set_major_locator(MaxNLocator(integer=True))
     for axes in (curves, gap):
         axes.grid(alpha=0.3)

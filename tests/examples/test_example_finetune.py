@@ -1,0 +1,157 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import finetune
+import pytest
+import torch
+from toolkit.builtin_text import builtin_tokenizer
+from toolkit.options import parse_options
+from transformers import GPT2Config, GPT2LMHeadModel
+
+REPOSITORY = Path(__file__).parents[2]
+SAMPLES = REPOSITORY / "examples" / "data"
+ON_GPU = torch.cuda.is_available()
+# A GPU trains under bf16 autocast, a CPU in fp32.
+LOSS_TOLERANCE = 5e-2 if ON_GPU else 1e-4
+
+LOAD_WITHOUT_KERNELGRAFT = """
+import sys
+sys.modules["kernelgraft"] = None  # Importing it now fails.
+
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+def loss_of(model, folder):
+    ids = AutoTokenizer.from_pretrained(folder)(sys.argv[3], return_tensors="pt").input_ids
+    return model(ids, labels=ids).loss.item()
+
+full, adapter = sys.argv[1:3]
+with_lora = AutoPeftModelForCausalLM.from_pretrained(adapter).float()
+losses = [loss_of(AutoModelForCausalLM.from_pretrained(full), full), loss_of(with_lora, adapter)]
+with with_lora.disable_adapter():
+    print(*losses, loss_of(with_lora, adapter))
+"""
+
+
+def run_python(*arguments, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(REPOSITORY), *sys.path])
+    environment["HF_HUB_OFFLINE"] = "1"
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def run_example(*arguments):
+    finetune.main(parse_options(list(map(str, arguments))))
+
+
+def assert_curves_match(folder, steps):
+    runs = json.loads((folder / "losses.json").read_text())
+    patched, unpatched = runs["patched"]["losses"], runs["unpatched"]["losses"]
+    assert len(patched) == steps
+    assert patched == pytest.approx(unpatched, abs=LOSS_TOLERANCE)
+    return patched
+
+
+@pytest.fixture(scope="module")
+def full_run(tmp_path_factory):
+    """The script as a user starts it, so that it chooses the interpreter itself."""
+    folder = tmp_path_factory.mktemp("full")
+    printed = run_python(finetune.__file__, "--compare", "--steps", 6, cwd=folder)
+    return folder / "outputs" / "finetune", printed
+
+
+@pytest.fixture(scope="module")
+def lora_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lora")
+    run_example(
+        *("--architecture", "llama", "--lora", "--compare", "--data", SAMPLES / "questions.csv"),
+        *("--steps", 3, "--batch-size", 3, "--accumulation", 2, "--gradient-checkpointing"),
+        *("--output", folder),
+    )
+    return folder
+
+
+def test_full_training_follows_the_unpatched_curve(full_run):
+    folder, _ = full_run
+    losses = assert_curves_match(folder, steps=6)
+    assert losses[-1] < losses[0] - 0.2
+    assert (folder / "losses.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_what_a_run_prints(full_run):
+    _, printed = full_run
+    assert ("the real kernels run in Triton's interpreter" in printed) != ON_GPU
+    memory = "peak GPU memory" if ON_GPU else "peak process memory"
+    for expected in ("fused_loss", "tokens/s", memory, "Largest loss difference"):
+        assert expected in printed
+
+
+def test_lora_follows_the_unpatched_curve(lora_run):
+    losses = assert_curves_match(lora_run, steps=3)
+    assert losses[-1] < losses[0]
+
+
+def test_checkpoints_load_without_kernelgraft(full_run, lora_run, tmp_path):
+    full, adapter = full_run[0] / "model", lora_run / "adapter"
+    text = " The two cambium layers have grown together."
+    printed = run_python("-c", LOAD_WITHOUT_KERNELGRAFT, full, adapter, text, cwd=tmp_path)
+    trained, with_adapter, untrained = map(float, printed.split())
+    assert trained < untrained - 0.1
+    assert with_adapter < untrained
+    assert not list(full.glob("*.bin"))
+
+
+def test_a_checkpoint_folder_trains_further(full_run, tmp_path, capsys):
+    model, data = full_run[0] / "model", SAMPLES / "chats.jsonl"
+    run_example("--model", model, "--data", data, "--steps", 1, "--output", tmp_path)
+    printed = capsys.readouterr().out
+    assert "3 record(s)" in printed
+    assert "too few steps to time" in printed
+    assert (tmp_path / "model" / "model.safetensors").is_file()
+
+
+def test_an_unsupported_model_lists_the_supported_ones(tmp_path):
+    config = GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=2)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    builtin_tokenizer(300).save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match=r"(?is)^error: .*nemotron"):
+        run_example("--model", tmp_path, "--data", SAMPLES / "notes.txt", "--output", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "broken.csv"], r"^error: broken\.csv: line 3: this row has 3 fields"),
+        (["--model", "./absent"], r"^error: --model \./absent is not a folder"),
+        (["--output", "broken.csv"], "^error: cannot create --output"),
+        (["--data", SAMPLES / "notes.txt", "--without", "nrom"], "(?s)^error: .*nrom.*fused_loss"),
+    ],
+)
+def test_mistakes_end_in_a_message(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("broken.csv").write_text("prompt,completion\na,b\nc,d,e\n")
+    with pytest.raises(SystemExit, match=message):
+        run_example(*arguments)
+
+
+@pytest.mark.skipif(
+    os.environ.get("KERNELGRAFT_TEST_DOWNLOADS") != "1",
+    reason="downloads a 270 MB model; set KERNELGRAFT_TEST_DOWNLOADS=1 to run it",
+)
+def test_a_pretrained_model_follows_the_unpatched_curve(tmp_path, capsys):
+    data = tmp_path / "pair.csv"
+    data.write_text("question,answer\nWhen should I graft apples?,In spring as the buds swell.\n")
+    run_example(
+        *("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", data, "--compare"),
+        *("--steps", 2, "--output", tmp_path),
+    )
+    assert ("the real kernels run in Triton's interpreter" in capsys.readouterr().out) != ON_GPU
+    # Both steps see the same record, so the second loss checks the first step's gradients.
+    first, second = assert_curves_match(tmp_path, steps=2)
+    assert second < first - 0.2
