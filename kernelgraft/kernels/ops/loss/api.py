@@ -1,0 +1,169 @@
+"""The loss as a function and a module, with its reference and the handling of targets."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...runtime.device import autocast_dtype, may_synchronize, uses_kernels
+from ...runtime.rows import check_shape, widened
+from .autograd import LinearCrossEntropyFunction, Options
+
+OP = "linear_cross_entropy"
+
+# Gathering costs two copies of x and leaves ragged chunks, so a few ignored tokens are cheaper kept.
+MIN_DROPPED_SHARE = 1 / 64
+
+
+def reference(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options) -> Tensor:
+    """Per-token losses. Unlike the kernels, this holds all the logits."""
+    logits = widened(F.linear(x, weight, bias))
+    if options.softcap is not None:
+        logits = options.softcap * torch.tanh(logits / options.softcap)
+    losses = F.cross_entropy(
+        logits, target, ignore_index=options.ignore_index, reduction="none", label_smoothing=options.smoothing
+    )
+    if options.z_loss:
+        losses = losses + options.z_loss * logits.logsumexp(-1).square() * (target != options.ignore_index)
+    return losses
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options) -> None:
+    if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1] or weight.shape[0] == 0:
+        raise ValueError(
+            f"{OP}: expected x of shape [..., hidden] and weight of shape [vocabulary, hidden], "
+            f"but got {tuple(x.shape)} and {tuple(weight.shape)}"
+        )
+    check_shape(OP, "bias", bias, weight.shape[:1])
+    check_shape(OP, "target", target, x.shape[:-1])
+    if target.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{OP}: the target must hold int64 or int32 class indices, but got {target.dtype}")
+    if target.device != x.device:
+        raise ValueError(f"{OP}: the tensors must share a device, but got {x.device} and {target.device}")
+    if autocast_dtype(x) is None and any(t is not None and t.dtype != x.dtype for t in (weight, bias)):
+        raise TypeError(f"{OP}: outside autocast, weight and bias must have the dtype of x, {x.dtype}")
+    if not 0 <= options.smoothing <= 1:
+        raise ValueError(f"{OP}: label_smoothing must be between 0 and 1, but got {options.smoothing}")
+    if options.softcap is not None and not 0 < options.softcap < math.inf:
+        raise ValueError(f"{OP}: softcap must be positive and finite, but got {options.softcap}")
+    if not options.z_loss >= 0:
+        raise ValueError(f"{OP}: z_loss must not be negative, but got {options.z_loss}")
+    if options.chunk_size < 1:
+        raise ValueError(f"{OP}: chunk_size must be positive, but got {options.chunk_size}")
+
+
+def _rows_to_keep(target: Tensor, counted: Tensor, vocabulary: int) -> Tensor | None:
+    """Check the targets' range, and list the rows that count if dropping the others pays.
+
+    This is the loss's one wait for the device. Where that is not allowed, the device does the check.
+    """
+    unknown = counted & ((target < 0) | (target >= vocabulary))
+    if target.is_meta or not may_synchronize(target):
+        torch._assert_async(~unknown.any(), f"{OP}: a target is outside the vocabulary")
+        return None
+    n_counted, n_unknown = torch.stack((counted, unknown)).sum(1).tolist()
+    if n_unknown:
+        raise IndexError(f"{OP}: target {target[unknown][0]} is outside the vocabulary of {vocabulary}")
+    if n_counted >= len(target) * (1 - MIN_DROPPED_SHARE):
+        return None
+    return torch.nonzero_static(counted, size=n_counted)[:, 0]
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    divisor: Tensor | float | None = None,
+    chunk_size: int = 2048,
+) -> Tensor:
+    """`F.cross_entropy(F.linear(x, weight, bias), target)` in float32, holding `chunk_size` rows of logits.
+
+    `x` is [..., hidden] and `target` is [...]. `reduction` is "mean", "sum" or "none". `divisor` replaces the
+    token count in a mean, as gradient accumulation needs. `softcap` squashes the logits with tanh, and
+    `z_loss` weighs their squared log-sum-exp.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'{OP}: reduction must be "mean", "sum" or "none", but got {reduction!r}')
+    if divisor is not None and reduction != "mean":
+        raise ValueError(f'{OP}: a divisor goes with reduction="mean", but got {reduction!r}')
+    if isinstance(divisor, Tensor) and (divisor.numel() != 1 or divisor.requires_grad):
+        raise ValueError(f"{OP}: the divisor must be one number that needs no gradient")
+    softcap = None if softcap is None else float(softcap)
+    options = Options(ignore_index, float(label_smoothing), softcap, float(z_loss), chunk_size)
+    _check(x, weight, bias, target, options)
+    launches = uses_kernels(OP, x, weight, bias)
+
+    shape = target.shape
+    x, target = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).long()
+    counted = target != ignore_index
+    kept = _rows_to_keep(target, counted, weight.shape[0])
+    if kept is not None:
+        x, target = x.index_select(0, kept), target[kept]
+
+    if reduction == "none":
+        count = None
+    elif reduction == "mean" and divisor is None:
+        count = counted.sum(dtype=torch.float32)
+    elif isinstance(divisor, Tensor):
+        count = divisor.to(x.device, torch.float32).reshape(())
+    else:
+        count = x.new_full((), 1.0 if divisor is None else divisor, dtype=torch.float32)
+
+    if launches:
+        x = x.to(autocast_dtype(x) or x.dtype)
+        loss = LinearCrossEntropyFunction.apply(
+            x, weight, bias, target, count, options, torch.is_grad_enabled()
+        )
+    else:
+        loss = reference(x, weight, bias, target, options)
+        loss = loss if count is None else loss.sum() / count
+    if count is not None:
+        return loss
+    if kept is not None:
+        loss = loss.new_zeros(counted.shape).index_copy(0, kept, loss)
+    return loss.reshape(shape)
+
+
+class LinearCrossEntropy(nn.Module):
+    """`linear_cross_entropy` as a module. It owns no weight, so it works with tied and wrapped heads."""
+
+    def __init__(
+        self,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        chunk_size: int = 2048,
+    ) -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        self.softcap = softcap
+        self.z_loss = z_loss
+        self.chunk_size = chunk_size
+
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        *,
+        divisor: Tensor | float | None = None,
+    ) -> Tensor:
+        return linear_cross_entropy(
+            x, weight, target, bias, ignore_index=self.ignore_index, reduction=self.reduction,
+            label_smoothing=self.label_smoothing, softcap=self.softcap, z_loss=self.z_loss, divisor=divisor,
+            chunk_size=self.chunk_size,
+        )  # fmt: skip

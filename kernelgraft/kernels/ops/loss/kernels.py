@@ -1,0 +1,145 @@
+"""The loss's Triton kernels: logits to losses and gradients in place, and the final scaling."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...runtime.device import describe
+from ...runtime.jit import load, store, tanh, tile_rows
+from ...runtime.launch import launch
+from ...runtime.plan import Tuning, ceil_div, plan_tiles
+
+CROSS_ENTROPY = Tuning(tile_elements=16384, per_thread=32)
+SCALE = Tuning(tile_elements=4096, per_thread=16, max_block=4096, warps_per_core=64)
+
+
+@triton.jit
+def _capped(logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    if softcap is not None:
+        logits = softcap * tanh(logits / softcap)
+    return logits
+
+
+@triton.jit(
+    do_not_specialize=["n_rows", "ignore_index", "scale_stride"],
+    do_not_specialize_on_alignment=["target_ptr", "loss_ptr", "scale_ptr"],
+)
+def cross_entropy_kernel(
+    logits_ptr: tl.tensor, logits_stride: tl.tensor, target_ptr: tl.tensor, loss_ptr: tl.tensor,
+    scale_ptr: tl.tensor, scale_stride: tl.tensor, n_rows: tl.tensor, ignore_index: tl.tensor,
+    smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
+    VOCABULARY: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
+    for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
+        rows = tile_rows(tile, ROWS)[:, None]
+        in_range = rows < n_rows
+        row_ptr = logits_ptr + rows * logits_stride
+        target = tl.load(target_ptr + rows, mask=in_range, other=0)
+        counted = in_range & (target != ignore_index)
+        known = (target >= 0) & (target < VOCABULARY)
+        chosen = _capped(load(row_ptr + target, counted & known), softcap)
+
+        peak = tl.full((ROWS, 1), float("-inf"), tl.float32)
+        mass = tl.zeros((ROWS, 1), tl.float32)
+        total = tl.zeros((ROWS, 1), tl.float32)
+        for block in range(blocks):
+            columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+            # Masking at the padded width keeps the loads wide for any vocabulary.
+            raw = tl.load(
+                row_ptr + columns, mask=counted & (columns < PADDED), other=0.0, eviction_policy="evict_last"
+            )
+            logits = _capped(raw.to(tl.float32), softcap)
+            if smoothing is not None:
+                total += tl.sum(tl.where(columns < VOCABULARY, logits, 0.0), 1, keep_dims=True)
+            logits = tl.where(columns < VOCABULARY, logits, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+            # A block of logits that are all −inf must not give −inf − −inf.
+            shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+            mass = mass * tl.exp(peak - shift) + tl.sum(tl.exp(logits - shift), 1, keep_dims=True)
+            peak = new_peak
+
+        log_mass = tl.log(mass)
+        loss = log_mass + (peak - chosen)
+        if smoothing is not None:
+            loss += smoothing * (chosen - total / VOCABULARY)
+        growth = 1.0 / mass
+        if z_loss is not None:
+            loss += z_loss * (peak + log_mass) * (peak + log_mass)
+            growth *= 1.0 + 2.0 * z_loss * (peak + log_mass)
+        if loss_ptr is not None:
+            tl.store(loss_ptr + rows, tl.where(counted, tl.where(known, loss, float("nan")), 0.0), in_range)
+
+        if scale_ptr is not None:
+            scale = load(scale_ptr + rows * scale_stride, counted)
+            hit = tl.where(counted & known, target, -1).to(tl.int32)
+            # Every thread must have read the target's logit before any thread overwrites it.
+            tl.debug_barrier()
+            for block in range(blocks):
+                # Last block first: it is the likeliest to be in the cache still.
+                columns = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)[None, :]
+                mask = in_range & (columns < PADDED)
+                raw = tl.load(
+                    row_ptr + columns, mask=mask & counted, other=0.0, eviction_policy="evict_first"
+                )
+                logits = _capped(raw.to(tl.float32), softcap)
+                gradient = tl.exp(logits - peak) * growth
+                if smoothing is not None:
+                    gradient -= tl.where(columns == hit, 1.0 - smoothing, 0.0) + smoothing / VOCABULARY
+                else:
+                    gradient = tl.where(columns == hit, gradient - 1.0, gradient)
+                if softcap is not None:
+                    gradient *= 1.0 - (logits / softcap) * (logits / softcap)
+                store(row_ptr + columns, gradient * scale, mask)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def scale_kernel(
+    values_ptr: tl.tensor, scale_ptr: tl.tensor, n_rows: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    scale = tl.load(scale_ptr)
+    if scale != 1.0:
+        for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
+            rows = tile_rows(tile, ROWS)[:, None]
+            for start in range(0, WIDTH, BLOCK):
+                columns = start + tl.arange(0, BLOCK)[None, :]
+                pointers = values_ptr + rows * WIDTH + columns
+                mask = (rows < n_rows) & (columns < WIDTH)
+                store(pointers, load(pointers, mask) * scale, mask)
+
+
+def logits_buffer(like: Tensor, n_rows: int, vocabulary: int) -> Tensor:
+    """Room for logits, with rows aligned for cuBLAS and for the kernel."""
+    return like.new_empty((n_rows, ceil_div(vocabulary, 64) * 64))[:, :vocabulary]
+
+
+def cross_entropy_in_place(
+    logits: Tensor, target: Tensor, losses: Tensor | None, scale: Tensor | None,
+    ignore_index: int, smoothing: float, softcap: float | None, z_loss: float,
+) -> None:  # fmt: skip
+    """Write each row's loss; given a `scale` per row, also replace the logits by their scaled gradient.
+
+    `logits` must come from `logits_buffer`.
+    """
+    n_rows, vocabulary = logits.shape
+    plan = plan_tiles(describe(logits.device), CROSS_ENTROPY, vocabulary)
+    launch(
+        cross_entropy_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps,
+        logits, logits.stride(0), target, losses, scale, 0 if scale is None else scale.stride(0),
+        n_rows, ignore_index, smoothing or None, softcap, z_loss or None,
+        VOCABULARY=vocabulary, PADDED=logits.stride(0), ROWS=plan.rows, BLOCK=plan.block,
+    )  # fmt: skip
+
+
+def scale_in_place(values: Tensor, scale: Tensor) -> None:
+    """Multiply contiguous `values` by a float32 scalar on the device. A scale of one touches no memory."""
+    if values.numel() == 0:
+        return
+    width = values.shape[-1]
+    n_rows = values.numel() // width
+    plan = plan_tiles(describe(values.device), SCALE, width)
+    launch(
+        scale_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps, values, scale, n_rows,
+        WIDTH=width, ROWS=plan.rows, BLOCK=plan.block,
+    )  # fmt: skip

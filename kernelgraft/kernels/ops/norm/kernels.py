@@ -1,0 +1,229 @@
+"""The norms' Triton kernels and launchers.
+
+A row that fits one block is read once. For a wider one, a first kernel walks the row for its sums, and the
+main kernel then treats each block on its own.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...runtime.device import describe
+from ...runtime.jit import load, rounded, store, tile_rows
+from ...runtime.launch import launch, opaque
+from ...runtime.plan import Tuning, plan_tiles
+from ...runtime.reduce import sum_partials
+from ...runtime.rows import as_rows, dense, row_count
+
+FORWARD = Tuning(tile_elements=2048, per_thread=16)
+BACKWARD = Tuning(tile_elements=4096, per_thread=32, warps_per_core=8, stages=3)
+
+
+@triton.jit
+def _load_sum(
+    x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
+    sum_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    x = load(x_ptr + rows * x_stride + columns, mask)
+    if residual_ptr is not None:
+        x += load(residual_ptr + rows * residual_stride + columns, mask)
+        # Normalise the sum as it is stored, which is what the backward pass reads.
+        x = rounded(x, sum_ptr.dtype.element_ty).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _load_gain(
+    weight_ptr: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, OFFSET: tl.constexpr
+) -> tl.tensor:
+    if weight_ptr is None:
+        return tl.full(columns.shape, 1.0, tl.float32)
+    else:
+        return load(weight_ptr + columns, columns < WIDTH) + OFFSET
+
+
+@triton.jit
+def _row_mean(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.sum(values, 1, keep_dims=True) / WIDTH
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def norm_wide_statistics_kernel(
+    x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
+    sum_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
+        rows = tile_rows(tile, ROWS)[:, None]
+        mean = tl.zeros((ROWS, 1), tl.float32)
+        for moment in tl.static_range(2 if mean_ptr is None else 1, 3):
+            total = tl.zeros((ROWS, BLOCK), tl.float32)
+            for start in range(0, WIDTH, BLOCK):
+                columns = start + tl.arange(0, BLOCK)[None, :]
+                mask = (rows < n_rows) & (columns < WIDTH)
+                x = _load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
+                x = tl.where(mask, x - mean, 0.0)
+                total += x if moment == 1 else x * x
+            if moment == 1:
+                mean = _row_mean(total, WIDTH)
+                tl.store(mean_ptr + rows, mean, rows < n_rows)
+            else:
+                tl.store(rstd_ptr + rows, tl.rsqrt(_row_mean(total, WIDTH) + eps), rows < n_rows)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def norm_forward_kernel(
+    x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
+    sum_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
+    weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
+        rows = tile_rows(tile, ROWS)[:, None]
+        for start in range(0, WIDTH, BLOCK):
+            columns = start + tl.arange(0, BLOCK)[None, :]
+            mask = (rows < n_rows) & (columns < WIDTH)
+            x = _load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
+            if residual_ptr is not None:
+                store(sum_ptr + rows * WIDTH + columns, x, mask)
+            if WIDTH > BLOCK:
+                if mean_ptr is not None:
+                    x -= load(mean_ptr + rows, rows < n_rows)
+                rstd = load(rstd_ptr + rows, rows < n_rows)
+            else:
+                if mean_ptr is not None:
+                    mean = _row_mean(x, WIDTH)
+                    tl.store(mean_ptr + rows, mean, rows < n_rows)
+                    x = tl.where(columns < WIDTH, x - mean, 0.0)
+                rstd = tl.rsqrt(_row_mean(x * x, WIDTH) + eps)
+                tl.store(rstd_ptr + rows, rstd, rows < n_rows)
+            y = x * rstd * _load_gain(weight_ptr, columns, WIDTH, OFFSET)
+            if bias_ptr is not None:
+                y += load(bias_ptr + columns, columns < WIDTH)
+            store(y_ptr + rows * WIDTH + columns, y, mask)
+
+
+@triton.jit
+def _load_normalised(
+    x_ptr: tl.tensor, x_stride: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, n_rows: tl.tensor, mask: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    x = load(x_ptr + rows * x_stride + columns, mask)
+    rstd = load(rstd_ptr + rows, rows < n_rows)
+    if mean_ptr is not None:
+        x -= load(mean_ptr + rows, rows < n_rows)
+    return x * rstd, rstd
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def norm_wide_gradient_means_kernel(
+    x_ptr: tl.tensor, x_stride: tl.tensor, dy_ptr: tl.tensor, dy_stride: tl.tensor,
+    weight_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, means_ptr: tl.tensor, n_rows: tl.tensor,
+    OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
+        rows = tile_rows(tile, ROWS)[:, None]
+        along = tl.zeros((ROWS, BLOCK), tl.float32)
+        shift = tl.zeros((ROWS, BLOCK), tl.float32)
+        for start in range(0, WIDTH, BLOCK):
+            columns = start + tl.arange(0, BLOCK)[None, :]
+            mask = (rows < n_rows) & (columns < WIDTH)
+            n, _ = _load_normalised(x_ptr, x_stride, mean_ptr, rstd_ptr, rows, columns, n_rows, mask)
+            g = load(dy_ptr + rows * dy_stride + columns, mask) * _load_gain(
+                weight_ptr, columns, WIDTH, OFFSET
+            )
+            along += g * n
+            shift += g
+        tl.store(means_ptr + 2 * rows, _row_mean(along, WIDTH), rows < n_rows)
+        tl.store(means_ptr + 2 * rows + 1, _row_mean(shift, WIDTH), rows < n_rows)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def norm_backward_kernel(
+    x_ptr: tl.tensor, x_stride: tl.tensor, dy_ptr: tl.tensor, dy_stride: tl.tensor,
+    weight_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, means_ptr: tl.tensor, n_rows: tl.tensor,
+    dsum_ptr: tl.tensor, dsum_stride: tl.tensor, dx_ptr: tl.tensor, partials_ptr: tl.tensor,
+    DWEIGHT: tl.constexpr, DBIAS: tl.constexpr, STAGES: tl.constexpr,
+    OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.program_id(0)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        gain = _load_gain(weight_ptr, columns, WIDTH, OFFSET)
+        dweight = tl.zeros((ROWS, BLOCK), tl.float32)
+        dbias = tl.zeros((ROWS, BLOCK), tl.float32)
+        for tile in tl.range(program, tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=STAGES):
+            rows = tile_rows(tile, ROWS)[:, None]
+            mask = (rows < n_rows) & (columns < WIDTH)
+            n, rstd = _load_normalised(x_ptr, x_stride, mean_ptr, rstd_ptr, rows, columns, n_rows, mask)
+            dy = load(dy_ptr + rows * dy_stride + columns, mask)
+            if DWEIGHT:
+                dweight += dy * n
+            if DBIAS:
+                dbias += dy
+            if dx_ptr is not None:
+                g = dy * gain
+                if WIDTH > BLOCK:
+                    along = load(means_ptr + 2 * rows, rows < n_rows)
+                    shift = load(means_ptr + 2 * rows + 1, rows < n_rows)
+                else:
+                    along = _row_mean(g * n, WIDTH)
+                    shift = _row_mean(g, WIDTH)
+                if mean_ptr is not None:
+                    g -= shift
+                dx = (g - n * along) * rstd
+                if dsum_ptr is not None:
+                    dx += load(dsum_ptr + rows * dsum_stride + columns, mask)
+                store(dx_ptr + rows * WIDTH + columns, dx, mask)
+        if DWEIGHT:
+            own = partials_ptr + program.to(tl.int64) * (1 + DBIAS) * WIDTH
+            tl.store(own + columns, tl.sum(dweight, 0, keep_dims=True), columns < WIDTH)
+        if DBIAS:
+            own = partials_ptr + (program.to(tl.int64) * (1 + DWEIGHT) + DWEIGHT) * WIDTH
+            tl.store(own + columns, tl.sum(dbias, 0, keep_dims=True), columns < WIDTH)
+
+
+@opaque("y", "summed", "mean", "rstd")
+def norm_forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    y: Tensor, summed: Tensor | None, mean: Tensor | None, rstd: Tensor, eps: float, offset: int,
+) -> None:  # fmt: skip
+    if x.numel() == 0:
+        return
+    n_rows, width = row_count(x), x.shape[-1]
+    plan = plan_tiles(describe(x.device), FORWARD, width)
+    grid = plan.programs(plan.row_tiles(n_rows)), plan.warps
+    shared = (*as_rows(x), *as_rows(residual), summed, mean, rstd, n_rows, eps)
+    tiling = {"WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block}
+    if width > plan.block:
+        launch(norm_wide_statistics_kernel, *grid, *shared, **tiling)
+    launch(norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), y, OFFSET=offset, **tiling)
+
+
+@opaque("dx", "dweight", "dbias")
+def norm_backward(
+    x: Tensor, weight: Tensor | None, mean: Tensor | None, rstd: Tensor, dy: Tensor, dsum: Tensor | None,
+    dx: Tensor | None, dweight: Tensor | None, dbias: Tensor | None, offset: int,
+) -> None:  # fmt: skip
+    reduced = [gradient for gradient in (dweight, dbias) if gradient is not None]
+    if x.numel() == 0:
+        for gradient in reduced:
+            gradient.zero_()
+        return
+    n_rows, width = row_count(x), x.shape[-1]
+    loaded_bytes = x.element_size() + dy.element_size() + (0 if dsum is None else dsum.element_size())
+    plan = plan_tiles(describe(x.device), BACKWARD, width, loaded_bytes)
+    programs = plan.programs(plan.row_tiles(n_rows))
+    means = rstd.new_empty((n_rows, 2)) if width > plan.block and dx is not None else None
+    partials = x.new_empty((programs, len(reduced), width), dtype=torch.float32) if reduced else None
+    shared = (*as_rows(x), *as_rows(dy), dense(weight), mean, rstd, means, n_rows)
+    tiling = {"OFFSET": offset, "WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block}
+    if means is not None:
+        launch(norm_wide_gradient_means_kernel, programs, plan.warps, *shared, **tiling)
+    launch(
+        norm_backward_kernel, programs, plan.warps, *shared, *as_rows(dsum), dx, partials,
+        DWEIGHT=int(dweight is not None), DBIAS=int(dbias is not None), STAGES=plan.stages, **tiling,
+    )  # fmt: skip
+    if partials is not None:
+        sum_partials(partials, *reduced)

@@ -1,0 +1,84 @@
+"""RMSNorm, alone and fused with a residual add."""
+
+import torch
+from torch import Tensor, nn
+
+from .autograd import normalise
+
+# What `torch.nn.functional.rms_norm` uses when it is given none: the epsilon of the dtype it computes in.
+DEFAULT_EPS = torch.finfo(torch.float32).eps
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    zero_centered: bool = False,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """x / √(mean(x²) + eps) over the last dimension, times `weight`, or 1 + `weight` if `zero_centered`."""
+    eps = DEFAULT_EPS if eps is None else eps
+    return normalise("rms_norm", x, None, weight, None, eps, zero_centered, False, output_dtype)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    zero_centered: bool = False,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm(x + residual)` and `x + residual`, in one pass.
+
+    The first has the dtype of `x` unless `output_dtype` is given, so a float32 residual stream can feed
+    16-bit layers.
+    """
+    eps = DEFAULT_EPS if eps is None else eps
+    return normalise("add_rms_norm", x, residual, weight, None, eps, zero_centered, False, output_dtype)
+
+
+class NormModule(nn.Module):
+    """A norm's width, epsilon and optional weight, which starts as the identity."""
+
+    def __init__(
+        self,
+        width: int,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        zero_centered: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.width = width
+        self.eps = DEFAULT_EPS if eps is None else eps
+        self.zero_centered = zero_centered
+        self.weight: nn.Parameter | None
+        weight = nn.Parameter(torch.empty(width, device=device, dtype=dtype)) if elementwise_affine else None
+        self.register_parameter("weight", weight)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            nn.init.constant_(parameter, float(name == "weight" and not self.zero_centered))
+
+    def extra_repr(self) -> str:
+        return f"{self.width}, eps={self.eps}, zero_centered={self.zero_centered}"
+
+
+class RMSNorm(NormModule):
+    """`rms_norm` as a module."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, zero_centered=self.zero_centered)
+
+
+class AddRMSNorm(NormModule):
+    """`add_rms_norm` as a module."""
+
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return add_rms_norm(x, residual, self.weight, self.eps, zero_centered=self.zero_centered)

@@ -1,0 +1,97 @@
+"""ReLU²: y = max(x, 0)², and dx = 2 · dy · max(x, 0) = 2 · dy · √y.
+
+The backward pass reads y, which the next matmul keeps anyway, so x can be freed. In float16 it reads x,
+because the square of a small or large x leaves that format's range.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+from ..runtime.device import uses_kernels
+from ..runtime.jit import load, locate_block, store
+from ..runtime.launch import opaque, refuse_double_backward
+from ..runtime.pointwise import launch_pointwise
+from ..runtime.rows import empty_rows, widened
+
+
+def reference(x: Tensor) -> Tensor:
+    positive = widened(x).relu()
+    return (positive * positive).to(x.dtype)
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_tiles"])
+def relu_squared_forward_kernel(
+    x_ptr: tl.tensor, x_stride: tl.tensor,
+    y_ptr: tl.tensor, y_stride: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
+        x = load(x_ptr + rows * x_stride + columns, mask)
+        store(y_ptr + rows * y_stride + columns, tl.where(x <= 0, 0.0, x * x), mask)
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_tiles"])
+def relu_squared_backward_kernel(
+    saved_ptr: tl.tensor, saved_stride: tl.tensor,
+    dy_ptr: tl.tensor, dy_stride: tl.tensor,
+    dx_ptr: tl.tensor, dx_stride: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor,
+    SAVED_OUTPUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
+        x = load(saved_ptr + rows * saved_stride + columns, mask)
+        dy = load(dy_ptr + rows * dy_stride + columns, mask)
+        if SAVED_OUTPUT:
+            x = tl.sqrt(x)
+        store(dx_ptr + rows * dx_stride + columns, tl.where(x <= 0, 0.0, 2.0 * dy * x), mask)
+
+
+@opaque("y")
+def relu_squared_forward(x: Tensor, y: Tensor) -> None:
+    launch_pointwise(relu_squared_forward_kernel, x, y)
+
+
+@opaque("dx")
+def relu_squared_backward(saved: Tensor, dy: Tensor, dx: Tensor, saved_output: bool) -> None:
+    launch_pointwise(relu_squared_backward_kernel, saved, dy, dx, SAVED_OUTPUT=saved_output)
+
+
+class ReLUSquaredFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        y = empty_rows(x)
+        relu_squared_forward(x, y)
+        ctx.saved_output = x.dtype != torch.float16
+        ctx.save_for_backward(y if ctx.saved_output else x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        refuse_double_backward("relu_squared")
+        (saved,) = ctx.saved_tensors
+        dx = empty_rows(saved)
+        relu_squared_backward(saved, dy, dx, ctx.saved_output)
+        return dx
+
+
+def relu_squared(x: Tensor) -> Tensor:
+    """max(x, 0)², in the dtype of `x`."""
+    if not uses_kernels("relu_squared", x):
+        return reference(x)
+    if x.ndim == 0:
+        return ReLUSquaredFunction.apply(x[None])[0]
+    return ReLUSquaredFunction.apply(x)
+
+
+class ReLUSquared(nn.Module):
+    """`relu_squared` as a module."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return relu_squared(x)

@@ -1,0 +1,131 @@
+"""The device layer: the only place that asks which hardware a tensor is on."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import triton
+from torch import Tensor
+
+# Triton reads this when a kernel is defined, so a later change to the environment has no effect.
+INTERPRETED: bool = bool(triton.knobs.runtime.interpret)
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    """The limits from which launch plans are made."""
+
+    cores: int
+    warp_size: int = 32
+    shared_bytes: int = 64 * 1024
+    max_threads: int = 1024
+    # The widest row that a program keeps on chip; wider ones are walked block by block.
+    max_block: int = 16384
+    max_programs: int = 2**31 - 1
+    # Elements per tile, where the device and not the op decides.
+    tile_elements: int | None = None
+
+
+# The interpreter pays per tile and hardly per element.
+INTERPRETER = Device(cores=2, max_programs=2, tile_elements=1 << 17)
+
+
+# Set to plan for other hardware than the tensors are on, as the tests do.
+assumed: Device | None = INTERPRETER if INTERPRETED else None
+
+
+def describe(device: torch.device) -> Device:
+    return assumed or _measured(device)
+
+
+@functools.cache
+def _measured(device: torch.device) -> Device:
+    found = torch.cuda.get_device_properties(device)
+    return Device(
+        cores=found.multi_processor_count,
+        warp_size=found.warp_size,
+        shared_bytes=getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block),
+    )
+
+
+class _ThreadState(threading.local):
+    reference_only = False
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def reference_only() -> Iterator[None]:
+    """Make the ops that this thread calls run their PyTorch reference, in the interpreter too."""
+    before, _thread.reference_only = _thread.reference_only, True
+    try:
+        yield
+    finally:
+        _thread.reference_only = before
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether ops on `device` run Triton kernels. Elsewhere they run their PyTorch reference."""
+    if INTERPRETED and device.type == "cpu":
+        return torch.compiler.is_compiling() or not _thread.reference_only
+    return device.type == "cuda"
+
+
+def uses_kernels(op: str, first: Tensor, *others: Tensor | None) -> bool:
+    """`has_kernels` for one call of `op`, after checking that the kernels can take its tensors."""
+    device = first.device
+    launches = first.is_cuda or has_kernels(device)
+    for tensor in (first, *others):
+        if tensor is None:
+            continue
+        if tensor.device != device:
+            raise ValueError(f"{op}: the tensors must share a device, but got {device} and {tensor.device}")
+        if tensor.dtype not in KERNEL_DTYPES and (launches or tensor.dtype != torch.float64):
+            raise TypeError(f"{op}: expected float32, bfloat16 or float16, but got {tensor.dtype}")
+    return launches
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype to which autocast would cast `tensor` for a matmul, or None if it would not."""
+    kind = tensor.device.type
+    if kind == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
+        return None
+    return torch.get_autocast_dtype(kind)
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    if autocast_dtype(tensor) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def may_synchronize(tensor: Tensor) -> bool:
+    """Whether the host may wait for the values of `tensor`."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def is_current(device: torch.device) -> bool:
+    return device.type != "cuda" or device.index == torch.cuda.current_device()
+
+
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device)
+
+
+def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) -> None:
+    """`out = a @ b` or `out += a @ b`, where `out` may be float32 beside 16-bit operands."""
+    beta = int(accumulate)
+    if out.dtype == a.dtype:
+        torch.addmm(out, a, b, beta=beta, out=out)
+    elif out.is_cuda:
+        torch.addmm(out, a, b, beta=beta, out_dtype=out.dtype, out=out)
+    else:
+        torch.addmm(out, a.to(out.dtype), b.to(out.dtype), beta=beta, out=out)

@@ -1,0 +1,68 @@
+"""Launch plans. A program takes a tile of rows and loops over tiles, so any grid size is correct.
+
+A plan depends on the device and the row width alone, never on the row count: a new token count changes the
+grid and compiles nothing.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from .device import Device
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning:
+    """A kernel's preferences, measured on an H100. `plan_tiles` fits them to a device and a width."""
+
+    tile_elements: int
+    per_thread: int
+    # The widest block. None asks for whole rows, as far as the device can hold them.
+    max_block: int | None = None
+    # None starts one program per tile; a number makes the grid persistent.
+    warps_per_core: int | None = None
+    max_warps: int = 32
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int
+    block: int
+    warps: int
+    stages: int
+    max_programs: int
+
+    def programs(self, tiles: int) -> int:
+        return min(tiles, self.max_programs)
+
+    def row_tiles(self, rows: int) -> int:
+        return ceil_div(rows, self.rows)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_tiles(device: Device, tuning: Tuning, width: int, loaded_bytes: int = 0) -> Plan:
+    """Tile rows of `width` elements. A pipelined loop stages `loaded_bytes` per element in shared memory."""
+    elements = device.tile_elements or tuning.tile_elements
+    widest = device.tile_elements or tuning.max_block or device.max_block
+    block = min(power_of_two(width), widest, device.max_block)
+    rows = max(elements // block, 1)
+
+    warps = rows * block // (tuning.per_thread * device.warp_size)
+    warps = max(1, min(warps, tuning.max_warps, device.max_threads // device.warp_size))
+    per_core = max(1, (tuning.warps_per_core or 0) // warps)
+    max_programs = device.max_programs
+    if tuning.warps_per_core is not None:
+        max_programs = min(max_programs, device.cores * per_core)
+
+    # A tenth of the shared memory is left for reductions and layout changes.
+    buffers = device.shared_bytes * 9 // 10 // max(per_core * rows * block * loaded_bytes, 1)
+    return Plan(rows, block, warps, min(tuning.stages, buffers + 1), max_programs)

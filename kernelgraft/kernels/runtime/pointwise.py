@@ -1,0 +1,31 @@
+"""The launch that all elementwise kernels share."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .device import describe
+from .launch import launch
+from .plan import Tuning, ceil_div, plan_tiles
+from .rows import as_rows, row_count
+
+TUNING = Tuning(tile_elements=2048, per_thread=8, max_block=1024)
+
+
+def launch_pointwise(kernel: Any, *tensors: Tensor | None, **named: Any) -> None:
+    """Run `kernel(pointer, row_stride, ..., n_rows, width, n_tiles)` over tensors of one shape.
+
+    Outputs must be describable by one row stride, or the kernel would write to a copy.
+    """
+    like = tensors[0]
+    assert like is not None
+    if like.numel() == 0:
+        return
+    n_rows, width = row_count(like), like.shape[-1]
+    plan = plan_tiles(describe(like.device), TUNING, width)
+    tiles = plan.row_tiles(n_rows) * ceil_div(width, plan.block)
+    strided = [part for tensor in tensors for part in as_rows(tensor)]
+    launch(
+        kernel, plan.programs(tiles), plan.warps, *strided, n_rows, width, tiles,
+        ROWS=plan.rows, BLOCK=plan.block, **named,
+    )  # fmt: skip
