@@ -1,0 +1,37 @@
+"""Triton kernels that make Transformers models train faster and in less memory.
+
+The public surface is `__all__` here and in `kernelgraft.kernels`.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from .models import apply_kernels_to_llama, apply_kernels_to_nemotron
+from .patching.api import apply_kernels
+from .patching.apply import Patch
+from .patching.report import report
+from .patching.verify import verify
+
+if TYPE_CHECKING:
+    from .patching.arguments import KernelgraftArguments, TrainingArguments
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "KernelgraftArguments",
+    "Patch",
+    "TrainingArguments",
+    "apply_kernels",
+    "apply_kernels_to_llama",
+    "apply_kernels_to_nemotron",
+    "report",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These import Transformers, which users of `kernelgraft.kernels` alone should not pay for.
+    if name in ("KernelgraftArguments", "TrainingArguments"):
+        from .patching import arguments
+
+        return getattr(arguments, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,31 @@
+"""Nemotron."""
+
+from torch import nn
+
+from ..patching.api import apply_to_family
+from ..patching.apply import Patch
+from ..patching.swaps.activation import ReLUSquaredSwap
+from ..patching.swaps.loss import FusedLossSwap
+from ..patching.swaps.norm import LayerNormSwap
+from ..patching.swaps.rope import RopeSwap
+from ..patching.table import Architecture, Rule, register
+
+register(
+    Architecture(
+        "nemotron",
+        family="nemotron",
+        rules=(
+            Rule("NemotronLayerNorm1P", LayerNormSwap(zero_centered=True)),
+            Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
+            Rule("NemotronAttention", RopeSwap(partial=True)),
+            Rule("NemotronForCausalLM", FusedLossSwap()),
+        ),
+    )
+)
+
+
+def apply_kernels_to_nemotron(
+    model: nn.Module | None = None, *, strict: bool = False, **switches: bool
+) -> Patch:
+    """`apply_kernels` for one Nemotron, or with no model for every Nemotron built from now on."""
+    return apply_to_family("nemotron", model, strict, switches)

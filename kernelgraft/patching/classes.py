@@ -1,0 +1,128 @@
+"""A module is patched by setting its `__class__` to a subclass of the same name. It gains no attribute."""
+
+import copyreg
+import functools
+import warnings
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from .table import Forward, Swap
+
+MARK = "_kernelgraft_swap"
+
+# FSDP and parametrizations put subclasses of their own on top, and must stay on top.
+_WRAPPER_PACKAGES = ("torch.distributed.", "torch.nn.utils.")
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, ours or upstream's, beneath those that PyTorch has added."""
+    return next(cls for cls in type(module).__mro__ if not cls.__module__.startswith(_WRAPPER_PACKAGES))
+
+
+def upstream_class(module: nn.Module) -> type[nn.Module]:
+    cls = own_class(module)
+    return cls.__bases__[0] if MARK in vars(cls) else cls
+
+
+def swap_of(module: nn.Module) -> Swap | None:
+    return vars(own_class(module)).get(MARK)
+
+
+def patched_class(upstream: type[nn.Module], swap: Swap) -> type[nn.Module]:
+    original: Forward = upstream.forward
+    ours = swap.build(original)
+
+    @functools.wraps(original)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate and TRL keep a reference to this function, which outlives an undo.
+        if getattr(type(self), MARK, None) is not swap:
+            return original(self, *args, **kwargs)
+        return ours(self, *args, **kwargs)
+
+    setattr(forward, MARK, swap)
+
+    @functools.wraps(upstream.__init__)
+    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        # `type(model)(config)` must not inherit this instance's patch.
+        if type(self) is patched:
+            self.__class__ = upstream
+        upstream.__init__(self, *args, **kwargs)
+
+    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _Blank(patched), (), self.__getstate__()
+
+    members = {
+        "__module__": upstream.__module__,
+        "__qualname__": upstream.__qualname__,
+        "__doc__": upstream.__doc__,
+        "__init__": __init__,
+        "__reduce_ex__": __reduce_ex__,
+        "forward": forward,
+        MARK: swap,
+    }
+    patched = type(upstream.__name__, (upstream,), members)
+    return patched
+
+
+class _Blank:
+    """Makes the empty module that a state is loaded into: patched for a copy, and plain for a pickle.
+
+    A `__deepcopy__` on the class would not do. PEFT's wrapper forwards that name, and would lose itself.
+    """
+
+    def __init__(self, patched: type[nn.Module]) -> None:
+        self.patched = patched
+
+    def __call__(self) -> nn.Module:
+        return object.__new__(self.patched)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        warnings.warn(
+            "kernelgraft: a pickle holds the plain Transformers model, so that it loads anywhere. "
+            "Patch it again after loading.",
+            stacklevel=1,
+        )
+        return functools.partial, (copyreg._reconstructor, self.patched.__bases__[0], object, None)  # type: ignore[attr-defined]
+
+
+def _rebased(cls: type, old: type, new: type) -> type:
+    if cls is old:
+        return new
+    if not issubclass(cls, old):
+        return cls
+    # A wrapper class has a forward only because Transformers' checkpointing gave it one, and will again.
+    members = {
+        name: value for name, value in vars(cls).items() if name not in ("forward", "__dict__", "__weakref__")
+    }
+    return type(cls.__name__, tuple(_rebased(base, old, new) for base in cls.__bases__), members)
+
+
+def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    if own_class(module) is cls:
+        return
+    bound = [
+        name for name in ("forward", "_old_forward") if _is_class_forward(module, vars(module).get(name))
+    ]
+    module.__class__ = _rebased(type(module), own_class(module), cls)
+    # Accelerate's device hooks call the method that they found, and leave it behind when removed.
+    for name in bound:
+        vars(module)[name] = MethodType(type(module).forward, module)
+
+
+def _is_class_forward(module: nn.Module, method: Any) -> bool:
+    function = getattr(method, "__func__", None)
+    return function is not None and any(vars(cls).get("forward") is function for cls in type(module).__mro__)
+
+
+def instance_forward(module: nn.Module) -> Forward | None:
+    """A forward set on the instance that hides the class's. Accelerate's device hooks hide nothing."""
+    method = vars(module).get("_old_forward", vars(module).get("forward"))
+    return None if method is None or _is_class_forward(module, method) else method
+
+
+def is_shadowed(module: nn.Module, swap: Swap) -> bool:
+    """Whether calls of `module` would miss `swap`. A wrapper around our forward carries its mark."""
+    method = instance_forward(module)
+    return method is not None and getattr(method, MARK, None) is not swap

@@ -1,0 +1,41 @@
+"""Call-time checks. Other libraries may wrap, hook or shard a module after it is patched."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_internals
+
+from ..kernels.runtime.device import KERNEL_DTYPES
+
+# These gather and release parameters around a call, and do not look at what the module returns.
+_SHARDING_PACKAGES = ("torch.distributed.fsdp", "deepspeed.")
+
+
+def tensor_obstacle(*tensors: Tensor | None) -> str | None:
+    """Why the kernels cannot take these tensors, if they cannot."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+            return f"it was given a {type(tensor).__name__}"
+        if tensor.dtype not in KERNEL_DTYPES:
+            return f"it was given {tensor.dtype}"
+    return None
+
+
+def hooks_of(module: nn.Module) -> list[object]:
+    return [
+        *module._forward_pre_hooks.values(),
+        *module._forward_hooks.values(),
+        *module._backward_pre_hooks.values(),
+        *module._backward_hooks.values(),
+    ]
+
+
+def has_user_hook(module: nn.Module) -> bool:
+    """Whether someone expects to see what goes into or comes out of `module`."""
+    if not torch.compiler.is_compiling() and module_internals._has_any_global_hook():
+        return True
+    return any(
+        not (getattr(hook, "__module__", None) or "").startswith(_SHARDING_PACKAGES)
+        for hook in hooks_of(module)
+    )

@@ -1,0 +1,58 @@
+"""What happened to each module. It is kept beside the model, so that the model carries no state of ours."""
+
+import threading
+import warnings
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from .table import Mismatch
+
+SWITCHED_OFF = "switched off"
+
+
+@dataclass
+class Record:
+    left_because: str | None = None
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    strict: bool = False
+    probing: bool = False
+
+
+RECORDS: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionary()
+
+
+def record_of(module: nn.Module) -> Record:
+    return RECORDS.setdefault(module, Record())
+
+
+class _Running(threading.local):
+    module: nn.Module | None = None
+
+
+# The module whose forward is running, for rebound helpers, which are not told.
+running = _Running()
+
+
+def note_fallback(module: nn.Module | None, reason: str, *, harmless: bool = False) -> None:
+    """Count a call that went to upstream's code. The first one for a reason warns, unless it is `harmless`.
+
+    None stands for the running module.
+    """
+    if torch.compiler.is_compiling():
+        return
+    module = running.module if module is None else module
+    if module is None:
+        raise Mismatch(reason)
+    record = record_of(module)
+    if record.probing:
+        raise Mismatch(reason)
+    message = f"kernelgraft: {type(module).__name__} cannot use its kernel, because {reason}"
+    if record.strict and not harmless:
+        raise RuntimeError(f"{message} (strict=True)")
+    if not record.fallbacks[reason] and not harmless:
+        warnings.warn(f"{message}. It runs Transformers' code instead.", stacklevel=1)
+    record.fallbacks[reason] += 1

@@ -1,0 +1,1 @@
+"""The kinds of swap from which an architecture's table is written."""

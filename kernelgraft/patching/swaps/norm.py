@@ -1,0 +1,69 @@
+"""Swaps for norms."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels import layer_norm, rms_norm
+from ...kernels.runtime.device import autocast_dtype
+from ..probe import WIDTH, compare_forwards, noise, twin_of
+from ..table import Forward, Mismatch, Swap
+from .leaf import LeafSwap
+
+
+@dataclass(frozen=True)
+class RMSNormSwap(LeafSwap):
+    switch = "norm"
+    kernel = "rms_norm"
+
+    zero_centered: bool = False
+    # If so, the output takes the autocast dtype, which spares each matmul a cast and a saved copy.
+    feeds_only_matmuls: bool = False
+    # Whether a wider weight widens the output. The probe finds out.
+    promotes: bool = True
+
+    @functools.cache  # noqa: B019 (swaps live as long as their tables)
+    def variants(self) -> tuple[Swap, ...]:
+        return self, dataclasses.replace(self, promotes=not self.promotes)
+
+    def run(self, module: Any, x: Tensor) -> Tensor:
+        weight = getattr(module, "weight", None)
+        dtype = autocast_dtype(x) if self.feeds_only_matmuls else None
+        if dtype is None and self.promotes and weight is not None:
+            dtype = torch.promote_types(x.dtype, weight.dtype)
+        eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+        return rms_norm(x, weight, eps, zero_centered=self.zero_centered, output_dtype=dtype)
+
+    def twin(self, module: nn.Module) -> nn.Module:
+        return twin_of(module, {"weight": noise(WIDTH)} if hasattr(module, "weight") else {})
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        super().probe(module, upstream)
+        compare_forwards(self.twin(module), upstream, self.build(upstream), noise(2, WIDTH).bfloat16())
+
+
+@dataclass(frozen=True)
+class LayerNormSwap(LeafSwap):
+    """For a LayerNorm that, like Nemotron's, returns the autocast dtype."""
+
+    switch = "norm"
+    kernel = "layer_norm"
+
+    zero_centered: bool = False
+
+    def run(self, module: Any, x: Tensor) -> Tensor:
+        return layer_norm(
+            x, module.weight, module.bias, module.eps,
+            zero_centered=self.zero_centered, output_dtype=autocast_dtype(x),
+        )  # fmt: skip
+
+    def twin(self, module: Any) -> nn.Module:
+        if len(module.normalized_shape) != 1:
+            raise Mismatch("it normalises over several dimensions")
+        twin = twin_of(module, {"weight": noise(WIDTH), "bias": noise(WIDTH)})
+        vars(twin)["normalized_shape"] = (WIDTH,)
+        return twin

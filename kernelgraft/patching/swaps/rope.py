@@ -1,0 +1,78 @@
+"""The swap for RoPE. Upstream's attention keeps running, and only its helper is rebound."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels import rope
+from ...kernels.runtime.device import autocast_dtype
+from ..obstacles import tensor_obstacle
+from ..probe import WIDTH, compare, noise
+from ..rebind import rebind
+from ..records import note_fallback, running
+from ..table import Forward, Swap
+
+
+@dataclass(frozen=True)
+class RopeSwap(Swap):
+    """For a helper of the form `apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=1)`."""
+
+    switch = "rope"
+    kernel = "rope"
+
+    helper: str = "apply_rotary_pos_emb"
+    partial: bool = False
+
+    def replacement(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def rotate(
+            q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1, **more: Any
+        ) -> Any:
+            reason = table_obstacle(cos, sin, more) or tensor_obstacle(q, k)
+            if reason is not None:
+                note_fallback(None, reason)
+                return original(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim, **more)
+            # Attention would cast a wider result back to the autocast dtype.
+            dtype = q.dtype if q.dtype == autocast_dtype(q) else torch.promote_types(q.dtype, cos.dtype)
+            return rope(q, k, cos, sin, heads_dim=unsqueeze_dim, output_dtype=dtype)
+
+        return rotate
+
+    def probe_inputs(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors to rotate, and the tables."""
+        rotary = WIDTH // 2 if self.partial else WIDTH
+        return [noise(2, 4, 3, WIDTH), noise(2, 2, 3, WIDTH)], [noise(2, 3, rotary), noise(2, 3, rotary)]
+
+    def _original(self, upstream: Forward) -> Callable[..., Any]:
+        return rebind(upstream, {self.helper: None})[1][self.helper]
+
+    def build(self, upstream: Forward) -> Forward:
+        rebound, _ = rebind(upstream, {self.helper: self.replacement(self._original(upstream))})
+
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return rebound(module, *args, **kwargs)
+            outer, running.module = running.module, module
+            try:
+                return rebound(module, *args, **kwargs)
+            finally:
+                running.module = outer
+
+        return forward
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        original = self._original(upstream)
+        ours = self.replacement(original)
+        rotated, tables = self.probe_inputs()
+        leaves = [x.requires_grad_() for x in rotated]
+        compare(lambda: original(*rotated, *tables), lambda: ours(*rotated, *tables), leaves)
+
+
+def table_obstacle(cos: Tensor, sin: Tensor, more: dict[str, Any]) -> str | None:
+    if more:
+        return f"RoPE was given the unknown argument {next(iter(more))}"
+    if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
+        return "the rotary frequencies are being trained"
+    return tensor_obstacle(cos, sin)

@@ -1,0 +1,116 @@
+"""The vocabulary of an architecture's table, and the registry of tables."""
+
+import abc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+Forward = Callable[..., Any]
+
+SWITCHES = ("norm", "activation", "rope", "fused_loss")
+
+
+class Mismatch(Exception):
+    """Upstream's module is not what a swap expects. The message becomes the reason in the report."""
+
+
+@dataclass(frozen=True)
+class Swap(abc.ABC):
+    """One way to run a kind of upstream module on our kernels."""
+
+    switch: ClassVar[str]
+    kernel: ClassVar[str]
+
+    @abc.abstractmethod
+    def build(self, upstream: Forward) -> Forward:
+        """The forward that replaces `upstream`."""
+
+    @abc.abstractmethod
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        """Raise unless the built forward does what `upstream` does, without touching `module`."""
+
+    def variants(self) -> "tuple[Swap, ...]":
+        """The forms to try, in order, where upstream's releases differ. The first to pass its probe wins."""
+        return (self,)
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        """Why calls would go to upstream as `module` is now, for instance after PEFT has wrapped a child."""
+        return None
+
+    def expected_in(self, model: nn.Module) -> bool:
+        """Whether it deserves a warning if `model` has no module for this swap."""
+        return True
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Swap modules of the class named `upstream`, or only those held under one of `attributes`."""
+
+    upstream: str
+    swap: Swap
+    attributes: tuple[str, ...] = ()
+
+    def matches(self, path: str, module: nn.Module) -> bool:
+        if self.attributes and not any(part in self.attributes for part in path.split(".")):
+            return False
+        return any(cls.__name__ == self.upstream for cls in type(module).__mro__)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A Transformers model type. The first of its rules that matches a module decides."""
+
+    model_type: str
+    family: str
+    rules: tuple[Rule, ...]
+
+
+ARCHITECTURES: dict[str, Architecture] = {}
+
+
+def register(*architectures: Architecture) -> None:
+    ARCHITECTURES.update((architecture.model_type, architecture) for architecture in architectures)
+
+
+def _model_types(model: nn.Module) -> Iterator[str]:
+    from transformers import PreTrainedModel
+
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            yield module.config.model_type
+            yield from (
+                vars(cls)["model_type"] for cls in type(module.config).__mro__ if vars(cls).get("model_type")
+            )
+
+
+def architectures_in(model: nn.Module) -> list[Architecture]:
+    """The supported architectures in `model`, which may be wrapped by PEFT, DDP or `torch.compile`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a model, but got {type(model).__name__}; load it first")
+    model_types = list(dict.fromkeys(_model_types(model)))
+    found = [ARCHITECTURES[name] for name in model_types if name in ARCHITECTURES]
+    if not found:
+        what = f"model type {model_types[0]!r}" if model_types else "it holds no Transformers model"
+        raise ValueError(
+            f"kernelgraft does not support {type(model).__name__} ({what}). "
+            f"Supported model types: {', '.join(sorted(ARCHITECTURES))}."
+        )
+    return found
+
+
+def matched_modules(model: nn.Module, rules: list[Rule]) -> Iterator[tuple[str, nn.Module, Rule]]:
+    for path, module in model.named_modules():
+        rule = next((rule for rule in rules if rule.matches(path, module)), None)
+        if rule is not None:
+            yield path, module, rule
+
+
+def switched_off(switches: dict[str, Any]) -> frozenset[str]:
+    for name, value in switches.items():
+        if name not in SWITCHES:
+            raise TypeError(f"unknown switch {name!r}; the switches are {', '.join(SWITCHES)}")
+        if not isinstance(value, bool):
+            raise TypeError(f"the switch {name!r} must be True or False, but got {value!r}")
+    return frozenset(name for name, value in switches.items() if not value)

@@ -1,0 +1,81 @@
+"""Make the stock `transformers.Trainer` honour `use_kernelgraft`. Without the flag, nothing changes."""
+
+import functools
+import inspect
+import logging
+import sys
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+from .api import apply_kernels
+from .apply import Patch
+from .report import report
+from .swaps.loss import loss_only
+
+logger = logging.getLogger("kernelgraft")
+
+
+def _has_flag(args: Any) -> bool:
+    return bool(getattr(args, "use_kernelgraft", False))
+
+
+def _patch(model: nn.Module, args: Any) -> Patch:
+    return apply_kernels(model, **(args.kernelgraft_config or {}))
+
+
+def _log_report(trainer: Trainer) -> None:
+    if trainer.model is None or not trainer.is_world_process_zero():
+        return
+    text = str(report(trainer.model))
+    if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
+        logger.info(text)
+    elif logger.level == logging.NOTSET:
+        # Python hides INFO by default, and whoever set the flag should see what it did.
+        print(text, file=sys.stderr)
+
+
+@functools.cache
+def install() -> None:
+    init, call_model_init, prediction_step = (
+        Trainer.__init__,
+        Trainer.call_model_init,
+        Trainer.prediction_step,
+    )
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def patched_init(self: Trainer, *args: Any, **kwargs: Any) -> None:
+        given = signature.bind(self, *args, **kwargs).arguments
+        model, arguments = given.get("model"), given.get("args")
+        if not _has_flag(arguments):
+            return init(self, *args, **kwargs)
+        patch = None if model is None else _patch(model, arguments)
+        try:
+            init(self, *args, **kwargs)
+        except BaseException:
+            if patch is not None:
+                patch._restore()
+            raise
+        _log_report(self)
+
+    @functools.wraps(call_model_init)
+    def patched_call_model_init(self: Trainer, *args: Any, **kwargs: Any) -> nn.Module:
+        model = call_model_init(self, *args, **kwargs)
+        if _has_flag(self.args):
+            _patch(model, self.args)
+        return model
+
+    @functools.wraps(prediction_step)
+    def patched_prediction_step(
+        self: Trainer, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not (prediction_loss_only and _has_flag(self.args)):
+            return prediction_step(self, model, inputs, prediction_loss_only, *args, **kwargs)
+        with loss_only(model):
+            return prediction_step(self, model, inputs, prediction_loss_only, *args, **kwargs)
+
+    Trainer.__init__ = patched_init  # type: ignore[method-assign, assignment]
+    Trainer.call_model_init = patched_call_model_init  # type: ignore[method-assign, assignment]
+    Trainer.prediction_step = patched_prediction_step  # type: ignore[method-assign, assignment]
