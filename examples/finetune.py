@@ -103,7 +103,8 @@ def train(
             processing_class=tokenizer,
             callbacks=[meter],
         )
-    except ValueError as error:  # An unsupported model or an unknown switch; the message lists valid ones.
+    except (ValueError, TypeError) as error:
+        # An unsupported model or an unknown switch; the message lists valid ones.
         raise SystemExit(f"error: {error}") from error
     trainer.remove_callback(ProgressCallback)
     trainer.add_callback(LossBar)

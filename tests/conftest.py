@@ -1,0 +1,31 @@
+import os
+
+import torch
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+# The tensors are tiny and the workers share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+torch.set_num_threads(1)
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=10, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        needed = mark.kwargs.get("count", 1)
+        if torch.cuda.device_count() < needed:
+            pytest.skip("needs a GPU" if needed == 1 else f"needs {needed} GPUs")

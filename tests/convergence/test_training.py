@@ -1,0 +1,84 @@
+"""Thirty optimizer steps through Trainer, patched against unpatched, on padded batches with masked prompts.
+
+The yardstick is an unpatched run in float64. The patched run may be as far from it as the unpatched run in
+the same precision is, times the allowance for whole models.
+"""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from support import launches
+from support.accuracy import relative_error
+from support.models import every_model
+from support.steps import MODEL_ALLOWANCE, a_batch, in_float64
+from support.training import arguments, logged_losses, make_trainer
+
+STEPS = 30
+
+
+@dataclass(frozen=True)
+class Scenario:
+    bf16: bool
+    lora: bool
+    checkpointing: bool = False
+    accumulation: int = 1
+
+
+SCENARIOS = {
+    "fp32-full-accumulation": Scenario(bf16=False, lora=False, accumulation=2),
+    "bf16-full-checkpointing": Scenario(bf16=True, lora=False, checkpointing=True),
+    "fp32-lora-checkpointing": Scenario(bf16=False, lora=True, checkpointing=True),
+    "bf16-lora": Scenario(bf16=True, lora=True),
+}
+
+
+def train(row, scenario, folder, *, patched=False, exact=False):
+    # As people train: only frozen weights are kept in bf16.
+    dtype = torch.bfloat16 if scenario.bf16 and scenario.lora else torch.float32
+    model = row.build(dtype=dtype, lora=scenario.lora, **row.shallow)
+    model = in_float64(model) if exact else model
+    trained = [p for p in model.parameters() if p.requires_grad]
+    start = torch.nn.utils.parameters_to_vector(trained).detach().double()
+    args = arguments(
+        folder,
+        use_kernelgraft=patched,
+        kernelgraft_config={"strict": True},
+        max_steps=STEPS,
+        bf16=scenario.bf16 and not exact,
+        checkpointing=scenario.checkpointing,
+        gradient_accumulation_steps=scenario.accumulation,
+    )
+    trainer = make_trainer(model, args)
+    trainer.train()
+    batch = a_batch(8)
+    with torch.no_grad():
+        logits = model.eval()(**batch).logits[batch["attention_mask"].bool()]
+    return {
+        "losses": torch.tensor(logged_losses(trainer), dtype=torch.float64),
+        # The weights themselves are mostly their starting values, which would hide a difference.
+        "change in weights": torch.nn.utils.parameters_to_vector(trained).detach().double() - start,
+        "logits": logits,
+    }
+
+
+@every_model
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_training_follows_the_unpatched_model(row, name, tmp_path):
+    truth = train(row, SCENARIOS[name], tmp_path, exact=True)
+    with launches() as launched:
+        plain = train(row, SCENARIOS[name], tmp_path)
+    assert not launched
+    with launches() as launched:
+        ours = train(row, SCENARIOS[name], tmp_path, patched=True)
+    row.assert_kernels_ran(launched)
+
+    losses = ours["losses"]
+    assert len(losses) == STEPS
+    assert losses[-5:].mean() < losses[:5].mean() - 0.1
+    own_error = (plain["losses"] - truth["losses"]).abs().max()
+    one_rounding = torch.finfo(torch.float32).eps * losses
+    assert ((losses - truth["losses"]).abs() <= MODEL_ALLOWANCE * own_error + one_rounding).all()
+    for quantity in ("change in weights", "logits"):
+        own_error = relative_error(plain[quantity], truth[quantity])
+        assert relative_error(ours[quantity], truth[quantity]) <= MODEL_ALLOWANCE * own_error, quantity

@@ -1,0 +1,60 @@
+"""The accuracy contract: against float64, at most 1.5 times plain PyTorch's own error, plus one rounding."""
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def relative_error(value, truth):
+    gap = (value.double() - truth.double()).norm()
+    return float(gap / truth.double().norm()) if gap != 0 else 0.0
+
+
+def needs_gradient(value):
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def outputs_of(function, inputs):
+    return [y for y in tree_leaves(function(**inputs)) if y is not None]
+
+
+def incoming_gradient(output, position):
+    """Exact in every dtype, so that all versions of an op are given the same one."""
+    generator = torch.Generator().manual_seed(position)
+    steps = torch.randint(-64, 65, output.shape, generator=generator)
+    return (steps / 32).to(output)
+
+
+def evaluate(function, inputs, gradient=incoming_gradient):
+    """The outputs and the inputs' gradients, by name."""
+    outputs = outputs_of(function, inputs)
+    results = {f"output {position}": y.detach() for position, y in enumerate(outputs)}
+    leaves = {name: x for name, x in inputs.items() if needs_gradient(x)}
+    pairs = [(y, gradient(y, position)) for position, y in enumerate(outputs) if y.requires_grad]
+    if leaves:
+        ys, dys = zip(*pairs, strict=True)
+        gradients = torch.autograd.grad(ys, list(leaves.values()), dys)
+        results |= {f"gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)}
+    return results
+
+
+def in_float64(inputs):
+    def widen(x):
+        if isinstance(x, torch.Tensor) and x.is_floating_point():
+            return x.detach().double().requires_grad_(x.requires_grad)
+        return x
+
+    return {name: widen(x) for name, x in inputs.items()}
+
+
+def assert_within_contract(ours, plain, truth):
+    assert ours.keys() == truth.keys()
+    for name, exact in truth.items():
+        assert (ours[name].shape, ours[name].dtype) == (plain[name].shape, plain[name].dtype), name
+        allowed = 1.5 * relative_error(plain[name], exact) + torch.finfo(plain[name].dtype).eps
+        error = relative_error(ours[name], exact)
+        assert error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed"
+
+
+def assert_accurate(ours, plain, inputs, gradient=incoming_gradient):
+    truth = evaluate(plain, in_float64(inputs), gradient)
+    assert_within_contract(evaluate(ours, inputs, gradient), evaluate(plain, inputs, gradient), truth)

@@ -1,0 +1,43 @@
+"""Plants a small fault in a kernel's gradient, to show that a check can fail."""
+
+import contextlib
+from unittest import mock
+
+import torch
+
+
+def kernel_functions():
+    functions = torch.autograd.Function.__subclasses__()
+    return [cls for cls in functions if cls.__module__.startswith("kernelgraft.kernels.")]
+
+
+@contextlib.contextmanager
+def _gradients_through(function, change):
+    original = function.backward
+
+    def backward(ctx, *incoming):
+        found = original(ctx, *incoming)
+        found = found if isinstance(found, tuple) else (found,)
+        return tuple(None if g is None else change(position, g) for position, g in enumerate(found))
+
+    with mock.patch.object(function, "backward", staticmethod(backward)):
+        yield
+
+
+def gradients_made_by(run):
+    """Each (autograd function, input position) for which `run()` computes a gradient."""
+    made = {}
+    with contextlib.ExitStack() as stack:
+        for function in kernel_functions():
+
+            def note(position, gradient, function=function):
+                made[function, position] = None
+                return gradient
+
+            stack.enter_context(_gradients_through(function, note))
+        run()
+    return list(made)
+
+
+def one_percent_off(function, position):
+    return _gradients_through(function, lambda at, gradient: gradient * 1.01 if at == position else gradient)

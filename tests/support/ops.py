@@ -1,0 +1,208 @@
+"""The table of ops that drives the shared checks. A new op is a new row.
+
+Each row has the op in plain PyTorch, written apart from the package's own reference. On float64 inputs that
+is the truth; on the tested dtype it shows how large an error is normal.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from kernelgraft import kernels
+from support import DEVICE
+
+
+class Draw:
+    """Seeded random inputs of one dtype, for `batch` x `tokens` rows of `width`."""
+
+    def __init__(self, dtype=torch.float32, batch=2, tokens=9, width=48, device=DEVICE):
+        self.dtype, self.device = dtype, device
+        self.batch, self.tokens, self.width = batch, tokens, width
+        self.generator = torch.Generator().manual_seed(0)
+
+    def constant(self, *shape, scale=1.0, shift=0.0, dtype=None):
+        values = torch.randn(shape, generator=self.generator) * scale + shift
+        return values.to(self.device, dtype or self.dtype)
+
+    def leaf(self, *shape, **options):
+        return self.constant(*shape, **options).requires_grad_()
+
+    def rows(self, *shape, **options):
+        return self.leaf(self.batch, self.tokens, *(shape or (self.width,)), **options)
+
+    def integers(self, high, *shape):
+        return torch.randint(high, shape, generator=self.generator).to(self.device)
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    ours: Callable
+    plain: Callable
+    inputs: Callable[[Draw], dict]
+    # The kernels that a forward and backward pass must launch.
+    kernels: tuple[str, ...]
+    # Widths beside the usual ones that take another path through the op.
+    widths: tuple[int, ...] = ()
+    # False for a second form of an op, which skips the checks that would only repeat the first form's.
+    main: bool = True
+    # How far the op is pushed on a GPU, and when it is compiled ahead of time.
+    many_tokens: int = 1500
+    widest: int = 131072
+
+    def __repr__(self):
+        return self.name
+
+
+def wide(x):
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def plain_swiglu(gate, up=None, limit=None):
+    if up is None:
+        gate, up = gate.chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return F.silu(gate) * up
+
+
+def plain_rms_norm(x, weight=None, eps=1e-6, zero_centered=False):
+    unit = wide(x) / (wide(x).square().mean(-1, keepdim=True) + eps).sqrt()
+    return (unit if weight is None else unit * (wide(weight) + zero_centered)).to(x.dtype)
+
+
+def plain_add_rms_norm(x, residual, weight):
+    summed = x + residual
+    return plain_rms_norm(summed, weight).to(x.dtype), summed
+
+
+def plain_layer_norm(x, weight=None, bias=None, zero_centered=False):
+    centred = wide(x) - wide(x).mean(-1, keepdim=True)
+    y = plain_rms_norm(centred, weight, 1e-5, zero_centered)
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def plain_rope(q, k, cos, sin, interleaved=False, start=0):
+    size = cos.shape[-1]
+    own = torch.arange(size, device=q.device)
+    first_of_pair = own % 2 == 0 if interleaved else own < size // 2
+    partner = own ^ 1 if interleaved else (own + size // 2) % size
+
+    def rotate(x):
+        part = x[..., start : start + size]
+        turned = torch.where(first_of_pair, -part[..., partner], part[..., partner])
+        part = (part * cos[:, None] + turned * sin[:, None]).to(x.dtype)
+        return x.slice_scatter(part, -1, start, start + size)
+
+    return rotate(q), None if k is None else rotate(k)
+
+
+def rope_inputs(draw, rotary_share=1.0, keys=True, table_batch=None):
+    size = 2 * min(max(draw.width // 2, 2), 128)
+    table = (table_batch or draw.batch, draw.tokens, max(int(size * rotary_share) // 2, 1) * 2)
+
+    def heads(count):
+        return draw.rows(count, size).detach().transpose(1, 2).requires_grad_()
+
+    k = heads(2) if keys else None
+    return {"q": heads(5), "k": k, "cos": draw.constant(*table), "sin": draw.constant(*table)}
+
+
+def plain_loss(x, weight, target, bias=None, softcap=None, z_loss=0.0, reduction="mean", **options):
+    logits = wide(F.linear(x, weight, bias))
+    if softcap is not None:
+        logits = (logits / softcap).tanh() * softcap
+    counted = target != options.get("ignore_index", -100)
+    losses = F.cross_entropy(logits.flatten(0, -2), target.flatten(), reduction="none", **options)
+    losses = losses.view(target.shape) + z_loss * logits.logsumexp(-1) ** 2 * counted
+    return losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
+
+
+def loss_inputs(draw, bias=False, ignore_index=-100):
+    """The width is the vocabulary, since that is what the kernel walks."""
+    vocabulary, hidden = draw.width + 1, 24
+    target = draw.integers(vocabulary, draw.batch, draw.tokens)
+    target[:, 1::4] = ignore_index
+    inputs = {"x": draw.rows(hidden), "weight": draw.leaf(vocabulary, hidden, scale=0.3), "target": target}
+    return inputs | ({"bias": draw.leaf(vocabulary)} if bias else {})
+
+
+def norm_inputs(*names):
+    def inputs(draw):
+        shaped = {"x": partial(draw.rows, shift=0.5), "residual": draw.rows}
+        return {name: shaped.get(name, partial(draw.leaf, draw.width))() for name in names}
+
+    return inputs
+
+
+def row(name, ours, plain, inputs, launched, options=None, **traits):
+    """`options` go to both versions of the op."""
+    return Op(
+        name, partial(ours, **options or {}), partial(plain, **options or {}), inputs, launched, **traits
+    )
+
+
+SWIGLU = ("swiglu_forward", "swiglu_backward")
+NORM = ("norm_forward", "norm_backward")
+WEIGHTED_NORM = (*NORM, "sum_partials")
+WIDER_THAN_A_BLOCK = (20000,)
+LOSS_OPTIONS = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01, "ignore_index": 3}
+
+OPS = [
+    row(
+        "relu_squared", kernels.relu_squared, lambda x: x.relu().square(), lambda d: {"x": d.rows()},
+        ("relu_squared_forward", "relu_squared_backward"), widths=WIDER_THAN_A_BLOCK,
+    ),
+    row(
+        "swiglu", kernels.swiglu, plain_swiglu, lambda d: {"gate": d.rows(scale=2), "up": d.rows()}, SWIGLU,
+        widths=WIDER_THAN_A_BLOCK,
+    ),
+    row(
+        "swiglu-halves-clamped", kernels.swiglu, plain_swiglu, lambda d: {"gate": d.rows(2 * d.width)},
+        SWIGLU, {"limit": 1.5},
+    ),
+    row(
+        "rms_norm", kernels.rms_norm, plain_rms_norm, norm_inputs("x", "weight"), WEIGHTED_NORM,
+        {"eps": 1e-6}, widths=WIDER_THAN_A_BLOCK,
+    ),
+    row(
+        "rms_norm-zero-centered", kernels.rms_norm, plain_rms_norm, norm_inputs("x", "weight"), WEIGHTED_NORM,
+        {"eps": 0.1, "zero_centered": True}, main=False,
+    ),
+    row("rms_norm-bare", kernels.rms_norm, plain_rms_norm, norm_inputs("x"), NORM, {"eps": 1e-6}, main=False),
+    row(
+        "add_rms_norm", partial(kernels.add_rms_norm, eps=1e-6), plain_add_rms_norm,
+        norm_inputs("x", "residual", "weight"), WEIGHTED_NORM, widths=WIDER_THAN_A_BLOCK,
+    ),
+    row(
+        "layer_norm", kernels.layer_norm, plain_layer_norm, norm_inputs("x", "weight", "bias"), WEIGHTED_NORM,
+        {"zero_centered": True}, widths=WIDER_THAN_A_BLOCK,
+    ),
+    row("layer_norm-bare", kernels.layer_norm, plain_layer_norm, norm_inputs("x"), NORM, main=False),
+    row("rope", kernels.rope, plain_rope, rope_inputs, ("rope",)),
+    row(
+        "rope-partial", kernels.rope, plain_rope, partial(rope_inputs, rotary_share=0.5, table_batch=1),
+        ("rope",), main=False,
+    ),
+    row(
+        "rope-interleaved", kernels.rope, plain_rope, partial(rope_inputs, rotary_share=0.5, keys=False),
+        ("rope",), {"interleaved": True, "start": 2},
+    ),
+    row(
+        "loss", partial(kernels.linear_cross_entropy, chunk_size=8), plain_loss, loss_inputs,
+        ("cross_entropy", "scale"), widths=WIDER_THAN_A_BLOCK,
+    ),
+    row(
+        "loss-sum-all-options", kernels.linear_cross_entropy, plain_loss,
+        partial(loss_inputs, bias=True, ignore_index=3), ("cross_entropy",),
+        {"reduction": "sum", **LOSS_OPTIONS}, widths=WIDER_THAN_A_BLOCK, main=False,
+    ),
+    row(
+        "loss-per-token", partial(kernels.linear_cross_entropy, chunk_size=8), plain_loss,
+        partial(loss_inputs, bias=True), ("cross_entropy",), {"reduction": "none"},
+    ),
+]  # fmt: skip
+MAIN_OPS = [op for op in OPS if op.main]
