@@ -141,7 +141,7 @@ class LazyLogits(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        is_getter = name == "__get__" and getattr(func.__self__, "__name__", None) not in _VALUE_PROPERTIES  # type: ignore[attr-defined]
+        is_getter = name == "__get__" and getattr(func.__self__, "__name__", "") not in _VALUE_PROPERTIES  # type: ignore[attr-defined]
         with torch._C.DisableTorchFunctionSubclass():
             if is_getter or name in _METADATA_METHODS:
                 return func(*args, **kwargs)

@@ -1,0 +1,73 @@
+"""python -m benchmarks [PATTERN]: writes results.md, results.json, ops.png and models.png."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .case import MATMULS, OURS
+from .cases import matching
+from .measure import measure, run_once
+from .present import plots, tables
+from .rehearsal import rehearse, release
+from .timing import ceilings
+
+PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "fla-core", "cut-cross-entropy")
+
+
+def versions() -> dict[str, str]:
+    found = {d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    return {name: found.get(name, "not installed") for name in PACKAGES}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the cases' names")
+    parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="contenders to skip")
+    parser.add_argument("--output", type=Path, default=Path("outputs/benchmark"))
+    parser.add_argument(
+        "--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes that compile"
+    )
+    options = parser.parse_args()
+    cases = matching(options.pattern)
+    if not torch.cuda.is_available():
+        raise SystemExit("error: the benchmark needs a GPU")
+    options.output.mkdir(parents=True, exist_ok=True)
+
+    pairs = [(case, name) for case in cases for name in case.contenders if name not in options.without]
+    jobs = [(case.name, name) for case, name in reversed(pairs) if name not in ("eager", MATMULS)]
+    rehearse(run_once, jobs, options.jobs)
+    rates = ceilings()
+    results: dict[str, Any] = {
+        "gpu": torch.cuda.get_device_name(),
+        "copy_rate": rates[0],
+        "matmul_rate": rates[1],
+        "versions": versions(),
+        "cases": {case.name: {"floor_ms": case.floor_ms(*rates), "contenders": {}} for case in cases},
+    }
+    for case, contender in pairs:
+        start = time.perf_counter()
+        try:
+            found = measure(case, contender)
+        except Exception as error:
+            found = {"error": f"{type(error).__name__}: {error}"}
+        release()
+        outcome = found.get("error") or f"{found['ms']:.3f} ms"
+        print(f"{case.name}, {contender}: {outcome[:300]} (took {time.perf_counter() - start:.1f} s)")
+        results["cases"][case.name]["contenders"][contender] = found
+        (options.output / "results.json").write_text(json.dumps(results, indent=1))
+
+    (options.output / "results.md").write_text(tables(results))
+    print(f"\n{tables(results)}")
+    plots(results, options.output)
+    if any("error" in case["contenders"].get(OURS, ()) for case in results["cases"].values()):
+        raise SystemExit("error: a case failed with our kernels; results.json has the message")
+
+
+if __name__ == "__main__":
+    main()

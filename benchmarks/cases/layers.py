@@ -1,0 +1,118 @@
+"""Activations, norms and RoPE. Eager is the formula in the form that Transformers' models give it."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernelgraft import kernels
+
+from ..case import OpCase, beside_eager, liger, peer, random
+
+EPS = 1e-6
+
+
+def relu_squared(rows: int, width: int) -> OpCase:
+    contenders = beside_eager(
+        kernels.relu_squared, lambda x: x.relu().square(), {"Liger": liger("relu_squared")}
+    )
+    return OpCase(
+        f"relu_squared {rows}x{width}", lambda: (random(rows, width),), contenders, 10 * rows * width
+    )
+
+
+def swiglu(rows: int, width: int) -> OpCase:
+    return OpCase(
+        f"swiglu {rows}x{width}",
+        lambda: (random(rows, width), random(rows, width)),
+        beside_eager(kernels.swiglu, lambda gate, up: F.silu(gate) * up, {"Liger": liger("swiglu")}),
+        16 * rows * width,
+    )
+
+
+def eager_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.float()
+    return weight * (wide * (wide.pow(2).mean(-1, keepdim=True) + EPS).rsqrt()).to(x.dtype)
+
+
+def rms_norm(rows: int, width: int) -> OpCase:
+    peers = {
+        "Liger": partial(liger("rms_norm"), eps=EPS),
+        "FLA": partial(peer("fla.modules.layernorm.rms_norm"), bias=None, eps=EPS),
+        "F.rms_norm": lambda x, weight: F.rms_norm(x, (width,), weight, EPS),
+    }
+    return OpCase(
+        f"rms_norm {rows}x{width}",
+        lambda: (random(rows, width), random(width)),
+        beside_eager(partial(kernels.rms_norm, eps=EPS), eager_rms_norm, peers),
+        10 * rows * width,
+    )
+
+
+def add_rms_norm(rows: int, width: int) -> OpCase:
+    def eager(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        summed = x + residual
+        return eager_rms_norm(summed, weight), summed
+
+    fla = peer("fla.modules.layernorm.rms_norm")
+    peers = {
+        "Liger": partial(liger("fused_add_rms_norm"), eps=EPS),
+        "FLA": lambda x, residual, weight: fla(x, weight, None, residual=residual, eps=EPS, prenorm=True),
+    }
+    return OpCase(
+        f"add_rms_norm {rows}x{width}",
+        lambda: (random(rows, width), random(rows, width), random(width)),
+        beside_eager(partial(kernels.add_rms_norm, eps=EPS), eager, peers),
+        16 * rows * width,
+    )
+
+
+def layer_norm(rows: int, width: int) -> OpCase:
+    ligers, fla = liger("layer_norm"), peer("fla.modules.layernorm.layer_norm")
+    peers = {
+        "Liger": lambda x, weight, bias: ligers(x, weight + 1, bias, EPS),
+        "FLA": lambda x, weight, bias: fla(x, weight + 1, bias, eps=EPS),
+    }
+    return OpCase(
+        f"layer_norm {rows}x{width}",
+        lambda: (random(rows, width), random(width), random(width)),
+        beside_eager(
+            partial(kernels.layer_norm, eps=EPS, zero_centered=True),
+            lambda x, weight, bias: F.layer_norm(x, (width,), weight + 1, bias, EPS),
+            peers,
+        ),
+        10 * rows * width,
+    )
+
+
+def rope(batch: int, tokens: int, q_heads: int, k_heads: int, size: int) -> OpCase:
+    def inputs() -> tuple[Tensor, ...]:
+        q, k = (random(batch, tokens, n, size, grad=False).transpose(1, 2) for n in (q_heads, k_heads))
+        angles = random(1, tokens, size // 2, grad=False).repeat(1, 1, 2)
+        return q.requires_grad_(), k.requires_grad_(), angles.cos(), angles.sin()
+
+    from_upstream = peer("transformers.models.llama.modeling_llama.apply_rotary_pos_emb")
+
+    def eager(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+        def swapped(x: Tensor) -> Tensor:
+            first, second = x.chunk(2, -1)
+            return torch.cat((-second, first), -1)
+
+        return [x * cos[:, None] + swapped(x) * sin[:, None] for x in (q, k)]
+
+    contenders = beside_eager(kernels.rope, eager, {"Liger": liger("rope")}) | {"eager": from_upstream}
+    name = f"rope {batch}x{tokens}x({q_heads}+{k_heads})x{size}"
+    return OpCase(name, inputs, contenders, 8 * batch * tokens * (q_heads + k_heads) * size)
+
+
+CASES = [
+    relu_squared(4096, 4096),
+    relu_squared(4096, 16384),
+    swiglu(8192, 14336),
+    rms_norm(8192, 2048),
+    rms_norm(16384, 4096),
+    add_rms_norm(16384, 4096),
+    layer_norm(16384, 3072),
+    rope(4, 4096, 32, 8, 128),
+]

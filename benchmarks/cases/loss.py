@@ -1,0 +1,43 @@
+"""Linear + cross-entropy."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernelgraft import kernels
+
+from ..case import MATMULS, OpCase, beside_eager, liger, peer, random
+
+
+def eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(x, weight).float(), target)
+
+
+@torch.no_grad()
+def bare_matmuls(x: Tensor, weight: Tensor, target: Tensor) -> list[Tensor]:
+    logits = x @ weight.T
+    return [logits @ weight, *([logits.T @ x] if weight.requires_grad else [])]
+
+
+def loss(tokens: int, hidden: int, vocabulary: int, frozen: bool = False) -> OpCase:
+    def inputs() -> tuple[Tensor, ...]:
+        weight = random(vocabulary, hidden, scale=0.02, grad=not frozen)
+        return random(tokens, hidden), weight, torch.randint(vocabulary, (tokens,), device="cuda")
+
+    peers = {
+        "Liger": liger("fused_linear_cross_entropy"),
+        # By default CCE skips small gradients, and so computes another function.
+        "CCE": partial(peer("cut_cross_entropy.linear_cross_entropy"), filter_eps=None),
+        MATMULS: bare_matmuls,
+    }
+    return OpCase(
+        f"loss {tokens}x{hidden}x{vocabulary}{' frozen head' * frozen}",
+        inputs,
+        beside_eager(kernels.linear_cross_entropy, eager, peers),
+        flops=2 * (2 if frozen else 3) * tokens * hidden * vocabulary,
+    )
+
+
+CASES = [loss(8192, 4096, 128256), loss(8192, 2048, 151936), loss(8192, 2048, 151936, frozen=True)]

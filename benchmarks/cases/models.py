@@ -1,0 +1,99 @@
+"""Whole models: one forward and backward pass with bf16 weights under autocast, on random tokens."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+import kernelgraft
+
+from ..case import OURS, Step, peer
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    name: str
+    model_type: str
+    batch: tuple[int, int]
+    config: dict[str, Any]
+    lora: bool = False
+    contenders: tuple[str, ...] = (OURS, "eager", "compile", "Liger")
+    # Changes to the config that keep every kind of layer, for a rehearsal.
+    shallow: dict[str, Any] = field(default_factory=lambda: {"num_hidden_layers": 2})
+    by_wall_time: bool = True
+
+    def floor_ms(self, copy_rate: float, matmul_rate: float) -> None:
+        return None
+
+    def build(self, **changes: Any) -> Any:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        config = AutoConfig.for_model(self.model_type, use_cache=False, **self.config | changes)
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+
+    @contextlib.contextmanager
+    def prepared(self, contender: str, *, rehearsal: bool = False) -> Iterator[Step]:
+        model = self.build(**self.shallow if rehearsal else {})
+        tokens = torch.randint(model.config.vocab_size, self.batch, device="cuda")
+        # Liger replaces names in Transformers' module, which must not reach the next contender.
+        with mock.patch.dict(vars(sys.modules[type(model).__module__]), ACT2FN={}):
+            if contender == OURS:
+                kernelgraft.apply_kernels(model, strict=True)
+            elif contender == "Liger":
+                peer(f"liger_kernel.transformers.monkey_patch.apply_liger_kernel_to_{self.model_type}")(
+                    model=model
+                )
+            elif contender == "compile":
+                for layer in model.model.layers:
+                    layer.compile()
+                model.loss_function = torch.compile(model.loss_function)
+            if self.lora:
+                model = with_lora(model)
+
+            def step() -> torch.Tensor:
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = model(input_ids=tokens, labels=tokens).loss
+                loss.backward()
+                model.zero_grad(set_to_none=True)
+                return loss.detach()
+
+            yield step
+
+
+def with_lora(model: nn.Module) -> nn.Module:
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear"))
+
+
+LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+}
+NEMOTRON = {
+    "hidden_size": 3072,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 256000,
+}
+
+CASES = [
+    ModelCase("model llama-1b", "llama", (4, 2048), LLAMA_1B),
+    ModelCase("model llama-1b LoRA", "llama", (4, 2048), LLAMA_1B, lora=True),
+    ModelCase("model nemotron", "nemotron", (4, 2048), NEMOTRON),
+]
