@@ -5,14 +5,15 @@ import importlib.metadata
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .case import MATMULS, OURS
+from .case import MATMULS, OURS, Case
 from .cases import matching
-from .measure import measure, run_once
+from .measure import by_the_clock, by_the_profiler, run_once
 from .present import plots, tables
 from .rehearsal import rehearse, release
 from .timing import ceilings
@@ -23,6 +24,19 @@ PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "fla-core", "cut-
 def versions() -> dict[str, str]:
     found = {d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     return {name: found.get(name, "not installed") for name in PACKAGES}
+
+
+def attempt(method: Callable[[Case, str], dict[str, Any]], case: Case, contender: str) -> dict[str, Any]:
+    """A contender that fails gets its error in the results, and the others still run."""
+    start = time.perf_counter()
+    try:
+        found = method(case, contender)
+    except Exception as error:
+        found = {"error": f"{type(error).__name__}: {error}"}
+    release()
+    outcome = found.get("error") or f"{found.get('ms') or found['gpu_ms']:.3f} ms"
+    print(f"{case.name}, {contender}: {outcome[:300]} (took {time.perf_counter() - start:.1f} s)")
+    return found
 
 
 def main() -> None:
@@ -42,26 +56,24 @@ def main() -> None:
     pairs = [(case, name) for case in cases for name in case.contenders if name not in options.without]
     jobs = [(case.name, name) for case, name in reversed(pairs) if name not in ("eager", MATMULS)]
     rehearse(run_once, jobs, options.jobs)
+    found: dict[str, dict[str, Any]] = {case.name: {} for case in cases}
+    # Once the profiler has run, it slows every launch in the process, so the clock goes first.
+    for case, contender in pairs:
+        if case.by_wall_time:
+            found[case.name][contender] = attempt(by_the_clock, case, contender)
     rates = ceilings()
+    for case, contender in pairs:
+        if contender == OURS or not case.by_wall_time:
+            found[case.name].setdefault(contender, {}).update(attempt(by_the_profiler, case, contender))
+
     results: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "copy_rate": rates[0],
         "matmul_rate": rates[1],
         "versions": versions(),
-        "cases": {case.name: {"floor_ms": case.floor_ms(*rates), "contenders": {}} for case in cases},
+        "cases": {c.name: {"floor_ms": c.floor_ms(*rates), "contenders": found[c.name]} for c in cases},
     }
-    for case, contender in pairs:
-        start = time.perf_counter()
-        try:
-            found = measure(case, contender)
-        except Exception as error:
-            found = {"error": f"{type(error).__name__}: {error}"}
-        release()
-        outcome = found.get("error") or f"{found['ms']:.3f} ms"
-        print(f"{case.name}, {contender}: {outcome[:300]} (took {time.perf_counter() - start:.1f} s)")
-        results["cases"][case.name]["contenders"][contender] = found
-        (options.output / "results.json").write_text(json.dumps(results, indent=1))
-
+    (options.output / "results.json").write_text(json.dumps(results, indent=1))
     (options.output / "results.md").write_text(tables(results))
     print(f"\n{tables(results)}")
     plots(results, options.output)

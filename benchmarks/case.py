@@ -54,7 +54,9 @@ class OpCase:
         sets = [self.inputs()]
         size = sum(x.nbytes for x in sets[0] if isinstance(x, Tensor))
         sets += [self.inputs() for _ in range(0 if rehearsal else min(ROTATED_BYTES // size, 7))]
-        incoming = [torch.randn_like(y) for y in _differentiable(function(*sets[0]))]
+        incoming = [
+            torch.randn_like(y) if y.ndim else torch.ones_like(y) for y in _differentiable(function(*sets[0]))
+        ]
 
         def step() -> object:
             sets.append(sets.pop(0))

@@ -2,6 +2,7 @@
 
 import copyreg
 import functools
+import inspect
 import warnings
 from types import MethodType
 from typing import Any
@@ -123,6 +124,10 @@ def instance_forward(module: nn.Module) -> Forward | None:
 
 
 def is_shadowed(module: nn.Module, swap: Swap) -> bool:
-    """Whether calls of `module` would miss `swap`. A wrapper around our forward carries its mark."""
+    """Whether calls of `module` would miss `swap`. A wrapper around our forward leads to its mark."""
+
+    def is_marked(function: Any) -> bool:
+        return getattr(function, MARK, None) is swap
+
     method = instance_forward(module)
-    return method is not None and getattr(method, MARK, None) is not swap
+    return method is not None and not is_marked(inspect.unwrap(method, stop=is_marked))

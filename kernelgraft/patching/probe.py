@@ -32,7 +32,8 @@ def isolated() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.device("cpu"),
-        torch.autocast("cpu", enabled=False),
+        # For every device: some modules ask about the GPU's autocast whatever their input.
+        torch._C._DisableAutocast(),
         torch.random.fork_rng(devices=[]),
         reference_only(),
     ):

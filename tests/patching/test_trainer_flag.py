@@ -41,6 +41,13 @@ def test_model_init_under_bf16(tmp_path):
     LLAMA.assert_kernels_ran(training_launches(trainer))
 
 
+def test_mixed_precision_wraps_the_forward_without_hiding_it(tmp_path):
+    trainer = make_trainer(LLAMA.build(), arguments(tmp_path, bf16=True))
+    assert training_launches(trainer)["cross_entropy"] == 1
+    assert "forward" in vars(trainer.model)
+    assert not kernelgraft.report(trainer.model).left
+
+
 def test_the_command_line(tmp_path):
     words = ["--output_dir", str(tmp_path), "--use_kernelgraft", "--kernelgraft_config", '{"rope": false}']
     (args,) = HfArgumentParser(kernelgraft.TrainingArguments).parse_args_into_dataclasses(words)

@@ -13,12 +13,12 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ..runtime.device import KERNEL_DTYPES, describe, uses_kernels
-from ..runtime.jit import load, store, tile_rows
+from ..runtime.jit import load, store
 from ..runtime.launch import launch, opaque, refuse_double_backward
-from ..runtime.plan import Tuning, plan_tiles, power_of_two
+from ..runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
 from ..runtime.rows import check_shape, widened
 
-TUNING = Tuning(tile_elements=2048, per_thread=16)
+TUNING = Tuning(tile_elements=1024, per_thread=16)
 
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, start: int = 0) -> Tensor:
@@ -57,39 +57,39 @@ def _offsets(
 @triton.jit
 def _rotate_heads(
     x_ptr: tl.tensor, x_strides: tl.tuple, y_ptr: tl.tensor, y_strides: tl.tuple,
-    batch: tl.tensor, token: tl.tensor, in_range: tl.tensor,
+    batch: tl.tensor, token: tl.tensor, in_range: tl.tensor, first_head: tl.tensor,
     cos_a: tl.tensor, cos_b: tl.tensor, sin_a: tl.tensor, sin_b: tl.tensor,
     N_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr,
     PAIRS: tl.constexpr, REST: tl.constexpr, INTERLEAVED: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
-    for first_head in range(0, N_HEADS, HEADS):
-        head = (first_head + tl.arange(0, HEADS)).to(tl.int64)[None, :, None]
-        mask = in_range & (head < N_HEADS)
-        source = x_ptr + _offsets(x_strides, batch, head, token, ALIGN)
-        target = y_ptr + _offsets(y_strides, batch, head, token, ALIGN)
-        a, b = _load_pairs(source + START, mask, HALF, PAIRS, INTERLEAVED)
-        if REST > 0:
-            others = tl.arange(0, REST)[None, None, :]
-            others_mask = mask & (others < SIZE - 2 * HALF)
-            others += tl.where(others < START, 0, 2 * HALF)
-            store(target + others, load(source + others, others_mask), others_mask)
-        a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
-        if INTERLEAVED:
-            columns = tl.arange(0, 2 * PAIRS)[None, None, :]
-            both = tl.reshape(tl.join(a, b), (a.shape[0], HEADS, 2 * PAIRS))
-            store(target + START + columns, both, mask & (columns < 2 * HALF))
-        else:
-            columns = tl.arange(0, PAIRS)[None, None, :]
-            store(target + START + columns, a, mask & (columns < HALF))
-            store(target + START + HALF + columns, b, mask & (columns < HALF))
+    head = tl.cast(first_head, tl.int64) + tl.arange(0, HEADS)[None, :, None]
+    mask = in_range & (head < N_HEADS)
+    source = x_ptr + _offsets(x_strides, batch, head, token, ALIGN)
+    target = y_ptr + _offsets(y_strides, batch, head, token, ALIGN)
+    a, b = _load_pairs(source + START, mask, HALF, PAIRS, INTERLEAVED)
+    if REST > 0:
+        others = tl.arange(0, REST)[None, None, :]
+        others_mask = mask & (others < SIZE - 2 * HALF)
+        others += tl.where(others < START, 0, 2 * HALF)
+        store(target + others, load(source + others, others_mask), others_mask)
+    a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
+    if INTERLEAVED:
+        columns = tl.arange(0, 2 * PAIRS)[None, None, :]
+        both = tl.reshape(tl.join(a, b), (a.shape[0], HEADS, 2 * PAIRS))
+        store(target + START + columns, both, mask & (columns < 2 * HALF))
+    else:
+        columns = tl.arange(0, PAIRS)[None, None, :]
+        store(target + START + columns, a, mask & (columns < HALF))
+        store(target + START + HALF + columns, b, mask & (columns < HALF))
 
 
 _STRIDES = [f"{tensor}_{dim}" for tensor in ("q", "k", "q_out", "k_out") for dim in ("b", "h", "t")]
 
 
-@triton.jit(do_not_specialize=["n_rows", "n_tokens", "table_rows", *_STRIDES])
+@triton.jit(do_not_specialize=["n_tiles", "n_rows", "n_tokens", "table_rows", *_STRIDES])
 def rope_kernel(
-    cos_ptr: tl.tensor, sin_ptr: tl.tensor, n_rows: tl.tensor, n_tokens: tl.tensor, table_rows: tl.tensor,
+    cos_ptr: tl.tensor, sin_ptr: tl.tensor,
+    n_tiles: tl.tensor, n_rows: tl.tensor, n_tokens: tl.tensor, table_rows: tl.tensor,
     q_ptr: tl.tensor, q_b: tl.tensor, q_h: tl.tensor, q_t: tl.tensor,
     q_out_ptr: tl.tensor, q_out_b: tl.tensor, q_out_h: tl.tensor, q_out_t: tl.tensor,
     k_ptr: tl.tensor, k_b: tl.tensor, k_h: tl.tensor, k_t: tl.tensor,
@@ -98,25 +98,31 @@ def rope_kernel(
     SIZE: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr,
     INTERLEAVED: tl.constexpr, TRANSPOSED: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
-        rows = tile_rows(tile, ROWS)[:, None, None]
+    # A tile is a few tokens and a block of the query or key heads.
+    q_blocks: tl.constexpr = (Q_HEADS + Q_BLOCK - 1) // Q_BLOCK
+    blocks: tl.constexpr = q_blocks + (K_HEADS + K_BLOCK - 1) // K_BLOCK
+    for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        block = tile % blocks
+        # Dividing in 64 bits is slow, so the rows are only as wide as their count.
+        rows = (tl.cast(tile // blocks, n_rows.dtype) * ROWS + tl.arange(0, ROWS))[:, None, None]
         in_range = rows < n_rows
-        batch = rows // n_tokens
-        token = rows - batch * n_tokens
+        batch, token = (rows // n_tokens).to(tl.int64), (rows % n_tokens).to(tl.int64)
         table = (batch * table_rows + token) * (2 * HALF)
         cos_a, cos_b = _load_pairs(cos_ptr + table, in_range, HALF, PAIRS, INTERLEAVED)
         sin_a, sin_b = _load_pairs(sin_ptr + table, in_range, HALF, PAIRS, INTERLEAVED)
         if TRANSPOSED:
             sin_a, sin_b = -sin_b, -sin_a
-        _rotate_heads(
-            q_ptr, (q_b, q_h, q_t), q_out_ptr, (q_out_b, q_out_h, q_out_t), batch, token, in_range,
-            cos_a, cos_b, sin_a, sin_b, Q_HEADS, Q_BLOCK, SIZE, START, HALF, PAIRS, REST, INTERLEAVED, ALIGN,
-        )  # fmt: skip
-        if k_ptr is not None:
+        if block < q_blocks:
+            _rotate_heads(
+                q_ptr, (q_b, q_h, q_t), q_out_ptr, (q_out_b, q_out_h, q_out_t), batch, token, in_range,
+                block * Q_BLOCK, cos_a, cos_b, sin_a, sin_b,
+                Q_HEADS, Q_BLOCK, SIZE, START, HALF, PAIRS, REST, INTERLEAVED, ALIGN,
+            )  # fmt: skip
+        elif k_ptr is not None:
             _rotate_heads(
                 k_ptr, (k_b, k_h, k_t), k_out_ptr, (k_out_b, k_out_h, k_out_t), batch, token, in_range,
-                cos_a, cos_b, sin_a, sin_b, K_HEADS, K_BLOCK, SIZE, START, HALF, PAIRS, REST, INTERLEAVED,
-                ALIGN,
+                (block - q_blocks) * K_BLOCK, cos_a, cos_b, sin_a, sin_b,
+                K_HEADS, K_BLOCK, SIZE, START, HALF, PAIRS, REST, INTERLEAVED, ALIGN,
             )  # fmt: skip
 
 
@@ -137,13 +143,14 @@ def rope_rotate(
     ]
     plan = plan_tiles(describe(q.device), TUNING, size)
     q_block = min(plan.rows, power_of_two(q_heads))
+    k_block = min(q_block, power_of_two(k_heads))
     rows = plan.rows // q_block
+    tiles = ceil_div(batch * n_tokens, rows) * (ceil_div(q_heads, q_block) + ceil_div(k_heads, k_block))
     half = cos.shape[-1] // 2
     launch(
-        rope_kernel, plan.programs(-(-batch * n_tokens // rows)), plan.warps,
-        cos.contiguous(), sin.contiguous(), batch * n_tokens, n_tokens, n_tokens if len(cos) > 1 else 0,
-        *strided, Q_HEADS=q_heads, K_HEADS=k_heads,
-        Q_BLOCK=q_block, K_BLOCK=min(q_block, power_of_two(k_heads)),
+        rope_kernel, plan.programs(tiles), plan.warps, cos.contiguous(), sin.contiguous(),
+        tiles, batch * n_tokens, n_tokens, n_tokens if len(cos) > 1 else 0, *strided,
+        Q_HEADS=q_heads, K_HEADS=k_heads, Q_BLOCK=q_block, K_BLOCK=k_block,
         SIZE=size, START=start, HALF=half, PAIRS=power_of_two(half),
         REST=power_of_two(size - 2 * half) if size > 2 * half else 0,
         INTERLEAVED=interleaved, TRANSPOSED=transposed, ALIGN=align, ROWS=rows,

@@ -13,6 +13,9 @@ from torch import Tensor
 # Triton reads this when a kernel is defined, so a later change to the environment has no effect.
 INTERPRETED: bool = bool(triton.knobs.runtime.interpret)
 
+# PyTorch calls an AMD GPU "cuda" too.
+CUDA_IS_NVIDIA = torch.version.hip is None
+
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -113,7 +116,11 @@ def may_synchronize(tensor: Tensor) -> bool:
 
 
 def is_current(device: torch.device) -> bool:
-    return device.type != "cuda" or device.index == torch.cuda.current_device()
+    return device.type != "cuda" or device.index == torch._C._cuda_getDevice()
+
+
+def current_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -12,7 +12,7 @@ from .device import Device
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
-    """A kernel's preferences, measured on an H100. `plan_tiles` fits them to a device and a width."""
+    """A kernel's preferences, measured on Hopper. `plan_tiles` fits them to a device and a width."""
 
     tile_elements: int
     per_thread: int

@@ -9,7 +9,7 @@ from .launch import launch
 from .plan import Tuning, ceil_div, plan_tiles
 from .rows import as_rows, row_count
 
-TUNING = Tuning(tile_elements=2048, per_thread=8, max_block=1024)
+TUNING = Tuning(tile_elements=1024, per_thread=16, max_block=1024)
 
 
 def launch_pointwise(kernel: Any, *tensors: Tensor | None, **named: Any) -> None:

@@ -9,7 +9,7 @@ from .jit import load, store
 from .launch import launch
 from .plan import Tuning, ceil_div, plan_tiles
 
-TUNING = Tuning(tile_elements=4096, per_thread=16, max_block=32)
+TUNING = Tuning(tile_elements=2048, per_thread=8, max_block=16)
 # There is a partial sum per program, so taller tiles would be mostly masked.
 MAX_ROWS = 128
 

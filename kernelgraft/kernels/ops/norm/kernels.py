@@ -16,7 +16,7 @@ from ...runtime.plan import Tuning, plan_tiles
 from ...runtime.reduce import sum_partials
 from ...runtime.rows import as_rows, dense, row_count
 
-FORWARD = Tuning(tile_elements=2048, per_thread=16)
+FORWARD = Tuning(tile_elements=4096, per_thread=32)
 BACKWARD = Tuning(tile_elements=4096, per_thread=32, warps_per_core=8, stages=3)
 
 
