@@ -39,7 +39,7 @@ def eager_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
 def rms_norm(rows: int, width: int) -> OpCase:
     peers = {
         "Liger": partial(liger("rms_norm"), eps=EPS),
-        "FLA": partial(peer("fla.modules.layernorm.rms_norm"), bias=None, eps=EPS),
+        "FLA": partial(peer("fla.modules.norm.layernorm.rms_norm"), bias=None, eps=EPS),
         "F.rms_norm": lambda x, weight: F.rms_norm(x, (width,), weight, EPS),
     }
     return OpCase(
@@ -55,7 +55,7 @@ def add_rms_norm(rows: int, width: int) -> OpCase:
         summed = x + residual
         return eager_rms_norm(summed, weight), summed
 
-    fla = peer("fla.modules.layernorm.rms_norm")
+    fla = peer("fla.modules.norm.layernorm.rms_norm")
     peers = {
         "Liger": partial(liger("fused_add_rms_norm"), eps=EPS),
         "FLA": lambda x, residual, weight: fla(x, weight, None, residual=residual, eps=EPS, prenorm=True),
@@ -69,7 +69,7 @@ def add_rms_norm(rows: int, width: int) -> OpCase:
 
 
 def layer_norm(rows: int, width: int) -> OpCase:
-    ligers, fla = liger("layer_norm"), peer("fla.modules.layernorm.layer_norm")
+    ligers, fla = liger("layer_norm"), peer("fla.modules.norm.layernorm.layer_norm")
     peers = {
         "Liger": lambda x, weight, bias: ligers(x, weight + 1, bias, EPS),
         "FLA": lambda x, weight, bias: fla(x, weight + 1, bias, eps=EPS),

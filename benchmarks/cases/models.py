@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -42,8 +41,7 @@ class ModelCase:
     def prepared(self, contender: str, *, rehearsal: bool = False) -> Iterator[Step]:
         model = self.build(**self.shallow if rehearsal else {})
         tokens = torch.randint(model.config.vocab_size, self.batch, device="cuda")
-        # Liger replaces names in Transformers' module, which must not reach the next contender.
-        with mock.patch.dict(vars(sys.modules[type(model).__module__]), ACT2FN={}):
+        with names_restored(vars(sys.modules[type(model).__module__])):
             if contender == OURS:
                 kernelgraft.apply_kernels(model, strict=True)
             elif contender == "Liger":
@@ -65,6 +63,17 @@ class ModelCase:
                 return loss.detach()
 
             yield step
+
+
+@contextlib.contextmanager
+def names_restored(namespace: dict[str, Any]) -> Iterator[None]:
+    """Liger replaces names and activations in Transformers' module. The next contender must not see them."""
+    before = dict(namespace)
+    namespace["ACT2FN"] = {}
+    try:
+        yield
+    finally:
+        namespace.update(before)
 
 
 def with_lora(model: nn.Module) -> nn.Module:

@@ -18,7 +18,7 @@ from ..runtime.launch import launch, opaque, refuse_double_backward
 from ..runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
 from ..runtime.rows import check_shape, widened
 
-TUNING = Tuning(tile_elements=1024, per_thread=16)
+TUNING = Tuning(tile_elements=1024, per_thread=32)
 
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, start: int = 0) -> Tensor:

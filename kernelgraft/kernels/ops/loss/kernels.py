@@ -9,7 +9,7 @@ from ...runtime.jit import load, store, tanh, tile_rows
 from ...runtime.launch import launch
 from ...runtime.plan import Tuning, ceil_div, plan_tiles
 
-CROSS_ENTROPY = Tuning(tile_elements=8192, per_thread=32, max_block=8192)
+CROSS_ENTROPY = Tuning(tile_elements=4096, per_thread=16, max_block=4096)
 SCALE = Tuning(tile_elements=4096, per_thread=16, max_block=4096, warps_per_core=64)
 
 
