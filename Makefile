@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-all lint benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+
+test-all: $(READY)
+	$(BIN)/python -m pytest -n auto --dist worksteal --slow $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 OURS = "kernelgraft"
 # Rows that are context, not competition.
 MATMULS = "bare matmuls"
+RESIDUALS = "plain residuals"
 
 Step = Callable[[], object]
 

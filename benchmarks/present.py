@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from .case import MATMULS, OURS
+from .case import MATMULS, OURS, RESIDUALS
 
 Results = dict[str, Any]
 
@@ -33,7 +33,7 @@ def _table(cases: Results, whole_model: bool) -> list[str]:
         found, timed = case["contenders"], _timed(case)
         others = "; ".join(f"{c} {_cell(found[c], whole_model)}" for c in found if c not in shared)
         ours = timed.get(OURS, {}).get("ms")
-        best = min((f["ms"] for c, f in timed.items() if c not in (OURS, MATMULS)), default=None)
+        best = min((f["ms"] for c, f in timed.items() if c not in (OURS, MATMULS, RESIDUALS)), default=None)
         ratios = [f"{best / ours:.2f}" if ours and best else ""]
         if not whole_model:
             ratios.append(f"{ours / case['floor_ms']:.2f}" if ours else "")

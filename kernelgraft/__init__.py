@@ -5,7 +5,7 @@ The public surface is `__all__` here and in `kernelgraft.kernels`.
 
 from typing import TYPE_CHECKING, Any
 
-from .models import apply_kernels_to_llama, apply_kernels_to_nemotron
+from .models import apply_kernels_to_llama, apply_kernels_to_mhc, apply_kernels_to_nemotron
 from .patching.api import apply_kernels
 from .patching.apply import Patch
 from .patching.report import report
@@ -22,6 +22,7 @@ __all__ = [
     "TrainingArguments",
     "apply_kernels",
     "apply_kernels_to_llama",
+    "apply_kernels_to_mhc",
     "apply_kernels_to_nemotron",
     "report",
     "verify",

@@ -18,13 +18,24 @@ pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=10, database=None)
 settings.load_profile("seeded")
 
+if not torch.cuda.is_available():
+    from support.interpreter import speed_up
+
+    speed_up()
+
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are slow without a GPU")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not (torch.cuda.is_available() or item.config.getoption("slow")):
+        pytest.skip("slow in the interpreter; `make test-all` runs it")
     for mark in item.iter_markers("gpu"):
         needed = mark.kwargs.get("count", 1)
         if torch.cuda.device_count() < needed:

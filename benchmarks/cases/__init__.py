@@ -3,9 +3,9 @@
 import re
 
 from ..case import Case
-from . import layers, loss, models
+from . import layers, loss, mhc, models
 
-CASES: dict[str, Case] = {case.name: case for module in (layers, loss, models) for case in module.CASES}
+CASES: dict[str, Case] = {case.name: case for module in (layers, loss, mhc, models) for case in module.CASES}
 
 
 def matching(pattern: str) -> list[Case]:

@@ -100,9 +100,15 @@ NEMOTRON = {
     "head_dim": 128,
     "vocab_size": 256000,
 }
+DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed_experts": 16}
+# These layers take minutes to compile.
+WITHOUT_COMPILE = (OURS, "eager", "Liger")
 
 CASES = [
     ModelCase("model llama-1b", "llama", (4, 2048), LLAMA_1B),
     ModelCase("model llama-1b LoRA", "llama", (4, 2048), LLAMA_1B, lora=True),
     ModelCase("model nemotron", "nemotron", (4, 2048), NEMOTRON),
+    ModelCase(
+        "model deepseek-v4", "deepseek_v4", (4, 1024), DEEPSEEK_V4, contenders=WITHOUT_COMPILE, shallow={}
+    ),
 ]

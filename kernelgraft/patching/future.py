@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from .apply import Patch, patch_model
-from .table import ARCHITECTURES, SWITCHES
+from .table import ARCHITECTURES, SWITCHES, model_types_of
 
 Request = tuple[frozenset[str], bool]
 
@@ -47,7 +47,7 @@ def _wrap(cls: Any, family: str) -> tuple[type, Any, Any]:
 
 def is_supported(model: Any) -> bool:
     """False for a vision tower, which is built as a model of its own."""
-    return any(vars(cls).get("model_type") in ARCHITECTURES for cls in type(model.config).__mro__)
+    return any(name in ARCHITECTURES for name in model_types_of(model.config))
 
 
 def _set_request(family: str, request: Request | None) -> None:

@@ -39,3 +39,11 @@ def has_user_hook(module: nn.Module) -> bool:
         not (getattr(hook, "__module__", None) or "").startswith(_SHARDING_PACKAGES)
         for hook in hooks_of(module)
     )
+
+
+def silu_obstacle(activation: nn.Module) -> str | None:
+    """Why a kernel may not compute SiLU in place of calling `activation`, if it may not."""
+    name = type(activation).__name__
+    if name not in ("SiLU", "SiLUActivation"):
+        return f"its activation is {name}, not SiLU"
+    return "its activation has a hook" if has_user_hook(activation) else None

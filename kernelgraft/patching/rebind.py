@@ -1,4 +1,4 @@
-"""Replace a module-level helper for one forward, by cloning the function with a copy of its globals."""
+"""Replace a helper for one forward, by cloning the function with a copy of its globals and closure."""
 
 from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType
@@ -39,6 +39,9 @@ def _clone(
             if helper is not value:
                 changed[name] = helper
     cells = list(function.__closure__ or ())
+    for position, name in enumerate(function.__code__.co_freevars):
+        if name in replacements:
+            originals[name], cells[position] = cells[position].cell_contents, CellType(replacements[name])
     for position, inner in _wrapped_functions(function).items():
         cloned = _clone(inner, replacements, originals, path)
         if cloned is not inner:

@@ -1,25 +1,49 @@
 """Let a layer save a recipe for its input in place of the input, where making it again is cheap."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..kernels.runtime.device import has_kernels
 
-def recomputed(tensor: Tensor, recipe: Callable[[], Tensor]) -> contextlib.AbstractContextManager[Any]:
-    """Inside, whoever saves `tensor` or a view of it for backward gets it back from `recipe`.
 
-    `tensor` must own its storage, and `recipe` must give the same values in the same layout.
+class recomputed:
+    """`with recomputed(op, *inputs) as result`: whoever saves `result` inside gets it from `op` again.
+
+    `op` must be one of our kernels, which return a fresh tensor and the same bits every time.
     """
-    if torch.compiler.is_compiling() or not tensor.requires_grad or tensor.numel() == 0:
-        return contextlib.nullcontext()
+
+    def __init__(self, op: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> None:
+        self.result = op(*inputs, **options)
+        self.hooks: Any = None
+        if (
+            not torch.compiler.is_compiling()
+            and self.result.requires_grad
+            and has_kernels(self.result.device)
+        ):
+            kept = [_kept(tensor) for tensor in inputs]
+            self.hooks = _hooks(self.result, lambda: op(*(restore().detach() for restore in kept), **options))
+
+    def __enter__(self) -> Tensor:
+        if self.hooks is not None:
+            self.hooks.__enter__()
+        return self.result
+
+    def __exit__(self, *exception: Any) -> None:
+        if self.hooks is not None:
+            self.hooks.__exit__(*exception)
+
+
+def _hooks(tensor: Tensor, recipe: Callable[[], Tensor]) -> Any:
+    if tensor.numel() == 0:
+        return None
     # Only the innermost hooks apply, so ours would defeat checkpointing's or an offloader's.
     if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-        return contextlib.nullcontext()
+        return None
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-        return contextlib.nullcontext()
+        return None
     storage, version, dtype = tensor.untyped_storage()._cdata, tensor._version, tensor.dtype
 
     def pack(saved: Tensor) -> Callable[[], Tensor]:

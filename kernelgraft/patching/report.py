@@ -90,7 +90,8 @@ def report(model: nn.Module) -> Report:
         seen.add(rule.upstream)
     off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF}
     for rule in rules:
-        if rule.upstream not in seen and rule.swap.switch not in off and rule.swap.expected_in(model):
+        missing = rule.upstream not in seen and not rule.optional
+        if missing and rule.swap.switch not in off and rule.swap.expected_in(model):
             key = rule.swap.switch, rule.upstream, rule.swap.kernel, "the model has no module of this class"
             entries[key] = Entry(*key)
     return Report(

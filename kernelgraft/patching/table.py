@@ -9,7 +9,7 @@ from torch import nn
 
 Forward = Callable[..., Any]
 
-SWITCHES = ("norm", "activation", "rope", "fused_loss")
+SWITCHES = ("norm", "activation", "rope", "fused_loss", "mhc", "experts")
 
 
 class Mismatch(Exception):
@@ -46,14 +46,20 @@ class Swap(abc.ABC):
 
 @dataclass(frozen=True)
 class Rule:
-    """Swap modules of the class named `upstream`, or only those held under one of `attributes`."""
+    """Swap modules of the class named `upstream`, or only those under one of `attributes`, or `outside` all.
+
+    An `optional` class exists only in some configurations or releases, so its absence is no news.
+    """
 
     upstream: str
     swap: Swap
     attributes: tuple[str, ...] = ()
+    outside: tuple[str, ...] = ()
+    optional: bool = False
 
     def matches(self, path: str, module: nn.Module) -> bool:
-        if self.attributes and not any(part in self.attributes for part in path.split(".")):
+        parts = set(path.split("."))
+        if (self.attributes and parts.isdisjoint(self.attributes)) or not parts.isdisjoint(self.outside):
             return False
         return any(cls.__name__ == self.upstream for cls in type(module).__mro__)
 
@@ -74,15 +80,18 @@ def register(*architectures: Architecture) -> None:
     ARCHITECTURES.update((architecture.model_type, architecture) for architecture in architectures)
 
 
+def model_types_of(config: Any) -> list[str]:
+    """The types of `config` and of its base classes. A multimodal model's text part counts as the whole."""
+    names = [config.model_type, *(vars(cls).get("model_type") for cls in type(config).__mro__)]
+    return [name.removesuffix("_text") for name in names if name]
+
+
 def _model_types(model: nn.Module) -> Iterator[str]:
     from transformers import PreTrainedModel
 
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
-            yield module.config.model_type
-            yield from (
-                vars(cls)["model_type"] for cls in type(module.config).__mro__ if vars(cls).get("model_type")
-            )
+            yield from model_types_of(module.config)
 
 
 def architectures_in(model: nn.Module) -> list[Architecture]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .apply import Snapshot, patch_model, unpatch
+from .choices import Choices, same_choices
 from .classes import set_class, swap_of
 from .report import report
 from .rounding import RoundingNoise
@@ -67,6 +68,7 @@ class _Step:
 
     def __init__(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
         self.model = model
+        self.choices: Choices = {}
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not self.parameters:
             raise ValueError(
@@ -88,6 +90,7 @@ class _Step:
             torch.random.fork_rng(self.devices, device_type=self.device_type),
             torch.enable_grad(),
             _training_state_kept(self.model),
+            same_choices(self.model, self.choices),
         ):
             loss = _objective(self.model(**self.batch))
             loss.backward()
@@ -152,7 +155,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
     """Run a training step on `batch` patched and unpatched, and compare the loss and every gradient.
 
     A model that is not patched is checked with every switch on. Call this under the autocast that training
-    uses. The model, its gradients and the random state are left as they were.
+    uses. Routers choose alike in every pass. The model, its gradients and the random state are left as
+    they were.
     """
     before = Snapshot(model)
     step = _Step(model, batch)

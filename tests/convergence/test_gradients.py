@@ -5,7 +5,7 @@ import torch
 from support import launches
 from support.accuracy import assert_accurate
 from support.faults import gradients_made_by, one_percent_off
-from support.models import every_model
+from support.models import every_model, every_model_leads_first
 from support.ops import MAIN_OPS, Draw
 from support.steps import Expected, assert_same_step
 
@@ -30,9 +30,9 @@ def test_every_gradient(row, lora, precision):
     row.assert_kernels_ran(launched)
 
 
-@every_model
+@every_model_leads_first
 def test_a_gradient_one_percent_off_fails_the_model_check(row):
-    model = row.build()
+    model = row.build(**row.shallow)
     apply_kernels(model, strict=True)
     expected = Expected(model)
     gradients = gradients_made_by(lambda: expected.assert_met_by(model))

@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import launches
 from support.accuracy import relative_error
-from support.models import every_model
+from support.models import LEADS, MODELS, slow_unless
 from support.steps import MODEL_ALLOWANCE, a_batch, in_float64
 from support.training import arguments, logged_losses, make_trainer
 
@@ -62,8 +62,14 @@ def train(row, scenario, folder, *, patched=False, exact=False):
     }
 
 
-@every_model
-@pytest.mark.parametrize("name", SCENARIOS)
+def is_quick(row, name):
+    """Every scenario for the leads, and one each, in turn, for the other models."""
+    return row in LEADS or name == list(SCENARIOS)[MODELS.index(row) % len(SCENARIOS)]
+
+
+@pytest.mark.parametrize(
+    ("row", "name"), [slow_unless(is_quick(r, n), r, n) for r in MODELS for n in SCENARIOS], ids=str
+)
 def test_training_follows_the_unpatched_model(row, name, tmp_path):
     truth = train(row, SCENARIOS[name], tmp_path, exact=True)
     with launches() as launched:

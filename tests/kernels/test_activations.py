@@ -2,7 +2,8 @@ import pytest
 import torch
 from support import DEVICE
 from support.accuracy import assert_accurate
-from support.ops import Draw, plain_swiglu
+from support.ops import Draw
+from support.ops.layers import plain_swiglu
 
 from kernelgraft import kernels
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, ON_GPU, launches, short_name
 from support.accuracy import (
     assert_accurate,
-    assert_within_contract,
     evaluate,
     in_float64,
     incoming_gradient,
@@ -187,9 +186,8 @@ def test_compile_traces_through(op):
     backend = "inductor" if ON_GPU else "aot_eager"
     compiled = torch.compile(lambda **named: op.ours(**named), fullgraph=True, backend=backend)
     with launches() as launched:
-        ours = evaluate(compiled, inputs)
+        assert_accurate(compiled, op.plain, inputs)
     assert op.kernels[0] in launched
-    assert_within_contract(ours, evaluate(op.plain, inputs), evaluate(op.plain, in_float64(inputs)))
 
 
 @pytest.mark.gpu

@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import DEVICE, ON_GPU
 from support.accuracy import assert_accurate, evaluate, in_float64, relative_error
-from support.ops import Draw, loss_inputs, plain_loss
+from support.ops import Draw
+from support.ops.layers import loss_inputs, plain_loss
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 

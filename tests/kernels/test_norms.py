@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, launches
 from support.accuracy import assert_accurate, evaluate
-from support.ops import Draw, plain_add_rms_norm, plain_layer_norm, plain_rms_norm
+from support.ops import Draw
+from support.ops.layers import plain_add_rms_norm, plain_layer_norm, plain_rms_norm
 
 from kernelgraft import kernels
 

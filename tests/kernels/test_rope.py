@@ -1,6 +1,7 @@
 import torch
 from support import DEVICE
-from support.ops import Draw, plain_rope, rope_inputs
+from support.ops import Draw
+from support.ops.layers import plain_rope, rope_inputs
 
 from kernelgraft import kernels
 

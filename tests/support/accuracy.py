@@ -3,6 +3,9 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
+# With so few, plain PyTorch may be accurate by chance, and its own error is the largest of several draws.
+FEW_ELEMENTS = 100
+
 
 def relative_error(value, truth):
     gap = (value.double() - truth.double()).norm()
@@ -46,15 +49,33 @@ def in_float64(inputs):
     return {name: widen(x) for name, x in inputs.items()}
 
 
-def assert_within_contract(ours, plain, truth):
-    assert ours.keys() == truth.keys()
-    for name, exact in truth.items():
-        assert (ours[name].shape, ours[name].dtype) == (plain[name].shape, plain[name].dtype), name
-        allowed = 1.5 * relative_error(plain[name], exact) + torch.finfo(plain[name].dtype).eps
-        error = relative_error(ours[name], exact)
-        assert error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed"
+def own_errors(plain, inputs, gradient):
+    found, truth = evaluate(plain, inputs, gradient), evaluate(plain, in_float64(inputs), gradient)
+    return found, truth, {name: relative_error(found[name], exact) for name, exact in truth.items()}
+
+
+def nudged(inputs, seed):
+    """Nearly the same inputs, which round differently at every step."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def nudge(x):
+        if not isinstance(x, torch.Tensor) or not x.is_floating_point():
+            return x
+        factor = 1 + 4 * torch.finfo(x.dtype).eps * torch.randn(x.shape, generator=generator).to(x.device)
+        return (x.detach() * factor).to(x.dtype).requires_grad_(x.requires_grad)
+
+    return {name: nudge(x) for name, x in inputs.items()}
 
 
 def assert_accurate(ours, plain, inputs, gradient=incoming_gradient):
-    truth = evaluate(plain, in_float64(inputs), gradient)
-    assert_within_contract(evaluate(ours, inputs, gradient), evaluate(plain, inputs, gradient), truth)
+    expected, truth, errors = own_errors(plain, inputs, gradient)
+    found = evaluate(ours, inputs, gradient)
+    assert found.keys() == truth.keys()
+    for name, exact in truth.items():
+        assert (found[name].shape, found[name].dtype) == (expected[name].shape, expected[name].dtype), name
+        error, rounding = relative_error(found[name], exact), torch.finfo(expected[name].dtype).eps
+        if error > 1.5 * errors[name] + rounding and exact.numel() <= FEW_ELEMENTS:
+            draws = (own_errors(plain, nudged(inputs, seed), gradient)[2][name] for seed in range(12))
+            errors[name] = max(errors[name], *draws)
+        allowed = 1.5 * errors[name] + rounding
+        assert error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed"

@@ -1,12 +1,14 @@
 """The table of architectures that drives the patching and convergence checks. A new model is a new row."""
 
+import copy
+import dataclasses
 from dataclasses import dataclass, field
 
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support import DEVICE
 
@@ -38,6 +40,8 @@ class Model:
     config: dict = field(default_factory=dict)
     # The fewest layers that hold every kernel, for the long runs.
     shallow: dict = field(default_factory=lambda: {"num_hidden_layers": 1})
+    # For a multimodal model, the config of its vision tower. `config` then describes its text model.
+    vision: dict | None = None
 
     def __repr__(self):
         return self.model_type
@@ -45,11 +49,15 @@ class Model:
     def make_config(self, **changes):
         if self.model_type not in transformers.CONFIG_MAPPING:
             pytest.skip(f"Transformers {transformers.__version__} has no {self.model_type}")
-        return AutoConfig.for_model(self.model_type, **TINY | self.config | changes)
+        settings = copy.deepcopy(TINY | self.config | changes)
+        if self.vision is not None:
+            settings = {"text_config": settings, "vision_config": dict(self.vision)}
+        return AutoConfig.for_model(self.model_type, **settings)
 
-    def build(self, auto=AutoModelForCausalLM, dtype=torch.float32, lora=False, **changes):
+    def build(self, auto=None, dtype=torch.float32, lora=False, **changes):
         """The same weights on every call. None is a plain zero or one, which would hide a wrong formula."""
         torch.manual_seed(0)
+        auto = auto or (AutoModelForCausalLM if self.vision is None else AutoModelForImageTextToText)
         model = auto.from_config(self.make_config(**changes))
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -64,6 +72,9 @@ class Model:
 def with_lora(model, **options):
     torch.manual_seed(1)
     options = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **options}
+    if model.config.model_type == "deepseek_v4":
+        # PEFT takes this grouped layer for a plain one, and fails with or without our kernels.
+        options["exclude_modules"] = ["o_a_proj"]
     # PEFT's default makes B zero, and so every gradient of A.
     return get_peft_model(model, LoraConfig(init_lora_weights=False, **options))
 
@@ -80,6 +91,92 @@ NEMOTRON = Model(
     {"norm_forward": 5, "relu_squared_forward": 2, "rope": 2, "cross_entropy": 1},
     ("norm_backward", "relu_squared_backward"),
 )
-MODELS = [LLAMA, NEMOTRON]
+
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# The limit is low enough to be met, and the interpreter pays for every Sinkhorn round.
+HYPER = {
+    **EXPERTS,
+    "swiglu_limit": 1.0,
+    "hc_sinkhorn_iters": 2,
+    "q_lora_rank": 24,
+    "index_head_dim": 16,
+    "index_n_heads": 2,
+}
+LATENT_ATTENTION = {"num_key_value_heads": 4, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "v_head_dim": 16}
+HYPER_BACKWARD = (
+    "norm_backward", "swiglu_backward", "mhc_mix_backward", "mhc_coefficients_backward",
+    "mhc_stream_gradient",
+)  # fmt: skip
+
+
+def hyper_launches(*, head, blocks, **others):
+    """For two layers, of which `blocks` have experts."""
+    return {
+        "mhc_project": 4 + head, "mhc_coefficients_forward": 4 + head, "mhc_mix_forward": 8 + head,
+        "experts_spread": blocks, "experts_collect": blocks, "swiglu_forward": 2 + blocks,
+        "cross_entropy": 1, **others,
+    }  # fmt: skip
+
+
+DEEPSEEK_V4 = Model(
+    "deepseek_v4",
+    "mhc",
+    hyper_launches(head=1, blocks=2, norm_forward=14, rope=10),
+    HYPER_BACKWARD,
+    HYPER | {
+        "intermediate_size": 32, "num_key_value_heads": 1, "partial_rotary_factor": 0.5, "sliding_window": 8,
+        "o_groups": 2, "o_lora_rank": 16, "mlp_layer_types": ["hash_moe", "moe"],
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+    },
+    shallow={"num_hidden_layers": 1, "mlp_layer_types": ["moe"], "layer_types": ["sliding_attention"]},
+)  # fmt: skip
+GLM5_NEXT = Model(
+    "glm5_next",
+    "mhc",
+    hyper_launches(head=0, blocks=1, norm_forward=7),
+    HYPER_BACKWARD,
+    HYPER | LATENT_ATTENTION | {
+        "linear_head_dim": 8, "linear_num_heads": 2, "index_kpool": 4, "index_topk": 64,
+        "layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "sparse"],
+    },
+    shallow={"num_hidden_layers": 1, "mlp_layer_types": ["sparse"], "layer_types": ["full_attention"]},
+    vision={
+        "depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 48, "intermediate_size": 16,
+        "projection_intermediate_size": 16, "patch_size": 2,
+    },
+)  # fmt: skip
+HY_V4 = Model(
+    "hy_v4",
+    "mhc",
+    hyper_launches(head=1, blocks=1, norm_forward=9, rope=4),
+    HYPER_BACKWARD,
+    HYPER | LATENT_ATTENTION | {"qk_rope_head_dim": 8, "index_topk": 64, "hc_magnitude": 1.5},
+    shallow={"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]},
+)
+HY_V4_VL = dataclasses.replace(
+    HY_V4,
+    model_type="hy_v4_vl",
+    config=HY_V4.config | {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    vision={
+        "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "out_hidden_size": 48,
+        "intermediate_size": 16, "patch_size": 2, "max_image_size": 16,
+    },
+)  # fmt: skip
+
+HYPER_MODELS = [DEEPSEEK_V4, GLM5_NEXT, HY_V4, HY_V4_VL]
+MODELS = [LLAMA, NEMOTRON, *HYPER_MODELS]
+
+# One model for each family. The others are made of the same swaps.
+LEADS = [LLAMA, NEMOTRON, DEEPSEEK_V4]
 
 every_model = pytest.mark.parametrize("row", MODELS, ids=repr)
+
+
+def slow_unless(quick, *values):
+    return pytest.param(*values, marks=() if quick else pytest.mark.slow)
+
+
+every_model_leads_first = pytest.mark.parametrize(
+    "row", [slow_unless(r in LEADS, r) for r in MODELS], ids=repr
+)

@@ -1,5 +1,6 @@
 """Real text as batches, and one training step compared with the unpatched model's."""
 
+import contextlib
 import copy
 import functools
 import random
@@ -9,8 +10,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from kernelgraft.patching.apply import unpatch
+from kernelgraft.patching.choices import same_choices
 from support import DEVICE
-from support.accuracy import relative_error
+from support.accuracy import FEW_ELEMENTS, nudged, relative_error
 from support.models import PAD
 
 # A whole model's error is a sum of many roundings, so two equally good versions differ more than two ops do.
@@ -50,13 +52,14 @@ def own_loss(output):
     return output.loss
 
 
-def step(model, batch=None, objective=own_loss, autocast=None):
-    """The loss and every gradient."""
+def step(model, batch=None, objective=own_loss, autocast=None, choices=None):
+    """The loss and every gradient. Steps that share a dict of `choices` route alike."""
     model.zero_grad(set_to_none=True)
     torch.manual_seed(2)
-    with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
-        loss = objective(model(**batch or a_batch()))
-    loss.backward()
+    with contextlib.nullcontext() if choices is None else same_choices(model, choices):
+        with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
+            loss = objective(model(**batch or a_batch()))
+        loss.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     model.zero_grad(set_to_none=True)
     return {"loss": loss.detach(), **gradients}
@@ -69,9 +72,8 @@ def unpatched_copy(model):
 
 
 def in_float64(model):
-    if getattr(model.config, "_experts_implementation", None):
-        # The grouped matmul has no float64.
-        model.set_experts_implementation("eager")
+    # The grouped matmul has no float64.
+    model.set_experts_implementation("eager")
     return model.double()
 
 
@@ -79,21 +81,35 @@ class Expected:
     """An unpatched step in float64, and how far the unpatched step in the model's own dtypes is from it."""
 
     def __init__(self, model, batch=None, objective=own_loss, autocast=None):
-        plain = unpatched_copy(model)
-        self.run = functools.partial(step, batch=batch, objective=objective, autocast=autocast)
-        self.plain = self.run(plain)
-        self.truth = step(in_float64(plain), batch, objective)
-        errors = {name: relative_error(self.plain[name], exact) for name, exact in self.truth.items()}
-        # A value with few elements may be accurate by chance, so none is held below the typical error.
+        self.model = unpatched_copy(model)
+        self.run = functools.partial(step, batch=batch, objective=objective, autocast=autocast, choices={})
+        self.plain, self.truth, errors = self.measure(self.model)
+        # A value may be accurate by chance, so none is held below the typical error.
         typical = sorted(errors.values())[len(errors) // 2]
-        self.allowed = {name: MODEL_ALLOWANCE * max(error, typical) for name, error in errors.items()}
+        self.errors = {name: max(error, typical) for name, error in errors.items()}
+
+    def measure(self, model):
+        plain, truth = self.run(model), self.run(in_float64(copy.deepcopy(model)), autocast=None)
+        return plain, truth, {name: relative_error(plain[name], exact) for name, exact in truth.items()}
+
+    @functools.cached_property
+    def further_errors(self):
+        """The errors of nearly the same model, which rounds differently."""
+        found = []
+        for seed in range(4):
+            model = copy.deepcopy(self.model)
+            model.load_state_dict(nudged(model.state_dict(), seed))
+            found.append(self.measure(model)[2])
+        return found
 
     def assert_met_by(self, model):
         found = self.run(model)
         assert found.keys() == self.truth.keys()
         for name, exact in self.truth.items():
             assert found[name].dtype == self.plain[name].dtype, name
-            error, allowed = relative_error(found[name], exact), self.allowed[name]
+            error, allowed = relative_error(found[name], exact), MODEL_ALLOWANCE * self.errors[name]
+            if error > allowed and exact.numel() <= FEW_ELEMENTS:
+                allowed = max(allowed, *(MODEL_ALLOWANCE * errors[name] for errors in self.further_errors))
             assert error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed"
 
 

@@ -35,7 +35,7 @@ class Device:
 
 
 # The interpreter pays per tile and hardly per element.
-INTERPRETER = Device(cores=2, max_programs=2, tile_elements=1 << 17)
+INTERPRETER = Device(cores=2, max_programs=2, tile_elements=1 << 15)
 
 
 # Set to plan for other hardware than the tensors are on, as the tests do.
@@ -106,6 +106,10 @@ def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object
     if autocast_dtype(tensor) is None:
         return contextlib.nullcontext()
     return torch.autocast(tensor.device.type, enabled=False)
+
+
+def allows_tf32(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def may_synchronize(tensor: Tensor) -> bool:

@@ -49,14 +49,19 @@ def power_of_two(n: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_tiles(device: Device, tuning: Tuning, width: int, loaded_bytes: int = 0) -> Plan:
-    """Tile rows of `width` elements. A pipelined loop stages `loaded_bytes` per element in shared memory."""
+def plan_tiles(
+    device: Device, tuning: Tuning, width: int, loaded_bytes: int = 0, layers: int = 1, max_rows: int = 2**20
+) -> Plan:
+    """Tile rows of `width` elements. A pipelined loop stages `loaded_bytes` per element in shared memory.
+
+    A tile with further dimensions has `layers` values for each of its rows and columns, and so fewer rows.
+    """
     elements = device.tile_elements or tuning.tile_elements
     widest = device.tile_elements or tuning.max_block or device.max_block
     block = min(power_of_two(width), widest, device.max_block)
-    rows = max(elements // block, 1)
+    rows = min(max(elements // (block * layers), 1), max_rows)
 
-    warps = rows * block // (tuning.per_thread * device.warp_size)
+    warps = min(rows * block * layers, max(elements, block)) // (tuning.per_thread * device.warp_size)
     warps = max(1, min(warps, tuning.max_warps, device.max_threads // device.warp_size))
     per_core = max(1, (tuning.warps_per_core or 0) // warps)
     max_programs = device.max_programs
@@ -66,3 +71,42 @@ def plan_tiles(device: Device, tuning: Tuning, width: int, loaded_bytes: int = 0
     # A tenth of the shared memory is left for reductions and layout changes.
     buffers = device.shared_bytes * 9 // 10 // max(per_core * rows * block * loaded_bytes, 1)
     return Plan(rows, block, warps, min(tuning.stages, buffers + 1), max_programs)
+
+
+# The smallest side of a matrix product.
+MIN_DOT = 16
+
+
+@dataclass(frozen=True, eq=False)
+class DotTuning:
+    """The preferences of a kernel whose tiles feed matrix products."""
+
+    rows: int
+    block: int
+    warps: int
+    stages: int
+    programs_per_core: int = 1
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_dot_tiles(
+    device: Device, tuning: DotTuning, width: int, loaded_bytes: int, column_bytes: int = 0
+) -> Plan:
+    """As `plan_tiles`. A stage also holds `column_bytes` for each column of the block."""
+    rows, widest, stages = tuning.rows, tuning.block, tuning.stages
+    if device.tile_elements is not None:
+        widest = device.tile_elements // 64
+    block = max(min(power_of_two(width), widest, device.max_block), MIN_DOT)
+    if device.tile_elements is not None:
+        rows = max(min(device.tile_elements // block, 128), MIN_DOT)
+    else:
+        # A quarter of the shared memory is left for operands and layout changes.
+        while stages * block * (rows * loaded_bytes + column_bytes) > device.shared_bytes * 3 // 4:
+            if stages > 2 or (stages == 2 and rows == MIN_DOT):
+                stages -= 1
+            elif rows > MIN_DOT:
+                rows //= 2
+            else:
+                break
+    warps = min(tuning.warps, device.max_threads // device.warp_size)
+    return Plan(rows, block, warps, stages, device.max_programs)

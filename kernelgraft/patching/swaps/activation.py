@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from ...kernels import relu_squared, swiglu
 from ...kernels.ops.swiglu import reference as swiglu_reference
-from ...kernels.runtime.device import has_kernels
-from ..obstacles import has_user_hook, tensor_obstacle
+from ..obstacles import silu_obstacle, tensor_obstacle
 from ..probe import WIDTH, small_linear, twin_of
 from ..recompute import recomputed
 from ..records import note_fallback
@@ -28,28 +27,27 @@ class ReLUSquaredSwap(LeafSwap):
 
 @dataclass(frozen=True)
 class SwiGLUMLPSwap(LeafSwap):
-    """down_proj(silu(gate_proj(x)) · up_proj(x)), where down_proj saves a recipe in place of its input."""
+    """down_proj(silu(gate_proj(x)) · up_proj(x)), where down_proj saves a recipe in place of its input.
+
+    `limit` names the attribute that holds the clamp's limit.
+    """
 
     switch = "activation"
     kernel = "swiglu"
 
+    limit: str | None = None
+
     def obstacle(self, module: Any) -> str | None:
-        name = type(module.act_fn).__name__
-        if name not in ("SiLU", "SiLUActivation"):
-            return f"its activation is {name}, not SiLU"
-        return "its activation has a hook" if has_user_hook(module.act_fn) else None
+        return silu_obstacle(module.act_fn)
 
     def run(self, module: Any, x: Tensor) -> Tensor:
         gate, up = module.gate_proj(x), module.up_proj(x)
+        limit = getattr(module, self.limit) if self.limit else None
         reason = tensor_obstacle(gate, up)
         if reason is not None:
             note_fallback(module, reason)
-            return module.down_proj(swiglu_reference(gate, up))
-        hidden = swiglu(gate, up)
-        if not has_kernels(hidden.device):
-            return module.down_proj(hidden)
-        gate, up = gate.detach(), up.detach()
-        with recomputed(hidden, lambda: swiglu(gate, up)):
+            return module.down_proj(swiglu_reference(gate, up, limit=limit))
+        with recomputed(swiglu, gate, up, limit=limit) as hidden:
             return module.down_proj(hidden)
 
     def twin(self, module: Any) -> nn.Module:

@@ -15,6 +15,10 @@ from ..table import Forward, Mismatch, Swap
 from .leaf import LeafSwap
 
 
+def epsilon_of(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
 @dataclass(frozen=True)
 class RMSNormSwap(LeafSwap):
     switch = "norm"
@@ -35,8 +39,7 @@ class RMSNormSwap(LeafSwap):
         dtype = autocast_dtype(x) if self.feeds_only_matmuls else None
         if dtype is None and self.promotes and weight is not None:
             dtype = torch.promote_types(x.dtype, weight.dtype)
-        eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-        return rms_norm(x, weight, eps, zero_centered=self.zero_centered, output_dtype=dtype)
+        return rms_norm(x, weight, epsilon_of(module), zero_centered=self.zero_centered, output_dtype=dtype)
 
     def twin(self, module: nn.Module) -> nn.Module:
         return twin_of(module, {"weight": noise(WIDTH)} if hasattr(module, "weight") else {})

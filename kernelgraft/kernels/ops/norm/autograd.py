@@ -73,6 +73,12 @@ def normalise(
         dtype = x.dtype
     elif dtype not in KERNEL_DTYPES and dtype != x.dtype:
         raise TypeError(f"{op}: output_dtype must be float32, bfloat16 or float16, but got {dtype}")
+    if residual is None and x.ndim == 4 and x.stride(1) < x.stride(2):
+        # Attention's heads come transposed. In memory order they are rows, and need no copy.
+        swapped = x.transpose(1, 2)
+        return normalise(op, swapped, None, weight, bias, eps, zero_centered, subtract_mean, dtype).transpose(
+            1, 2
+        )
     offset = int(zero_centered)
     if uses_kernels(op, x, residual, weight, bias):
         return NormFunction.apply(x, residual, weight, bias, float(eps), offset, subtract_mean, dtype)

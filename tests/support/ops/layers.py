@@ -1,64 +1,13 @@
-"""The table of ops that drives the shared checks. A new op is a new row.
+"""Activations, norms, RoPE and the loss."""
 
-Each row has the op in plain PyTorch, written apart from the package's own reference. On float64 inputs that
-is the truth; on the tested dtype it shows how large an error is normal.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 from kernelgraft import kernels
-from support import DEVICE
 
-
-class Draw:
-    """Seeded random inputs of one dtype, for `batch` x `tokens` rows of `width`."""
-
-    def __init__(self, dtype=torch.float32, batch=2, tokens=9, width=48, device=DEVICE):
-        self.dtype, self.device = dtype, device
-        self.batch, self.tokens, self.width = batch, tokens, width
-        self.generator = torch.Generator().manual_seed(0)
-
-    def constant(self, *shape, scale=1.0, shift=0.0, dtype=None):
-        values = torch.randn(shape, generator=self.generator) * scale + shift
-        return values.to(self.device, dtype or self.dtype)
-
-    def leaf(self, *shape, **options):
-        return self.constant(*shape, **options).requires_grad_()
-
-    def rows(self, *shape, **options):
-        return self.leaf(self.batch, self.tokens, *(shape or (self.width,)), **options)
-
-    def integers(self, high, *shape):
-        return torch.randint(high, shape, generator=self.generator).to(self.device)
-
-
-@dataclass(frozen=True)
-class Op:
-    name: str
-    ours: Callable
-    plain: Callable
-    inputs: Callable[[Draw], dict]
-    # The kernels that a forward and backward pass must launch.
-    kernels: tuple[str, ...]
-    # Widths beside the usual ones that take another path through the op.
-    widths: tuple[int, ...] = ()
-    # False for a second form of an op, which skips the checks that would only repeat the first form's.
-    main: bool = True
-    # How far the op is pushed on a GPU, and when it is compiled ahead of time.
-    many_tokens: int = 1500
-    widest: int = 131072
-
-    def __repr__(self):
-        return self.name
-
-
-def wide(x):
-    return x if x.dtype == torch.float64 else x.float()
+from .row import row, wide
 
 
 def plain_swiglu(gate, up=None, limit=None):
@@ -138,13 +87,6 @@ def norm_inputs(*names):
     return inputs
 
 
-def row(name, ours, plain, inputs, launched, options=None, **traits):
-    """`options` go to both versions of the op."""
-    return Op(
-        name, partial(ours, **options or {}), partial(plain, **options or {}), inputs, launched, **traits
-    )
-
-
 SWIGLU = ("swiglu_forward", "swiglu_backward")
 NORM = ("norm_forward", "norm_backward")
 WEIGHTED_NORM = (*NORM, "sum_partials")
@@ -205,4 +147,3 @@ OPS = [
         partial(loss_inputs, bias=True), ("cross_entropy",), {"reduction": "none"},
     ),
 ]  # fmt: skip
-MAIN_OPS = [op for op in OPS if op.main]

@@ -1,0 +1,53 @@
+"""Matrix products of any mix of dtypes on bf16 tensor cores.
+
+An operand is split into a sum of bf16 terms of 8 bits each. A product of depth d keeps 8·d bits, so depth 3
+is as good as float32 and depth 2 is better than TF32.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from .jit import INTERPRETED
+
+DEPTH_OF = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+
+
+@triton.jit
+def _terms(x: tl.tensor, DEPTH: tl.constexpr) -> tl.tuple:
+    held: tl.constexpr = 1 if x.dtype == tl.bfloat16 else 2 if x.dtype == tl.float16 else 3
+    terms = (x.to(tl.bfloat16),)
+    rest = x.to(tl.float32)
+    for term in tl.static_range(1, held if held < DEPTH else DEPTH):
+        rest -= terms[term - 1].to(tl.float32)
+        terms += (rest.to(tl.bfloat16),)
+    return terms
+
+
+@triton.jit
+def _add_products(a: tl.tensor, b: tl.tensor, total: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    if a.dtype == tl.float16 and b.dtype == tl.float16:
+        total = tl.dot(a, b, total)
+    else:
+        a_terms, b_terms = _terms(a, DEPTH), _terms(b, DEPTH)
+        # The smallest products come first, or they would be lost.
+        for skipped in tl.static_range(DEPTH):
+            for i in tl.static_range(len(a_terms)):
+                for j in tl.static_range(len(b_terms)):
+                    if i + j + skipped == DEPTH - 1:
+                        total = tl.dot(a_terms[i], b_terms[j], total)
+    return total
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, in float32."""
+    if INTERPRETED:
+        # The interpreter multiplies bf16 operands as integers.
+        total += tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
+    elif DEPTH < 3:
+        total = _add_products(a, b, total, DEPTH)
+    else:
+        # Tensor cores truncate as they accumulate, and the compiler would fold a plain sum back into them.
+        total = tl.fma(_add_products(a, b, tl.zeros_like(total), DEPTH), 1.0, total)
+    return total

@@ -1,0 +1,67 @@
+"""Models with manifold-constrained hyper-connections. Their vision towers stay upstream's."""
+
+from torch import nn
+
+from ..patching.api import apply_to_family
+from ..patching.apply import Patch
+from ..patching.swaps.activation import SwiGLUMLPSwap
+from ..patching.swaps.experts import ExpertsSwap
+from ..patching.swaps.loss import FusedLossSwap
+from ..patching.swaps.mhc_layer import HyperLayerSwap
+from ..patching.swaps.mhc_site import HyperConnectionSwap, HyperHeadSwap
+from ..patching.swaps.norm import RMSNormSwap
+from ..patching.swaps.rope import DeinterleavingRopeSwap, TrailingRopeSwap
+from ..patching.table import Architecture, Rule, register
+
+DEEPSEEK_V4 = (
+    Rule("DeepseekV4DecoderLayer", HyperLayerSwap()),
+    Rule("DeepseekV4HyperConnection", HyperConnectionSwap()),
+    Rule("DeepseekV4HyperHead", HyperHeadSwap()),
+    Rule("DeepseekV4RMSNorm", RMSNormSwap()),
+    Rule("DeepseekV4UnweightedRMSNorm", RMSNormSwap(), attributes=("q_b_norm",)),
+    Rule("DeepseekV4MLP", SwiGLUMLPSwap(limit="limit")),
+    Rule("DeepseekV4Experts", ExpertsSwap(limit="limit")),
+    Rule("DeepseekV4Attention", TrailingRopeSwap()),
+    *(
+        Rule(f"DeepseekV4{name}", TrailingRopeSwap(), optional=True)
+        for name in ("Compressor", "HCACompressor", "CSACompressor", "Indexer")
+    ),
+    Rule("DeepseekV4ForCausalLM", FusedLossSwap()),
+)
+
+# Its text model has no RoPE, and its final collapse is a mean, which is one kernel already.
+GLM5_NEXT = (
+    Rule("Glm5NextTextDecoderLayer", HyperLayerSwap()),
+    Rule("Glm5NextTextHyperConnection", HyperConnectionSwap()),
+    Rule("Glm5NextTextRMSNorm", RMSNormSwap()),
+    Rule("Glm5NextTextMLP", SwiGLUMLPSwap(limit="swiglu_limit")),
+    Rule("Glm5NextTextExperts", ExpertsSwap(limit="swiglu_limit")),
+    Rule("Glm5NextForConditionalGeneration", FusedLossSwap()),
+)
+
+
+def hy_v4(prefix: str, head: str) -> tuple[Rule, ...]:
+    return (
+        Rule(f"{prefix}DecoderLayer", HyperLayerSwap(has_res=False)),
+        Rule(f"{prefix}HyperConnection", HyperConnectionSwap(parts=2)),
+        Rule(f"{prefix}HyperHead", HyperHeadSwap()),
+        Rule(f"{prefix}RMSNorm", RMSNormSwap(), outside=("vision_tower",)),
+        Rule(f"{prefix}MLP", SwiGLUMLPSwap()),
+        Rule(f"{prefix}Experts", ExpertsSwap(limit="swiglu_limit")),
+        Rule(f"{prefix}Attention", DeinterleavingRopeSwap()),
+        Rule(f"{prefix}Indexer", DeinterleavingRopeSwap(), optional=True),
+        Rule(f"{prefix}{head}", FusedLossSwap()),
+    )
+
+
+register(
+    Architecture("deepseek_v4", "mhc", DEEPSEEK_V4),
+    Architecture("glm5_next", "mhc", GLM5_NEXT),
+    Architecture("hy_v4", "mhc", hy_v4("HYV4", "ForCausalLM")),
+    Architecture("hy_v4_vl", "mhc", hy_v4("HYV4VL", "ForConditionalGeneration")),
+)
+
+
+def apply_kernels_to_mhc(model: nn.Module | None = None, *, strict: bool = False, **switches: bool) -> Patch:
+    """`apply_kernels` for one mHC model, or with no model for every one built from now on."""
+    return apply_to_family("mhc", model, strict, switches)

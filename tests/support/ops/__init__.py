@@ -1,0 +1,13 @@
+"""The table of ops that drives the shared checks. A new op is a new row.
+
+Each row has the op in plain PyTorch, written apart from the package's own reference. On float64 inputs that
+is the truth; on the tested dtype it shows how large an error is normal.
+"""
+
+from . import experts, layers, mhc
+from .row import Draw
+
+__all__ = ["MAIN_OPS", "OPS", "Draw"]
+
+OPS = [*layers.OPS, *mhc.OPS, *experts.OPS]
+MAIN_OPS = [op for op in OPS if op.main]
