@@ -125,7 +125,12 @@ def train(
 def add_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
     from peft import LoraConfig, get_peft_model  # Only --lora needs PEFT.
 
-    config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    # PEFT takes DeepSeek-V4's grouped projection for a plain one, and then fails.
+    grouped = [path for path, module in model.named_modules() if "GroupedLinear" in type(module).__name__]
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear",
+        exclude_modules=grouped or None,
+    )  # fmt: skip
     return get_peft_model(model, config)
 
 

@@ -21,8 +21,24 @@ SIZES: dict[str, dict[str, Any]] = {
     },
 }
 
+DEEPSEEK_V4: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "vocab_size": 1024, "hidden_size": 64, "moe_intermediate_size": 64, "num_hidden_layers": 1,
+        "mlp_layer_types": ["moe"], "n_routed_experts": 4, "num_experts_per_tok": 2,
+        "num_attention_heads": 4, "head_dim": 32, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32,
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+    },
+    "small": {
+        "vocab_size": 32768, "hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 8,
+        "mlp_layer_types": ["moe"] * 8, "n_routed_experts": 16, "num_experts_per_tok": 4,
+        "num_attention_heads": 8, "head_dim": 256, "q_lora_rank": 512, "o_groups": 2, "o_lora_rank": 512,
+        "index_n_heads": 8, "index_head_dim": 64,
+    },
+}  # fmt: skip
+
 # Transformers' model type, then size, then the arguments of its configuration class.
 ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
     "nemotron": SIZES,
     "llama": SIZES,
+    "deepseek_v4": DEEPSEEK_V4,
 }

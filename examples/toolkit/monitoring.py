@@ -52,11 +52,14 @@ class Meter(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         result = self.measurements
         result.losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
-        if torch.cuda.is_available():
-            result.memory_kind, result.peak_memory_bytes = "GPU", torch.cuda.max_memory_allocated()
-        else:
-            peak_kibibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            result.memory_kind, result.peak_memory_bytes = "process", peak_kibibytes * 1024
+        result.peak_memory_bytes, result.memory_kind = peak_memory()
+
+
+def peak_memory() -> tuple[int, str]:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated(), "GPU"
+    peak_kibibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak_kibibytes * 1024, "process"
 
 
 class LossBar(ProgressCallback):

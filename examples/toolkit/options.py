@@ -49,7 +49,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--architecture", choices=ARCHITECTURES, help="of the built-in model (default: nemotron)")
     add("--size", choices=SIZES, help="of the built-in model: tiny for a CPU (default), small for a GPU")
     add("--lora", action="store_true", help="train LoRA adapters on every linear layer but the head")
-    add("--lora-rank", type=_at_least(1), default=16, metavar="N", help="default: %(default)s")
+    add("--lora-rank", type=at_least(1), default=16, metavar="N", help="default: %(default)s")
 
     add = parser.add_argument_group("data").add_argument
     add("--data", type=Path, metavar="FILE", help="text, JSONL or CSV (default: Python's language reference)")
@@ -60,14 +60,14 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--encoding", help="default: UTF-8, UTF-16, UTF-32 or Windows-1252, from the file's bytes")
 
     add = parser.add_argument_group("training").add_argument
-    add("--steps", type=_at_least(1), metavar="N", help=_defaults_of("steps"))
-    add("--batch-size", type=_at_least(1), metavar="N", help="per device; " + _defaults_of("batch_size"))
-    add("--sequence-length", type=_at_least(2), metavar="N", help=_defaults_of("sequence_length"))
+    add("--steps", type=at_least(1), metavar="N", help=_defaults_of("steps"))
+    add("--batch-size", type=at_least(1), metavar="N", help="per device; " + _defaults_of("batch_size"))
+    add("--sequence-length", type=at_least(2), metavar="N", help=_defaults_of("sequence_length"))
     rates = f"{_defaults_of('learning_rate')} ({PRETRAINED_LORA_LEARNING_RATE} with --lora)"
     add("--learning-rate", type=_positive_number, metavar="RATE", help=rates)
-    add("--accumulation", type=_at_least(1), default=1, metavar="N", help="batches per step (default: 1)")
+    add("--accumulation", type=at_least(1), default=1, metavar="N", help="batches per step (default: 1)")
     add("--gradient-checkpointing", action="store_true", help="recompute activations to save memory")
-    add("--seed", type=_at_least(0), default=0, metavar="N", help="default: %(default)s")
+    add("--seed", type=at_least(0), default=0, metavar="N", help="default: %(default)s")
     add("--output", type=Path, default="outputs/finetune", metavar="FOLDER", help="default: %(default)s")
 
     add = parser.add_argument_group("kernelgraft").add_argument
@@ -80,7 +80,7 @@ def _defaults_of(name: str) -> str:
     return "default: " + ", ".join(f"{values[name]} {kind}" for kind, values in DEFAULTS.items())
 
 
-def _at_least(minimum: int) -> Callable[[str], int]:
+def at_least(minimum: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if int(text) < minimum:
             raise argparse.ArgumentTypeError(f"must be at least {minimum}")

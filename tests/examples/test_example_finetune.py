@@ -7,6 +7,8 @@ from pathlib import Path
 import finetune
 import pytest
 import torch
+from support.training import example_tolerance
+from toolkit.architectures import ARCHITECTURES
 from toolkit.builtin_text import builtin_tokenizer
 from toolkit.options import parse_options
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -14,8 +16,6 @@ from transformers import GPT2Config, GPT2LMHeadModel
 REPOSITORY = Path(__file__).parents[2]
 SAMPLES = REPOSITORY / "examples" / "data"
 ON_GPU = torch.cuda.is_available()
-# A GPU trains under bf16 autocast, a CPU in fp32.
-LOSS_TOLERANCE = 5e-2 if ON_GPU else 1e-4
 
 LOAD_WITHOUT_KERNELGRAFT = """
 import sys
@@ -54,7 +54,7 @@ def assert_curves_match(folder, steps):
     runs = json.loads((folder / "losses.json").read_text())
     patched, unpatched = runs["patched"]["losses"], runs["unpatched"]["losses"]
     assert len(patched) == steps
-    assert patched == pytest.approx(unpatched, abs=LOSS_TOLERANCE)
+    assert patched == pytest.approx(unpatched, rel=example_tolerance())
     return patched
 
 
@@ -95,6 +95,14 @@ def test_what_a_run_prints(full_run):
 def test_lora_follows_the_unpatched_curve(lora_run):
     losses = assert_curves_match(lora_run, steps=3)
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    "architecture", [name for name in ARCHITECTURES if name not in ("llama", "nemotron")]
+)
+def test_the_other_architectures(architecture, tmp_path):
+    run_example("--architecture", architecture, "--lora", "--compare", "--steps", 2, "--output", tmp_path)
+    assert_curves_match(tmp_path, steps=2)
 
 
 def test_checkpoints_load_without_kernelgraft(full_run, lora_run, tmp_path):

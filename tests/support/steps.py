@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from kernelgraft.patching.apply import unpatch
 from kernelgraft.patching.choices import same_choices
 from support import DEVICE
-from support.accuracy import FEW_ELEMENTS, nudged, relative_error
+from support.accuracy import nudged, relative_error
 from support.models import PAD
 
 # A whole model's error is a sum of many roundings, so two equally good versions differ more than two ops do.
@@ -94,9 +94,9 @@ class Expected:
 
     @functools.cached_property
     def further_errors(self):
-        """The errors of nearly the same model, which rounds differently."""
+        """The errors of nearly the same model. A clamp or a cancelling sum makes them vary tenfold."""
         found = []
-        for seed in range(4):
+        for seed in range(6):
             model = copy.deepcopy(self.model)
             model.load_state_dict(nudged(model.state_dict(), seed))
             found.append(self.measure(model)[2])
@@ -108,7 +108,7 @@ class Expected:
         for name, exact in self.truth.items():
             assert found[name].dtype == self.plain[name].dtype, name
             error, allowed = relative_error(found[name], exact), MODEL_ALLOWANCE * self.errors[name]
-            if error > allowed and exact.numel() <= FEW_ELEMENTS:
+            if error > allowed:
                 allowed = max(allowed, *(MODEL_ALLOWANCE * errors[name] for errors in self.further_errors))
             assert error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed"
 

@@ -1,5 +1,6 @@
 """The stock Trainer, set up for tiny models."""
 
+import torch
 import transformers
 from transformers import PrinterCallback, Trainer
 
@@ -40,3 +41,8 @@ def make_trainer(model, args, **more):
 
 def logged_losses(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def example_tolerance():
+    """For the examples' losses, relative: one rounding of bf16 on a GPU, and a few float32 sums on a CPU."""
+    return torch.finfo(torch.bfloat16).eps / 2 if ON_GPU else 16 * torch.finfo(torch.float32).eps

@@ -16,7 +16,7 @@ DEPTH_OF = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 @triton.jit
 def _terms(x: tl.tensor, DEPTH: tl.constexpr) -> tl.tuple:
     held: tl.constexpr = 1 if x.dtype == tl.bfloat16 else 2 if x.dtype == tl.float16 else 3
-    terms = (x.to(tl.bfloat16),)
+    terms: tl.tuple = (x.to(tl.bfloat16),)
     rest = x.to(tl.float32)
     for term in tl.static_range(1, held if held < DEPTH else DEPTH):
         rest -= terms[term - 1].to(tl.float32)

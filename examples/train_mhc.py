@@ -1,0 +1,84 @@
+"""Trains a small language model with hyper-connections twice: on our kernels, and in plain PyTorch.
+
+    python examples/train_mhc.py
+    python examples/train_mhc.py --width 1024 --layers 8 --sequence-length 1024 --steps 100
+
+The model is in toolkit/mhc_model.py.
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolkit.interpreter import describe_device, interpret_kernels_without_gpu
+from toolkit.options import at_least
+
+# This must come before the imports below, which import Triton.
+if __name__ == "__main__":
+    interpret_kernels_without_gpu()
+
+import torch
+from toolkit.builtin_text import builtin_documents
+from toolkit.comparison import report_comparison
+from toolkit.mhc_model import HEAD_SIZE, LanguageModel, PlainSite
+from toolkit.monitoring import WARM_UP_STEPS, Measurements, peak_memory, release_memory
+from tqdm import trange
+
+from kernelgraft.kernels import MHCSite
+
+
+def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    defaults = {"width": 64, "layers": 1, "streams": 4, "steps": 30, "batch-size": 4, "sequence-length": 32}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=at_least(1), default=default, help="default: %(default)s")
+    parser.add_argument("--output", type=Path, default="outputs/mhc", help="default: %(default)s")
+    options = parser.parse_args(argv)
+    if options.width % HEAD_SIZE or options.streams > 8 or options.sequence_length < 2:
+        parser.error(f"use a --width that {HEAD_SIZE} divides, at most 8 --streams, and at least 2 tokens")
+    return options
+
+
+def train(site: type[MHCSite], text: torch.Tensor, options: argparse.Namespace) -> Measurements:
+    on_gpu = text.is_cuda
+    bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    torch.manual_seed(0)
+    model = LanguageModel(
+        site, vocabulary=256, width=options.width, layers=options.layers,
+        positions=options.sequence_length, streams=options.streams,
+    ).to(text.device)  # fmt: skip
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.2 / options.width)
+    windows = text.unfold(0, options.sequence_length, 1)
+
+    found, ends = Measurements(), []
+    for _ in trange(options.steps, desc=site.__name__):
+        tokens = windows[torch.randint(len(windows), (options.batch_size,))]
+        with torch.autocast(text.device.type, torch.bfloat16, enabled=bf16):
+            loss = model(tokens)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        found.losses.append(loss.item())
+        ends.append(time.perf_counter())
+    if options.steps > WARM_UP_STEPS:
+        timed = ends[WARM_UP_STEPS - 1 :]
+        found.tokens_per_second = (len(timed) - 1) * tokens.numel() / (timed[-1] - timed[0])
+    found.peak_memory_bytes, found.memory_kind = peak_memory()
+    return found
+
+
+def main(options: argparse.Namespace) -> None:
+    print(f"Device: {describe_device()}")
+    options.output.mkdir(parents=True, exist_ok=True)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    text = torch.tensor(list("\n".join(builtin_documents()).encode()), device=device)
+    ours = train(MHCSite, text, options)
+    release_memory()
+    report_comparison(ours, train(PlainSite, text, options), options.output)
+
+
+if __name__ == "__main__":
+    main(parse_options())
