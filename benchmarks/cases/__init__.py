@@ -3,9 +3,11 @@
 import re
 
 from ..case import Case
-from . import layers, loss, mhc, models
+from . import layers, linear_attention, loss, mhc, models
 
-CASES: dict[str, Case] = {case.name: case for module in (layers, loss, mhc, models) for case in module.CASES}
+CASES: dict[str, Case] = {
+    case.name: case for module in (layers, linear_attention, loss, mhc, models) for case in module.CASES
+}
 
 
 def matching(pattern: str) -> list[Case]:

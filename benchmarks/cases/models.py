@@ -100,6 +100,7 @@ NEMOTRON = {
     "head_dim": 128,
     "vocab_size": 256000,
 }
+QWEN3_NEXT = {"num_hidden_layers": 4, "num_experts": 128}
 DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed_experts": 16}
 # These layers take minutes to compile.
 WITHOUT_COMPILE = (OURS, "eager", "Liger")
@@ -108,6 +109,9 @@ CASES = [
     ModelCase("model llama-1b", "llama", (4, 2048), LLAMA_1B),
     ModelCase("model llama-1b LoRA", "llama", (4, 2048), LLAMA_1B, lora=True),
     ModelCase("model nemotron", "nemotron", (4, 2048), NEMOTRON),
+    ModelCase(
+        "model qwen3-next", "qwen3_next", (4, 2048), QWEN3_NEXT, contenders=WITHOUT_COMPILE, shallow={}
+    ),
     ModelCase(
         "model deepseek-v4", "deepseek_v4", (4, 1024), DEEPSEEK_V4, contenders=WITHOUT_COMPILE, shallow={}
     ),

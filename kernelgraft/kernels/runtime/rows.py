@@ -23,6 +23,13 @@ def as_rows(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     return rows, rows.stride(0)
 
 
+def as_token_rows(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    """`as_rows`, where a row spans the last two dimensions: all the heads or streams of a token."""
+    if tensor is not None and tensor.is_contiguous():
+        return tensor, tensor.shape[-2] * tensor.shape[-1]
+    return as_rows(None if tensor is None else tensor.flatten(-2))
+
+
 def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
@@ -34,6 +41,15 @@ def empty_rows(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def check_shape(op: str, name: str, tensor: Tensor | None, expected: tuple[int, ...]) -> None:
     if tensor is not None and tensor.shape != expected:
         raise ValueError(f"{op}: expected {name} of shape {tuple(expected)}, but got {tuple(tensor.shape)}")
+
+
+def check_document_starts(op: str, starts: Tensor | None, sequences: Tensor) -> None:
+    check_shape(op, "document_starts", starts, sequences.shape[:2])
+    if starts is not None and (starts.dtype != torch.bool or starts.device != sequences.device):
+        raise TypeError(
+            f"{op}: document_starts must be torch.bool on {sequences.device}, "
+            f"but is {starts.dtype} on {starts.device}"
+        )
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ...runtime.device import describe
 from ...runtime.jit import load, locate_block, store, tile_rows
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
-from ...runtime.rows import as_rows, dense
+from ...runtime.rows import as_rows, as_token_rows, dense
 
 FORWARD = Tuning(tile_elements=1024, per_thread=8, max_block=1024)
 BACKWARD = Tuning(tile_elements=256, per_thread=8, max_block=256)
@@ -99,13 +99,6 @@ def mhc_mix_backward_kernel(
             store(dpost_ptr + rows * OUTPUTS + output, dpost, is_output)
 
 
-def stream_rows(streams: Tensor | None) -> tuple[Tensor | None, int]:
-    """`as_rows`, where a row holds all the streams of a token."""
-    if streams is not None and streams.is_contiguous():
-        return streams, streams.shape[-2] * streams.shape[-1]
-    return as_rows(None if streams is None else streams.flatten(-2))
-
-
 def _shape(x: Tensor, y: Tensor, transposed: bool) -> dict[str, int]:
     outputs = y.numel() * x.shape[-2] // x.numel()
     return {
@@ -124,7 +117,7 @@ def mhc_mix_forward(
     plan = plan_tiles(describe(x.device), FORWARD, x.shape[-1], layers=shape["OUTPUTS_PADDED"])
     tiles = plan.row_tiles(n_rows) * ceil_div(x.shape[-1], plan.block)
     launch(
-        mhc_mix_forward_kernel, plan.programs(tiles), plan.warps, *stream_rows(x), *as_rows(f),
+        mhc_mix_forward_kernel, plan.programs(tiles), plan.warps, *as_token_rows(x), *as_rows(f),
         dense(mix), dense(post), y, n_rows, tiles, ROWS=plan.rows, BLOCK=plan.block, **shape,
     )  # fmt: skip
 
@@ -139,7 +132,7 @@ def mhc_mix_backward(
     shape, n_rows, padded = _shape(x, dy, transposed), x.shape[:-2].numel(), power_of_two(x.shape[-2])
     plan = plan_tiles(describe(x.device), BACKWARD, x.shape[-1], layers=padded * shape["OUTPUTS_PADDED"])
     launch(
-        mhc_mix_backward_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps, *stream_rows(x),
-        *as_rows(f), *(as_rows(dy) if post is None else stream_rows(dy)), dense(mix), dense(post),
+        mhc_mix_backward_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps, *as_token_rows(x),
+        *as_rows(f), *(as_rows(dy) if post is None else as_token_rows(dy)), dense(mix), dense(post),
         dx, df, dmix, dpost, n_rows, STREAMS_PADDED=padded, ROWS=plan.rows, BLOCK=plan.block, **shape,
     )  # fmt: skip

@@ -14,8 +14,8 @@ from ...runtime.dot import DEPTH_OF, dot
 from ...runtime.jit import load, store, tile_rows
 from ...runtime.launch import launch
 from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, plan_dot_tiles, power_of_two
-from ...runtime.rows import as_rows
-from .mixing import mix_offsets, stream_rows
+from ...runtime.rows import as_rows, as_token_rows
+from .mixing import mix_offsets
 
 FORWARD = DotTuning(rows=128, block=64, warps=4, stages=4)
 BACKWARD = DotTuning(rows=32, block=64, warps=4, stages=2, programs_per_core=2)
@@ -124,7 +124,7 @@ def project(x: Tensor, weight: Tensor, depth: int) -> Tensor:
     sums = x.new_empty((n_rows, spans, padded), dtype=torch.float32)
     launch(
         mhc_project_kernel, plan.programs(plan.row_tiles(n_rows) * spans), plan.warps,
-        *stream_rows(x), weight.contiguous(), sums, n_rows,
+        *as_token_rows(x), weight.contiguous(), sums, n_rows,
         WIDTH=width, OUTPUTS=weight.shape[0], PADDED=padded, SPAN=span, SPANS=spans,
         DEPTH=depth, ROWS=plan.rows, BLOCK=plan.block, STAGES=plan.stages,
     )  # fmt: skip
@@ -150,7 +150,7 @@ def stream_gradient(
     partials = None if dweight is None else dz.new_empty((groups, *weight.shape))
     launch(
         mhc_stream_gradient_kernel, plan.programs(blocks * groups), plan.warps,
-        *stream_rows(x), *stream_rows(dy), *as_rows(dh), weight.contiguous(), dz, pre, res, dx, partials,
+        *as_token_rows(x), *as_token_rows(dy), *as_rows(dh), weight.contiguous(), dz, pre, res, dx, partials,
         n_rows, groups, WIDTH=width, STREAMS=streams, OUTPUTS=weight.shape[0], PADDED=padded,
         TRANSPOSED=transposed, DX_DEPTH=min(depth, DEPTH_OF[x.dtype]),
         DWEIGHT_DEPTH=min(depth, DEPTH_OF[weight.dtype]),

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import describe
-from ...runtime.jit import load, rounded, store, tile_rows
+from ...runtime.jit import load, rounded, sigmoid, store, tile_rows
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import Tuning, plan_tiles
 from ...runtime.reduce import sum_partials
@@ -18,6 +18,11 @@ from ...runtime.rows import as_rows, dense, row_count
 
 FORWARD = Tuning(tile_elements=4096, per_thread=32)
 BACKWARD = Tuning(tile_elements=4096, per_thread=32, warps_per_core=8, stages=3)
+# For rows as narrow as a head. With no parameter's gradient to sum, a program need not outlive its tile.
+NARROW_FORWARD = Tuning(tile_elements=2048, per_thread=16)
+NARROW_BACKWARD = Tuning(tile_elements=2048, per_thread=16, warps_per_core=16, stages=3)
+BARE_BACKWARD = Tuning(tile_elements=2048, per_thread=16)
+NARROW = 512
 
 
 @triton.jit
@@ -44,15 +49,15 @@ def _load_gain(
 
 
 @triton.jit
-def _row_mean(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.sum(values, 1, keep_dims=True) / WIDTH
+def _row_mean(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return tl.sum(values, 1, keep_dims=True) / COUNT
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_wide_statistics_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
     sum_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         rows = tile_rows(tile, ROWS)[:, None]
@@ -66,18 +71,18 @@ def norm_wide_statistics_kernel(
                 x = tl.where(mask, x - mean, 0.0)
                 total += x if moment == 1 else x * x
             if moment == 1:
-                mean = _row_mean(total, WIDTH)
+                mean = _row_mean(total, COUNT)
                 tl.store(mean_ptr + rows, mean, rows < n_rows)
             else:
-                tl.store(rstd_ptr + rows, tl.rsqrt(_row_mean(total, WIDTH) + eps), rows < n_rows)
+                tl.store(rstd_ptr + rows, tl.rsqrt(_row_mean(total, COUNT) + eps), rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_forward_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
     sum_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
-    weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    weight_ptr: tl.tensor, bias_ptr: tl.tensor, gate_ptr: tl.tensor, gate_stride: tl.tensor, y_ptr: tl.tensor,
+    OFFSET: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         rows = tile_rows(tile, ROWS)[:, None]
@@ -85,6 +90,8 @@ def norm_forward_kernel(
             columns = start + tl.arange(0, BLOCK)[None, :]
             mask = (rows < n_rows) & (columns < WIDTH)
             x = _load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
+            if gate_ptr is not None:
+                gate = load(gate_ptr + rows * gate_stride + columns, mask)
             if residual_ptr is not None:
                 store(sum_ptr + rows * WIDTH + columns, x, mask)
             if WIDTH > BLOCK:
@@ -93,12 +100,14 @@ def norm_forward_kernel(
                 rstd = load(rstd_ptr + rows, rows < n_rows)
             else:
                 if mean_ptr is not None:
-                    mean = _row_mean(x, WIDTH)
+                    mean = _row_mean(x, COUNT)
                     tl.store(mean_ptr + rows, mean, rows < n_rows)
                     x = tl.where(columns < WIDTH, x - mean, 0.0)
-                rstd = tl.rsqrt(_row_mean(x * x, WIDTH) + eps)
+                rstd = tl.rsqrt(_row_mean(x * x, COUNT) + eps)
                 tl.store(rstd_ptr + rows, rstd, rows < n_rows)
             y = x * rstd * _load_gain(weight_ptr, columns, WIDTH, OFFSET)
+            if gate_ptr is not None:
+                y *= gate * sigmoid(gate)
             if bias_ptr is not None:
                 y += load(bias_ptr + columns, columns < WIDTH)
             store(y_ptr + rows * WIDTH + columns, y, mask)
@@ -119,8 +128,9 @@ def _load_normalised(
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_wide_gradient_means_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, dy_ptr: tl.tensor, dy_stride: tl.tensor,
+    gate_ptr: tl.tensor, gate_stride: tl.tensor,
     weight_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, means_ptr: tl.tensor, n_rows: tl.tensor,
-    OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         rows = tile_rows(tile, ROWS)[:, None]
@@ -133,19 +143,24 @@ def norm_wide_gradient_means_kernel(
             g = load(dy_ptr + rows * dy_stride + columns, mask) * _load_gain(
                 weight_ptr, columns, WIDTH, OFFSET
             )
+            if gate_ptr is not None:
+                gate = load(gate_ptr + rows * gate_stride + columns, mask)
+                g *= gate * sigmoid(gate)
             along += g * n
             shift += g
-        tl.store(means_ptr + 2 * rows, _row_mean(along, WIDTH), rows < n_rows)
-        tl.store(means_ptr + 2 * rows + 1, _row_mean(shift, WIDTH), rows < n_rows)
+        tl.store(means_ptr + 2 * rows, _row_mean(along, COUNT), rows < n_rows)
+        tl.store(means_ptr + 2 * rows + 1, _row_mean(shift, COUNT), rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_backward_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, dy_ptr: tl.tensor, dy_stride: tl.tensor,
+    gate_ptr: tl.tensor, gate_stride: tl.tensor,
     weight_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, means_ptr: tl.tensor, n_rows: tl.tensor,
-    dsum_ptr: tl.tensor, dsum_stride: tl.tensor, dx_ptr: tl.tensor, partials_ptr: tl.tensor,
+    dsum_ptr: tl.tensor, dsum_stride: tl.tensor, dx_ptr: tl.tensor, dgate_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
     DWEIGHT: tl.constexpr, DBIAS: tl.constexpr, STAGES: tl.constexpr,
-    OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0)
     for start in range(0, WIDTH, BLOCK):
@@ -158,6 +173,17 @@ def norm_backward_kernel(
             mask = (rows < n_rows) & (columns < WIDTH)
             n, rstd = _load_normalised(x_ptr, x_stride, mean_ptr, rstd_ptr, rows, columns, n_rows, mask)
             dy = load(dy_ptr + rows * dy_stride + columns, mask)
+            if gate_ptr is not None:
+                gate = load(gate_ptr + rows * gate_stride + columns, mask)
+                opening = sigmoid(gate)
+                dy *= opening
+                if dgate_ptr is not None:
+                    store(
+                        dgate_ptr + rows * WIDTH + columns,
+                        dy * n * gain * (1.0 + gate * (1.0 - opening)),
+                        mask,
+                    )
+                dy *= gate
             if DWEIGHT:
                 dweight += dy * n
             if DBIAS:
@@ -168,8 +194,8 @@ def norm_backward_kernel(
                     along = load(means_ptr + 2 * rows, rows < n_rows)
                     shift = load(means_ptr + 2 * rows + 1, rows < n_rows)
                 else:
-                    along = _row_mean(g * n, WIDTH)
-                    shift = _row_mean(g, WIDTH)
+                    along = _row_mean(g * n, COUNT)
+                    shift = _row_mean(g, COUNT)
                 if mean_ptr is not None:
                     g -= shift
                 dx = (g - n * along) * rstd
@@ -186,25 +212,29 @@ def norm_backward_kernel(
 
 @opaque("y", "summed", "mean", "rstd")
 def norm_forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    y: Tensor, summed: Tensor | None, mean: Tensor | None, rstd: Tensor, eps: float, offset: int,
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,
+    y: Tensor, summed: Tensor | None, mean: Tensor | None, rstd: Tensor, eps: float, offset: int, count: int,
 ) -> None:  # fmt: skip
     if x.numel() == 0:
         return
     n_rows, width = row_count(x), x.shape[-1]
-    plan = plan_tiles(describe(x.device), FORWARD, width)
+    plan = plan_tiles(describe(x.device), NARROW_FORWARD if width <= NARROW else FORWARD, width)
     grid = plan.programs(plan.row_tiles(n_rows)), plan.warps
     shared = (*as_rows(x), *as_rows(residual), summed, mean, rstd, n_rows, eps)
-    tiling = {"WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block}
+    tiling = {"COUNT": count, "WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block}
     if width > plan.block:
         launch(norm_wide_statistics_kernel, *grid, *shared, **tiling)
-    launch(norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), y, OFFSET=offset, **tiling)
+    launch(
+        norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), *as_rows(gate), y,
+        OFFSET=offset, **tiling,
+    )  # fmt: skip
 
 
-@opaque("dx", "dweight", "dbias")
+@opaque("dx", "dweight", "dbias", "dgate")
 def norm_backward(
-    x: Tensor, weight: Tensor | None, mean: Tensor | None, rstd: Tensor, dy: Tensor, dsum: Tensor | None,
-    dx: Tensor | None, dweight: Tensor | None, dbias: Tensor | None, offset: int,
+    x: Tensor, weight: Tensor | None, gate: Tensor | None, mean: Tensor | None, rstd: Tensor,
+    dy: Tensor, dsum: Tensor | None, dx: Tensor | None, dweight: Tensor | None, dbias: Tensor | None,
+    dgate: Tensor | None, offset: int, count: int,
 ) -> None:  # fmt: skip
     reduced = [gradient for gradient in (dweight, dbias) if gradient is not None]
     if x.numel() == 0:
@@ -212,17 +242,18 @@ def norm_backward(
             gradient.zero_()
         return
     n_rows, width = row_count(x), x.shape[-1]
-    loaded_bytes = x.element_size() + dy.element_size() + (0 if dsum is None else dsum.element_size())
-    plan = plan_tiles(describe(x.device), BACKWARD, width, loaded_bytes)
+    loaded_bytes = sum(tensor.element_size() for tensor in (x, dy, dsum, gate) if tensor is not None)
+    tuning = BACKWARD if width > NARROW else NARROW_BACKWARD if reduced else BARE_BACKWARD
+    plan = plan_tiles(describe(x.device), tuning, width, loaded_bytes)
     programs = plan.programs(plan.row_tiles(n_rows))
     means = rstd.new_empty((n_rows, 2)) if width > plan.block and dx is not None else None
     partials = x.new_empty((programs, len(reduced), width), dtype=torch.float32) if reduced else None
-    shared = (*as_rows(x), *as_rows(dy), dense(weight), mean, rstd, means, n_rows)
-    tiling = {"OFFSET": offset, "WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block}
+    shared = (*as_rows(x), *as_rows(dy), *as_rows(gate), dense(weight), mean, rstd, means, n_rows)
+    tiling = {"OFFSET": offset, "COUNT": count, "WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block}
     if means is not None:
         launch(norm_wide_gradient_means_kernel, programs, plan.warps, *shared, **tiling)
     launch(
-        norm_backward_kernel, programs, plan.warps, *shared, *as_rows(dsum), dx, partials,
+        norm_backward_kernel, programs, plan.warps, *shared, *as_rows(dsum), dx, dgate, partials,
         DWEIGHT=int(dweight is not None), DBIAS=int(dbias is not None), STAGES=plan.stages, **tiling,
     )  # fmt: skip
     if partials is not None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .autograd import normalise
+from .autograd import Kind, normalise
 from .rms import NormModule
 
 
@@ -17,7 +17,9 @@ def layer_norm(
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """LayerNorm over the last dimension. With `zero_centered` the gain is 1 + `weight`, as in Nemotron."""
-    return normalise("layer_norm", x, None, weight, bias, eps, zero_centered, True, output_dtype)
+    return normalise(
+        "layer_norm", x, Kind(eps, zero_centered, subtracts_mean=True), output_dtype, weight, bias=bias
+    )
 
 
 class LayerNorm(NormModule):

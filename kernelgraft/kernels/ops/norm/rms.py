@@ -1,9 +1,9 @@
-"""RMSNorm, alone and fused with a residual add."""
+"""RMSNorm: alone, fused with a residual add, and gated."""
 
 import torch
 from torch import Tensor, nn
 
-from .autograd import normalise
+from .autograd import Kind, normalise
 
 # What `torch.nn.functional.rms_norm` uses when it is given none: the epsilon of the dtype it computes in.
 DEFAULT_EPS = torch.finfo(torch.float32).eps
@@ -19,7 +19,7 @@ def rms_norm(
 ) -> Tensor:
     """x / √(mean(x²) + eps) over the last dimension, times `weight`, or 1 + `weight` if `zero_centered`."""
     eps = DEFAULT_EPS if eps is None else eps
-    return normalise("rms_norm", x, None, weight, None, eps, zero_centered, False, output_dtype)
+    return normalise("rms_norm", x, Kind(eps, zero_centered), output_dtype, weight)
 
 
 def add_rms_norm(
@@ -37,7 +37,21 @@ def add_rms_norm(
     16-bit layers.
     """
     eps = DEFAULT_EPS if eps is None else eps
-    return normalise("add_rms_norm", x, residual, weight, None, eps, zero_centered, False, output_dtype)
+    return normalise("add_rms_norm", x, Kind(eps, zero_centered), output_dtype, weight, residual=residual)
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    zero_centered: bool = False,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`rms_norm(x)` times silu(`gate`), in one pass."""
+    eps = DEFAULT_EPS if eps is None else eps
+    return normalise("gated_rms_norm", x, Kind(eps, zero_centered), output_dtype, weight, gate=gate)
 
 
 class NormModule(nn.Module):
@@ -82,3 +96,10 @@ class AddRMSNorm(NormModule):
 
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         return add_rms_norm(x, residual, self.weight, self.eps, zero_centered=self.zero_centered)
+
+
+class GatedRMSNorm(NormModule):
+    """`gated_rms_norm` as a module."""
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(x, gate, self.weight, self.eps, zero_centered=self.zero_centered)

@@ -1,0 +1,107 @@
+"""The parts of a Qwen3-Next layer."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernelgraft import kernels
+
+from ..case import OURS, OpCase, beside_eager, peer, random
+from .layers import EPS, eager_rms_norm
+
+
+def l2_norm(rows: int, width: int) -> OpCase:
+    def eager(x: Tensor) -> Tensor:
+        return x * (x.square().sum(-1, keepdim=True) + EPS).rsqrt()
+
+    contenders = beside_eager(kernels.l2_norm, eager, {"FLA": peer("fla.modules.norm.l2norm.l2norm")})
+    return OpCase(f"l2_norm {rows}x{width}", lambda: (random(rows, width),), contenders, 10 * rows * width)
+
+
+def gated_rms_norm(rows: int, width: int) -> OpCase:
+    def eager(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        return (eager_rms_norm(x, weight) * F.silu(gate.float())).to(x.dtype)
+
+    fla = partial(peer("fla.modules.norm.fused_norm_gate.rms_norm_gated"), bias=None, eps=EPS)
+    return OpCase(
+        f"gated_rms_norm {rows}x{width}",
+        lambda: (random(rows, width), random(rows, width), random(width)),
+        beside_eager(partial(kernels.gated_rms_norm, eps=EPS), eager, {"FLA": fla}),
+        16 * rows * width,
+    )
+
+
+def sigmoid_gate(rows: int, width: int) -> OpCase:
+    return OpCase(
+        f"sigmoid_gate {rows}x{width}",
+        lambda: (random(rows, width), random(rows, width)),
+        beside_eager(kernels.sigmoid_gate, lambda x, gate: x * gate.sigmoid(), {}),
+        16 * rows * width,
+    )
+
+
+def conv(batch: int, tokens: int, channels: int) -> OpCase:
+    def eager(x: Tensor, weight: Tensor) -> Tensor:
+        return F.silu(F.conv1d(x.mT, weight[:, None], padding=3, groups=channels)[..., :tokens]).mT
+
+    fla = partial(peer("fla.modules.causal_conv1d.causal_conv1d"), activation="silu")
+    return OpCase(
+        f"causal_conv1d {batch}x{tokens}x{channels}",
+        lambda: (random(batch, tokens, channels), random(channels, 4)),
+        beside_eager(kernels.causal_conv1d, eager, {"FLA": fla}),
+        10 * batch * tokens * channels,
+    )
+
+
+def delta_rule(batch: int, tokens: int, heads: int = 32, size: int = 128) -> OpCase:
+    """FLA is missing because it refuses its backward pass on Hopper with Triton 3.4 to 3.7.0."""
+
+    def inputs() -> tuple[Tensor, ...]:
+        g = F.logsigmoid(random(batch, tokens, heads, dtype=torch.float32, grad=False) + 3)
+        beta = random(batch, tokens, heads, grad=False).sigmoid()
+        return *(random(batch, tokens, heads, size) for _ in "qkv"), g.requires_grad_(), beta.requires_grad_()
+
+    def eager(*tensors: Tensor) -> Any:
+        from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+        return inspect.unwrap(torch_chunk_gated_delta_rule)(*tensors, use_qk_l2norm_in_kernel=True)[0]
+
+    contenders = {OURS: lambda *tensors: kernels.gated_delta_rule(*tensors)[0], "eager": eager}
+    name = f"gated_delta_rule {batch}x{tokens}x{heads}x{size}"
+    return OpCase(name, inputs, contenders, 22 * batch * tokens * heads * size)
+
+
+def experts_glue(tokens: int, choices: int, width: int, experts: int = 128) -> OpCase:
+    """Sort, gather and weighted sum, with an identity in place of the experts."""
+
+    def inputs() -> tuple[Tensor, ...]:
+        chosen = torch.rand(tokens, experts, device="cuda").topk(choices).indices
+        return random(tokens, width), chosen, random(tokens, choices)
+
+    def ours(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        slots, _ = kernels.sort_by_expert(chosen, experts)
+        return kernels.sum_from_experts(kernels.gather_by_expert(x, slots), slots, weights)
+
+    def eager(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        order = chosen.flatten().argsort()
+        rows = x[order // choices] * weights.flatten()[order, None]
+        return rows[order.argsort()].view(tokens, choices, width).sum(1)
+
+    name = f"experts_glue {tokens}x{choices}x{width}"
+    return OpCase(name, inputs, beside_eager(ours, eager, {}), 2 * (5 * choices + 4) * tokens * width)
+
+
+CASES = [
+    l2_norm(262144, 128),
+    l2_norm(4194304, 128),
+    gated_rms_norm(262144, 128),
+    sigmoid_gate(8192, 4096),
+    conv(4, 2048, 8192),
+    delta_rule(4, 2048),
+    delta_rule(1, 16384),
+    experts_glue(8192, 10, 2048),
+]

@@ -1,0 +1,208 @@
+"""The convolution's Triton kernels and launchers.
+
+The batch's tokens are one list, cut into runs. A row of a tile walks along one run and keeps the last few
+tokens in registers, so each is read once. A token's age is the number of its document's tokens before it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...runtime.device import describe
+from ...runtime.jit import load, sigmoid, store, tile_rows
+from ...runtime.launch import launch, opaque
+from ...runtime.plan import Tuning, ceil_div, plan_tiles
+from ...runtime.rows import as_rows, dense
+
+
+@dataclass(frozen=True, eq=False)
+class RunTuning(Tuning):
+    run: int = 64
+    unroll: int = 1
+
+
+FORWARD = RunTuning(tile_elements=1024, per_thread=8, max_block=1024, stages=4, run=32)
+BACKWARD = RunTuning(tile_elements=512, per_thread=4, max_block=512, stages=6, run=128)
+# Where the device sets the tile's size, it pays for each step of a loop.
+SHORT_RUN = 2
+
+
+@triton.jit
+def _load_filters(
+    weight_ptr: tl.tensor, bias_ptr: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, TAPS: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """The weights from the newest token's to the oldest's, and the bias."""
+    taps: tl.tuple = ()
+    for j in tl.static_range(TAPS):
+        taps += (load(weight_ptr + columns * TAPS + (TAPS - 1 - j), columns < WIDTH),)
+    if bias_ptr is None:
+        return taps, tl.zeros(columns.shape, tl.float32)
+    else:
+        return taps, load(bias_ptr + columns, columns < WIDTH)
+
+
+@triton.jit
+def _zeros(COUNT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    made: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        made += (tl.zeros((ROWS, BLOCK), tl.float32),)
+    return made
+
+
+@triton.jit
+def _advance(
+    window: tl.tuple, age: tl.tensor, place: tl.tensor, x: tl.tensor,
+    starts_ptr: tl.tensor, rows: tl.tensor, exists: tl.tensor, n_tokens: tl.tensor,
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:  # fmt: skip
+    """Take in the token `x`, whose `place` in its sequence follows the one given."""
+    place = tl.where(place + 1 >= n_tokens, 0, place + 1)
+    continues = place != 0
+    if starts_ptr is not None:
+        continues &= tl.load(starts_ptr + rows, mask=exists, other=0) == 0
+    moved: tl.tuple = (x,)
+    for j in tl.static_range(len(window) - 1):
+        moved += (tl.where(continues, window[j], 0.0),)
+    return moved, tl.where(continues, age + 1, 0), place
+
+
+@triton.jit
+def _filtered(window: tl.tuple, taps: tl.tuple, bias: tl.tensor) -> tl.tensor:
+    total = bias + taps[0] * window[0]
+    for j in tl.static_range(1, len(window)):
+        total += taps[j] * window[j]
+    return total
+
+
+@triton.jit
+def _locate_runs(
+    tile: tl.tensor, n_tokens: tl.tensor,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each run's first token, the columns, and the place of the token before the first window."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    first = tile_rows(tile // blocks, ROWS)[:, None] * RUN
+    place = ((first + tl.cast(n_tokens - 1, tl.int64) * TAPS) % n_tokens).to(tl.int32)
+    return first, (tile % blocks * BLOCK + tl.arange(0, BLOCK))[None, :], place
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_tokens", "n_tiles"])
+def conv_forward_kernel(
+    x_ptr: tl.tensor, x_stride: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, starts_ptr: tl.tensor,
+    n_rows: tl.tensor, n_tokens: tl.tensor, n_tiles: tl.tensor, y_ptr: tl.tensor,
+    SILU: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, RUN: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        first, columns, place = _locate_runs(tile, n_tokens, WIDTH, TAPS, RUN, ROWS, BLOCK)
+        taps, bias = _load_filters(weight_ptr, bias_ptr, columns, WIDTH, TAPS)
+        window, age = _zeros(TAPS, ROWS, BLOCK), tl.zeros((ROWS, 1), tl.int32)
+        for step in tl.range(0, RUN + TAPS - 1, num_stages=STAGES, loop_unroll_factor=UNROLL):
+            rows = first + (step - (TAPS - 1))
+            exists = (rows >= 0) & (rows < n_rows)
+            mask = exists & (columns < WIDTH)
+            x = load(x_ptr + rows * x_stride + columns, mask)
+            window, age, place = _advance(window, age, place, x, starts_ptr, rows, exists, n_tokens)
+            y = _filtered(window, taps, bias)
+            store(y_ptr + rows * WIDTH + columns, y * sigmoid(y) if SILU else y, mask & (rows >= first))
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_tokens", "n_tiles"])
+def conv_backward_kernel(
+    x_ptr: tl.tensor, x_stride: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, starts_ptr: tl.tensor,
+    n_rows: tl.tensor, n_tokens: tl.tensor, n_tiles: tl.tensor,
+    dy_ptr: tl.tensor, dy_stride: tl.tensor, dx_ptr: tl.tensor, partials_ptr: tl.tensor, SUMS: tl.constexpr,
+    SILU: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, RUN: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        first, columns, place = _locate_runs(tile, n_tokens, WIDTH, TAPS, RUN, ROWS, BLOCK)
+        taps, bias = _load_filters(weight_ptr, bias_ptr, columns, WIDTH, TAPS)
+        window, age = _zeros(TAPS, ROWS, BLOCK), tl.zeros((ROWS, 1), tl.int32)
+        # The window's gradients so far, and the sums for each tap and then for the bias.
+        pending, sums = _zeros(TAPS, ROWS, BLOCK), _zeros(SUMS, ROWS, BLOCK)
+        # A token's gradient is complete once it leaves the window, so the walk goes on past the run's end.
+        for step in tl.range(0, RUN + 2 * (TAPS - 1), num_stages=STAGES, loop_unroll_factor=UNROLL):
+            rows = first + (step - (TAPS - 1))
+            exists = (rows >= 0) & (rows < n_rows)
+            x = load(x_ptr + rows * x_stride + columns, exists & (columns < WIDTH))
+            gradient = load(dy_ptr + rows * dy_stride + columns, exists & (rows >= first) & (columns < WIDTH))
+            window, age, place = _advance(window, age, place, x, starts_ptr, rows, exists, n_tokens)
+            if SILU:
+                y = _filtered(window, taps, bias)
+                opening = sigmoid(y)
+                gradient *= opening * (1.0 + y * (1.0 - opening))
+            if SUMS > 0:
+                own = tl.where(rows < first + RUN, gradient, 0.0)
+                added: tl.tuple = ()
+                for j in tl.static_range(TAPS):
+                    added += (sums[j] + own * window[j],)
+                if SUMS > TAPS:
+                    added += (sums[TAPS] + own,)
+                sums = added
+            if dx_ptr is not None:
+                moved: tl.tuple = (taps[0] * gradient,)
+                for j in tl.static_range(1, TAPS):
+                    moved += (tl.where(age >= j, pending[j - 1] + taps[j] * gradient, pending[j - 1]),)
+                pending = moved
+                done = rows - (TAPS - 1)
+                mask = (done >= first) & (done < n_rows) & (columns < WIDTH)
+                store(dx_ptr + done * WIDTH + columns, pending[TAPS - 1], mask)
+        for j in tl.static_range(SUMS):
+            part = tl.cast(tile // ((WIDTH + BLOCK - 1) // BLOCK), tl.int64)
+            target = partials_ptr + (part * SUMS + (TAPS - 1 - j if j < TAPS else j)) * WIDTH + columns
+            tl.store(target, tl.sum(sums[j], 0, keep_dims=True), columns < WIDTH)
+
+
+class _Walk:
+    """A kernel's plan for one call, and the arguments that both kernels take."""
+
+    def __init__(
+        self,
+        tuning: RunTuning,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        starts: Tensor | None,
+        silu: bool,
+    ) -> None:
+        device, (batch, n_tokens, width) = describe(x.device), x.shape
+        plan = plan_tiles(device, tuning, width, 2 * x.element_size())
+        run = SHORT_RUN if device.tile_elements else tuning.run
+        self.parts = plan.row_tiles(ceil_div(batch * n_tokens, run))
+        tiles = self.parts * ceil_div(width, plan.block)
+        # Only loads of four bytes or more are fetched ahead.
+        flags = None if starts is None else starts.to(torch.int32).contiguous()
+        self.leading: tuple[Any, ...] = (
+            plan.programs(tiles), plan.warps, *as_rows(x), weight.contiguous(), dense(bias), flags,
+            batch * n_tokens, n_tokens, tiles,
+        )  # fmt: skip
+        self.named = {
+            "SILU": silu, "WIDTH": width, "TAPS": weight.shape[1], "RUN": run,
+            "ROWS": plan.rows, "BLOCK": plan.block, "STAGES": plan.stages, "UNROLL": tuning.unroll,
+        }  # fmt: skip
+
+
+@opaque("y")
+def conv_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, y: Tensor, silu: bool
+) -> None:
+    walk = _Walk(FORWARD, x, weight, bias, starts, silu)
+    launch(conv_forward_kernel, *walk.leading, y, **walk.named)
+
+
+@opaque("dx", "sums")
+def conv_backward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, dy: Tensor,
+    dx: Tensor | None, sums: Tensor | None, silu: bool,
+) -> None:  # fmt: skip
+    """`sums` is float32, with a row for each tap's gradient and perhaps one for the bias's."""
+    walk = _Walk(BACKWARD, x, weight, bias, starts, silu)
+    partials = None if sums is None else sums.new_empty((walk.parts, *sums.shape))
+    count = 0 if sums is None else len(sums)
+    launch(conv_backward_kernel, *walk.leading, *as_rows(dy), dx, partials, SUMS=count, **walk.named)
+    if partials is not None:
+        torch.sum(partials, 0, out=sums)

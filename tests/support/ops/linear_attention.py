@@ -1,0 +1,124 @@
+"""The parts of a gated delta-rule layer."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from kernelgraft import kernels
+
+from .layers import NORM, WEIGHTED_NORM, WIDER_THAN_A_BLOCK, norm_inputs, plain_rms_norm
+from .row import row, wide
+
+
+def plain_l2_norm(x, eps=1e-6):
+    return (wide(x) / (wide(x).square().sum(-1, keepdim=True) + eps).sqrt()).to(x.dtype)
+
+
+def plain_gated_rms_norm(x, gate, weight, eps):
+    return (plain_rms_norm(wide(x), weight, eps) * F.silu(wide(gate))).to(x.dtype)
+
+
+def plain_sigmoid_gate(x, gate):
+    return x * gate.sigmoid()
+
+
+def gated_inputs(draw):
+    return {"x": draw.rows(), "gate": draw.rows(scale=2)}
+
+
+def plain_conv(x, weight, bias=None, silu=True, document_starts=None):
+    tokens, taps = x.shape[1], weight.shape[1]
+    sources = torch.arange(tokens, device=x.device)[:, None] + torch.arange(1 - taps, 1, device=x.device)
+    seen, sources = sources >= 0, sources.clamp(min=0)
+    if document_starts is not None:
+        document = document_starts.cumsum(1)
+        seen = seen & (document[:, sources] == document[..., None])
+    y = (torch.where(seen[..., None], wide(x)[:, sources], 0) * weight.T).sum(2)
+    y = y if bias is None else y + bias
+    return (F.silu(y) if silu else y).to(x.dtype)
+
+
+def some_starts(draw, one_in=5):
+    return draw.integers(one_in, draw.batch, draw.tokens) == 0
+
+
+def conv_inputs(draw, taps=4, everything=True):
+    inputs = {"x": draw.rows(), "weight": draw.leaf(draw.width, taps, scale=0.5)}
+    return inputs | (
+        {"bias": draw.leaf(draw.width), "document_starts": some_starts(draw)} if everything else {}
+    )
+
+
+def recurrence(q, k, v, g, beta, initial_state=None, scale=None, normalize=True, document_starts=None):
+    """The rule as it is defined, a token at a time."""
+    dtype, (batch, tokens, heads, size) = v.dtype, v.shape
+    q, k, v, g, beta = map(wide, (q, k, v, g, beta))
+    if normalize:
+        q, k = plain_l2_norm(q), plain_l2_norm(k)
+    own = torch.arange(heads, device=v.device) * k.shape[2] // heads
+    q, k = q[:, :, own] * (scale or q.shape[3] ** -0.5), k[:, :, own]
+    decay = g.exp() if document_starts is None else g.exp() * ~document_starts[..., None]
+    state = v.new_zeros(batch, heads, k.shape[3], size) if initial_state is None else wide(initial_state)
+    # Without tokens, this keeps every input in the graph.
+    outputs = [(v * (q + k).sum(-1, keepdim=True) * (decay + beta)[..., None])[:, :0]]
+    for t in range(tokens):
+        state = state * decay[:, t, :, None, None]
+        error = v[:, t] - (state * k[:, t, :, :, None]).sum(2)
+        state = state + k[:, t, :, :, None] * (beta[:, t, :, None] * error)[:, :, None]
+        outputs.append((state * q[:, t, :, :, None]).sum(2)[:, None])
+    return torch.cat(outputs, 1).to(dtype), state
+
+
+def with_rounded_state(rule):
+    """With 16-bit inputs the state is float32, but promised only to their precision."""
+
+    def call(**inputs):
+        output, state = rule(**inputs)
+        return output, state.to(output.dtype)
+
+    return call
+
+
+def delta_inputs(draw, everything=True, key=None, value=None, group=2, decay=0.1):
+    key, value = key or min(draw.width // 2 + 1, 128), value or min(draw.width, 128)
+    heads = group if everything else 2 * group
+    gates = partial(draw.constant, draw.batch, draw.tokens, heads)
+    inputs = {
+        "q": draw.rows(heads // group, key),
+        "k": draw.rows(heads // group, key, shift=0.3),
+        "v": draw.rows(heads, value),
+        "g": (-decay * gates().abs()).requires_grad_(),
+        "beta": gates().sigmoid().requires_grad_(),
+    }
+    if everything:
+        state = draw.leaf(draw.batch, heads, key, value, scale=0.5)
+        inputs |= {"initial_state": state, "document_starts": some_starts(draw, 20)}
+    return inputs
+
+
+CONV = ("conv_forward", "conv_backward")
+DELTA_RULE = (
+    "delta_prepare", "delta_scan_forward", "delta_scan_backward",
+    "delta_pair_gradients", "delta_query_gradients", "delta_key_gradients",
+)  # fmt: skip
+OUR_RULE, PLAIN_RULE = with_rounded_state(kernels.gated_delta_rule), with_rounded_state(recurrence)
+
+OPS = [
+    row(
+        "l2_norm", kernels.l2_norm, plain_l2_norm, norm_inputs("x"), NORM, {"eps": 0.5},
+        widths=(128, *WIDER_THAN_A_BLOCK),
+    ),
+    row(
+        "gated_rms_norm", kernels.gated_rms_norm, plain_gated_rms_norm,
+        lambda draw: gated_inputs(draw) | {"weight": draw.leaf(draw.width)}, WEIGHTED_NORM, {"eps": 1e-6},
+        widths=WIDER_THAN_A_BLOCK,
+    ),
+    row("sigmoid_gate", kernels.sigmoid_gate, plain_sigmoid_gate, gated_inputs, ("sigmoid_gate",)),
+    row("causal_conv1d", kernels.causal_conv1d, plain_conv, conv_inputs, CONV, widths=WIDER_THAN_A_BLOCK),
+    row(
+        "causal_conv1d-bare", kernels.causal_conv1d, plain_conv,
+        partial(conv_inputs, taps=3, everything=False), CONV, {"silu": False}, main=False,
+    ),
+    row("gated_delta_rule", OUR_RULE, PLAIN_RULE, delta_inputs, DELTA_RULE, many_tokens=300),
+]  # fmt: skip
