@@ -19,6 +19,7 @@ if __name__ == "__main__" and not parse_options().model:
 
 import torch
 from accelerate import PartialState
+from toolkit.architectures import NO_LORA
 from toolkit.comparison import report_comparison
 from toolkit.loading import load_model, load_sequences, load_tokenizer
 from toolkit.monitoring import LossBar, Measurements, Meter, release_memory
@@ -125,11 +126,9 @@ def train(
 def add_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
     from peft import LoraConfig, get_peft_model  # Only --lora needs PEFT.
 
-    # PEFT takes DeepSeek-V4's grouped projection for a plain one, and then fails.
-    grouped = [path for path, module in model.named_modules() if "GroupedLinear" in type(module).__name__]
     config = LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear",
-        exclude_modules=grouped or None,
+        exclude_modules=NO_LORA.get(model.config.model_type),
     )  # fmt: skip
     return get_peft_model(model, config)
 

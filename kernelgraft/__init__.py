@@ -5,7 +5,12 @@ The public surface is `__all__` here and in `kernelgraft.kernels`.
 
 from typing import TYPE_CHECKING, Any
 
-from .models import apply_kernels_to_llama, apply_kernels_to_mhc, apply_kernels_to_nemotron
+from .models import (
+    apply_kernels_to_llama,
+    apply_kernels_to_mhc,
+    apply_kernels_to_nemotron,
+    apply_kernels_to_qwen3_next,
+)
 from .patching.api import apply_kernels
 from .patching.apply import Patch
 from .patching.report import report
@@ -24,6 +29,7 @@ __all__ = [
     "apply_kernels_to_llama",
     "apply_kernels_to_mhc",
     "apply_kernels_to_nemotron",
+    "apply_kernels_to_qwen3_next",
     "report",
     "verify",
 ]

@@ -36,9 +36,27 @@ DEEPSEEK_V4: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 
+QWEN3_NEXT: dict[str, dict[str, Any]] = {
+    "tiny": SIZES["tiny"] | {
+        "layer_types": ["linear_attention", "full_attention"], "head_dim": 16,
+        "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+        "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+        "num_experts": 4, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
+    },
+    "small": SIZES["small"] | {
+        "num_hidden_layers": 8, "head_dim": 64, "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+        "num_experts": 16, "num_experts_per_tok": 4,
+    },
+}  # fmt: skip
+
 # Transformers' model type, then size, then the arguments of its configuration class.
 ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
     "nemotron": SIZES,
     "llama": SIZES,
     "deepseek_v4": DEEPSEEK_V4,
+    "qwen3_next": QWEN3_NEXT,
 }
+
+# Linear layers on which PEFT's LoRA fails, with or without kernelgraft: a grouped one, and Mamba's output.
+NO_LORA = {"deepseek_v4": ["o_a_proj"], "nemotron_h": ["out_proj"]}

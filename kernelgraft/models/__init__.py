@@ -3,5 +3,11 @@
 from .llama import apply_kernels_to_llama
 from .mhc import apply_kernels_to_mhc
 from .nemotron import apply_kernels_to_nemotron
+from .qwen3_next import apply_kernels_to_qwen3_next
 
-__all__ = ["apply_kernels_to_llama", "apply_kernels_to_mhc", "apply_kernels_to_nemotron"]
+__all__ = [
+    "apply_kernels_to_llama",
+    "apply_kernels_to_mhc",
+    "apply_kernels_to_nemotron",
+    "apply_kernels_to_qwen3_next",
+]

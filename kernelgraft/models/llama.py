@@ -1,10 +1,11 @@
-"""Llama."""
+"""Llama, and the models that are built like it."""
 
 from torch import nn
 
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.swaps.activation import SwiGLUMLPSwap
+from ..patching.swaps.experts import ExpertsSwap
 from ..patching.swaps.loss import FusedLossSwap
 from ..patching.swaps.norm import RMSNormSwap
 from ..patching.swaps.rope import RopeSwap
@@ -12,23 +13,31 @@ from ..patching.table import Architecture, Rule, register
 
 LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
 
-register(
-    Architecture(
-        "llama",
-        family="llama",
-        rules=(
-            Rule("LlamaRMSNorm", RMSNormSwap(feeds_only_matmuls=True), attributes=LAYER_NORMS),
-            Rule("LlamaRMSNorm", RMSNormSwap()),
-            Rule("LlamaMLP", SwiGLUMLPSwap()),
-            Rule("LlamaAttention", RopeSwap()),
-            Rule("LlamaForCausalLM", FusedLossSwap()),
-        ),
+
+def like_llama(prefix: str, experts: bool = False) -> tuple[Rule, ...]:
+    # A block of experts returns its input's dtype, so the norm before it must keep its own.
+    before_matmuls = LAYER_NORMS[:1] if experts else LAYER_NORMS
+    return (
+        Rule(f"{prefix}RMSNorm", RMSNormSwap(feeds_only_matmuls=True), attributes=before_matmuls),
+        Rule(f"{prefix}RMSNorm", RMSNormSwap()),
+        Rule(f"{prefix}MLP", SwiGLUMLPSwap(), optional=experts),
+        Rule(f"{prefix}Experts", ExpertsSwap()),
+        Rule(f"{prefix}Attention", RopeSwap()),
+        Rule(f"{prefix}ForCausalLM", FusedLossSwap()),
     )
+
+
+register(
+    Architecture("llama", "llama", like_llama("Llama")),
+    Architecture("mistral", "llama", like_llama("Mistral")),
+    Architecture("qwen2", "llama", like_llama("Qwen2")),
+    Architecture("qwen3", "llama", like_llama("Qwen3")),
+    Architecture("qwen3_moe", "llama", like_llama("Qwen3Moe", experts=True)),
 )
 
 
 def apply_kernels_to_llama(
     model: nn.Module | None = None, *, strict: bool = False, **switches: bool
 ) -> Patch:
-    """`apply_kernels` for one Llama, or with no model for every Llama built from now on."""
+    """`apply_kernels` for one Llama-like model, or with no model for every one built from now on."""
     return apply_to_family("llama", model, strict, switches)

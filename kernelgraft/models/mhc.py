@@ -22,10 +22,12 @@ DEEPSEEK_V4 = (
     Rule("DeepseekV4MLP", SwiGLUMLPSwap(limit="limit")),
     Rule("DeepseekV4Experts", ExpertsSwap(limit="limit")),
     Rule("DeepseekV4Attention", TrailingRopeSwap()),
-    *(
-        Rule(f"DeepseekV4{name}", TrailingRopeSwap(), optional=True)
-        for name in ("Compressor", "HCACompressor", "CSACompressor", "Indexer")
+    Rule(
+        "DeepseekV4Compressor|DeepseekV4HCACompressor|DeepseekV4CSACompressor",
+        TrailingRopeSwap(),
+        optional=True,
     ),
+    Rule("DeepseekV4Indexer", TrailingRopeSwap(), optional=True),
     Rule("DeepseekV4ForCausalLM", FusedLossSwap()),
 )
 

@@ -1,27 +1,30 @@
-"""Nemotron."""
+"""Nemotron, and Nemotron-H, whose Mamba mixer stays upstream's and whose attention has no RoPE."""
 
 from torch import nn
 
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.swaps.activation import ReLUSquaredSwap
+from ..patching.swaps.experts import ExpertsSwap
 from ..patching.swaps.loss import FusedLossSwap
-from ..patching.swaps.norm import LayerNormSwap
+from ..patching.swaps.norm import LayerNormSwap, RMSNormSwap
 from ..patching.swaps.rope import RopeSwap
 from ..patching.table import Architecture, Rule, register
 
-register(
-    Architecture(
-        "nemotron",
-        family="nemotron",
-        rules=(
-            Rule("NemotronLayerNorm1P", LayerNormSwap(zero_centered=True)),
-            Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
-            Rule("NemotronAttention", RopeSwap(partial=True)),
-            Rule("NemotronForCausalLM", FusedLossSwap()),
-        ),
-    )
+NEMOTRON = (
+    Rule("NemotronLayerNorm1P", LayerNormSwap(zero_centered=True)),
+    Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
+    Rule("NemotronAttention", RopeSwap(partial=True)),
+    Rule("NemotronForCausalLM", FusedLossSwap()),
 )
+NEMOTRON_H = (
+    Rule("NemotronHRMSNorm", RMSNormSwap()),
+    Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
+    Rule("NemotronHExperts", ExpertsSwap()),
+    Rule("NemotronHForCausalLM", FusedLossSwap()),
+)
+
+register(Architecture("nemotron", "nemotron", NEMOTRON), Architecture("nemotron_h", "nemotron", NEMOTRON_H))
 
 
 def apply_kernels_to_nemotron(

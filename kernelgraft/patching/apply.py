@@ -1,13 +1,14 @@
 """Patch one model, and take the patch back."""
 
 import abc
+import functools
 import warnings
 from typing import Any
 
 from torch import nn
 
 from . import probe
-from .classes import is_shadowed, own_class, patched_class, set_class, swap_of, upstream_class
+from .classes import is_shadowed, own_class, patched_class, set_class, swaps_of, upstream_class
 from .records import RECORDS, SWITCHED_OFF, Record
 from .report import SHADOWED, report, rules_for
 from .table import Mismatch, Rule, Swap, matched_modules
@@ -41,9 +42,7 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.classes = {
-            module: own_class(module) for module in model.modules() if swap_of(module) is not None
-        }
+        self.classes = {module: own_class(module) for module in model.modules() if swaps_of(module)}
         self.records = {module: RECORDS[module] for module in model.modules() if module in RECORDS}
 
     def restore(self) -> None:
@@ -56,7 +55,7 @@ class Snapshot:
 def unpatch(model: nn.Module) -> None:
     # A fresh walk also finds the copies that PEFT has made of patched modules since.
     for module in model.modules():
-        if swap_of(module) is not None:
+        if swaps_of(module):
             set_class(module, upstream_class(module))
         RECORDS.pop(module, None)
 
@@ -78,11 +77,11 @@ class ModelPatch(Patch):
 def _choose_variant(module: nn.Module, rule: Rule) -> Swap | str:
     """The form of the rule's swap that behaves as `module` does, or why there is none."""
     upstream = upstream_class(module)
-    named = next(cls for cls in upstream.__mro__ if cls.__name__ == rule.upstream)
+    named = next(cls for cls in upstream.__mro__ if cls.__name__ == rule.named_class(module).__name__)
     # A probe cannot see what a subclass does only sometimes.
     for cls in upstream.__mro__[: upstream.__mro__.index(named)]:
         if "forward" in vars(cls) and getattr(cls.forward, "__wrapped__", None) is not named.forward:  # type: ignore[attr-defined]
-            return f"it overrides the forward of {rule.upstream}"
+            return f"it overrides the forward of {named.__name__}"
     reasons = []
     for variant in rule.swap.variants():
         try:
@@ -101,19 +100,22 @@ def patch_model(model: nn.Module, off: frozenset[str], strict: bool) -> Patch:
     """Bring `model` to the state that the switches ask for, whatever its state was."""
     rules = rules_for(model)
     before = Snapshot(model)
-    classes: dict[tuple[type, Swap], type[nn.Module]] = {}
+    make_class = functools.cache(patched_class)
     try:
-        for _, module, rule in matched_modules(model, rules):
-            upstream, current = upstream_class(module), swap_of(module)
-            choice = SWITCHED_OFF if rule.swap.switch in off else current or _choose_variant(module, rule)
-            record = Record(strict=strict)
-            if isinstance(choice, str):
-                record.left_because = choice
-                set_class(module, upstream)
-            elif current is None:
-                if (upstream, choice) not in classes:
-                    classes[upstream, choice] = patched_class(upstream, choice)
-                set_class(module, classes[upstream, choice])
+        for _, module, matching in matched_modules(model, rules):
+            current = {swap.switch: swap for swap in swaps_of(module)}
+            record, chosen = Record(strict=strict), []
+            for rule in matching:
+                switch = rule.swap.switch
+                choice = (
+                    SWITCHED_OFF if switch in off else current.get(switch) or _choose_variant(module, rule)
+                )
+                if isinstance(choice, str):
+                    record.left_because[switch] = choice
+                else:
+                    chosen.append(choice)
+            if tuple(chosen) != swaps_of(module):
+                set_class(module, make_class(upstream_class(module), tuple(chosen)))
             elif module in RECORDS:
                 record.fallbacks = RECORDS[module].fallbacks
             RECORDS[module] = record

@@ -11,7 +11,7 @@ from torch import nn
 
 from .table import Forward, Swap
 
-MARK = "_kernelgraft_swap"
+MARK = "_kernelgraft_swaps"
 
 # FSDP and parametrizations put subclasses of their own on top, and must stay on top.
 _WRAPPER_PACKAGES = ("torch.distributed.", "torch.nn.utils.")
@@ -27,22 +27,24 @@ def upstream_class(module: nn.Module) -> type[nn.Module]:
     return cls.__bases__[0] if MARK in vars(cls) else cls
 
 
-def swap_of(module: nn.Module) -> Swap | None:
-    return vars(own_class(module)).get(MARK)
+def swaps_of(module: nn.Module) -> tuple[Swap, ...]:
+    return getattr(type(module), MARK, ())
 
 
-def patched_class(upstream: type[nn.Module], swap: Swap) -> type[nn.Module]:
+def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn.Module]:
+    if not swaps:
+        return upstream
     original: Forward = upstream.forward
-    ours = swap.build(original)
+    ours = functools.reduce(lambda inner, swap: swap.build(inner), swaps, original)
 
     @functools.wraps(original)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Accelerate and TRL keep a reference to this function, which outlives an undo.
-        if getattr(type(self), MARK, None) is not swap:
+        if not isinstance(self, patched):
             return original(self, *args, **kwargs)
         return ours(self, *args, **kwargs)
 
-    setattr(forward, MARK, swap)
+    setattr(forward, MARK, swaps)
 
     @functools.wraps(upstream.__init__)
     def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -61,7 +63,7 @@ def patched_class(upstream: type[nn.Module], swap: Swap) -> type[nn.Module]:
         "__init__": __init__,
         "__reduce_ex__": __reduce_ex__,
         "forward": forward,
-        MARK: swap,
+        MARK: swaps,
     }
     patched = type(upstream.__name__, (upstream,), members)
     return patched
@@ -127,7 +129,7 @@ def is_shadowed(module: nn.Module, swap: Swap) -> bool:
     """Whether calls of `module` would miss `swap`. A wrapper around our forward leads to its mark."""
 
     def is_marked(function: Any) -> bool:
-        return getattr(function, MARK, None) is swap
+        return swap in swaps_of(module) and getattr(function, MARK, None) is swaps_of(module)
 
     method = instance_forward(module)
     return method is not None and not is_marked(inspect.unwrap(method, stop=is_marked))

@@ -51,7 +51,7 @@ def rows_of_every_scale(*shape: int) -> Tensor:
     return (noise(1, 4, *shape) + 0.5) * scales.view(1, 4, *(1 for _ in shape))
 
 
-def _bare(cls: type[nn.Module], parameters: Mapping[str, Tensor | None]) -> nn.Module:
+def bare(cls: type[nn.Module], parameters: Mapping[str, Tensor | None]) -> nn.Module:
     # No constructor and no `register_parameter`: while a model loads, both may be redirected.
     module = object.__new__(cls)
     nn.Module.__init__(module)
@@ -61,7 +61,7 @@ def _bare(cls: type[nn.Module], parameters: Mapping[str, Tensor | None]) -> nn.M
 
 
 def small_linear(inputs: int, outputs: int) -> nn.Module:
-    linear = _bare(nn.Linear, {"weight": noise(outputs, inputs) / inputs**0.5, "bias": noise(outputs) / 10})
+    linear = bare(nn.Linear, {"weight": noise(outputs, inputs) / inputs**0.5, "bias": noise(outputs) / 10})
     vars(linear).update(in_features=inputs, out_features=outputs)
     return linear
 
@@ -76,7 +76,7 @@ def twin_of(
         if not hasattr(module, name):
             raise Mismatch(f"it has no {name}")
     absent = {name: None for name, value in module._parameters.items() if value is None}
-    twin = _bare(upstream_class(module), {**(parameters or {}), **absent})
+    twin = bare(upstream_class(module), {**(parameters or {}), **absent})
     for name, value in vars(module).items():
         if name not in vars(twin) and name not in _ADDED_BY_OTHERS and name not in twin._parameters:
             vars(twin)[name] = value

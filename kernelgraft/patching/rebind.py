@@ -1,8 +1,11 @@
 """Replace a helper for one forward, by cloning the function with a copy of its globals and closure."""
 
+import inspect
 from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
+
+from torch import nn
 
 from .table import Forward, Mismatch
 
@@ -21,9 +24,22 @@ def _wrapped_functions(function: FunctionType) -> dict[int, FunctionType]:
     return found
 
 
+def _function_in(helper: Any) -> Any:
+    """Hugging Face's `kernels` package, if it is installed, turns a helper into a module around it."""
+    if isinstance(helper, nn.Module) and isinstance(type(helper).forward, FunctionType):
+        return inspect.getclosurevars(type(helper).forward).nonlocals.get("func", helper)
+    return helper
+
+
+def plain_function(helper: Any) -> Any:
+    """A helper's own PyTorch code, beneath the decorators that may send its calls to another package."""
+    return inspect.unwrap(_function_in(helper))
+
+
 def _clone(
-    function: FunctionType, replacements: Mapping[str, Any], originals: dict[str, Any], path: tuple[Any, ...]
-) -> FunctionType:
+    function: FunctionType, replacements: Mapping[str, Any], originals: dict[str, Any], helpers: bool,
+    path: tuple[Any, ...] = (),
+) -> FunctionType:  # fmt: skip
     """`function` itself if it never reaches a replaced name."""
     if function in path:
         return function
@@ -31,11 +47,11 @@ def _clone(
     namespace = function.__globals__
     changed = {}
     for name in _names(function.__code__) & namespace.keys():
-        value = namespace[name]
+        value = _function_in(namespace[name])
         if name in replacements:
-            originals[name], changed[name] = value, replacements[name]
-        elif isinstance(value, FunctionType) and value.__module__ == namespace.get("__name__"):
-            helper = _clone(value, replacements, originals, path)
+            originals[name], changed[name] = namespace[name], replacements[name]
+        elif helpers and isinstance(value, FunctionType) and value.__module__ == namespace.get("__name__"):
+            helper = _clone(value, replacements, originals, helpers, path)
             if helper is not value:
                 changed[name] = helper
     cells = list(function.__closure__ or ())
@@ -43,7 +59,7 @@ def _clone(
         if name in replacements:
             originals[name], cells[position] = cells[position].cell_contents, CellType(replacements[name])
     for position, inner in _wrapped_functions(function).items():
-        cloned = _clone(inner, replacements, originals, path)
+        cloned = _clone(inner, replacements, originals, helpers, path)
         if cloned is not inner:
             cells[position] = CellType(cloned)
     if not changed and all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
@@ -61,11 +77,16 @@ def _clone(
     return clone
 
 
-def rebind(forward: Forward, replacements: Mapping[str, Any]) -> tuple[Forward, dict[str, Any]]:
-    """A `forward` that finds `replacements` under their names, and what those names held before."""
+def rebind(
+    forward: Forward, replacements: Mapping[str, Any], helpers: bool = True
+) -> tuple[Forward, dict[str, Any]]:
+    """A `forward` that finds `replacements` under their names, and what those names held before.
+
+    With `helpers`, so do the functions of its own module that it calls.
+    """
     originals: dict[str, Any] = {}
     if isinstance(forward, FunctionType):
-        forward = _clone(forward, replacements, originals, ())
+        forward = _clone(forward, replacements, originals, helpers)
     missing = replacements.keys() - originals.keys()
     if missing:
         raise Mismatch(f"its forward does not call {', '.join(sorted(missing))}")

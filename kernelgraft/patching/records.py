@@ -5,18 +5,20 @@ import warnings
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
-from .table import Mismatch
+from .table import Forward, Mismatch
 
 SWITCHED_OFF = "switched off"
 
 
 @dataclass
 class Record:
-    left_because: str | None = None
+    # By switch.
+    left_because: dict[str, str] = field(default_factory=dict)
     fallbacks: Counter[str] = field(default_factory=Counter)
     strict: bool = False
     probing: bool = False
@@ -37,6 +39,21 @@ class _Running(threading.local):
 running = _Running()
 
 
+def announcing(inner: Forward) -> Forward:
+    """A forward that makes its module the running one."""
+
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return inner(module, *args, **kwargs)
+        outer, running.module = running.module, module
+        try:
+            return inner(module, *args, **kwargs)
+        finally:
+            running.module = outer
+
+    return forward
+
+
 def note_fallback(module: nn.Module | None, reason: str, *, harmless: bool = False) -> None:
     """Count a call that went to upstream's code. The first one for a reason warns, unless it is `harmless`.
 
@@ -54,5 +71,5 @@ def note_fallback(module: nn.Module | None, reason: str, *, harmless: bool = Fal
     if record.strict and not harmless:
         raise RuntimeError(f"{message} (strict=True)")
     if not record.fallbacks[reason] and not harmless:
-        warnings.warn(f"{message}. It runs Transformers' code instead.", stacklevel=1)
+        warnings.warn(f"{message}. It runs PyTorch code instead.", stacklevel=1)
     record.fallbacks[reason] += 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ..kernels.runtime.device import INTERPRETED, has_kernels
-from .classes import is_shadowed, swap_of, upstream_class
+from .classes import is_shadowed, swaps_of, upstream_class
 from .records import RECORDS, SWITCHED_OFF, Record
 from .table import SWITCHES, Rule, architectures_in, matched_modules
 
@@ -30,8 +30,8 @@ class Entry:
     def __str__(self) -> str:
         subject = f"{self.module_class} x{len(self.modules)}" if self.modules else self.module_class
         fate = f"-> {self.kernel}" if self.reason is None else f"left alone: {self.reason}"
-        lines = [f"{self.switch:<11} {subject} {fate}"]
-        lines += [f"{'':<11}   {count} calls fell back: {reason}" for reason, count in self.fallbacks.items()]
+        lines = [f"{self.switch:<16} {subject} {fate}"]
+        lines += [f"{'':<16}   {count} calls fell back: {reason}" for reason, count in self.fallbacks.items()]
         return "\n".join(lines)
 
 
@@ -65,10 +65,10 @@ def _backend(model: nn.Module) -> str:
     return "; ".join(described)
 
 
-def _reason(module: nn.Module, record: Record) -> str | None:
-    swap = swap_of(module)
+def _reason(module: nn.Module, record: Record, switch: str) -> str | None:
+    swap = next((swap for swap in swaps_of(module) if swap.switch == switch), None)
     if swap is None:
-        return record.left_because or NOT_PATCHED
+        return record.left_because.get(switch, NOT_PATCHED)
     return SHADOWED if is_shadowed(module, swap) else swap.obstacle(module)
 
 
@@ -81,13 +81,15 @@ def report(model: nn.Module) -> Report:
     rules = rules_for(model)
     entries: dict[tuple[str, str, str, str | None], Entry] = {}
     seen = set()
-    for path, module, rule in matched_modules(model, rules):
+    for path, module, matching in matched_modules(model, rules):
         record = RECORDS.get(module, Record())
-        key = rule.swap.switch, upstream_class(module).__name__, rule.swap.kernel, _reason(module, record)
-        entry = entries.setdefault(key, Entry(*key))
-        entry.modules.append(path)
+        for rule in matching:
+            switch = rule.swap.switch
+            key = switch, upstream_class(module).__name__, rule.swap.kernel, _reason(module, record, switch)
+            entry = entries.setdefault(key, Entry(*key))
+            entry.modules.append(path)
+            seen.add(rule.upstream)
         entry.fallbacks.update(record.fallbacks)
-        seen.add(rule.upstream)
     off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF}
     for rule in rules:
         missing = rule.upstream not in seen and not rule.optional

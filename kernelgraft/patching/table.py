@@ -9,7 +9,7 @@ from torch import nn
 
 Forward = Callable[..., Any]
 
-SWITCHES = ("norm", "activation", "rope", "fused_loss", "mhc", "experts")
+SWITCHES = ("norm", "activation", "rope", "fused_loss", "mhc", "linear_attention", "experts")
 
 
 class Mismatch(Exception):
@@ -35,6 +35,10 @@ class Swap(abc.ABC):
         """The forms to try, in order, where upstream's releases differ. The first to pass its probe wins."""
         return (self,)
 
+    def baseline(self) -> "Swap | None":
+        """What `verify` runs in place of this swap, where upstream alone would be the wrong reference."""
+        return None
+
     def obstacle(self, module: nn.Module) -> str | None:
         """Why calls would go to upstream as `module` is now, for instance after PEFT has wrapped a child."""
         return None
@@ -48,7 +52,8 @@ class Swap(abc.ABC):
 class Rule:
     """Swap modules of the class named `upstream`, or only those under one of `attributes`, or `outside` all.
 
-    An `optional` class exists only in some configurations or releases, so its absence is no news.
+    A bar separates alternative names. An `optional` class exists only in some configurations or releases,
+    so its absence is no news.
     """
 
     upstream: str
@@ -61,12 +66,20 @@ class Rule:
         parts = set(path.split("."))
         if (self.attributes and parts.isdisjoint(self.attributes)) or not parts.isdisjoint(self.outside):
             return False
-        return any(cls.__name__ == self.upstream for cls in type(module).__mro__)
+        return self.named_class(module) is not None
+
+    def named_class(self, module: nn.Module) -> Any:
+        """The class of `module` that has the name. Ours has it too, but comes earlier."""
+        names = self.upstream.split("|")
+        return next((cls for cls in reversed(type(module).__mro__) if cls.__name__ in names), None)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A Transformers model type. The first of its rules that matches a module decides."""
+    """A Transformers model type. For each switch, the first rule that matches a module decides.
+
+    A module's swaps wrap each other in the order of their rules.
+    """
 
     model_type: str
     family: str
@@ -109,11 +122,14 @@ def architectures_in(model: nn.Module) -> list[Architecture]:
     return found
 
 
-def matched_modules(model: nn.Module, rules: list[Rule]) -> Iterator[tuple[str, nn.Module, Rule]]:
+def matched_modules(model: nn.Module, rules: list[Rule]) -> Iterator[tuple[str, nn.Module, list[Rule]]]:
     for path, module in model.named_modules():
-        rule = next((rule for rule in rules if rule.matches(path, module)), None)
-        if rule is not None:
-            yield path, module, rule
+        by_switch: dict[str, Rule] = {}
+        for rule in rules:
+            if rule.matches(path, module):
+                by_switch.setdefault(rule.swap.switch, rule)
+        if by_switch:
+            yield path, module, list(by_switch.values())
 
 
 def switched_off(switches: dict[str, Any]) -> frozenset[str]:

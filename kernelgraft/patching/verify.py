@@ -1,6 +1,7 @@
 """Check on the user's own model and batch that the kernels leave the loss and gradients unchanged."""
 
 import contextlib
+import functools
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .apply import Snapshot, patch_model, unpatch
+from .apply import Snapshot, patch_model
 from .choices import Choices, same_choices
-from .classes import set_class, swap_of
+from .classes import patched_class, set_class, swaps_of, upstream_class
 from .report import report
 from .rounding import RoundingNoise
+from .table import Swap
 
 LOSS = "loss"
 
@@ -155,8 +157,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
     """Run a training step on `batch` patched and unpatched, and compare the loss and every gradient.
 
     A model that is not patched is checked with every switch on. Call this under the autocast that training
-    uses. Routers choose alike in every pass. The model, its gradients and the random state are left as
-    they were.
+    uses. Routers choose alike in every pass, and the unpatched linear attention runs packed documents one by
+    one. The model, its gradients and the random state are left as they were.
     """
     before = Snapshot(model)
     step = _Step(model, batch)
@@ -164,23 +166,29 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
         if not before.classes:
             patch_model(model, frozenset(), strict=False)
         backend = report(model).backend
-        swaps = {module: swap_of(module) for module in model.modules()}
-        classes = Snapshot(model).classes
-        unpatch(model)
+        swaps = {module: swaps_of(module) for module in model.modules() if swaps_of(module)}
+        make_class = functools.cache(patched_class)
+
+        def keep_only(kept: Sequence[tuple[nn.Module, Swap]]) -> None:
+            for module, own in swaps.items():
+                running = (swap if (module, swap) in kept else swap.baseline() for swap in own)
+                set_class(module, make_class(upstream_class(module), tuple(filter(None, running))))
+
+        keep_only(())
         expected = step()
         for name, value in expected.items():
             if value is not None and not value.isfinite().all():
                 raise ValueError(f"verify: the unpatched model's {name} is not finite on this batch")
         tolerances = _tolerances(step, expected)
 
-        def differences(patched: Sequence[nn.Module]) -> tuple[Difference, ...]:
-            unpatch(model)
-            for module in patched:
-                set_class(module, classes[module])
+        def differences(kept: Sequence[tuple[nn.Module, Swap]]) -> tuple[Difference, ...]:
+            keep_only(kept)
             distances = _distances(expected, step())
             return tuple(Difference(name, distances[name], tolerances[name]) for name in expected)
 
-        order = _in_order_of_finishing(step, list(classes))
+        order = [
+            (module, swap) for module in _in_order_of_finishing(step, list(swaps)) for swap in swaps[module]
+        ]
         found = differences(order)
         if all(difference.ok for difference in found):
             return Verdict(found, backend)
@@ -192,11 +200,9 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
                 good = middle
             else:
                 bad = middle
-        culprit = order[bad - 1]
+        culprit, swap = order[bad - 1]
         path = next(path for path, module in model.named_modules() if module is culprit)
-        return Verdict(
-            found, backend, path or type(culprit).__name__, getattr(swaps[culprit], "switch", None)
-        )
+        return Verdict(found, backend, path or type(culprit).__name__, swap.switch)
     finally:
         before.restore()
 

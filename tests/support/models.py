@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from toolkit.architectures import NO_LORA
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support import DEVICE
@@ -62,6 +63,12 @@ class Model:
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.data += 0.1 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                # At upstream's rates of decay, a state is forgotten after one token.
+                parameter.data -= 4
+            elif not parameter.any():
+                parameter.data.normal_(std=0.1)
         model = model.to(DEVICE, dtype).train()
         return with_lora(model) if lora else model
 
@@ -72,9 +79,7 @@ class Model:
 def with_lora(model, **options):
     torch.manual_seed(1)
     options = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **options}
-    if model.config.model_type == "deepseek_v4":
-        # PEFT takes this grouped layer for a plain one, and fails with or without our kernels.
-        options["exclude_modules"] = ["o_a_proj"]
+    options["exclude_modules"] = NO_LORA.get(model.config.model_type)
     # PEFT's default makes B zero, and so every gradient of A.
     return get_peft_model(model, LoraConfig(init_lora_weights=False, **options))
 
@@ -164,11 +169,69 @@ HY_V4_VL = dataclasses.replace(
     },
 )  # fmt: skip
 
+LIKE_LLAMA = [
+    dataclasses.replace(LLAMA, model_type="mistral", config={"sliding_window": 8}),
+    dataclasses.replace(LLAMA, model_type="qwen2"),
+    dataclasses.replace(LLAMA, model_type="qwen3", forward=LLAMA.forward | {"norm_forward": 9}),
+    Model(
+        "qwen3_moe",
+        "llama",
+        LLAMA.forward | {"norm_forward": 9, "experts_spread": 1, "experts_collect": 1},
+        LLAMA.backward,
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [1]},
+    ),
+]
+NEMOTRON_H = Model(
+    "nemotron_h",
+    "nemotron",
+    {
+        "norm_forward": 5, "relu_squared_forward": 3, "experts_spread": 1, "experts_collect": 1,
+        "cross_entropy": 1,
+    },
+    NEMOTRON.backward,
+    EXPERTS | {
+        "num_hidden_layers": 4, "layers_block_type": ["mamba", "mlp", "attention", "moe"], "chunk_size": 8,
+        "moe_shared_expert_intermediate_size": 32, "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2,
+        "ssm_state_size": 8,
+    },
+    shallow={"num_hidden_layers": 2, "layers_block_type": ["attention", "moe"]},
+)  # fmt: skip
+
+QWEN3_5 = Model(
+    "qwen3_5",
+    "qwen3_next",
+    {
+        "norm_forward": 8, "swiglu_forward": 2, "rope": 1, "sigmoid_gate": 1, "cross_entropy": 1,
+        "conv_forward": 1, "delta_prepare": 1, "delta_scan_forward": 1,
+    },
+    ("norm_backward", "swiglu_backward", "conv_backward", "delta_scan_backward", "delta_key_gradients"),
+    {
+        "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16,
+        "linear_value_head_dim": 24, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+    },
+    shallow={},
+    vision={
+        "depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 48, "intermediate_size": 16,
+        "patch_size": 2, "num_position_embeddings": 16,
+    },
+)  # fmt: skip
+QWEN3_5_MOE = dataclasses.replace(
+    QWEN3_5,
+    model_type="qwen3_5_moe",
+    forward=QWEN3_5.forward | {"swiglu_forward": 4, "experts_spread": 2, "experts_collect": 2},
+    config=QWEN3_5.config | {
+        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    },
+)  # fmt: skip
+QWEN3_NEXT = dataclasses.replace(QWEN3_5_MOE, model_type="qwen3_next", vision=None)
+
+DELTA_MODELS = [QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE]
 HYPER_MODELS = [DEEPSEEK_V4, GLM5_NEXT, HY_V4, HY_V4_VL]
-MODELS = [LLAMA, NEMOTRON, *HYPER_MODELS]
+MODELS = [LLAMA, NEMOTRON, *HYPER_MODELS, *DELTA_MODELS, NEMOTRON_H, *LIKE_LLAMA]
 
 # One model for each family. The others are made of the same swaps.
-LEADS = [LLAMA, NEMOTRON, DEEPSEEK_V4]
+LEADS = [LLAMA, NEMOTRON, DEEPSEEK_V4, QWEN3_NEXT]
 
 every_model = pytest.mark.parametrize("row", MODELS, ids=repr)
 

@@ -17,7 +17,7 @@ class LeafSwap(Swap):
     inputs: ClassVar[int] = 1
 
     @abc.abstractmethod
-    def run(self, module: Any, x: Tensor) -> Any: ...
+    def run(self, module: Any, *inputs: Any, **named: Any) -> Any: ...
 
     def twin(self, module: nn.Module) -> nn.Module:
         return twin_of(module)

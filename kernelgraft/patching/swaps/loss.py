@@ -21,6 +21,7 @@ from ..lazy_logits import LazyLogits, UnreadableLogits, lazy_linear
 from ..obstacles import has_user_hook, hooks_of, tensor_obstacle
 from ..probe import WIDTH, compare_forwards, noise, small_linear, twin_of
 from ..records import note_fallback
+from ..stand_in import StandIn
 from ..table import Forward, Swap
 
 _LOSS_ONLY = "_kernelgraft_loss_only"
@@ -57,23 +58,18 @@ class _LinearAsLoss(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _StandIn:
-    """The model as upstream's forward sees it during one call."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
+class _Model(StandIn):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
         self._hidden: Tensor | None = None
         self._logits: Any = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
     @property
     def lm_head(self) -> "_DeferredHead":
-        return _DeferredHead(self._model.lm_head, self._defer)
+        return _DeferredHead(self._module.lm_head, self._defer)
 
     def _defer(self, hidden: Tensor) -> Any:
-        head = self._model.lm_head
+        head = self._module.lm_head
         self._hidden = hidden
         if torch.compiler.is_compiling():
             self._logits = UnreadableLogits("they cannot be made later under torch.compile")
@@ -103,7 +99,7 @@ class _StandIn:
                 target = torch.cat((labels[..., 1:], torch.full_like(labels[..., :1], ignore_index)), -1)
             mode = _LinearAsLoss(target, ignore_index, num_items_in_batch)
             with mode:
-                result = self._model.lm_head(self._hidden)
+                result = self._module.lm_head(self._hidden)
             if mode.obstacle is None:
                 if isinstance(logits, LazyLogits) and result.requires_grad:
                     result.register_hook(logits.recipe.expire)
@@ -113,8 +109,8 @@ class _StandIn:
                     else result
                 )
             logits, reason = result, mode.obstacle
-        note_fallback(self._model, str(reason))
-        return self._model.loss_function(
+        note_fallback(self._module, str(reason))
+        return self._module.loss_function(
             logits, labels, vocab_size, num_items_in_batch=num_items_in_batch, ignore_index=ignore_index,
             shift_labels=shift_labels, **kwargs,
         )  # fmt: skip
@@ -124,12 +120,10 @@ def _has_dimensions(count: Any) -> bool:
     return isinstance(count, Tensor) and count.ndim > 0
 
 
-class _DeferredHead:
+class _DeferredHead(StandIn):
     def __init__(self, head: nn.Module, defer: Callable[[Tensor], Any]) -> None:
-        self._head, self._defer = head, defer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._head, name)
+        super().__init__(head)
+        self._defer = defer
 
     def __call__(self, hidden: Tensor) -> Any:
         return self._defer(hidden)
@@ -185,7 +179,7 @@ class FusedLossSwap(Swap):
             labels = args[labels_position] if len(args) > labels_position else kwargs.get("labels")
             reason = "it was called without labels" if labels is None else self.obstacle(module)
             if reason is None:
-                return upstream(_StandIn(module), *args, **kwargs)
+                return upstream(_Model(module), *args, **kwargs)
             note_fallback(module, reason, harmless=labels is None)
             return upstream(module, *args, **kwargs)
 

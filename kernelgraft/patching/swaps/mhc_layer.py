@@ -16,6 +16,7 @@ from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, close_site
 from ..obstacles import tensor_obstacle
 from ..probe import WIDTH, compare_forwards, noise, small_linear, twin_of
 from ..records import note_fallback
+from ..stand_in import StandIn
 from ..table import Forward, Mismatch, Swap
 from .mhc_site import call_site
 
@@ -37,19 +38,15 @@ def _with_first(result: Any, first: Tensor) -> Any:
     return (first, *result[1:]) if isinstance(result, tuple) else first
 
 
-class _StandIn:
-    """The layer as upstream's forward sees it during one call."""
-
-    # Transformers looks here to checkpoint only the outermost forward, which is ours.
-    forward = None
-
+class _Layer(StandIn):
     def __init__(self, layer: nn.Module, streams: Tensor, transposed: bool) -> None:
-        self._layer, self._streams, self._transposed = layer, streams, transposed
+        super().__init__(layer)
+        self._streams, self._transposed = streams, transposed
         self._site: OpenSite | None = None
         self._output: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._layer, name)
+        value = getattr(self._module, name)
         if name in SITES:
             return functools.partial(self._open, value)
         return functools.partial(self._run, value) if name in SUBLAYERS else value
@@ -73,7 +70,7 @@ class _StandIn:
             if reason is None:
                 self._streams = close_site("mhc", site, f, self._transposed, placeholder.dtype)
             else:
-                note_fallback(self._layer, reason)
+                note_fallback(self._module, reason)
                 mixed = reference.post_residual(self._streams, f, site.post, site.res, self._transposed)
                 self._streams = mixed.to(placeholder.dtype)
         return self._streams
@@ -116,7 +113,7 @@ class HyperLayerSwap(Swap):
                 note_fallback(module, reason)
                 return upstream(module, *args, **kwargs)
             kwargs.pop(STREAMS, None)
-            stand_in = _StandIn(module, streams, self.transposed)
+            stand_in = _Layer(module, streams, self.transposed)
             result = upstream(stand_in, _without_tokens(streams), *args[1:], **kwargs)
             return _with_first(result, stand_in.streams_for(_first(result)))
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...kernels.ops.mhc.reference import Settings, part_sizes
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, enter, open_site
-from ..classes import MARK, instance_forward
+from ..classes import instance_forward, swaps_of
 from ..obstacles import has_user_hook
 from ..probe import WIDTH, noise, rows_of_every_scale, twin_of
 from ..table import Forward
@@ -96,7 +96,9 @@ def call_site(module: nn.Module, streams: Tensor, transposed: bool) -> tuple[Ten
 
     Only a site whose results nobody else can see or change is linked to its streams.
     """
-    private = isinstance(getattr(type(module), MARK, None), HyperConnectionSwap) and not has_user_hook(module)
+    private = any(isinstance(swap, HyperConnectionSwap) for swap in swaps_of(module)) and not has_user_hook(
+        module
+    )
     if private and (torch.compiler.is_compiling() or instance_forward(module) is None):
         result = module(streams, **{_OPEN: transposed})
     else:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...kernels import layer_norm, rms_norm
+from ...kernels import gated_rms_norm, layer_norm, rms_norm
 from ...kernels.runtime.device import autocast_dtype
 from ..probe import WIDTH, compare_forwards, noise, twin_of
 from ..table import Forward, Mismatch, Swap
@@ -47,6 +47,22 @@ class RMSNormSwap(LeafSwap):
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         super().probe(module, upstream)
         compare_forwards(self.twin(module), upstream, self.build(upstream), noise(2, WIDTH).bfloat16())
+
+
+@dataclass(frozen=True)
+class GatedRMSNormSwap(LeafSwap):
+    switch = "norm"
+    kernel = "gated_rms_norm"
+    inputs = 2
+
+    def run(self, module: Any, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(x, gate, module.weight, epsilon_of(module))
+
+    def twin(self, module: nn.Module) -> nn.Module:
+        return twin_of(module, {"weight": noise(WIDTH)})
+
+    def probe_inputs(self, module: nn.Module) -> tuple[Tensor, ...]:
+        return *super().probe_inputs(module), noise(1, 4, WIDTH)
 
 
 @dataclass(frozen=True)

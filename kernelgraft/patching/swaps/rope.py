@@ -14,7 +14,7 @@ from ...kernels.runtime.device import autocast_dtype
 from ..obstacles import tensor_obstacle
 from ..probe import WIDTH, compare, noise
 from ..rebind import rebind
-from ..records import note_fallback, running
+from ..records import announcing, note_fallback
 from ..table import Forward, Swap
 
 
@@ -54,18 +54,7 @@ class RopeSwap(Swap):
         return rebind(upstream, {self.helper: None})[1][self.helper]
 
     def build(self, upstream: Forward) -> Forward:
-        rebound, _ = rebind(upstream, {self.helper: self.replacement(self._original(upstream))})
-
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return rebound(module, *args, **kwargs)
-            outer, running.module = running.module, module
-            try:
-                return rebound(module, *args, **kwargs)
-            finally:
-                running.module = outer
-
-        return forward
+        return announcing(rebind(upstream, {self.helper: self.replacement(self._original(upstream))})[0])
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         original = self._original(upstream)

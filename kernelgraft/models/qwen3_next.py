@@ -1,0 +1,45 @@
+"""Qwen3-Next, and Qwen3.5, which has its layers. A vision tower stays upstream's."""
+
+from torch import nn
+
+from ..patching.api import apply_to_family
+from ..patching.apply import Patch
+from ..patching.swaps.activation import SwiGLUMLPSwap
+from ..patching.swaps.delta_net import DeltaNetSwap
+from ..patching.swaps.documents import PositionsSwap
+from ..patching.swaps.experts import ExpertsSwap
+from ..patching.swaps.loss import FusedLossSwap
+from ..patching.swaps.norm import GatedRMSNormSwap, RMSNormSwap
+from ..patching.swaps.output_gate import OutputGateSwap
+from ..patching.swaps.rope import RopeSwap
+from ..patching.table import Architecture, Rule, register
+
+
+def like_qwen3_next(prefix: str) -> tuple[Rule, ...]:
+    before_matmuls = RMSNormSwap(zero_centered=True, feeds_only_matmuls=True)
+    return (
+        Rule(f"{prefix}RMSNorm", before_matmuls, attributes=("input_layernorm",)),
+        Rule(f"{prefix}RMSNorm", RMSNormSwap(zero_centered=True)),
+        Rule(f"{prefix}RMSNormGated", GatedRMSNormSwap(), optional=True),
+        Rule(f"{prefix}GatedDeltaNet", DeltaNetSwap()),
+        Rule(f"{prefix}DecoderLayer", PositionsSwap()),
+        Rule(f"{prefix}MLP", SwiGLUMLPSwap()),
+        Rule(f"{prefix}Experts", ExpertsSwap()),
+        Rule(f"{prefix}Attention", OutputGateSwap(), optional=True),
+        Rule(f"{prefix}Attention", RopeSwap(partial=True), optional=True),
+        Rule(f"{prefix}ForCausalLM|{prefix}ForConditionalGeneration", FusedLossSwap()),
+    )
+
+
+register(
+    Architecture("qwen3_next", "qwen3_next", like_qwen3_next("Qwen3Next")),
+    Architecture("qwen3_5", "qwen3_next", like_qwen3_next("Qwen3_5")),
+    Architecture("qwen3_5_moe", "qwen3_next", like_qwen3_next("Qwen3_5Moe")),
+)
+
+
+def apply_kernels_to_qwen3_next(
+    model: nn.Module | None = None, *, strict: bool = False, **switches: bool
+) -> Patch:
+    """`apply_kernels` for one Qwen3-Next or Qwen3.5, or with no model for every one built from now on."""
+    return apply_to_family("qwen3_next", model, strict, switches)

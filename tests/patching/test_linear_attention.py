@@ -1,0 +1,180 @@
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, ON_GPU, launches
+from support.faults import one_percent_off
+from support.models import DELTA_MODELS, QWEN3_5, QWEN3_NEXT
+from support.steps import Expected, a_batch, assert_same_step, step, unpatched_copy
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from kernelgraft import apply_kernels, apply_kernels_to_qwen3_next, report, verify
+from kernelgraft.kernels.ops.delta_rule.autograd import DeltaRuleFunction
+from kernelgraft.kernels.ops.sigmoid_gate import SigmoidGateFunction
+from kernelgraft.patching.swaps import delta_net
+
+LENGTHS = [1, 3, 65]
+
+
+def packed_batch():
+    tokens = torch.randint(128, (1, sum(LENGTHS)), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    positions = torch.cat([torch.arange(length) for length in LENGTHS])[None].to(DEVICE)
+    return {
+        "input_ids": tokens,
+        "position_ids": positions,
+        "labels": tokens.masked_fill(positions == 0, -100),
+    }
+
+
+class SeparatelyUnlessPatched(nn.Module):
+    """Unpatched, the model sees each document in a call of its own."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.set_experts_implementation = model.set_experts_implementation
+
+    def forward(self, input_ids, labels, **packing):
+        if report(self.model).swapped:
+            return self.model(input_ids, labels=labels, **packing).loss
+        logits = torch.cat([self.model(tokens).logits for tokens in input_ids.split(LENGTHS, 1)], 1)
+        return F.cross_entropy(logits[0, :-1], labels[0, 1:])
+
+
+@pytest.mark.parametrize("row", DELTA_MODELS[:2], ids=repr)
+@pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens_q", "seq_idx"])
+def test_packed_documents_equal_separate_runs(row, told_by):
+    batch, changes = packed_batch(), {"use_cache": False}
+    if told_by != "position_ids":
+        # Upstream's full attention goes by the positions alone.
+        changes["layer_types"] = ["linear_attention"] * 2
+        starts = batch.pop("position_ids") == 0
+        edges = torch.tensor([0, 1, 4, 69], dtype=torch.int32, device=DEVICE)
+        batch[told_by] = edges if told_by == "cu_seq_lens_q" else starts.cumsum(1).int()
+    model = row.build(**changes)
+    apply_kernels(model, strict=True)
+    assert_same_step(SeparatelyUnlessPatched(model), batch, objective=lambda loss: loss)
+
+
+def test_verify_takes_separate_runs_as_the_reference(monkeypatch):
+    model = QWEN3_NEXT.build(use_cache=False)
+    apply_kernels(model, strict=True)
+    assert verify(model, packed_batch())
+
+    convolve = delta_net.causal_conv1d
+    monkeypatch.setattr(delta_net, "causal_conv1d", lambda *args, document_starts, silu: convolve(*args))
+    verdict = verify(model, packed_batch())
+    assert (verdict.module, verdict.switch) == ("model.layers.0.linear_attn", "linear_attention")
+
+
+@pytest.mark.parametrize(
+    ("function", "module", "switch"),
+    [
+        (DeltaRuleFunction, "0.linear_attn", "linear_attention"),
+        (SigmoidGateFunction, "1.self_attn", "activation"),
+    ],
+)
+def test_verify_finds_a_wrong_gradient(function, module, switch):
+    with one_percent_off(function, 1):
+        verdict = verify(QWEN3_NEXT.build(), a_batch(2))
+    assert (verdict.module, verdict.switch) == (f"model.layers.{module}", switch)
+
+
+def test_padding_on_the_left_and_in_the_middle_with_its_positions():
+    batch = {name: value[:2, :12].clone() for name, value in a_batch().items()}
+    mask = batch["attention_mask"]
+    mask[0, :3] = mask[1, 5:8] = 0
+    batch["position_ids"] = (mask.cumsum(1) - 1).masked_fill(mask == 0, 0)
+    batch["labels"] = batch["input_ids"].masked_fill((mask * mask.roll(1, 1)) == 0, -100)
+    model = QWEN3_NEXT.build()
+    apply_kernels(model, strict=True)
+    assert_same_step(model, batch)
+
+
+def test_a_cache_carries_on_from_a_prompt():
+    model = QWEN3_NEXT.build().eval()
+    tokens = a_batch()["input_ids"][:2, :12]
+    with torch.no_grad():
+        expected = model(tokens).logits
+        apply_kernels(model, strict=True)
+        cache, pieces = None, []
+        for piece in tokens.split([2, 8, 1, 1], 1):
+            output = model(piece, past_key_values=cache, use_cache=True)
+            cache = output.cache if hasattr(output, "cache") else output.past_key_values
+            pieces.append(output.logits)
+    torch.testing.assert_close(torch.cat(pieces, 1), expected)
+
+
+@pytest.mark.parametrize("row", DELTA_MODELS, ids=repr)
+def test_no_call_enters_upstreams_helpers_and_no_head_is_repeated(row):
+    model = row.build()
+    apply_kernels(model, strict=True)
+    called = set()
+    sys.setprofile(
+        lambda frame, event, argument: called.add(
+            getattr(argument, "__name__", "") if event == "c_call" else frame.f_code.co_name
+        )
+    )
+    try:
+        model.model.get_decoder().layers[0](torch.randn(1, 5, 48, device=DEVICE), position_embeddings=None)
+        assert "repeat_interleave" not in called
+        model(**a_batch(1))
+        model.eval().generate(a_batch(1)["input_ids"], max_new_tokens=2, min_new_tokens=2)
+    finally:
+        sys.setprofile(None)
+    assert {"_apply_rule", "_apply_rule_next", "_convolve", "_convolve_next"} <= called
+    assert called.isdisjoint(delta_net.HELPERS)
+
+
+def test_it_works_the_same_where_another_package_has_taken_over_the_helpers(monkeypatch):
+    model = QWEN3_NEXT.build()
+    expected, source = Expected(model), sys.modules[type(model).__module__]
+    for name in delta_net.HELPERS:
+
+        def refuse(*args, **kwargs):
+            raise RuntimeError("FLA refuses this GPU")
+
+        refuse.__wrapped__ = delta_net.plain_function(getattr(source, name))
+        monkeypatch.setattr(source, name, refuse)
+    apply_kernels(model, strict=True)
+    expected.assert_met_by(model)
+    assert verify(model, a_batch(1))
+
+
+def test_the_router_loss():
+    model = QWEN3_NEXT.build(output_router_logits=True, router_aux_loss_coef=0.5)
+    apply_kernels_to_qwen3_next(model, strict=True)
+    assert model(**a_batch()).aux_loss > 0
+    assert_same_step(model)
+
+
+@pytest.mark.parametrize(("off", "gone"), [("rope", "rope"), ("activation", "sigmoid_gate")])
+def test_the_two_swaps_of_attention_switch_apart(off, gone):
+    model = QWEN3_NEXT.build()
+    apply_kernels(model)
+    apply_kernels(model, **{off: False})
+    with launches() as launched:
+        model(**a_batch())
+    assert {"rope", "sigmoid_gate"} - set(launched) == {gone}
+
+
+def test_the_text_model_of_qwen3_5():
+    model = AutoModelForCausalLM.from_config(QWEN3_5.make_config().text_config).to(DEVICE)
+    apply_kernels_to_qwen3_next(model, strict=True)
+    with launches() as launched:
+        model(**a_batch())
+    assert launched == QWEN3_5.forward
+
+
+def test_a_compiled_layer():
+    torch.compiler.reset()
+    model = QWEN3_5.build(use_cache=False)
+    apply_kernels(model, strict=True)
+    expected = step(unpatched_copy(model))
+    for layer in model.get_decoder().layers:
+        layer.compile(fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
+    with launches() as launched:
+        torch.testing.assert_close(step(model), expected)
+    assert {"delta_key_gradients", "conv_backward", "rope"} <= set(launched)
