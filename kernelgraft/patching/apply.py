@@ -100,7 +100,7 @@ def patch_model(model: nn.Module, off: frozenset[str], strict: bool) -> Patch:
     """Bring `model` to the state that the switches ask for, whatever its state was."""
     rules = rules_for(model)
     before = Snapshot(model)
-    make_class = functools.cache(patched_class)
+    make_class: Any = functools.cache(patched_class)
     try:
         for _, module, matching in matched_modules(model, rules):
             current = {swap.switch: swap for swap in swaps_of(module)}

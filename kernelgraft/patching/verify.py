@@ -167,7 +167,7 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
             patch_model(model, frozenset(), strict=False)
         backend = report(model).backend
         swaps = {module: swaps_of(module) for module in model.modules() if swaps_of(module)}
-        make_class = functools.cache(patched_class)
+        make_class: Any = functools.cache(patched_class)
 
         def keep_only(kept: Sequence[tuple[nn.Module, Swap]]) -> None:
             for module, own in swaps.items():

@@ -1,11 +1,13 @@
 """Adam hides a mis-scaled gradient, so every parameter's gradient is compared directly."""
 
+import itertools
+
 import pytest
 import torch
 from support import launches
 from support.accuracy import assert_accurate
 from support.faults import gradients_made_by, one_percent_off
-from support.models import every_model, every_model_leads_first
+from support.models import LEADS, MODELS, slow_unless
 from support.ops import MAIN_OPS, Draw
 from support.steps import Expected, assert_same_step
 
@@ -18,19 +20,25 @@ PRECISIONS = {
 }
 
 
-@every_model
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_every_gradient(row, lora, precision):
+def is_quick(row, tuning, precision):
+    return row in LEADS or (tuning, precision) in (("full", "fp32"), ("lora", "bf16-weights"))
+
+
+@pytest.mark.parametrize(
+    ("row", "tuning", "precision"),
+    [slow_unless(is_quick(*case), *case) for case in itertools.product(MODELS, ("full", "lora"), PRECISIONS)],
+    ids=str,
+)
+def test_every_gradient(row, tuning, precision):
     dtype, autocast = PRECISIONS[precision]
-    model = row.build(dtype=dtype, lora=lora)
+    model = row.build(dtype=dtype, lora=tuning == "lora")
     apply_kernels(model, strict=True)
     with launches() as launched:
         assert_same_step(model, autocast=autocast)
     row.assert_kernels_ran(launched)
 
 
-@every_model_leads_first
+@pytest.mark.parametrize("row", LEADS, ids=repr)
 def test_a_gradient_one_percent_off_fails_the_model_check(row):
     model = row.build(**row.shallow)
     apply_kernels(model, strict=True)

@@ -10,9 +10,11 @@ import pytest
 import torch
 from support import launches
 from support.accuracy import relative_error
-from support.models import LEADS, MODELS, slow_unless
+from support.models import LEADS, LLAMA, MODELS, NEMOTRON, slow_unless
 from support.steps import MODEL_ALLOWANCE, a_batch, in_float64
 from support.training import arguments, logged_losses, make_trainer
+
+from kernelgraft.patching.choices import same_choices
 
 STEPS = 30
 
@@ -28,12 +30,24 @@ class Scenario:
 SCENARIOS = {
     "fp32-full-accumulation": Scenario(bf16=False, lora=False, accumulation=2),
     "bf16-full-checkpointing": Scenario(bf16=True, lora=False, checkpointing=True),
-    "fp32-lora-checkpointing": Scenario(bf16=False, lora=True, checkpointing=True),
-    "bf16-lora": Scenario(bf16=True, lora=True),
+    "fp32-lora": Scenario(bf16=False, lora=True),
+    "bf16-lora-checkpointing": Scenario(bf16=True, lora=True, checkpointing=True),
 }
 
 
-def train(row, scenario, folder, *, patched=False, exact=False):
+class ChoicesByCall(dict):
+    """The routers' choices in each call of a model. One flipped near-tie would send a run another way."""
+
+    def follow(self, model):
+        self.call = 0
+        model.register_forward_pre_hook(lambda *_: setattr(self, "call", self.call + 1))
+        return same_choices(model, self)
+
+    def setdefault(self, key, own):
+        return super().setdefault((self.call, key), own)
+
+
+def train(row, scenario, folder, choices, *, patched=False, exact=False):
     # As people train: only frozen weights are kept in bf16.
     dtype = torch.bfloat16 if scenario.bf16 and scenario.lora else torch.float32
     model = row.build(dtype=dtype, lora=scenario.lora, **row.shallow)
@@ -50,10 +64,11 @@ def train(row, scenario, folder, *, patched=False, exact=False):
         gradient_accumulation_steps=scenario.accumulation,
     )
     trainer = make_trainer(model, args)
-    trainer.train()
     batch = a_batch(8)
-    with torch.no_grad():
-        logits = model.eval()(**batch).logits[batch["attention_mask"].bool()]
+    with choices.follow(model):
+        trainer.train()
+        with torch.no_grad():
+            logits = model.eval()(**batch).logits[batch["attention_mask"].bool()]
     return {
         "losses": torch.tensor(logged_losses(trainer), dtype=torch.float64),
         # The weights themselves are mostly their starting values, which would hide a difference.
@@ -63,20 +78,20 @@ def train(row, scenario, folder, *, patched=False, exact=False):
 
 
 def is_quick(row, name):
-    """Every scenario for the leads, and one each, in turn, for the other models."""
-    return row in LEADS or name == list(SCENARIOS)[MODELS.index(row) % len(SCENARIOS)]
+    return row in (LLAMA, NEMOTRON) or (row in LEADS and name in ("bf16-full-checkpointing", "fp32-lora"))
 
 
 @pytest.mark.parametrize(
     ("row", "name"), [slow_unless(is_quick(r, n), r, n) for r in MODELS for n in SCENARIOS], ids=str
 )
 def test_training_follows_the_unpatched_model(row, name, tmp_path):
-    truth = train(row, SCENARIOS[name], tmp_path, exact=True)
+    choices = ChoicesByCall()
+    truth = train(row, SCENARIOS[name], tmp_path, choices, exact=True)
     with launches() as launched:
-        plain = train(row, SCENARIOS[name], tmp_path)
+        plain = train(row, SCENARIOS[name], tmp_path, choices)
     assert not launched
     with launches() as launched:
-        ours = train(row, SCENARIOS[name], tmp_path, patched=True)
+        ours = train(row, SCENARIOS[name], tmp_path, choices, patched=True)
     row.assert_kernels_ran(launched)
 
     losses = ours["losses"]

@@ -13,9 +13,15 @@ from support.ops import MAIN_OPS
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile for the GPU that is here")
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles_once_and_fits(target):
+def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "support.ahead_of_time", target]
+    command = [
+        sys.executable,
+        "-m",
+        "support.ahead_of_time",
+        target,
+        *["--slow"] * pytestconfig.getoption("slow"),
+    ]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     found = json.loads(process.stdout.splitlines()[-1])

@@ -115,11 +115,15 @@ def test_packed_documents_equal_separate_runs(ours, alone, make):
     inputs.pop("initial_state", None)
 
     def separately(document_starts, **tensors):
+        if next(iter(tensors.values())).dtype != torch.float64:
+            return alone(document_starts=document_starts, **tensors)
+
         def document(index):
             return {name: x.split(lengths, 1)[index] if x.ndim > 2 else x for name, x in tensors.items()}
 
         return torch.cat([alone(**document(index)) for index in range(3)], 1)
 
+    # Separate runs are the truth, and plain PyTorch on the packed row shows what error is normal.
     assert_accurate(ours, separately, inputs)
 
 

@@ -1,6 +1,6 @@
 """Compiles the table's ops for a GPU that is not here, and prints what each kernel needs as JSON.
 
-    python -m support.ahead_of_time sm_90
+    python -m support.ahead_of_time sm_90 [--slow]
 
 It needs a process of its own, because the interpreter cannot be turned off again.
 """
@@ -57,7 +57,7 @@ def compile_instead_of_launching(name):
     return compiled
 
 
-def main(name):
+def main(name, *flags):
     compiled = compile_instead_of_launching(name)
 
     def run(op, dtype=torch.bfloat16, **shape):
@@ -72,7 +72,7 @@ def main(name):
                 run(op, width=4096, batch=1, tokens=tokens)
             recompiled += [compiled[key].name for key in compiled.keys() - before]
         # The tightest limits: the least shared memory, and the widest warps.
-        if name in ("sm_89", "gfx942"):
+        if name in ("sm_89", "gfx942") and ("--slow" in flags or not op.slow_in_float32):
             run(op, torch.float32, tokens=2, width=op.widest)
 
     kernels = [
@@ -83,4 +83,4 @@ def main(name):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

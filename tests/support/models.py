@@ -64,7 +64,7 @@ class Model:
             if parameter.ndim == 1:
                 parameter.data += 0.1 * torch.randn_like(parameter)
         for name, parameter in model.named_parameters():
-            if name.endswith("A_log"):
+            if name.endswith("linear_attn.A_log"):
                 # At upstream's rates of decay, a state is forgotten after one token.
                 parameter.data -= 4
             elif not parameter.any():
@@ -209,7 +209,7 @@ QWEN3_5 = Model(
         "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16,
         "linear_value_head_dim": 24, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
     },
-    shallow={},
+    shallow={"linear_num_value_heads": 1},
     vision={
         "depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 48, "intermediate_size": 16,
         "patch_size": 2, "num_position_embeddings": 16,
@@ -238,8 +238,3 @@ every_model = pytest.mark.parametrize("row", MODELS, ids=repr)
 
 def slow_unless(quick, *values):
     return pytest.param(*values, marks=() if quick else pytest.mark.slow)
-
-
-every_model_leads_first = pytest.mark.parametrize(
-    "row", [slow_unless(r in LEADS, r) for r in MODELS], ids=repr
-)

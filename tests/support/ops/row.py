@@ -46,6 +46,7 @@ class Op:
     # How far the op is pushed on a GPU, and when it is compiled ahead of time.
     many_tokens: int = 1500
     widest: int = 131072
+    slow_in_float32: bool = False
 
     def __repr__(self):
         return self.name
