@@ -1,11 +1,14 @@
 """Small `@triton.jit` helpers. Kernels compute in float32 and round once, when they store."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from . import device
 
 INTERPRETED = tl.constexpr(device.INTERPRETED)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -48,7 +51,9 @@ def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-x))
+    # A division and `exp` guard against tiny numbers at three times the cost. Below 1e-19, this gives zero.
+    denominator = 1.0 + tl.exp2(x * -LOG2_E)
+    return tl.rsqrt(denominator * denominator)
 
 
 @triton.jit

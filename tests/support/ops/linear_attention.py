@@ -120,5 +120,8 @@ OPS = [
         "causal_conv1d-bare", kernels.causal_conv1d, plain_conv,
         partial(conv_inputs, taps=3, everything=False), CONV, {"silu": False}, main=False,
     ),
-    row("gated_delta_rule", OUR_RULE, PLAIN_RULE, delta_inputs, DELTA_RULE, many_tokens=300, slow_in_float32=True),
+    row(
+        "gated_delta_rule", OUR_RULE, PLAIN_RULE, delta_inputs, DELTA_RULE,
+        many_tokens=300, slow_in_float32=True,
+    ),
 ]  # fmt: skip

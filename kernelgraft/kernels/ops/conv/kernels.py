@@ -25,8 +25,8 @@ class RunTuning(Tuning):
     unroll: int = 1
 
 
-FORWARD = RunTuning(tile_elements=1024, per_thread=8, max_block=1024, stages=4, run=32)
-BACKWARD = RunTuning(tile_elements=512, per_thread=4, max_block=512, stages=6, run=128)
+FORWARD = RunTuning(tile_elements=256, per_thread=8, max_block=256, stages=6, run=64, unroll=4)
+BACKWARD = RunTuning(tile_elements=128, per_thread=4, max_block=128, stages=4, run=128, unroll=4)
 # Where the device sets the tile's size, it pays for each step of a loop.
 SHORT_RUN = 2
 
@@ -38,7 +38,7 @@ def _load_filters(
     """The weights from the newest token's to the oldest's, and the bias."""
     taps: tl.tuple = ()
     for j in tl.static_range(TAPS):
-        taps += (load(weight_ptr + columns * TAPS + (TAPS - 1 - j), columns < WIDTH),)
+        taps += (load(weight_ptr + (TAPS - 1 - j) * WIDTH + columns, columns < WIDTH),)
     if bias_ptr is None:
         return taps, tl.zeros(columns.shape, tl.float32)
     else:
@@ -79,14 +79,19 @@ def _filtered(window: tl.tuple, taps: tl.tuple, bias: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate_runs(
-    tile: tl.tensor, n_tokens: tl.tensor,
+    tile: tl.tensor, n_rows: tl.tensor, n_tokens: tl.tensor,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Each run's first token, the columns, and the place of the token before the first window."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each run's first token, the columns, the steps whose tokens exist, and the place before the first step.
+
+    Steps count from a run's first token, so that the loop's arithmetic fits 32 bits.
+    """
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     first = tile_rows(tile // blocks, ROWS)[:, None] * RUN
+    columns = (tile % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
+    begin, end = (-tl.minimum(first, TAPS)).to(tl.int32), tl.minimum(n_rows - first, RUN + TAPS).to(tl.int32)
     place = ((first + tl.cast(n_tokens - 1, tl.int64) * TAPS) % n_tokens).to(tl.int32)
-    return first, (tile % blocks * BLOCK + tl.arange(0, BLOCK))[None, :], place
+    return first, columns, begin, end, place
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_tokens", "n_tiles"])
@@ -97,17 +102,19 @@ def conv_forward_kernel(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
-        first, columns, place = _locate_runs(tile, n_tokens, WIDTH, TAPS, RUN, ROWS, BLOCK)
+        first, columns, begin, end, place = _locate_runs(
+            tile, n_rows, n_tokens, WIDTH, TAPS, RUN, ROWS, BLOCK
+        )
         taps, bias = _load_filters(weight_ptr, bias_ptr, columns, WIDTH, TAPS)
         window, age = _zeros(TAPS, ROWS, BLOCK), tl.zeros((ROWS, 1), tl.int32)
-        for step in tl.range(0, RUN + TAPS - 1, num_stages=STAGES, loop_unroll_factor=UNROLL):
-            rows = first + (step - (TAPS - 1))
-            exists = (rows >= 0) & (rows < n_rows)
+        x_run, y_run = x_ptr + first * x_stride + columns, y_ptr + first * WIDTH + columns
+        for step in tl.range(1 - TAPS, RUN, num_stages=STAGES, loop_unroll_factor=UNROLL):
+            exists = (step >= begin) & (step < end)
             mask = exists & (columns < WIDTH)
-            x = load(x_ptr + rows * x_stride + columns, mask)
-            window, age, place = _advance(window, age, place, x, starts_ptr, rows, exists, n_tokens)
+            x = load(x_run + tl.cast(step, tl.int64) * x_stride, mask)
+            window, age, place = _advance(window, age, place, x, starts_ptr, first + step, exists, n_tokens)
             y = _filtered(window, taps, bias)
-            store(y_ptr + rows * WIDTH + columns, y * sigmoid(y) if SILU else y, mask & (rows >= first))
+            store(y_run + step * WIDTH, y * sigmoid(y) if SILU else y, mask & (step >= 0))
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_tokens", "n_tiles"])
@@ -119,24 +126,27 @@ def conv_backward_kernel(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
-        first, columns, place = _locate_runs(tile, n_tokens, WIDTH, TAPS, RUN, ROWS, BLOCK)
+        first, columns, begin, end, place = _locate_runs(
+            tile, n_rows, n_tokens, WIDTH, TAPS, RUN, ROWS, BLOCK
+        )
         taps, bias = _load_filters(weight_ptr, bias_ptr, columns, WIDTH, TAPS)
         window, age = _zeros(TAPS, ROWS, BLOCK), tl.zeros((ROWS, 1), tl.int32)
         # The window's gradients so far, and the sums for each tap and then for the bias.
         pending, sums = _zeros(TAPS, ROWS, BLOCK), _zeros(SUMS, ROWS, BLOCK)
+        x_run, dy_run = x_ptr + first * x_stride + columns, dy_ptr + first * dy_stride + columns
         # A token's gradient is complete once it leaves the window, so the walk goes on past the run's end.
-        for step in tl.range(0, RUN + 2 * (TAPS - 1), num_stages=STAGES, loop_unroll_factor=UNROLL):
-            rows = first + (step - (TAPS - 1))
-            exists = (rows >= 0) & (rows < n_rows)
-            x = load(x_ptr + rows * x_stride + columns, exists & (columns < WIDTH))
-            gradient = load(dy_ptr + rows * dy_stride + columns, exists & (rows >= first) & (columns < WIDTH))
-            window, age, place = _advance(window, age, place, x, starts_ptr, rows, exists, n_tokens)
+        for step in tl.range(1 - TAPS, RUN + TAPS - 1, num_stages=STAGES, loop_unroll_factor=UNROLL):
+            exists = (step >= begin) & (step < end)
+            mask = exists & (columns < WIDTH)
+            x = load(x_run + tl.cast(step, tl.int64) * x_stride, mask)
+            gradient = load(dy_run + tl.cast(step, tl.int64) * dy_stride, mask & (step >= 0))
+            window, age, place = _advance(window, age, place, x, starts_ptr, first + step, exists, n_tokens)
             if SILU:
                 y = _filtered(window, taps, bias)
                 opening = sigmoid(y)
                 gradient *= opening * (1.0 + y * (1.0 - opening))
             if SUMS > 0:
-                own = tl.where(rows < first + RUN, gradient, 0.0)
+                own = tl.where(step < RUN, gradient, 0.0)
                 added: tl.tuple = ()
                 for j in tl.static_range(TAPS):
                     added += (sums[j] + own * window[j],)
@@ -148,13 +158,13 @@ def conv_backward_kernel(
                 for j in tl.static_range(1, TAPS):
                     moved += (tl.where(age >= j, pending[j - 1] + taps[j] * gradient, pending[j - 1]),)
                 pending = moved
-                done = rows - (TAPS - 1)
-                mask = (done >= first) & (done < n_rows) & (columns < WIDTH)
-                store(dx_ptr + done * WIDTH + columns, pending[TAPS - 1], mask)
+                done = step - (TAPS - 1)
+                target = dx_ptr + first * WIDTH + columns + done * WIDTH
+                store(target, pending[TAPS - 1], (done >= 0) & (done < end) & (columns < WIDTH))
         for j in tl.static_range(SUMS):
             part = tl.cast(tile // ((WIDTH + BLOCK - 1) // BLOCK), tl.int64)
-            target = partials_ptr + (part * SUMS + (TAPS - 1 - j if j < TAPS else j)) * WIDTH + columns
-            tl.store(target, tl.sum(sums[j], 0, keep_dims=True), columns < WIDTH)
+            place_of_sum = partials_ptr + (part * SUMS + (TAPS - 1 - j if j < TAPS else j)) * WIDTH + columns
+            tl.store(place_of_sum, tl.sum(sums[j], 0, keep_dims=True), columns < WIDTH)
 
 
 class _Walk:
@@ -176,8 +186,10 @@ class _Walk:
         tiles = self.parts * ceil_div(width, plan.block)
         # Only loads of four bytes or more are fetched ahead.
         flags = None if starts is None else starts.to(torch.int32).contiguous()
+        # A strided load of the weights would set the whole loop's register layout.
+        filters = weight.T.contiguous()
         self.leading: tuple[Any, ...] = (
-            plan.programs(tiles), plan.warps, *as_rows(x), weight.contiguous(), dense(bias), flags,
+            plan.programs(tiles), plan.warps, *as_rows(x), filters, dense(bias), flags,
             batch * n_tokens, n_tokens, tiles,
         )  # fmt: skip
         self.named = {

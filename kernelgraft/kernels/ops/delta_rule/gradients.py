@@ -3,6 +3,9 @@
 The first kernel treats the pairs of tokens within a chunk. It hands two matrices on, through memory so that
 they can be read transposed. The other two add the state's share for the queries and for the keys, sum over a
 group of heads and undo the norm. On the way, `sums` collects each token's share of the gates' gradients.
+
+Only the loop over values is pipelined. Where that has one round, the compiler would pipeline the next loop
+out, and run out of shared memory.
 """
 
 import torch
@@ -39,10 +42,10 @@ from .prepare import inverse_norm
 
 PAIRS = DotTuning(rows=64, block=64, warps=4, stages=2)
 QUERIES = DotTuning(rows=64, block=64, warps=4, stages=2)
-KEYS = DotTuning(rows=64, block=64, warps=8, stages=2)
+KEYS = DotTuning(rows=64, block=32, warps=4, stages=2)
 
 # The planes of `sums`.
-DBETA, DGAMMA_OF_PAIRS, DGAMMA_OF_QUERIES = (tl.constexpr(plane) for plane in range(3))
+DBETA, DG_OF_PAIRS, DGAMMA_OF_QUERIES = (tl.constexpr(plane) for plane in range(3))
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_items"])
@@ -56,7 +59,7 @@ def delta_pair_gradients_kernel(
 ) -> None:  # fmt: skip
     index = tl.arange(0, CHUNK)
     dtype: tl.constexpr = k_ptr.dtype.element_ty
-    for slot in range(tl.program_id(0), n_items, tl.num_programs(0)):
+    for slot in tl.range(tl.program_id(0), n_items, tl.num_programs(0), num_stages=1):
         head = slot % HEADS
         rows, live = locate_chunk(slot // HEADS, n_tokens, CHUNK)
         dattention, doverlap = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
@@ -84,12 +87,12 @@ def delta_pair_gradients_kernel(
         q = load_head(q_ptr, q_stride, rows, live, head // GROUP, tl.arange(0, KEYS), KEY)
         k = load_head(k_ptr, k_stride, rows, live, head // GROUP, tl.arange(0, KEYS), KEY)
         doverlap *= product(k, tl.trans(k), DEPTH)
-        # The diagonal would cancel, but its rounding would bury what a strong decay leaves.
-        dexponent = tl.where(below, dattention * product(q, tl.trans(k), DEPTH), 0.0) + doverlap * beta
         tl.store(plane_at(sums_ptr, slot, DBETA, CHUNK), dbeta + tl.sum(doverlap, 1))
-        tl.store(
-            plane_at(sums_ptr, slot, DGAMMA_OF_PAIRS, CHUNK), tl.sum(dexponent, 1) - tl.sum(dexponent, 0)
-        )
+        # A gate is part of each pair's decay from a token before it to its own or a later one. Summing just
+        # those pairs avoids the cancellation of going through γ.
+        dexponent = dattention * product(q, tl.trans(k), DEPTH) + doverlap * beta
+        dg = tl.sum(tl.where(below, tl.cumsum(dexponent, 0, reverse=True), 0.0), 1)
+        tl.store(plane_at(sums_ptr, slot, DG_OF_PAIRS, CHUNK), dg)
 
 
 @triton.jit
@@ -114,7 +117,7 @@ def delta_query_gradients_kernel(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    for item in range(tl.program_id(0), n_items, tl.num_programs(0)):
+    for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), num_stages=1):
         key_head = item % (HEADS // GROUP)
         rows, live = locate_chunk(item // (HEADS // GROUP), n_tokens, CHUNK)
         q = load_head(q_ptr, q_stride, rows, live, key_head, tl.arange(0, KEYS), KEY)
@@ -144,7 +147,7 @@ def delta_key_gradients_kernel(
     KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.arange(0, CHUNK)
-    for item in range(tl.program_id(0), n_items, tl.num_programs(0)):
+    for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), num_stages=1):
         key_head = item % (HEADS // GROUP)
         rows, live = locate_chunk(item // (HEADS // GROUP), n_tokens, CHUNK)
         q = load_head(q_ptr, q_stride, rows, live, key_head, tl.arange(0, KEYS), KEY)
@@ -175,10 +178,10 @@ def delta_key_gradients_kernel(
             dk = add_product(add_product(dk, doverlap, k, DEPTH), tl.trans(doverlap), k, DEPTH)
 
             store(dbeta_ptr + gates, tl.load(plane_at(sums_ptr, slot, DBETA, CHUNK)) + dread, live)
-            dgamma = beta * dread + tl.load(plane_at(sums_ptr, slot, DGAMMA_OF_PAIRS, CHUNK))
-            dgamma += tl.load(plane_at(sums_ptr, slot, DGAMMA_OF_QUERIES, CHUNK))
+            dgamma = beta * dread + tl.load(plane_at(sums_ptr, slot, DGAMMA_OF_QUERIES, CHUNK))
             # A gate is part of γ from its token on, of f for the tokens before, and of the whole decay.
             dg = tl.sum(tl.where(index[None, :] >= index[:, None], dgamma[None, :], dwritten[None, :]), 1)
+            dg += tl.load(plane_at(sums_ptr, slot, DG_OF_PAIRS, CHUNK))
             dg += tl.sum(carried) * chunk_decay(factors_ptr, slot, CHUNK)
             if starts_ptr is not None:
                 dg = tl.where(tl.load(starts_ptr + rows, mask=live, other=0) != 0, 0.0, dg)

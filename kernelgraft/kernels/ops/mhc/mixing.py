@@ -14,7 +14,7 @@ from ...runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
 from ...runtime.rows import as_rows, as_token_rows, dense
 
 FORWARD = Tuning(tile_elements=1024, per_thread=8, max_block=1024)
-BACKWARD = Tuning(tile_elements=256, per_thread=8, max_block=256)
+BACKWARD = Tuning(tile_elements=1024, per_thread=16, max_block=1024)
 
 
 @triton.jit

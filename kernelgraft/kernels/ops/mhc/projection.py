@@ -17,7 +17,7 @@ from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, plan_dot_tiles, power_
 from ...runtime.rows import as_rows, as_token_rows
 from .mixing import mix_offsets
 
-FORWARD = DotTuning(rows=128, block=64, warps=4, stages=4)
+FORWARD = DotTuning(rows=64, block=128, warps=4, stages=3)
 BACKWARD = DotTuning(rows=32, block=64, warps=4, stages=2, programs_per_core=2)
 # A row is cut into this many spans, so that a few hundred tokens still fill the device.
 MAX_SPANS = 8

@@ -19,9 +19,9 @@ from ...runtime.rows import as_rows, dense, row_count
 FORWARD = Tuning(tile_elements=4096, per_thread=32)
 BACKWARD = Tuning(tile_elements=4096, per_thread=32, warps_per_core=8, stages=3)
 # For rows as narrow as a head. With no parameter's gradient to sum, a program need not outlive its tile.
-NARROW_FORWARD = Tuning(tile_elements=2048, per_thread=16)
-NARROW_BACKWARD = Tuning(tile_elements=2048, per_thread=16, warps_per_core=16, stages=3)
-BARE_BACKWARD = Tuning(tile_elements=2048, per_thread=16)
+NARROW_FORWARD = Tuning(tile_elements=1024, per_thread=16)
+NARROW_BACKWARD = Tuning(tile_elements=2048, per_thread=8, warps_per_core=32)
+BARE_BACKWARD = Tuning(tile_elements=1024, per_thread=8)
 NARROW = 512
 
 
