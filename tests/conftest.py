@@ -1,4 +1,5 @@
 import os
+import sys
 
 import torch
 
@@ -9,6 +10,8 @@ if not torch.cuda.is_available():
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)
+# The unpatched models are the reference, so they must run Transformers' own code, not a peer's.
+sys.modules.update(dict.fromkeys(("fla", "causal_conv1d", "mamba_ssm")))
 
 import pytest
 from hypothesis import settings

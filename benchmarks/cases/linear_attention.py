@@ -1,6 +1,5 @@
 """The parts of a Qwen3-Next layer."""
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernelgraft import kernels
+from kernelgraft.patching.rebind import plain_function
 
 from ..case import OURS, OpCase, beside_eager, peer, random
 from .layers import EPS, eager_rms_norm
@@ -68,7 +68,7 @@ def delta_rule(batch: int, tokens: int, heads: int = 32, size: int = 128) -> OpC
     def eager(*tensors: Tensor) -> Any:
         from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-        return inspect.unwrap(torch_chunk_gated_delta_rule)(*tensors, use_qk_l2norm_in_kernel=True)[0]
+        return plain_function(torch_chunk_gated_delta_rule)(*tensors, use_qk_l2norm_in_kernel=True)[0]
 
     contenders = {OURS: lambda *tensors: kernels.gated_delta_rule(*tensors)[0], "eager": eager}
     name = f"gated_delta_rule {batch}x{tokens}x{heads}x{size}"

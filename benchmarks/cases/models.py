@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 import kernelgraft
+from kernelgraft.patching.rebind import plain_function
+from kernelgraft.patching.swaps.delta_net import HELPERS
 
 from ..case import OURS, Step, peer
 
@@ -70,6 +72,8 @@ def names_restored(namespace: dict[str, Any]) -> Iterator[None]:
     """Liger replaces names and activations in Transformers' module. The next contender must not see them."""
     before = dict(namespace)
     namespace["ACT2FN"] = {}
+    # Transformers would send these to FLA, whose backward pass refuses to run on Hopper with some Tritons.
+    namespace.update({name: plain_function(before[name]) for name in HELPERS.keys() & before.keys()})
     try:
         yield
     finally:

@@ -84,6 +84,20 @@ def test_the_call_without_a_model_patches_later_ones(row):
 
 
 @every_model
+def test_a_full_size_model_passes_every_probe(row):
+    """With the default config, whose vocabulary, limits and Sinkhorn rounds are a real model's."""
+    config = type(row.make_config())()
+    text = config.get_text_config()
+    if "num_hidden_layers" in vars(text):
+        text.num_hidden_layers = 4
+    text.num_key_value_heads = text.num_key_value_heads or text.num_attention_heads
+    with torch.device("meta"):
+        model = row.auto.from_config(config)
+    apply_kernels(model, strict=True)
+    assert "fused_loss" in {entry.switch for entry in report(model).swapped}
+
+
+@every_model
 def test_the_base_model(row):
     model = row.build(AutoModel)
     apply_kernels(model, strict=True)

@@ -47,6 +47,10 @@ class Model:
     def __repr__(self):
         return self.model_type
 
+    @property
+    def auto(self):
+        return AutoModelForCausalLM if self.vision is None else AutoModelForImageTextToText
+
     def make_config(self, **changes):
         if self.model_type not in transformers.CONFIG_MAPPING:
             pytest.skip(f"Transformers {transformers.__version__} has no {self.model_type}")
@@ -58,8 +62,7 @@ class Model:
     def build(self, auto=None, dtype=torch.float32, lora=False, **changes):
         """The same weights on every call. None is a plain zero or one, which would hide a wrong formula."""
         torch.manual_seed(0)
-        auto = auto or (AutoModelForCausalLM if self.vision is None else AutoModelForImageTextToText)
-        model = auto.from_config(self.make_config(**changes))
+        model = (auto or self.auto).from_config(self.make_config(**changes))
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.data += 0.1 * torch.randn_like(parameter)

@@ -5,6 +5,7 @@ real head as a module, so that sharding and offloading hooks fire, with `F.linea
 """
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -186,10 +187,13 @@ class FusedLossSwap(Swap):
         return forward
 
     def probe(self, module: Any, upstream: Forward) -> None:
-        vocabulary = module.config.get_text_config().vocab_size
+        # A float32 sum over a real vocabulary is off by as much as a probe tolerates.
+        config = copy.deepcopy(module.config)
+        config.get_text_config().vocab_size = vocabulary = WIDTH
         twin = twin_of(
             module, children={"model": _ProbeBody(), "lm_head": small_linear(WIDTH // 4, vocabulary)}
         )
+        vars(twin).update(config=config, vocab_size=vocabulary)
         # A custom loss function is an obstacle at call time, and may be gone by then.
         vars(twin).pop("_loss_function", None)
         labels = torch.tensor([[0, 1, -100, vocabulary - 1]])
@@ -199,7 +203,7 @@ class FusedLossSwap(Swap):
         def results(forward: Forward) -> Forward:
             def call(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
                 output = forward(*args, **kwargs)
-                return output.loss, output.logits[..., :WIDTH] / 10
+                return output.loss, output.logits / 10
 
             return call
 
