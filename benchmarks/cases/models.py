@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,7 +72,7 @@ class ModelCase:
 def names_restored(namespace: dict[str, Any]) -> Iterator[None]:
     """Liger replaces names and activations in Transformers' module. The next contender must not see them."""
     before = dict(namespace)
-    namespace["ACT2FN"] = {}
+    namespace["ACT2FN"] = ChainMap({}, before["ACT2FN"])
     # Transformers would send these to FLA, whose backward pass refuses to run on Hopper with some Tritons.
     namespace.update({name: plain_function(before[name]) for name in HELPERS.keys() & before.keys()})
     try:
