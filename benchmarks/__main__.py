@@ -56,24 +56,29 @@ def main() -> None:
     pairs = [(case, name) for case in cases for name in case.contenders if name not in options.without]
     jobs = [(case.name, name) for case, name in reversed(pairs) if name not in ("eager", MATMULS)]
     rehearse(run_once, jobs, options.jobs)
-    found: dict[str, dict[str, Any]] = {case.name: {} for case in cases}
+    results: dict[str, Any] = {
+        "gpu": torch.cuda.get_device_name(),
+        "versions": versions(),
+        "cases": {case.name: {"contenders": {}} for case in cases},
+    }
+
+    def record(method: Callable[[Case, str], dict[str, Any]], case: Case, contender: str) -> None:
+        found = results["cases"][case.name]["contenders"].setdefault(contender, {})
+        found.update(attempt(method, case, contender))
+        # An interrupted run keeps what it has measured.
+        (options.output / "results.json").write_text(json.dumps(results, indent=1))
+
     # Once the profiler has run, it slows every launch in the process, so the clock goes first.
     for case, contender in pairs:
         if case.by_wall_time:
-            found[case.name][contender] = attempt(by_the_clock, case, contender)
-    rates = ceilings()
+            record(by_the_clock, case, contender)
+    results["copy_rate"], results["matmul_rate"] = rates = ceilings()
+    for case in cases:
+        results["cases"][case.name]["floor_ms"] = case.floor_ms(*rates)
     for case, contender in pairs:
         if contender == OURS or not case.by_wall_time:
-            found[case.name].setdefault(contender, {}).update(attempt(by_the_profiler, case, contender))
+            record(by_the_profiler, case, contender)
 
-    results: dict[str, Any] = {
-        "gpu": torch.cuda.get_device_name(),
-        "copy_rate": rates[0],
-        "matmul_rate": rates[1],
-        "versions": versions(),
-        "cases": {c.name: {"floor_ms": c.floor_ms(*rates), "contenders": found[c.name]} for c in cases},
-    }
-    (options.output / "results.json").write_text(json.dumps(results, indent=1))
     (options.output / "results.md").write_text(tables(results))
     print(f"\n{tables(results)}")
     plots(results, options.output)

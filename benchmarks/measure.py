@@ -1,8 +1,10 @@
 """One contender on one case."""
 
 import re
+import time
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .case import Case, Step
@@ -29,9 +31,13 @@ def _memory(step: Step) -> dict[str, float]:
 
 def by_the_clock(case: Case, contender: str) -> dict[str, Any]:
     with case.prepared(contender) as step:
+        start = time.perf_counter()
         loss = step()
+        torch.cuda.synchronize()
+        found = {"first_step_s": time.perf_counter() - start}
         # Contenders start from the same weights and tokens, so their losses can be compared.
-        found = {"loss": float(loss)} if isinstance(loss, Tensor) else {}
+        if isinstance(loss, Tensor):
+            found["loss"] = float(loss)
         del loss
         repeats = _repeats(step)
         return {**_memory(step), "ms": wall_ms(step, repeats), **found}

@@ -127,9 +127,9 @@ class ExampleCase:
 
 
 CASES = [
+    *cases(2048),
     *cases(128),
     *cases(512),
-    *cases(2048),
     ExampleCase("model mhc example, hidden 2048", 2048, 16),
     ExampleCase("model mhc example, hidden 4096", 4096, 8),
 ]

@@ -59,6 +59,8 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False):
         use_kernelgraft=patched,
         kernelgraft_config={"strict": True},
         max_steps=STEPS,
+        # At the usual 1e-8, one gradient element near zero turns its rounding into a whole step.
+        adam_epsilon=1e-5,
         bf16=scenario.bf16 and not exact,
         checkpointing=scenario.checkpointing,
         gradient_accumulation_steps=scenario.accumulation,

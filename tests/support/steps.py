@@ -82,6 +82,9 @@ class Expected:
 
     def __init__(self, model, batch=None, objective=own_loss, autocast=None):
         self.model = unpatched_copy(model)
+        if autocast is not None:
+            # Of Transformers' implementations only this one follows autocast, as our experts do.
+            self.model.set_experts_implementation("eager")
         self.run = functools.partial(step, batch=batch, objective=objective, autocast=autocast, choices={})
         self.plain, self.truth, errors = self.measure(self.model)
         # A value may be accurate by chance, so none is held below the typical error.
