@@ -31,18 +31,20 @@ class _Disturb(torch.autograd.Function):
 
 
 class RoundingNoise(contextlib.ExitStack):
-    """While active, every leaf module's output and its gradient are off by up to one rounding."""
+    """While active, the outputs of modules with parameters, and their gradients, are off by a rounding."""
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         super().__init__()
         # The coarsest relative step that was met.
         self.unit = FLOAT32_UNIT
-        leaves = [module for module in model.modules() if not module._modules and module._parameters]
-        self._seeds = {module: 2 * (seed * len(leaves) + position) for position, module in enumerate(leaves)}
-        for module in leaves:
+        owners = [module for module in model.modules() if module._parameters]
+        self._seeds = {module: 2 * (seed * len(owners) + position) for position, module in enumerate(owners)}
+        for module in owners:
             self.enter_context(module.register_forward_hook(self._disturb))
 
     def _disturb(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if type(output) is tuple:
+            return tuple(self._disturb(module, args, item) for item in output)
         if not isinstance(output, Tensor) or not output.is_floating_point():
             return output
         unit = max(torch.finfo(autocast_dtype(output) or output.dtype).eps / 2, FLOAT32_UNIT)

@@ -21,6 +21,9 @@ LOSS = "loss"
 
 # How many times the unpatched model's own response to rounding a difference may be.
 ALLOWANCE = 4.0
+# The response of a sum that cancels, or of a value next to a clamp's limit, varies tenfold between draws of
+# the noise. So a mismatch is believed only after the further ones.
+FIRST_DRAWS, FURTHER_DRAWS = range(2), range(2, 12)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Difference:
         return self.error <= self.tolerance
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Verdict:
     """True if everything agrees. If not, `module` is the first swap that diverges, under `switch`."""
 
@@ -52,7 +55,7 @@ class Verdict:
     def __bool__(self) -> bool:
         return self.ok
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         worst = max(self.differences, key=lambda d: (not d.ok, d.error / d.tolerance))
         figures = f"{worst.name} is off by {worst.error:.1e}, where {worst.tolerance:.1e} is allowed"
         if self.ok:
@@ -138,10 +141,10 @@ def _distances(expected: dict[str, Tensor | None], actual: dict[str, Tensor | No
     return distances
 
 
-def _tolerances(step: _Step, expected: dict[str, Tensor | None]) -> dict[str, float]:
+def _tolerances(step: _Step, expected: dict[str, Tensor | None], seeds: range) -> dict[str, float]:
     """Measure how far rounding alone moves each value of the unpatched model."""
     draws = []
-    for seed in range(2):
+    for seed in seeds:
         with RoundingNoise(step.model, seed) as noise:
             draws.append(_distances(expected, step()))
     moved = {name: max(draw[name] for draw in draws) for name in expected}
@@ -179,7 +182,7 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
         for name, value in expected.items():
             if value is not None and not value.isfinite().all():
                 raise ValueError(f"verify: the unpatched model's {name} is not finite on this batch")
-        tolerances = _tolerances(step, expected)
+        tolerances = _tolerances(step, expected, FIRST_DRAWS)
 
         def differences(kept: Sequence[tuple[nn.Module, Swap]]) -> tuple[Difference, ...]:
             keep_only(kept)
@@ -190,6 +193,11 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
             (module, swap) for module in _in_order_of_finishing(step, list(swaps)) for swap in swaps[module]
         ]
         found = differences(order)
+        if not all(difference.ok for difference in found):
+            keep_only(())
+            for name, tolerance in _tolerances(step, expected, FURTHER_DRAWS).items():
+                tolerances[name] = max(tolerances[name], tolerance)
+            found = tuple(Difference(d.name, d.error, tolerances[d.name]) for d in found)
         if all(difference.ok for difference in found):
             return Verdict(found, backend)
         # The shortest run of swaps that fails ends in the culprit, be its fault in forward or in backward.

@@ -9,6 +9,7 @@ from kernelgraft import apply_kernels, report, verify
 from kernelgraft.kernels.ops.loss.autograd import LinearCrossEntropyFunction
 from kernelgraft.kernels.ops.rope import RopeFunction
 from kernelgraft.kernels.ops.swiglu import SwiGLUFunction
+from kernelgraft.patching import verify as verification
 
 
 @pytest.mark.parametrize(
@@ -57,3 +58,14 @@ def test_a_batch_with_nothing_to_learn_is_refused():
     batch["labels"].fill_(-100)
     with pytest.raises(ValueError, match="unpatched model's loss is not finite"):
         verify(LLAMA.build(), batch)
+
+
+def test_a_mismatch_is_checked_against_further_draws_of_the_noise(monkeypatch):
+    measure = verification._tolerances
+
+    def unlucky_at_first(step, expected, seeds):
+        luck = 1e-3 if seeds is verification.FIRST_DRAWS else 1
+        return {name: luck * tolerance for name, tolerance in measure(step, expected, seeds).items()}
+
+    monkeypatch.setattr(verification, "_tolerances", unlucky_at_first)
+    assert verify(LLAMA.build(), a_batch())

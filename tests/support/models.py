@@ -72,6 +72,10 @@ class Model:
                 parameter.data -= 4
             elif not parameter.any():
                 parameter.data.normal_(std=0.1)
+        for name, buffer in model.named_buffers():
+            if name.endswith("tid2eid"):
+                # A hash router's table starts empty, and would send every token to the first expert.
+                buffer.copy_(torch.arange(buffer.numel()).view_as(buffer) % EXPERTS["n_routed_experts"])
         model = model.to(DEVICE, dtype).train()
         return with_lora(model) if lora else model
 
