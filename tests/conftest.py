@@ -36,6 +36,11 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are slow without a GPU")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: "ahead_of_time" not in item.nodeid)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not (torch.cuda.is_available() or item.config.getoption("slow")):
         pytest.skip("slow in the interpreter; `make test-all` runs it")

@@ -8,11 +8,15 @@ import sys
 import pytest
 from support import ON_GPU
 from support.ahead_of_time import TARGETS
+from support.models import slow_unless
 from support.ops import MAIN_OPS
+
+# Hopper, and the two targets with the least shared memory.
+QUICK = ("sm_90", "sm_89", "gfx942")
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile for the GPU that is here")
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [slow_unless(name in QUICK, name) for name in TARGETS])
 def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [

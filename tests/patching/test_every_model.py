@@ -6,13 +6,15 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, ON_GPU, launches
-from support.models import MODELS, every_model, with_lora
+from support.models import LEADS, MODELS, every_model, slow_unless, with_lora
 from support.steps import a_batch, assert_bit_identical, assert_same_step, step, unpatched_copy
 from transformers import AutoModel
 
 import kernelgraft
 from kernelgraft import apply_kernels, report, verify
 from kernelgraft.patching.table import ARCHITECTURES
+
+leads_first = pytest.mark.parametrize("row", [slow_unless(row in LEADS, row) for row in MODELS], ids=repr)
 
 
 def family_call(row):
@@ -33,7 +35,7 @@ def test_every_kernel_runs_as_often_as_it_should(row):
     assert not report(model).left
 
 
-@every_model
+@leads_first
 def test_the_model_stays_the_same_model(row):
     def description(model):
         modules = [(path, str(type(m)), inspect.signature(m.forward)) for path, m in model.named_modules()]
@@ -47,7 +49,7 @@ def test_the_model_stays_the_same_model(row):
     assert all(map(isinstance, model.modules(), classes))
 
 
-@every_model
+@leads_first
 def test_nothing_leaks_and_undo_is_exact(row):
     first, second = row.build().eval(), row.build().eval()
     before, classes = first(**a_batch()).logits, [type(m) for m in first.modules()]
@@ -60,7 +62,7 @@ def test_nothing_leaks_and_undo_is_exact(row):
     assert [type(m) for m in first.modules()] == classes
 
 
-@every_model
+@leads_first
 def test_a_checkpoint_is_the_unpatched_models(row, tmp_path):
     model = row.build()
     model.save_pretrained(tmp_path / "plain")
@@ -97,7 +99,7 @@ def test_a_full_size_model_passes_every_probe(row):
     assert "fused_loss" in {entry.switch for entry in report(model).swapped}
 
 
-@every_model
+@leads_first
 def test_the_base_model(row):
     model = row.build(AutoModel)
     apply_kernels(model, strict=True)
@@ -107,7 +109,7 @@ def test_the_base_model(row):
     assert set(row.forward) - set(launched) == {"cross_entropy"}
 
 
-@every_model
+@leads_first
 def test_hidden_states_are_still_recorded(row):
     model = row.build().eval()
     expected = model(**a_batch(), output_hidden_states=True).hidden_states
@@ -117,7 +119,7 @@ def test_hidden_states_are_still_recorded(row):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@every_model
+@leads_first
 def test_generation_gives_the_same_tokens(row):
     model = row.build().eval()
     prompt = a_batch()["input_ids"][:2, :9]
@@ -129,7 +131,7 @@ def test_generation_gives_the_same_tokens(row):
     assert "norm_forward" in launched
 
 
-@every_model
+@leads_first
 def test_verify_passes(row):
     verdict = verify(row.build(), a_batch())
     assert verdict, verdict
