@@ -14,7 +14,7 @@ from .apply import Snapshot, patch_model
 from .choices import Choices, same_choices
 from .classes import patched_class, set_class, swaps_of, upstream_class
 from .report import report
-from .rounding import RoundingNoise
+from .rounding import FLOAT32_UNIT, RoundingNoise
 from .table import Swap
 
 LOSS = "loss"
@@ -150,8 +150,14 @@ def _tolerances(step: _Step, expected: dict[str, Tensor | None], seeds: range) -
     moved = {name: max(draw[name] for draw in draws) for name in expected}
     # A value with few elements can move little by chance, so none is held below the typical one.
     typical = statistics.median(distance for name, distance in moved.items() if name != LOSS)
+    # A gradient far below the others can be mere rounding in upstream's sums, which the noise does not stir.
+    # That of a fast decay is one. So none is judged more finely than float32 resolves a typical gradient.
+    sizes = {name: float(value.float().norm()) for name, value in expected.items() if value is not None}
+    resolution = FLOAT32_UNIT * statistics.median(sizes.values())
+    floors = {name: resolution / size for name, size in sizes.items() if size}
     return {
-        name: ALLOWANCE * max(distance, noise.unit / 4 if name == LOSS else typical, 1e-6)
+        name: ALLOWANCE
+        * max(distance, noise.unit / 4 if name == LOSS else typical, floors.get(name, 0), 1e-6)
         for name, distance in moved.items()
     }
 

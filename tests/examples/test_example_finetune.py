@@ -7,11 +7,14 @@ from pathlib import Path
 import finetune
 import pytest
 import torch
+import torch.nn.functional as F
+from support.accuracy import relative_error
+from support.steps import MODEL_ALLOWANCE
 from support.training import example_tolerance
 from toolkit.architectures import ARCHITECTURES
 from toolkit.builtin_text import builtin_tokenizer
 from toolkit.options import parse_options
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 REPOSITORY = Path(__file__).parents[2]
 SAMPLES = REPOSITORY / "examples" / "data"
@@ -50,11 +53,11 @@ def run_example(*arguments):
     finetune.main(parse_options(list(map(str, arguments))))
 
 
-def assert_curves_match(folder, steps):
+def assert_curves_match(folder, steps, tolerance=0.0):
     runs = json.loads((folder / "losses.json").read_text())
     patched, unpatched = runs["patched"]["losses"], runs["unpatched"]["losses"]
     assert len(patched) == steps
-    assert patched == pytest.approx(unpatched, rel=example_tolerance())
+    assert patched == pytest.approx(unpatched, rel=max(tolerance, example_tolerance()))
     return patched
 
 
@@ -148,6 +151,22 @@ def test_mistakes_end_in_a_message(arguments, message, tmp_path, monkeypatch):
         run_example(*arguments)
 
 
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@torch.no_grad()
+def own_float32_error(name):
+    """Of the unpatched model's loss. A real vocabulary and depth round more than the built-in model's."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    text = "When should I graft apples? In spring as the buds swell."
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    plain, exact = (
+        F.cross_entropy(model.to(dtype)(tokens).logits[0, :-1], tokens[0, 1:], reduction="none")
+        for dtype in (torch.float32, torch.float64)
+    )
+    return relative_error(plain, exact)
+
+
 @pytest.mark.skipif(
     os.environ.get("KERNELGRAFT_TEST_DOWNLOADS") != "1",
     reason="downloads a 270 MB model; set KERNELGRAFT_TEST_DOWNLOADS=1 to run it",
@@ -156,10 +175,10 @@ def test_a_pretrained_model_follows_the_unpatched_curve(tmp_path, capsys):
     data = tmp_path / "pair.csv"
     data.write_text("question,answer\nWhen should I graft apples?,In spring as the buds swell.\n")
     run_example(
-        *("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", data, "--compare"),
+        *("--model", PRETRAINED, "--data", data, "--compare"),
         *("--steps", 2, "--output", tmp_path),
     )
     assert ("the real kernels run in Triton's interpreter" in capsys.readouterr().out) != ON_GPU
     # Both steps see the same record, so the second loss checks the first step's gradients.
-    first, second = assert_curves_match(tmp_path, steps=2)
+    first, second = assert_curves_match(tmp_path, 2, MODEL_ALLOWANCE * own_float32_error(PRETRAINED))
     assert second < first - 0.2

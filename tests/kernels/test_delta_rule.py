@@ -54,6 +54,17 @@ def test_gate_extremes(gates, dtype):
     assert_accurate(OUR_RULE, plain, inputs)
 
 
+def test_a_strong_decay_keeps_its_tiny_gradient():
+    """Going through the running sum of the gates, as autograd does, buries this gradient in rounding."""
+    inputs = delta_inputs(Draw(torch.bfloat16, batch=1, tokens=65))
+    inputs["g"].data[:] = -20
+    found, truth = (
+        evaluate(*run)["gradient of g"] for run in ((OUR_RULE, inputs), (PLAIN_RULE, in_float64(inputs)))
+    )
+    assert 0 < truth.abs().max() < 1e-6
+    assert relative_error(found, truth) <= torch.finfo(torch.bfloat16).eps
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_name)
 @pytest.mark.parametrize("beta", [0.3, 1.0])
 def test_repeated_keys_without_decay(beta, dtype):

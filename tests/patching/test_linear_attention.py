@@ -69,6 +69,13 @@ def test_verify_takes_separate_runs_as_the_reference(monkeypatch):
     assert (verdict.module, verdict.switch) == ("model.layers.0.linear_attn", "linear_attention")
 
 
+def test_verify_passes_where_a_fast_decay_leaves_almost_no_gradient():
+    model = QWEN3_NEXT.build()
+    model.model.layers[0].linear_attn.A_log.data.fill_(2.7)
+    verdict = verify(model, a_batch(2))
+    assert verdict, verdict
+
+
 @pytest.mark.parametrize(
     ("function", "module", "switch"),
     [

@@ -160,7 +160,7 @@ def conv_backward_kernel(
                 pending = moved
                 done = step - (TAPS - 1)
                 target = dx_ptr + first * WIDTH + columns + done * WIDTH
-                store(target, pending[TAPS - 1], (done >= 0) & (done < end) & (columns < WIDTH))
+                store(target, pending[TAPS - 1], (done < end) & (columns < WIDTH) & (step >= TAPS - 1))
         for j in tl.static_range(SUMS):
             part = tl.cast(tile // ((WIDTH + BLOCK - 1) // BLOCK), tl.int64)
             place_of_sum = partials_ptr + (part * SUMS + (TAPS - 1 - j if j < TAPS else j)) * WIDTH + columns
