@@ -3,10 +3,12 @@
 import re
 
 from ..case import Case
-from . import layers, linear_attention, loss, mhc, models
+from . import layers, linear_attention, loss, mhc, models, serving
 
 CASES: dict[str, Case] = {
-    case.name: case for module in (layers, linear_attention, loss, mhc, models) for case in module.CASES
+    case.name: case
+    for module in (layers, linear_attention, loss, mhc, models, serving)
+    for case in module.CASES
 }
 
 

@@ -32,6 +32,12 @@ class Device:
     max_programs: int = 2**31 - 1
     # Elements per tile, where the device and not the op decides.
     tile_elements: int | None = None
+    # The fp8 dtypes to which one instruction rounds a float32.
+    native_fp8: tuple[torch.dtype, ...] = ()
+
+
+def nvidia_fp8(capability: int) -> tuple[torch.dtype, ...]:
+    return (torch.float8_e4m3fn, torch.float8_e5m2) if capability >= 89 else ()
 
 
 # The interpreter pays per tile and hardly per element.
@@ -53,6 +59,7 @@ def _measured(device: torch.device) -> Device:
         cores=found.multi_processor_count,
         warp_size=found.warp_size,
         shared_bytes=getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block),
+        native_fp8=nvidia_fp8(10 * found.major + found.minor) if CUDA_IS_NVIDIA else (),
     )
 
 

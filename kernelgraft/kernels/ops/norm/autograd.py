@@ -69,19 +69,28 @@ class NormFunction(torch.autograd.Function):
         return dx if needs_dx else None, dx if needs_dresidual else None, dweight, dbias, dgate, None, None
 
 
+def check_arguments(
+    op: str, x: Tensor, kind: Kind, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None,
+    gate: Tensor | None,
+) -> None:  # fmt: skip
+    shape = x.shape
+    if not shape:
+        raise ValueError(f"{op}: expected at least one dimension, but got a scalar")
+    row = shape[-1:]
+    check_shape(op, "residual", residual, shape)
+    check_shape(op, "gate", gate, shape)
+    check_shape(op, "weight", weight, row)
+    check_shape(op, "bias", bias, row)
+    if not kind.eps >= 0:
+        raise ValueError(f"{op}: eps must not be negative, but got {kind.eps}")
+
+
 def normalise(
     op: str, x: Tensor, kind: Kind, dtype: torch.dtype | None, weight: Tensor | None = None,
     *, bias: Tensor | None = None, residual: Tensor | None = None, gate: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """The normalised tensor, or that and the sum where there is a residual."""
-    if x.ndim == 0:
-        raise ValueError(f"{op}: expected at least one dimension, but got a scalar")
-    check_shape(op, "residual", residual, x.shape)
-    check_shape(op, "gate", gate, x.shape)
-    check_shape(op, "weight", weight, x.shape[-1:])
-    check_shape(op, "bias", bias, x.shape[-1:])
-    if not kind.eps >= 0:
-        raise ValueError(f"{op}: eps must not be negative, but got {kind.eps}")
+    check_arguments(op, x, kind, weight, bias, residual, gate)
     if dtype is None:
         dtype = x.dtype
     elif dtype not in KERNEL_DTYPES and dtype != x.dtype:

@@ -26,11 +26,13 @@ NARROW = 512
 
 
 @triton.jit
-def _load_sum(
+def load_sum(
     x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
-    sum_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor,
+    sum_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, scale: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     x = load(x_ptr + rows * x_stride + columns, mask)
+    if scale is not None:
+        x *= scale
     if residual_ptr is not None:
         x += load(residual_ptr + rows * residual_stride + columns, mask)
         # Normalise the sum as it is stored, which is what the backward pass reads.
@@ -39,7 +41,7 @@ def _load_sum(
 
 
 @triton.jit
-def _load_gain(
+def load_gain(
     weight_ptr: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, OFFSET: tl.constexpr
 ) -> tl.tensor:
     if weight_ptr is None:
@@ -49,7 +51,7 @@ def _load_gain(
 
 
 @triton.jit
-def _row_mean(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def row_mean(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     return tl.sum(values, 1, keep_dims=True) / COUNT
 
 
@@ -67,14 +69,14 @@ def norm_wide_statistics_kernel(
             for start in range(0, WIDTH, BLOCK):
                 columns = start + tl.arange(0, BLOCK)[None, :]
                 mask = (rows < n_rows) & (columns < WIDTH)
-                x = _load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
+                x = load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
                 x = tl.where(mask, x - mean, 0.0)
                 total += x if moment == 1 else x * x
             if moment == 1:
-                mean = _row_mean(total, COUNT)
+                mean = row_mean(total, COUNT)
                 tl.store(mean_ptr + rows, mean, rows < n_rows)
             else:
-                tl.store(rstd_ptr + rows, tl.rsqrt(_row_mean(total, COUNT) + eps), rows < n_rows)
+                tl.store(rstd_ptr + rows, tl.rsqrt(row_mean(total, COUNT) + eps), rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -89,7 +91,7 @@ def norm_forward_kernel(
         for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)[None, :]
             mask = (rows < n_rows) & (columns < WIDTH)
-            x = _load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
+            x = load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
             if gate_ptr is not None:
                 gate = load(gate_ptr + rows * gate_stride + columns, mask)
             if residual_ptr is not None:
@@ -100,12 +102,12 @@ def norm_forward_kernel(
                 rstd = load(rstd_ptr + rows, rows < n_rows)
             else:
                 if mean_ptr is not None:
-                    mean = _row_mean(x, COUNT)
+                    mean = row_mean(x, COUNT)
                     tl.store(mean_ptr + rows, mean, rows < n_rows)
                     x = tl.where(columns < WIDTH, x - mean, 0.0)
-                rstd = tl.rsqrt(_row_mean(x * x, COUNT) + eps)
+                rstd = tl.rsqrt(row_mean(x * x, COUNT) + eps)
                 tl.store(rstd_ptr + rows, rstd, rows < n_rows)
-            y = x * rstd * _load_gain(weight_ptr, columns, WIDTH, OFFSET)
+            y = x * rstd * load_gain(weight_ptr, columns, WIDTH, OFFSET)
             if gate_ptr is not None:
                 y *= gate * sigmoid(gate)
             if bias_ptr is not None:
@@ -140,7 +142,7 @@ def norm_wide_gradient_means_kernel(
             columns = start + tl.arange(0, BLOCK)[None, :]
             mask = (rows < n_rows) & (columns < WIDTH)
             n, _ = _load_normalised(x_ptr, x_stride, mean_ptr, rstd_ptr, rows, columns, n_rows, mask)
-            g = load(dy_ptr + rows * dy_stride + columns, mask) * _load_gain(
+            g = load(dy_ptr + rows * dy_stride + columns, mask) * load_gain(
                 weight_ptr, columns, WIDTH, OFFSET
             )
             if gate_ptr is not None:
@@ -148,8 +150,8 @@ def norm_wide_gradient_means_kernel(
                 g *= gate * sigmoid(gate)
             along += g * n
             shift += g
-        tl.store(means_ptr + 2 * rows, _row_mean(along, COUNT), rows < n_rows)
-        tl.store(means_ptr + 2 * rows + 1, _row_mean(shift, COUNT), rows < n_rows)
+        tl.store(means_ptr + 2 * rows, row_mean(along, COUNT), rows < n_rows)
+        tl.store(means_ptr + 2 * rows + 1, row_mean(shift, COUNT), rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -165,7 +167,7 @@ def norm_backward_kernel(
     program = tl.program_id(0)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
-        gain = _load_gain(weight_ptr, columns, WIDTH, OFFSET)
+        gain = load_gain(weight_ptr, columns, WIDTH, OFFSET)
         dweight = tl.zeros((ROWS, BLOCK), tl.float32)
         dbias = tl.zeros((ROWS, BLOCK), tl.float32)
         for tile in tl.range(program, tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=STAGES):
@@ -194,8 +196,8 @@ def norm_backward_kernel(
                     along = load(means_ptr + 2 * rows, rows < n_rows)
                     shift = load(means_ptr + 2 * rows + 1, rows < n_rows)
                 else:
-                    along = _row_mean(g * n, COUNT)
-                    shift = _row_mean(g, COUNT)
+                    along = row_mean(g * n, COUNT)
+                    shift = row_mean(g, COUNT)
                 if mean_ptr is not None:
                     g -= shift
                 dx = (g - n * along) * rstd

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from ...runtime.fp8 import FORMATS
 from .autograd import Kind, normalise
+from .serving import Scale, serve
 
 # What `torch.nn.functional.rms_norm` uses when it is given none: the epsilon of the dtype it computes in.
 DEFAULT_EPS = torch.finfo(torch.float32).eps
@@ -16,10 +18,20 @@ def rms_norm(
     *,
     zero_centered: bool = False,
     output_dtype: torch.dtype | None = None,
+    input_scale: Scale = None,
+    output_scale: Scale = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """x / √(mean(x²) + eps) over the last dimension, times `weight`, or 1 + `weight` if `zero_centered`."""
-    eps = DEFAULT_EPS if eps is None else eps
-    return normalise("rms_norm", x, Kind(eps, zero_centered), output_dtype, weight)
+    """x / √(mean(x²) + eps) over the last dimension, times `weight`, or 1 + `weight` if `zero_centered`.
+
+    These are for serving, and have no gradient: `input_scale` multiplies `x` first; `output_scale` divides
+    the result, which is then clamped to its dtype's finite range; `output_dtype` may be an fp8 dtype, which
+    is clamped too; and `out` receives the result. A scale is a number or a one-element tensor beside `x`.
+    """
+    kind = Kind(DEFAULT_EPS if eps is None else eps, zero_centered)
+    if input_scale is None and output_scale is None and out is None and output_dtype not in FORMATS:
+        return normalise("rms_norm", x, kind, output_dtype, weight)
+    return serve("rms_norm", x, None, weight, kind, output_dtype, input_scale, output_scale, out, False)
 
 
 def add_rms_norm(
@@ -30,14 +42,24 @@ def add_rms_norm(
     *,
     zero_centered: bool = False,
     output_dtype: torch.dtype | None = None,
+    input_scale: Scale = None,
+    output_scale: Scale = None,
+    out: Tensor | None = None,
+    update_residual: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(x + residual)` and `x + residual`, in one pass.
 
     The first has the dtype of `x` unless `output_dtype` is given, so a float32 residual stream can feed
     16-bit layers.
+
+    It has `rms_norm`'s options for serving, where `input_scale` applies to `x` alone, and one more:
+    `update_residual` writes the sum into `residual`. They have no gradient.
     """
-    eps = DEFAULT_EPS if eps is None else eps
-    return normalise("add_rms_norm", x, Kind(eps, zero_centered), output_dtype, weight, residual=residual)
+    op, kind = "add_rms_norm", Kind(DEFAULT_EPS if eps is None else eps, zero_centered)
+    unscaled = input_scale is None and output_scale is None
+    if unscaled and out is None and not update_residual and output_dtype not in FORMATS:
+        return normalise(op, x, kind, output_dtype, weight, residual=residual)
+    return serve(op, x, residual, weight, kind, output_dtype, input_scale, output_scale, out, update_residual)
 
 
 def gated_rms_norm(
