@@ -85,7 +85,7 @@ class _Step:
             for name, value in batch.items()
         }
         accelerators = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
-        self.device_type = next((device.type for device in accelerators), "cuda")
+        self.device_type = next((device.type for device in accelerators), "cpu")
         self.devices = [device.index for device in accelerators]
 
     def __call__(self) -> dict[str, Tensor | None]:

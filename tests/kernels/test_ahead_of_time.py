@@ -1,36 +1,64 @@
-"""Without a GPU, the kernels are still compiled for one and checked against its limits."""
+"""Without the hardware, the kernels are still compiled for it and checked against its limits."""
 
+import ast
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import ON_GPU
+from support import ON_GPU, SMALL_NPU
 from support.ahead_of_time import TARGETS
 from support.models import slow_unless
-from support.ops import MAIN_OPS
+
+import kernelgraft
 
 # Hopper, and the two targets with the least shared memory.
 QUICK = ("sm_90", "sm_89", "gfx942")
+# These take rows wider than a block, as float32 is compiled with.
+ONLY_FOR_WIDE_ROWS = {"norm_wide_statistics_kernel", "norm_wide_gradient_means_kernel"}
 
 
-@pytest.mark.skipif(ON_GPU, reason="the other tests compile for the GPU that is here")
-@pytest.mark.parametrize("target", [slow_unless(name in QUICK, name) for name in TARGETS])
-def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
+def compiled_for(target, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [
-        sys.executable,
-        "-m",
-        "support.ahead_of_time",
-        target,
-        *["--slow"] * pytestconfig.getoption("slow"),
-    ]
+    flags = ["--slow"] * pytestconfig.getoption("slow")
+    command = [sys.executable, "-m", "support.ahead_of_time", target, *flags]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     found = json.loads(process.stdout.splitlines()[-1])
+    missed = kernels_in_the_package() - {launch["name"] for launch in found["launches"]}
+    assert missed <= (set() if target in ("sm_89", "gfx942") else ONLY_FOR_WIDE_ROWS)
+    return found
 
-    names = {kernel["name"].removesuffix("_kernel") for kernel in found["kernels"]}
-    assert names >= {name for op in MAIN_OPS for name in op.kernels}
-    assert [k for k in found["kernels"] if k["shared"] > found["limit"] or k["threads"] > 1024] == []
+
+def kernels_in_the_package():
+    """The `@triton.jit` functions that no other one calls."""
+    defined, called = set(), set()
+    for path in Path(kernelgraft.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef) and "triton.jit" in str(
+                list(map(ast.unparse, node.decorator_list))
+            ):
+                defined.add(node.name)
+                calls = (part.func for part in ast.walk(node) if isinstance(part, ast.Call))
+                called.update(ast.unparse(function).split(".")[-1] for function in calls)
+    assert "norm_forward_kernel" in defined - called
+    return defined - called
+
+
+@pytest.mark.skipif(ON_GPU, reason="the other tests compile for the GPU that is here")
+@pytest.mark.parametrize("target", [slow_unless(name in QUICK, name) for name in TARGETS if name != "ascend"])
+def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
+    found, limits = compiled_for(target, pytestconfig), TARGETS[target][1]
+    too_large = [k for k in found["launches"] if k["bytes"] > limits.shared_bytes or k["threads"] > 1024]
+    assert too_large == []
     assert found["recompiled"] == []
+
+
+@pytest.mark.skipif(ON_GPU, reason="it launches nothing, so a run without a GPU covers it")
+def test_every_launch_obeys_an_npus_limits(pytestconfig):
+    launches = compiled_for("ascend", pytestconfig)["launches"]
+    cores = {False: SMALL_NPU.cores, True: SMALL_NPU.matrix_cores}
+    assert [k for k in launches if k["programs"] > cores[k["multiplies"]]] == []
+    assert [k for k in launches if not 0 < k["bytes"] <= 96 * 1024] == []

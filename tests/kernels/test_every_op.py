@@ -75,7 +75,9 @@ def test_no_rows(op):
 @main_ops
 def test_a_small_device_loops_over_tiles_and_blocks(op, monkeypatch):
     real = device.describe(torch.device(DEVICE))
-    small = dataclasses.replace(real, cores=2, max_programs=3, max_block=32, tile_elements=256)
+    small = dataclasses.replace(
+        real, cores=2, max_programs=3, max_block=32, tile_elements=256, buffer_bytes=None
+    )
     monkeypatch.setattr(device, "assumed", small)
     assert_accurate(op.ours, op.plain, op.inputs(Draw(tokens=13)))
 
@@ -183,7 +185,7 @@ def test_nan_stays_nan(op):
 def test_compile_traces_through(op):
     torch.compiler.reset()
     inputs = op.inputs(Draw())
-    backend = "inductor" if ON_GPU else "aot_eager"
+    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
     compiled = torch.compile(lambda **named: op.ours(**named), fullgraph=True, backend=backend)
     with launches() as launched:
         assert_accurate(compiled, op.plain, inputs)

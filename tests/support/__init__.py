@@ -5,10 +5,15 @@ from collections import Counter
 
 import torch
 
+from kernelgraft.kernels.runtime.device import ascend
 from kernelgraft.kernels.runtime.launch import launch_counts
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if ON_GPU else "cpu"
+# An NPU counts as a GPU, except for the tests marked `gpu`, which call CUDA's API.
+ON_GPU = torch.accelerator.is_available()
+DEVICE = torch.accelerator.current_accelerator().type if ON_GPU else "cpu"
+ASCEND_910B = ascend(vector_cores=48, cube_cores=24)
+# With so few cores, small inputs already have more tiles than programs.
+SMALL_NPU = ascend(vector_cores=4, cube_cores=2)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 

@@ -8,7 +8,7 @@ FEW_ELEMENTS = 100
 
 
 def relative_error(value, truth):
-    gap = (value.double() - truth.double()).norm()
+    gap = (value.to(truth.device).double() - truth.double()).norm()
     return float(gap / truth.double().norm()) if gap != 0 else 0.0
 
 
@@ -42,9 +42,11 @@ def evaluate(function, inputs, gradient=incoming_gradient):
 
 def in_float64(inputs):
     def widen(x):
-        if isinstance(x, torch.Tensor) and x.is_floating_point():
-            return x.detach().double().requires_grad_(x.requires_grad)
-        return x
+        if not isinstance(x, torch.Tensor):
+            return x
+        # An NPU has no float64.
+        moved = x.cpu() if x.device.type == "npu" else x
+        return moved.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else moved
 
     return {name: widen(x) for name, x in inputs.items()}
 

@@ -1,8 +1,9 @@
-"""Compiles the table's ops for a GPU that is not here, and prints what each kernel needs as JSON.
+"""Compiles every op for hardware that is not here, and prints what each kernel needs as JSON.
 
     python -m support.ahead_of_time sm_90 [--slow]
 
-It needs a process of its own, because the interpreter cannot be turned off again.
+It needs a process of its own, because the interpreter cannot be turned off again. For `ascend` it stops at
+Triton's hardware-independent IR, since the rest takes Huawei's toolkit.
 """
 
 import json
@@ -11,19 +12,30 @@ import sys
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 from kernelgraft.kernels.runtime import device
+from support import SMALL_NPU
 from support.accuracy import evaluate
+from support.live_tiles import peak_bytes
 from support.ops import MAIN_OPS, Draw
+from support.ops.serving import FP8, our_serving, serving_inputs
 
-# Triton's target, the core count, and the shared memory that one block may use.
+
+def nvidia(capability, cores, shared_kib):
+    limits = device.Device(cores, 32, shared_kib * 1024, native_fp8=device.nvidia_fp8(capability))
+    return GPUTarget("cuda", capability, 32), limits
+
+
+# Triton's target, and the device's limits.
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 108, 163 * 1024),
-    "sm_89": (GPUTarget("cuda", 89, 32), 128, 99 * 1024),
-    "sm_90": (GPUTarget("cuda", 90, 32), 132, 227 * 1024),
-    "sm_100": (GPUTarget("cuda", 100, 32), 148, 227 * 1024),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 64 * 1024),
+    "sm_80": nvidia(80, 108, 163),
+    "sm_89": nvidia(89, 128, 99),
+    "sm_90": nvidia(90, 132, 227),
+    "sm_100": nvidia(100, 148, 227),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), device.Device(304, 64, 64 * 1024)),
+    "ascend": (GPUTarget("cuda", 80, 32), SMALL_NPU),
 }
 
 
@@ -41,45 +53,73 @@ class AbsentDriver:
         return 0
 
 
+class Lowered(Exception):
+    """Stops the compiler, with what the kernel needs."""
+
+
+def _stop_at_the_ir(module, *_):
+    raise Lowered({"bytes": peak_bytes(module), "multiplies": "tt.dot" in str(module)})
+
+
+def _needs(binary):
+    threads = binary.metadata.num_warps * binary.metadata.warp_size
+    return {"bytes": binary.metadata.shared, "threads": threads, "hash": binary.hash}
+
+
 def compile_instead_of_launching(name):
-    """Returns a dict that fills with the compiled kernels, by their hash."""
-    target, cores, shared_bytes = TARGETS[name]
+    """Returns a list that fills with a description of each launch."""
+    target, device.assumed = TARGETS[name]
     triton.runtime.driver.set_active(AbsentDriver(target))
-    device.assumed = device.Device(cores, target.warp_size, shared_bytes)
     device.has_kernels = lambda _: True
-    compiled, run = {}, JITFunction.run
+    launched, lowered, run = [], {}, JITFunction.run
+    if name == "ascend":
+        triton.knobs.compilation.always_compile = True
+        CUDABackend.make_ttgir = staticmethod(_stop_at_the_ir)
 
     def compile_only(kernel, *arguments, **named):
-        binary = run(kernel, *arguments, **named | {"warmup": True})
-        compiled[binary.hash] = binary
+        kinds = [getattr(argument, "dtype", type(argument)) for argument in arguments]
+        key = kernel.fn, *kinds, *(named | {"grid": None}).items()
+        try:
+            needs = lowered.get(key) or _needs(run(kernel, *arguments, **named | {"warmup": True}))
+        except Lowered as stop:
+            needs = lowered[key] = stop.args[0]
+        launched.append({"name": kernel.__name__, "programs": named["grid"][0], **needs})
 
     JITFunction.run = compile_only
-    return compiled
+    return launched
 
 
 def main(name, *flags):
-    compiled = compile_instead_of_launching(name)
+    launched, slow = compile_instead_of_launching(name), "--slow" in flags
 
     def run(op, dtype=torch.bfloat16, **shape):
         evaluate(op.ours, op.inputs(Draw(dtype, device="cpu", **shape)))
 
+    def serve(dtype, **shape):
+        inputs = serving_inputs(Draw(torch.bfloat16, device="cpu", **shape))
+        our_serving(**inputs, output_scale=torch.ones(()), output_dtype=dtype, update_residual=True)
+
     recompiled = []
     for op in MAIN_OPS:
-        run(op, width=4096)
+        # With so many tokens, a grid that follows the rows would exceed an NPU's cores.
+        run(op, width=4096, **{"tokens": 200, "batch": 1} if name == "ascend" else {})
         if name == "sm_90":
-            before = set(compiled)
+            before = {launch["hash"] for launch in launched}
             for tokens in (1, 16, 17, 1025):
                 run(op, width=4096, batch=1, tokens=tokens)
-            recompiled += [compiled[key].name for key in compiled.keys() - before]
+            recompiled += [launch["name"] for launch in launched if launch["hash"] not in before]
         # The tightest limits: the least shared memory, and the widest warps.
-        if name in ("sm_89", "gfx942") and ("--slow" in flags or not op.slow_in_float32):
+        tight = name in ("sm_89", "gfx942")
+        if (tight or name == "ascend") if slow else (tight and not op.slow_in_float32):
             run(op, torch.float32, tokens=2, width=op.widest)
-
-    kernels = [
-        {"name": k.name, "shared": k.metadata.shared, "threads": k.metadata.num_warps * k.metadata.warp_size}
-        for k in compiled.values()
-    ]
-    print(json.dumps({"kernels": kernels, "recompiled": recompiled, "limit": TARGETS[name][2]}))
+        if slow and name == "ascend":
+            for width in (3, 128):
+                run(op, torch.float32, width=width)
+    for dtype in FP8 if slow else FP8[:1]:
+        serve(dtype, width=4096)
+    if slow:
+        serve(FP8[0], width=40000)
+    print(json.dumps({"launches": launched, "recompiled": recompiled}))
 
 
 if __name__ == "__main__":

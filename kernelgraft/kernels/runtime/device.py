@@ -9,12 +9,16 @@ from dataclasses import dataclass
 import torch
 import triton
 from torch import Tensor
+from triton.backends import backends
 
 # Triton reads this when a kernel is defined, so a later change to the environment has no effect.
 INTERPRETED: bool = bool(triton.knobs.runtime.interpret)
 
 # PyTorch calls an AMD GPU "cuda" too.
 CUDA_IS_NVIDIA = torch.version.hip is None
+
+# An NPU needs the Triton of `triton-ascend`.
+KERNEL_DEVICES = ("cuda", "npu") if "ascend" in backends else ("cuda",)
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -32,12 +36,35 @@ class Device:
     max_programs: int = 2**31 - 1
     # Elements per tile, where the device and not the op decides.
     tile_elements: int | None = None
-    # The fp8 dtypes to which one instruction rounds a float32.
+    # The fp8 dtypes to which one instruction clamps and rounds a float32.
     native_fp8: tuple[torch.dtype, ...] = ()
+    # Where a program's tiles live in one buffer and not in registers: the room for those alive at once.
+    buffer_bytes: int | None = None
+    # The cores that can multiply matrices, where not all can.
+    matrix_cores: int | None = None
+
+    @property
+    def max_dot_programs(self) -> int:
+        return self.matrix_cores or self.max_programs
 
 
 def nvidia_fp8(capability: int) -> tuple[torch.dtype, ...]:
-    return (torch.float8_e4m3fn, torch.float8_e5m2) if capability >= 89 else ()
+    # For sm_89, Triton first truncates to float16.
+    return (torch.float8_e4m3fn, torch.float8_e5m2) if capability >= 90 else ()
+
+
+# A vector core's unified buffer on a 910B. The driver does not report it.
+ASCEND_BUFFER_BYTES = 192 * 1024
+
+
+def ascend(vector_cores: int, cube_cores: int) -> Device:
+    """An NPU starts further programs only in further rounds, and its compiler keeps every tile twice."""
+    return Device(
+        vector_cores,
+        max_programs=vector_cores,
+        buffer_bytes=ASCEND_BUFFER_BYTES // 2,
+        matrix_cores=cube_cores,
+    )
 
 
 # The interpreter pays per tile and hardly per element.
@@ -54,6 +81,9 @@ def describe(device: torch.device) -> Device:
 
 @functools.cache
 def _measured(device: torch.device) -> Device:
+    if device.type == "npu":
+        counts = triton.runtime.driver.active.utils.get_device_properties(device.index)
+        return ascend(counts["num_vectorcore"], counts["num_aicore"])
     found = torch.cuda.get_device_properties(device)
     return Device(
         cores=found.multi_processor_count,
@@ -84,7 +114,7 @@ def has_kernels(device: torch.device) -> bool:
     """Whether ops on `device` run Triton kernels. Elsewhere they run their PyTorch reference."""
     if INTERPRETED and device.type == "cpu":
         return torch.compiler.is_compiling() or not _thread.reference_only
-    return device.type == "cuda"
+    return device.type in KERNEL_DEVICES
 
 
 def uses_kernels(op: str, first: Tensor, *others: Tensor | None) -> bool:
@@ -123,11 +153,15 @@ def may_synchronize(tensor: Tensor) -> bool:
     """Whether the host may wait for the values of `tensor`."""
     if torch.compiler.is_compiling():
         return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    kind = tensor.device.type
+    return kind not in KERNEL_DEVICES or not getattr(torch, kind).is_current_stream_capturing()
 
 
 def is_current(device: torch.device) -> bool:
-    return device.type != "cuda" or device.index == torch._C._cuda_getDevice()
+    kind = device.type
+    if kind == "cuda":
+        return device.index == torch._C._cuda_getDevice()
+    return kind not in KERNEL_DEVICES or device.index == getattr(torch, kind).current_device()
 
 
 def current_stream(index: int) -> int:
@@ -135,7 +169,7 @@ def current_stream(index: int) -> int:
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.device(device)
+    return getattr(torch, device.type).device(device)
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) -> None:

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from .device import Device
 
+# A tile's last axis takes at least 32 bytes of a buffer.
+BUFFERED_LINE = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
@@ -22,6 +25,8 @@ class Tuning:
     warps_per_core: int | None = None
     max_warps: int = 32
     stages: int = 1
+    # The kernel's values that are alive at once, in float32 tiles. It sizes the tiles for a device's buffer.
+    live_tiles: int = 12
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,11 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def buffered_elements(buffer_bytes: int, live_tiles: int) -> int:
+    """The largest tile, a power of two, of which so many fit the buffer in float32."""
+    return power_of_two(buffer_bytes // (4 * live_tiles) + 1) // 2
+
+
 @functools.lru_cache(maxsize=4096)
 def plan_tiles(
     device: Device, tuning: Tuning, width: int, loaded_bytes: int = 0, layers: int = 1, max_rows: int = 2**20
@@ -58,8 +68,13 @@ def plan_tiles(
     """
     elements = device.tile_elements or tuning.tile_elements
     widest = device.tile_elements or tuning.max_block or device.max_block
+    stages, padded = tuning.stages, 1
+    if device.buffer_bytes is not None:
+        # The compiler does the pipelining there, and pads a tile's last axis.
+        elements = buffered_elements(device.buffer_bytes, tuning.live_tiles)
+        widest, stages, padded = max(elements // layers, 1), 1, BUFFERED_LINE
     block = min(power_of_two(width), widest, device.max_block)
-    rows = min(max(elements // (block * layers), 1), max_rows)
+    rows = min(max(elements // (max(block, padded) * layers), 1), max_rows)
 
     warps = min(rows * block * layers, max(elements, block)) // (tuning.per_thread * device.warp_size)
     warps = max(1, min(warps, tuning.max_warps, device.max_threads // device.warp_size))
@@ -70,7 +85,7 @@ def plan_tiles(
 
     # A tenth of the shared memory is left for reductions and layout changes.
     buffers = device.shared_bytes * 9 // 10 // max(per_core * rows * block * loaded_bytes, 1)
-    return Plan(rows, block, warps, min(tuning.stages, buffers + 1), max_programs)
+    return Plan(rows, block, warps, min(stages, buffers + 1), max_programs)
 
 
 # The smallest side of a matrix product.
@@ -86,6 +101,8 @@ class DotTuning:
     warps: int
     stages: int
     programs_per_core: int = 1
+    # As in `Tuning`, where a tile is `MIN_DOT` rows of a block.
+    live_tiles: int = 12
 
 
 @functools.lru_cache(maxsize=4096)
@@ -96,6 +113,9 @@ def plan_dot_tiles(
     rows, widest, stages = tuning.rows, tuning.block, tuning.stages
     if device.tile_elements is not None:
         widest = device.tile_elements // 64
+    elif device.buffer_bytes is not None:
+        rows, stages = MIN_DOT, 1
+        widest = buffered_elements(device.buffer_bytes, tuning.live_tiles) // max(MIN_DOT, column_bytes // 4)
     block = max(min(power_of_two(width), widest, device.max_block), MIN_DOT)
     if device.tile_elements is not None:
         rows = max(min(device.tile_elements // block, 128), MIN_DOT)
@@ -109,4 +129,4 @@ def plan_dot_tiles(
             else:
                 break
     warps = min(tuning.warps, device.max_threads // device.warp_size)
-    return Plan(rows, block, warps, stages, device.max_programs)
+    return Plan(rows, block, warps, stages, device.max_dot_programs)

@@ -25,8 +25,10 @@ class RunTuning(Tuning):
     unroll: int = 1
 
 
-FORWARD = RunTuning(tile_elements=256, per_thread=8, max_block=256, stages=6, run=64, unroll=4)
-BACKWARD = RunTuning(tile_elements=128, per_thread=4, max_block=128, stages=4, run=128, unroll=4)
+FORWARD = RunTuning(tile_elements=256, per_thread=8, max_block=256, stages=6, run=64, unroll=4, live_tiles=24)
+BACKWARD = RunTuning(
+    tile_elements=128, per_thread=4, max_block=128, stages=4, run=128, unroll=4, live_tiles=48
+)
 # Where the device sets the tile's size, it pays for each step of a loop.
 SHORT_RUN = 2
 

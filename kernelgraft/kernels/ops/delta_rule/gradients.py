@@ -204,7 +204,7 @@ def gradients(
     def start(kernel: object, tuning: DotTuning, items: int, *arguments: object, **named: bool) -> None:
         stages = tuning.stages if device.shared_bytes > 128 * 1024 else 1
         launch(
-            kernel, min(items, device.max_programs), tuning.warps, *shared, items, *arguments,
+            kernel, min(items, device.max_dot_programs), tuning.warps, *shared, items, *arguments,
             BLOCK=value_block(device, tuning, sizes), STAGES=stages, **named, **sizes.named(),
         )  # fmt: skip
 

@@ -56,6 +56,8 @@ def chunk_length(where: torch.device, key: int, element_size: int) -> int:
     device = describe(where)
     if device.tile_elements is not None:
         return 64
+    if device.buffer_bytes is not None:
+        return MIN_DOT
     key_bytes = max(power_of_two(key), 128) * element_size
     return max(64 * 256 // key_bytes // (1 if device.shared_bytes > 96 * 1024 else 2), MIN_DOT)
 

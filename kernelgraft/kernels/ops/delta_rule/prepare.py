@@ -110,7 +110,7 @@ def prepare(
     scale: float, normalize: bool, sizes: Sizes,
 ) -> None:  # fmt: skip
     launch(
-        delta_prepare_kernel, min(len(factors), describe(q.device).max_programs), TUNING.warps,
+        delta_prepare_kernel, min(len(factors), describe(q.device).max_dot_programs), TUNING.warps,
         *as_token_rows(q), *as_token_rows(k), g.contiguous(), beta.contiguous(), dense(starts),
         factors, matrices, q.shape[1], len(factors), scale, NORMALIZE=normalize, **sizes.named(),
     )  # fmt: skip

@@ -15,7 +15,7 @@ from ...runtime.plan import Plan, Tuning, plan_tiles, power_of_two
 from ...runtime.reduce import sum_partials
 from .projection import project, stream_gradient
 
-TUNING = Tuning(tile_elements=512, per_thread=4)
+TUNING = Tuning(tile_elements=512, per_thread=4, live_tiles=6)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from ...runtime.rows import as_rows, as_token_rows
 from .mixing import mix_offsets
 
 FORWARD = DotTuning(rows=64, block=128, warps=4, stages=3)
-BACKWARD = DotTuning(rows=32, block=64, warps=4, stages=2, programs_per_core=2)
+BACKWARD = DotTuning(rows=32, block=64, warps=4, stages=2, programs_per_core=2, live_tiles=48)
 # A row is cut into this many spans, so that a few hundred tokens still fill the device.
 MAX_SPANS = 8
 # Streams times padded outputs, for which BACKWARD's block is meant.
@@ -146,7 +146,13 @@ def stream_gradient(
         device, BACKWARD, min(width, device.tile_elements or BACKWARD.block // narrowed), loaded_bytes
     )
     blocks = ceil_div(width, plan.block)
-    groups = max(min(device.cores * BACKWARD.programs_per_core // blocks, plan.row_tiles(n_rows)), 1)
+    groups = max(
+        min(
+            (device.matrix_cores or device.cores) * BACKWARD.programs_per_core // blocks,
+            plan.row_tiles(n_rows),
+        ),
+        1,
+    )
     partials = None if dweight is None else dz.new_empty((groups, *weight.shape))
     launch(
         mhc_stream_gradient_kernel, plan.programs(blocks * groups), plan.warps,

@@ -74,7 +74,9 @@ def norm_serving_kernel(
             y = x * (tl.rsqrt(mean_square + eps) / divisor) * gain
             if limit is not None:
                 y = tl.clamp(y, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-            store_any(y_ptr + rows * y_stride + columns, y, mask, MANTISSA, BIAS, NAN)
+            # Left alone, 8-bit stores would give each thread 16 columns, and the loads would have gaps.
+            offsets = tl.max_contiguous(rows * y_stride + columns, (1, 8 if BLOCK > 8 else BLOCK))
+            store_any(y_ptr + offsets, y, mask, MANTISSA, BIAS, NAN)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
@@ -122,6 +124,8 @@ def norm_serving(
     if residual is None and summed is not None:
         residual, new_sum = summed, _writable(summed, (x,), shared)
     target, encoding = as_target(new_y, device)
+    if y.dtype in device.native_fp8:
+        limit = None
     plan = plan_tiles(device, NARROW_FORWARD if width <= NARROW else TUNING, width)
     launch(
         norm_serving_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps,
