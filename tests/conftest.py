@@ -4,7 +4,7 @@ import sys
 import torch
 
 # Triton reads this when it is first imported.
-if not torch.cuda.is_available():
+if not torch.accelerator.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # The tensors are tiny and the workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -21,7 +21,7 @@ pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=10, database=None)
 settings.load_profile("seeded")
 
-if not torch.cuda.is_available():
+if not torch.accelerator.is_available():
     from support.interpreter import speed_up
 
     speed_up()
@@ -34,6 +34,16 @@ def _seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are slow without a GPU")
+    parser.addoption("--plan", choices=["ascend"], help="use that hardware's launch plans on this machine")
+
+
+def pytest_configure(config):
+    if config.getoption("plan"):
+        from support import ASCEND_910B
+
+        from kernelgraft.kernels.runtime import device
+
+        device.assumed = ASCEND_910B
 
 
 def pytest_collection_modifyitems(items):
@@ -42,7 +52,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not (torch.cuda.is_available() or item.config.getoption("slow")):
+    if item.get_closest_marker("slow") and not (
+        torch.accelerator.is_available() or item.config.getoption("slow")
+    ):
         pytest.skip("slow in the interpreter; `make test-all` runs it")
     for mark in item.iter_markers("gpu"):
         needed = mark.kwargs.get("count", 1)
