@@ -13,6 +13,7 @@ from .models import (
 )
 from .patching.api import apply_kernels
 from .patching.apply import Patch
+from .patching.logprobs import token_logprobs
 from .patching.report import report
 from .patching.verify import verify
 
@@ -31,6 +32,7 @@ __all__ = [
     "apply_kernels_to_nemotron",
     "apply_kernels_to_qwen3_next",
     "report",
+    "token_logprobs",
     "verify",
 ]
 

@@ -10,6 +10,8 @@ if not torch.accelerator.is_available():
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)
+# No test needs the Hub, and TRL would report each trainer to it.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 # The unpatched models are the reference, so they must run Transformers' own code, not a peer's.
 sys.modules.update(dict.fromkeys(("fla", "causal_conv1d", "mamba_ssm")))
 
@@ -46,9 +48,12 @@ def pytest_configure(config):
         device.assumed = ASCEND_910B
 
 
+LONGEST = ("ahead_of_time", "over_gloo", "over_nccl", "inductor", "cuda_graph")
+
+
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left alone with them at the end."""
-    items.sort(key=lambda item: "ahead_of_time" not in item.nodeid)
+    items.sort(key=lambda item: not any(word in item.nodeid for word in LONGEST))
 
 
 def pytest_runtest_setup(item):

@@ -4,13 +4,15 @@ import functools
 import inspect
 import logging
 import sys
+import weakref
 from typing import Any
 
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from .api import apply_kernels
 from .apply import Patch
+from .future import is_supported
 from .report import report
 from .swaps.loss import loss_only
 
@@ -36,6 +38,26 @@ def _log_report(trainer: Trainer) -> None:
         print(text, file=sys.stderr)
 
 
+class _AfterTRLsSetUp(TrainerCallback):
+    """TRL's trainers add their head and their reference model after `Trainer.__init__` has returned."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = weakref.ref(trainer)
+        self.done = False
+
+    def on_train_begin(self, args: Any, *_: Any, **kwargs: Any) -> None:
+        trainer = self.trainer()
+        if self.done or trainer is None:
+            return
+        self.done = True
+        # With the same kernels, the policy and its reference round alike, so that they start out equal.
+        reference: Any = getattr(trainer, "ref_model", None)
+        parts = reference.modules() if isinstance(reference, nn.Module) else ()
+        if any(isinstance(part, PreTrainedModel) and is_supported(part) for part in parts):
+            apply_kernels(reference, **(args.kernelgraft_config or {}) | {"fused_loss": False})
+        _log_report(trainer)
+
+
 @functools.cache
 def install() -> None:
     init, call_model_init, prediction_step = (
@@ -58,7 +80,10 @@ def install() -> None:
             if patch is not None:
                 patch._restore()
             raise
-        _log_report(self)
+        if any(cls.__module__.startswith("trl.") for cls in type(self).__mro__):
+            self.add_callback(_AfterTRLsSetUp(self))
+        else:
+            _log_report(self)
 
     @functools.wraps(call_model_init)
     def patched_call_model_init(self: Trainer, *args: Any, **kwargs: Any) -> nn.Module:

@@ -148,9 +148,8 @@ def with_own_loss(model):
         (hooked, "its head has a hook"),
         (with_own_loss, "a custom loss function"),
         (lambda model: with_lora(model, target_modules=["lm_head"]), "not a plain Linear"),
-        (lambda model: with_lora(model, modules_to_save=["lm_head"]), "not a plain Linear"),
     ],
-    ids=["hook", "loss-function", "lora", "modules_to_save"],
+    ids=["hook", "loss-function", "lora"],
 )
 def test_the_loss_steps_aside_and_says_why(model, change, reason):
     model = change(model)

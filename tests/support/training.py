@@ -13,7 +13,7 @@ RENAMED = hasattr(transformers.TrainingArguments, "activation_checkpointing")
 CHECKPOINTING = "activation_checkpointing" if RENAMED else "gradient_checkpointing"
 
 
-def arguments(folder, checkpointing=False, **changes):
+def arguments(folder, checkpointing=False, kind=kernelgraft.TrainingArguments, **changes):
     settings = {
         "use_kernelgraft": True,
         "max_steps": 1,
@@ -28,7 +28,7 @@ def arguments(folder, checkpointing=False, **changes):
         "use_cpu": not ON_GPU,
         CHECKPOINTING: checkpointing,
     }
-    return kernelgraft.TrainingArguments(output_dir=str(folder), **settings | changes)
+    return kind(output_dir=str(folder), **settings | changes)
 
 
 def make_trainer(model, args, **more):

@@ -1,7 +1,7 @@
 """The fused loss, without a copy of upstream's forward.
 
 That forward runs on a stand-in for `self`, whose head returns lazy logits and whose loss function calls the
-real head as a module, so that sharding and offloading hooks fire, with `F.linear` turned into the fused loss.
+real head with its matmul turned into the fused loss.
 """
 
 import contextlib
@@ -14,18 +14,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ...kernels import linear_cross_entropy
-from ..classes import instance_forward, own_class
+from ...kernels.runtime.rows import widened
+from ..head import call_head, head_obstacle, linear_in
 from ..lazy_logits import LazyLogits, UnreadableLogits, lazy_linear
-from ..obstacles import has_user_hook, hooks_of, tensor_obstacle
+from ..obstacles import hooks_of, tensor_obstacle
 from ..probe import WIDTH, compare_forwards, noise, small_linear, twin_of
 from ..records import note_fallback
 from ..stand_in import StandIn
 from ..table import Forward, Swap
 
 _LOSS_ONLY = "_kernelgraft_loss_only"
+PER_TOKEN = "_kernelgraft_per_token"
 
 
 @contextlib.contextmanager
@@ -41,28 +42,27 @@ def loss_only(model: nn.Module) -> Iterator[None]:
             vars(module).pop(_LOSS_ONLY, None)
 
 
-class _LinearAsLoss(TorchFunctionMode):
-    def __init__(self, target: Tensor, ignore_index: int, divisor: Any) -> None:
-        super().__init__()
-        self.target, self.ignore_index, self.divisor = target, ignore_index, divisor
-        self.obstacle: str | None = "the head did not call F.linear"
+class TokenLosses:
+    """Given under the keyword `PER_TOKEN`, it makes a call return each token's loss in place of the mean."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) == 3:
-            hidden, weight, bias = args
-            self.obstacle = tensor_obstacle(hidden, weight, bias)
-            if self.obstacle is None:
-                return linear_cross_entropy(
-                    hidden.flatten(0, -2), weight, self.target.to(hidden.device).flatten(), bias,
-                    ignore_index=self.ignore_index, divisor=self.divisor,
-                )  # fmt: skip
-        return func(*args, **(kwargs or {}))
+    # As the loss function made them, before the model added a router loss or a wrapper cast them.
+    values: Tensor | None = None
+
+
+def next_tokens(labels: Tensor, ignore_index: int) -> Tensor:
+    return torch.cat((labels[..., 1:], torch.full_like(labels[..., :1], ignore_index)), -1)
+
+
+def losses_from_logits(logits: Tensor, target: Tensor) -> Tensor:
+    rows = widened(logits).flatten(0, -2)
+    return F.cross_entropy(rows, target.to(rows.device).flatten(), reduction="none").view(target.shape)
 
 
 class _Model(StandIn):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, per_token: TokenLosses | None) -> None:
         super().__init__(model)
-        self._hidden: Tensor | None = None
+        self._per_token = per_token
+        self._hidden: Any = None
         self._logits: Any = None
 
     @property
@@ -71,13 +71,19 @@ class _Model(StandIn):
 
     def _defer(self, hidden: Tensor) -> Any:
         head = self._module.lm_head
+        linear = linear_in(head)
         self._hidden = hidden
         if torch.compiler.is_compiling():
             self._logits = UnreadableLogits("they cannot be made later under torch.compile")
-        elif hooks_of(head) or tensor_obstacle(hidden, head.weight) or head.weight.is_meta:
+        elif (
+            hooks_of(head)
+            or hooks_of(linear)
+            or tensor_obstacle(hidden, linear.weight)
+            or linear.weight.is_meta
+        ):
             self._logits = UnreadableLogits("they cannot be made later from a sharded or offloaded head")
         else:
-            self._logits = lazy_linear(hidden.to(head.weight.device), head.weight, head.bias)
+            self._logits = lazy_linear(hidden.to(linear.weight.device), linear.weight, linear.bias)
         return self._logits
 
     def _is_untouched(self, logits: Any) -> bool:
@@ -89,30 +95,40 @@ class _Model(StandIn):
             and logits.computed is None
         )
 
+    def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
+        """The fused loss and True, or real logits and False."""
+
+        def matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            rows = target.to(hidden.device).flatten()
+            return linear_cross_entropy(hidden.flatten(0, -2), weight, rows, bias, **options)
+
+        reason: str | None = "its forward changes the logits before the loss"
+        result = logits
+        if self._is_untouched(logits):
+            result, reason = call_head(self._module.lm_head, self._hidden, matmul)
+        if reason is not None:
+            note_fallback(self._module, reason)
+        elif isinstance(logits, LazyLogits) and result.requires_grad:
+            result.register_hook(logits.recipe.expire)
+        return result, reason is None
+
     def loss_function(
         self, logits: Any, labels: Tensor, vocab_size: int, num_items_in_batch: Any = None,
         ignore_index: int = -100, shift_labels: Tensor | None = None, **kwargs: Any,
     ) -> Tensor:  # fmt: skip
-        reason: str | None = "its forward changes the logits before the loss"
-        if self._is_untouched(logits):
-            target = shift_labels
-            if target is None:
-                target = torch.cat((labels[..., 1:], torch.full_like(labels[..., :1], ignore_index)), -1)
-            mode = _LinearAsLoss(target, ignore_index, num_items_in_batch)
-            with mode:
-                result = self._module.lm_head(self._hidden)
-            if mode.obstacle is None:
-                if isinstance(logits, LazyLogits) and result.requires_grad:
-                    result.register_hook(logits.recipe.expire)
-                return (
-                    result.reshape(num_items_in_batch.shape)
-                    if _has_dimensions(num_items_in_batch)
-                    else result
-                )
-            logits, reason = result, mode.obstacle
-        note_fallback(self._module, str(reason))
+        target = next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
+        if self._per_token is not None:
+            result, fused = self._fused(logits, target, reduction="none")
+            self._per_token.values = (
+                result.view(target.shape) if fused else losses_from_logits(result, target)
+            )
+            # The model adds its router loss in place.
+            return self._per_token.values.clone()
+        result, fused = self._fused(logits, target, ignore_index=ignore_index, divisor=num_items_in_batch)
+        if fused:
+            return result.reshape(num_items_in_batch.shape) if _has_dimensions(num_items_in_batch) else result
         return self._module.loss_function(
-            logits, labels, vocab_size, num_items_in_batch=num_items_in_batch, ignore_index=ignore_index,
+            result, labels, vocab_size, num_items_in_batch=num_items_in_batch, ignore_index=ignore_index,
             shift_labels=shift_labels, **kwargs,
         )  # fmt: skip
 
@@ -148,6 +164,16 @@ class _ProbeBody(nn.Module):
         return _ProbeOutput(inputs_embeds)
 
 
+def _has_trls_head(module: nn.Module) -> bool:
+    """TRL's trainers wrap the model's forward, and pass a keyword that keeps it from being called."""
+
+    def is_trls(function: Any) -> bool:
+        return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
+
+    forward = vars(module).get("forward")
+    return forward is not None and is_trls(inspect.unwrap(forward, stop=is_trls))
+
+
 @dataclass(frozen=True)
 class FusedLossSwap(Swap):
     switch = "fused_loss"
@@ -157,30 +183,32 @@ class FusedLossSwap(Swap):
         return any("lm_head" in module._modules for module in model.modules())
 
     def obstacle(self, module: Any) -> str | None:
+        if _has_trls_head(module):
+            return "TRL computes the loss with a chunked head of its own, which holds no logits either"
+        return self.call_obstacle(module)
+
+    def call_obstacle(self, module: Any) -> str | None:
         from transformers.loss.loss_utils import ForCausalLMLoss
 
-        head = module.lm_head
-        if type(head) is not nn.Linear and own_class(head) is not nn.Linear:
-            return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
-        if has_user_hook(head):
-            return "its head has a hook"
-        if not torch.compiler.is_compiling() and instance_forward(head) is not None:
-            return "its head's forward has been replaced"
-        if module.loss_function is not ForCausalLMLoss:
+        reason = head_obstacle(module.lm_head)
+        if reason is None and module.loss_function is not ForCausalLMLoss:
             return "it has a custom loss function"
-        return tensor_obstacle(head.weight) if not hooks_of(head) else None
+        return reason
 
     def build(self, upstream: Forward) -> Forward:
         labels_position = list(inspect.signature(upstream).parameters).index("labels") - 1
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            per_token = kwargs.pop(PER_TOKEN, None)
+            if per_token is not None:
+                return upstream(_Model(module, per_token), *args, **kwargs)
             training = module.training and torch.is_grad_enabled()
             if not training and not getattr(module, _LOSS_ONLY, False):
                 return upstream(module, *args, **kwargs)
             labels = args[labels_position] if len(args) > labels_position else kwargs.get("labels")
-            reason = "it was called without labels" if labels is None else self.obstacle(module)
+            reason = "it was called without labels" if labels is None else self.call_obstacle(module)
             if reason is None:
-                return upstream(_Model(module), *args, **kwargs)
+                return upstream(_Model(module, None), *args, **kwargs)
             note_fallback(module, reason, harmless=labels is None)
             return upstream(module, *args, **kwargs)
 

@@ -1,0 +1,107 @@
+"""Per-token log-probabilities, through whatever wraps the model and without holding the logits."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .classes import is_shadowed, swaps_of
+from .head import head_obstacle, keeping_precision
+from .records import note_fallback
+from .report import SHADOWED
+from .swaps.documents import POSITIONS, document_starts
+from .swaps.loss import PER_TOKEN, FusedLossSwap, TokenLosses, losses_from_logits, next_tokens
+
+IGNORED = -100
+# Each would change which label a position stands for.
+REFUSED = ("shift_labels", "logits_to_keep", "ignore_index")
+
+
+def _labels_of(batch: Mapping[str, Any]) -> Tensor:
+    tokens, mask = batch.get("input_ids"), batch.get("attention_mask")
+    labels = tokens if batch.get("labels") is None else batch["labels"]
+    if labels is None:
+        raise ValueError("token_logprobs: the batch needs labels or input_ids, to say which tokens to score")
+    inputs = batch.get("inputs_embeds") if tokens is None else tokens
+    for value in (labels, inputs):
+        if value is not None and not isinstance(value, Tensor):
+            raise TypeError(f"token_logprobs: the batch must hold tensors, but got {type(value).__name__}")
+    if labels.ndim != 2 or (inputs is not None and inputs.shape[:2] != labels.shape):
+        raise ValueError(
+            "token_logprobs: expected inputs and labels of one shape [batch, tokens], "
+            f"but got {None if inputs is None else tuple(inputs.shape)} and {tuple(labels.shape)}"
+        )
+    if batch.get("labels") is not None:
+        return labels
+    if mask is not None and getattr(mask, "shape", None) != labels.shape:
+        raise ValueError(
+            "token_logprobs: give labels, since the attention mask has not the shape of input_ids"
+        )
+    # Nothing predicts the first token of a document, be it after padding or after another document.
+    starts = document_starts(labels, {**batch, POSITIONS: batch.get("position_ids")})
+    if starts is not None:
+        labels = labels.masked_fill(starts, IGNORED)
+    if mask is not None:
+        labels = labels.masked_fill((mask == 0) | (mask.roll(1, 1) == 0), IGNORED)
+    return labels
+
+
+def _will_fuse(model: nn.Module) -> bool:
+    """Warns if not."""
+    for module in model.modules():
+        for swap in swaps_of(module):
+            if isinstance(swap, FusedLossSwap):
+                reason = SHADOWED if is_shadowed(module, swap) else head_obstacle(module.lm_head)  # type: ignore[arg-type]
+                if isinstance(model, nn.DataParallel):
+                    reason = "DataParallel runs it in several threads"
+                if reason is not None:
+                    note_fallback(module, reason)
+                return reason is None
+    warnings.warn(
+        "kernelgraft: token_logprobs holds all the logits, because the model has no fused loss. "
+        "Call apply_kernels on it, with fused_loss on.",
+        stacklevel=3,
+    )
+    return False
+
+
+def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    """Each token's log-probability given the tokens before it, in float32 and in the shape of the labels.
+
+    `batch` holds the model's keyword arguments. The result is zero at the first position and where the label
+    is -100. Without labels, `input_ids` are scored, except for padding and each document's first token.
+    Pass the model as you would call it, inside its PEFT, DDP, FSDP or DeepSpeed wrappers.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"token_logprobs: expected a model, but got {type(model).__name__}")
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"token_logprobs: expected a dict of the model's inputs, but got {type(batch).__name__}"
+        )
+    for name in REFUSED:
+        if name in batch:
+            raise ValueError(f"token_logprobs: the batch may not have {name}; a label of -100 skips a token")
+    labels = _labels_of(batch)
+    inputs = {"use_cache": False, **batch, "return_dict": True}
+    inputs.pop("labels", None)
+    # Prompt tuning puts positions of its own in front.
+    own = slice(-labels.shape[1], None)
+    if _will_fuse(model):
+        request = TokenLosses()
+        returned = model(**inputs, labels=labels, **{PER_TOKEN: request}).loss
+        if request.values is None or returned.shape != request.values.shape:
+            raise RuntimeError(
+                f"token_logprobs: {type(model).__name__} does not pass on the keywords or the loss of the "
+                "model inside it. Patch with fused_loss=False, so that the logits are used."
+            )
+        losses = keeping_precision(request.values, returned)[:, own]
+    else:
+        logits = getattr(model(**inputs), "logits", None)
+        if logits is None or logits.ndim != 3 or logits.shape[1] < labels.shape[1]:
+            raise ValueError(
+                f"token_logprobs: {type(model).__name__} gives no per-token logits; use a causal-LM model"
+            )
+        losses = losses_from_logits(logits[:, own], next_tokens(labels, IGNORED))
+    return F.pad(-losses[:, :-1], (1, 0))

@@ -1,0 +1,156 @@
+"""Compare a whole run inside another library with the unpatched run in the same library.
+
+Few libraries run in float64. So the yardstick is how far the unpatched run moves when its weights are nudged
+by about a rounding, which makes every later rounding fall differently.
+"""
+
+import contextlib
+import functools
+import statistics
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from kernelgraft import apply_kernels
+from support import launches
+from support.accuracy import relative_error
+from support.models import EXPERTS, LEADS, LLAMA, slow_unless
+from support.steps import MODEL_ALLOWANCE
+from support.training import arguments, logged_losses
+
+# In units of the dtype's epsilon: `accuracy.nudged` for float32, and one rounding for 16 bits.
+NUDGES = {torch.float32: 4, torch.bfloat16: 1 / 4, torch.float16: 1 / 4}
+DRAWS = 5
+LOSS_KERNELS = ("cross_entropy",)
+
+llama_first = pytest.mark.parametrize("row", [slow_unless(row is LLAMA, row) for row in LEADS], ids=repr)
+slow_leads = pytest.mark.parametrize("row", [slow_unless(False, row) for row in LEADS], ids=repr)
+
+
+def has_experts(row):
+    return "num_experts_per_tok" in row.config
+
+
+@dataclass(frozen=True)
+class Version:
+    """One of the runs that are compared: patched, unpatched, or unpatched with nudged weights."""
+
+    patched: bool = False
+    seed: int | None = None
+    precision: torch.dtype = torch.float32
+
+    def __str__(self):
+        return "patched" if self.patched else f"unpatched-{self.seed}"
+
+    def build(self, row, shallow=True, **changes):
+        if self.precision != torch.float32 and has_experts(row):
+            # In 16 bits a router's near-ties flip, unless every token goes to every expert.
+            changes["num_experts_per_tok"] = EXPERTS["n_routed_experts"]
+        return self.nudged(row.build(**(row.shallow if shallow else {}) | changes))
+
+    def nudged(self, model):
+        if self.seed is None:
+            return model
+        generator = torch.Generator().manual_seed(self.seed)
+        size = NUDGES[self.precision] * torch.finfo(self.precision).eps
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
+                parameter.data.copy_(parameter.data * (1 + size * noise))
+        return model
+
+    def patch(self, model, strict=True):
+        if self.patched:
+            apply_kernels(model, strict=strict)
+        return model
+
+    def settings(self, **changes):
+        """For Trainer. Clipping would hide a wrong scale, and a small epsilon makes a step of a rounding."""
+        own = {"use_kernelgraft": self.patched, "kernelgraft_config": {"strict": True}, "max_steps": 2}
+        own |= {"bf16": self.precision == torch.bfloat16, "fp16": self.precision == torch.float16}
+        return own | {"max_grad_norm": 0.0, "adam_epsilon": 1e-2, "per_device_train_batch_size": 2} | changes
+
+    def arguments(self, folder, **changes):
+        return arguments(folder / str(self), **self.settings(**changes))
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
+
+
+def outcome_of(trainer):
+    """The logged losses, and Adam's running mean of each gradient, which holds those of every step."""
+    if trainer.is_deepspeed_enabled:
+        from deepspeed.utils import safe_get_full_optimizer_state
+
+        mean_of = functools.partial(safe_get_full_optimizer_state, optim_state_key="exp_avg")
+    else:
+
+        def mean_of(parameter):
+            return trainer.optimizer.state.get(parameter, {}).get("exp_avg")
+
+    means = {name: mean_of(p) for name, p in trainer.model.named_parameters() if p.requires_grad}
+    gradients = {name: whole(mean) for name, mean in means.items() if mean is not None}
+    assert any(gradient.any() for gradient in gradients.values())
+    return {"losses": torch.tensor(logged_losses(trainer), dtype=torch.float64), **gradients}
+
+
+@contextlib.contextmanager
+def skipped_if_unpatched_fails(what):
+    try:
+        yield
+    except Exception as error:
+        pytest.skip(f"the unpatched model cannot {what}: {' '.join(repr(error).split()):.250}")
+
+
+def assert_same_runs(row, run, precision=torch.float32, without=(), backward=True):
+    """`run` takes a `Version` and returns tensors by name. All kernels must run but those `without`."""
+    with launches() as launched:
+        plain = run(Version(precision=precision))
+    assert not launched
+    with launches() as launched:
+        found = run(Version(patched=True, precision=precision))
+    expected = {*row.forward, *(row.backward if backward else ())}
+    assert expected - set(launched) == expected & set(without), f"these ran: {sorted(launched)}"
+    assert found.keys() == plain.keys()
+    for name, value in plain.items():
+        assert value.isfinite().all(), f"the unpatched {name} is not finite"
+        assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
+
+    errors = {name: relative_error(found[name], value) for name, value in plain.items()}
+    own = dict.fromkeys(plain, 0.0)
+    # One draw may be small by chance, so a mismatch is believed only after several.
+    for seed in range(DRAWS):
+        nudged = run(Version(seed=seed, precision=precision))
+        own = {name: max(own[name], relative_error(nudged[name], value)) for name, value in plain.items()}
+        typical = statistics.median([error for error in own.values() if error] or [0.0])
+        assert typical < torch.finfo(precision).eps ** 0.5, "the unpatched runs differ too much to judge by"
+        allowed = {name: MODEL_ALLOWANCE * max(error, typical) for name, error in own.items()}
+        failed = [name for name, error in errors.items() if not error <= allowed[name]]
+        if not failed:
+            return
+    raise AssertionError(
+        "\n".join(
+            f"{name} is off by {errors[name]:.2e}, where {allowed[name]:.2e} is allowed" for name in failed
+        )
+    )
+
+
+def logprobs_from_logits(model, batch):
+    """What `token_logprobs` must give for a batch with labels, written apart from it."""
+    labels = batch["labels"]
+    logits = model(**{name: x for name, x in batch.items() if name != "labels"}, use_cache=False).logits
+    table = logits[:, -labels.shape[1] : -1].float().log_softmax(-1)
+    scores = table.gather(2, labels[:, 1:, None].clamp(min=0))[..., 0] * (labels[:, 1:] != -100)
+    return torch.cat((torch.zeros_like(scores[:, :1]), scores), 1)
+
+
+def weighted_sum(logprobs):
+    """A loss that gives each token a gradient of its own, of either sign."""
+    weights = torch.arange(logprobs.numel(), device=logprobs.device).view_as(logprobs).cos() + 0.5
+    return -(logprobs * weights).mean()
+
+
+def gradients_of(model):
+    return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
