@@ -6,8 +6,10 @@ from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.swaps.activation import SwiGLUMLPSwap
 from ..patching.swaps.experts import ExpertsSwap
+from ..patching.swaps.lora import LoRASwap
 from ..patching.swaps.loss import FusedLossSwap
 from ..patching.swaps.norm import RMSNormSwap
+from ..patching.swaps.projections import ProjectionsSwap
 from ..patching.swaps.rope import RopeSwap
 from ..patching.table import Architecture, Rule, register
 
@@ -23,6 +25,8 @@ def like_llama(prefix: str, experts: bool = False) -> tuple[Rule, ...]:
         Rule(f"{prefix}MLP", SwiGLUMLPSwap(), optional=experts),
         Rule(f"{prefix}Experts", ExpertsSwap()),
         Rule(f"{prefix}Attention", RopeSwap()),
+        Rule(f"{prefix}Attention", ProjectionsSwap()),
+        Rule(f"{prefix}Attention|{prefix}MLP", LoRASwap()),
         Rule(f"{prefix}ForCausalLM", FusedLossSwap()),
     )
 

@@ -5,7 +5,9 @@ from torch import nn
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.swaps.activation import SwiGLUMLPSwap
+from ..patching.swaps.attention import SinkAttentionSwap
 from ..patching.swaps.experts import ExpertsSwap
+from ..patching.swaps.lora import LoRASwap
 from ..patching.swaps.loss import FusedLossSwap
 from ..patching.swaps.mhc_layer import HyperLayerSwap
 from ..patching.swaps.mhc_site import HyperConnectionSwap, HyperHeadSwap
@@ -28,6 +30,8 @@ DEEPSEEK_V4 = (
         optional=True,
     ),
     Rule("DeepseekV4Indexer", TrailingRopeSwap(), optional=True),
+    Rule("DeepseekV4Attention", SinkAttentionSwap()),
+    Rule("DeepseekV4Attention|DeepseekV4MLP", LoRASwap()),
     Rule("DeepseekV4ForCausalLM", FusedLossSwap()),
 )
 
@@ -38,6 +42,7 @@ GLM5_NEXT = (
     Rule("Glm5NextTextRMSNorm", RMSNormSwap()),
     Rule("Glm5NextTextMLP", SwiGLUMLPSwap(limit="swiglu_limit")),
     Rule("Glm5NextTextExperts", ExpertsSwap(limit="swiglu_limit")),
+    Rule("Glm5NextTextAttention|Glm5NextTextMLP", LoRASwap()),
     Rule("Glm5NextForConditionalGeneration", FusedLossSwap()),
 )
 
@@ -52,6 +57,7 @@ def hy_v4(prefix: str, head: str) -> tuple[Rule, ...]:
         Rule(f"{prefix}Experts", ExpertsSwap(limit="swiglu_limit")),
         Rule(f"{prefix}Attention", DeinterleavingRopeSwap()),
         Rule(f"{prefix}Indexer", DeinterleavingRopeSwap(), optional=True),
+        Rule(f"{prefix}Attention|{prefix}MLP", LoRASwap()),
         Rule(f"{prefix}{head}", FusedLossSwap()),
     )
 

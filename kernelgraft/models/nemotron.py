@@ -6,8 +6,10 @@ from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.swaps.activation import ReLUSquaredSwap
 from ..patching.swaps.experts import ExpertsSwap
+from ..patching.swaps.lora import LoRASwap
 from ..patching.swaps.loss import FusedLossSwap
 from ..patching.swaps.norm import LayerNormSwap, RMSNormSwap
+from ..patching.swaps.projections import ProjectionsSwap
 from ..patching.swaps.rope import RopeSwap
 from ..patching.table import Architecture, Rule, register
 
@@ -15,12 +17,16 @@ NEMOTRON = (
     Rule("NemotronLayerNorm1P", LayerNormSwap(zero_centered=True)),
     Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
     Rule("NemotronAttention", RopeSwap(partial=True)),
+    Rule("NemotronAttention", ProjectionsSwap()),
+    Rule("NemotronAttention|NemotronMLP", LoRASwap()),
     Rule("NemotronForCausalLM", FusedLossSwap()),
 )
 NEMOTRON_H = (
     Rule("NemotronHRMSNorm", RMSNormSwap()),
     Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
     Rule("NemotronHExperts", ExpertsSwap()),
+    Rule("NemotronHAttention", ProjectionsSwap(), optional=True),
+    Rule("NemotronHAttention|NemotronHMLP", LoRASwap()),
     Rule("NemotronHForCausalLM", FusedLossSwap()),
 )
 

@@ -8,9 +8,11 @@ from ..patching.swaps.activation import SwiGLUMLPSwap
 from ..patching.swaps.delta_net import DeltaNetSwap
 from ..patching.swaps.documents import PositionsSwap
 from ..patching.swaps.experts import ExpertsSwap
+from ..patching.swaps.lora import LoRASwap
 from ..patching.swaps.loss import FusedLossSwap
 from ..patching.swaps.norm import GatedRMSNormSwap, RMSNormSwap
 from ..patching.swaps.output_gate import OutputGateSwap
+from ..patching.swaps.projections import ProjectionsSwap
 from ..patching.swaps.rope import RopeSwap
 from ..patching.table import Architecture, Rule, register
 
@@ -27,6 +29,8 @@ def like_qwen3_next(prefix: str) -> tuple[Rule, ...]:
         Rule(f"{prefix}Experts", ExpertsSwap()),
         Rule(f"{prefix}Attention", OutputGateSwap(), optional=True),
         Rule(f"{prefix}Attention", RopeSwap(partial=True), optional=True),
+        Rule(f"{prefix}Attention", ProjectionsSwap(), optional=True),
+        Rule(f"{prefix}Attention|{prefix}GatedDeltaNet|{prefix}MLP", LoRASwap()),
         Rule(f"{prefix}ForCausalLM|{prefix}ForConditionalGeneration", FusedLossSwap()),
     )
 

@@ -117,7 +117,7 @@ def patch_model(model: nn.Module, off: frozenset[str], strict: bool) -> Patch:
             if tuple(chosen) != swaps_of(module):
                 set_class(module, make_class(upstream_class(module), tuple(chosen)))
             elif module in RECORDS:
-                record.fallbacks = RECORDS[module].fallbacks
+                record.fallbacks, record.switch_of = RECORDS[module].fallbacks, RECORDS[module].switch_of
             RECORDS[module] = record
 
         left = "\n".join(str(entry) for entry in report(model).left if entry.switch not in off)

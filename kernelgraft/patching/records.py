@@ -20,6 +20,8 @@ class Record:
     # By switch.
     left_because: dict[str, str] = field(default_factory=dict)
     fallbacks: Counter[str] = field(default_factory=Counter)
+    # Which of a module's swaps gave a reason, where that was not its first.
+    switch_of: dict[str, str] = field(default_factory=dict)
     strict: bool = False
     probing: bool = False
 
@@ -54,7 +56,9 @@ def announcing(inner: Forward) -> Forward:
     return forward
 
 
-def note_fallback(module: nn.Module | None, reason: str, *, harmless: bool = False) -> None:
+def note_fallback(
+    module: nn.Module | None, reason: str, *, harmless: bool = False, switch: str | None = None
+) -> None:
     """Count a call that went to upstream's code. The first one for a reason warns, unless it is `harmless`.
 
     None stands for the running module.
@@ -73,3 +77,5 @@ def note_fallback(module: nn.Module | None, reason: str, *, harmless: bool = Fal
     if not record.fallbacks[reason] and not harmless:
         warnings.warn(f"{message}. It runs PyTorch code instead.", stacklevel=1)
     record.fallbacks[reason] += 1
+    if switch is not None:
+        record.switch_of[reason] = switch

@@ -85,11 +85,15 @@ def report(model: nn.Module) -> Report:
         record = RECORDS.get(module, Record())
         for rule in matching:
             switch = rule.swap.switch
+            if not rule.swap.has_work(module):
+                continue
             key = switch, upstream_class(module).__name__, rule.swap.kernel, _reason(module, record, switch)
             entry = entries.setdefault(key, Entry(*key))
             entry.modules.append(path)
             seen.add(rule.upstream)
-        entry.fallbacks.update(record.fallbacks)
+            for reason, count in record.fallbacks.items():
+                if record.switch_of.get(reason, matching[0].swap.switch) == switch:
+                    entry.fallbacks[reason] += count
     off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF}
     for rule in rules:
         missing = rule.upstream not in seen and not rule.optional

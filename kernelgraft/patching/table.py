@@ -9,7 +9,17 @@ from torch import nn
 
 Forward = Callable[..., Any]
 
-SWITCHES = ("norm", "activation", "rope", "fused_loss", "mhc", "linear_attention", "experts")
+SWITCHES = (
+    "norm",
+    "activation",
+    "rope",
+    "fused_loss",
+    "mhc",
+    "linear_attention",
+    "experts",
+    "attention",
+    "lora",
+)
 
 
 class Mismatch(Exception):
@@ -42,6 +52,10 @@ class Swap(abc.ABC):
     def obstacle(self, module: nn.Module) -> str | None:
         """Why calls would go to upstream as `module` is now, for instance after PEFT has wrapped a child."""
         return None
+
+    def has_work(self, module: nn.Module) -> bool:
+        """False while the swap only waits for something, such as an adapter. The report leaves it out."""
+        return True
 
     def expected_in(self, model: nn.Module) -> bool:
         """Whether it deserves a warning if `model` has no module for this swap."""

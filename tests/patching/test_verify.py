@@ -6,22 +6,24 @@ from support.models import LLAMA, NEMOTRON, with_lora
 from support.steps import a_batch, assert_bit_identical
 
 from kernelgraft import apply_kernels, report, verify
+from kernelgraft.kernels.ops.linear.group import LinearGroupFunction
+from kernelgraft.kernels.ops.linear.mlp import SwiGLUMLPFunction
 from kernelgraft.kernels.ops.loss.autograd import LinearCrossEntropyFunction
 from kernelgraft.kernels.ops.rope import RopeFunction
-from kernelgraft.kernels.ops.swiglu import SwiGLUFunction
 from kernelgraft.patching import verify as verification
 
 
 @pytest.mark.parametrize(
-    ("function", "module", "switch"),
+    ("function", "position", "module", "switch"),
     [
-        (SwiGLUFunction, "model.layers.0.mlp", "activation"),
-        (RopeFunction, "model.layers.0.self_attn", "rope"),
-        (LinearCrossEntropyFunction, "LlamaForCausalLM", "fused_loss"),
+        (SwiGLUMLPFunction, 4, "model.layers.0.mlp", "activation"),
+        (LinearGroupFunction, 5, "model.layers.0.self_attn", "attention"),
+        (RopeFunction, 1, "model.layers.0.self_attn", "rope"),
+        (LinearCrossEntropyFunction, 1, "LlamaForCausalLM", "fused_loss"),
     ],
 )
-def test_a_wrong_gradient_is_traced_to_its_module(function, module, switch):
-    with one_percent_off(function, 1):
+def test_a_wrong_gradient_is_traced_to_its_module(function, position, module, switch):
+    with one_percent_off(function, position):
         verdict = verify(LLAMA.build(), a_batch())
     assert (bool(verdict), verdict.module, verdict.switch) == (False, module, switch)
     assert f"{switch}=False" in str(verdict)

@@ -133,8 +133,9 @@ def hyper_launches(*, head, blocks, **others):
 DEEPSEEK_V4 = Model(
     "deepseek_v4",
     "mhc",
-    hyper_launches(head=1, blocks=2, norm_forward=14, rope=10),
-    HYPER_BACKWARD,
+    hyper_launches(head=1, blocks=2, norm_forward=14, rope=10)
+    | {f"attention_{stage}": 2 for stage in ("schedule", "scores", "softmax", "over_keys")},
+    (*HYPER_BACKWARD, "attention_over_queries"),
     HYPER | {
         "intermediate_size": 32, "num_key_value_heads": 1, "partial_rotary_factor": 0.5, "sliding_window": 8,
         "o_groups": 2, "o_lora_rank": 16, "mlp_layer_types": ["hash_moe", "moe"],

@@ -73,6 +73,7 @@ def swiglu_backward_kernel(
     dy_ptr: tl.tensor, dy_stride: tl.tensor,
     dgate_ptr: tl.tensor, dgate_stride: tl.tensor,
     dup_ptr: tl.tensor, dup_stride: tl.tensor,
+    y_ptr: tl.tensor, y_stride: tl.tensor,
     n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, limit: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -86,6 +87,8 @@ def swiglu_backward_kernel(
             up_cut = tl.abs(up) > limit if GRADIENT_AT_LIMIT else tl.abs(up) >= limit
             gate, up = _clamped(gate, up, limit)
         opening = sigmoid(gate)
+        if y_ptr is not None:
+            store(y_ptr + rows * y_stride + columns, gate * opening * up, mask)
         dgate = dy * up * opening * (1.0 + gate * (1.0 - opening))
         dup = dy * gate * opening
         if limit is not None:
@@ -102,13 +105,15 @@ def swiglu_forward(gate: Tensor, up: Tensor | None, y: Tensor, limit: float | No
     launch_pointwise(swiglu_forward_kernel, *_halves(gate, up), y, limit=limit)
 
 
-@opaque("dgate", "dup")
+@opaque("dgate", "dup", "y")
 def swiglu_backward(
-    gate: Tensor, up: Tensor | None, dy: Tensor, dgate: Tensor | None, dup: Tensor | None, limit: float | None
-) -> None:
+    gate: Tensor, up: Tensor | None, dy: Tensor, dgate: Tensor | None, dup: Tensor | None,
+    limit: float | None, y: Tensor | None,
+) -> None:  # fmt: skip
+    """`y`, if given, gets the forward pass's output again."""
     if up is None and dgate is not None:
         dgate, dup = _halves(dgate, None)
-    launch_pointwise(swiglu_backward_kernel, *_halves(gate, up), dy, dgate, dup, limit=limit)
+    launch_pointwise(swiglu_backward_kernel, *_halves(gate, up), dy, dgate, dup, y, limit=limit)
 
 
 class SwiGLUFunction(torch.autograd.Function):
@@ -129,7 +134,7 @@ class SwiGLUFunction(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         dgate = empty_rows(gate) if ctx.needs_input_grad[0] else None
         dup = empty_rows(up) if ctx.needs_input_grad[1] else None
-        swiglu_backward(gate, up, dy, dgate, dup, ctx.limit)
+        swiglu_backward(gate, up, dy, dgate, dup, ctx.limit, None)
         return dgate, dup, None
 
 

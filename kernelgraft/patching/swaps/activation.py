@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...kernels import relu_squared, swiglu
+from ...kernels.ops.linear.mlp import swiglu_mlp
 from ...kernels.ops.swiglu import reference as swiglu_reference
+from ..linears import Unfusable, as_operand, common_form, worth_grouping
 from ..obstacles import silu_obstacle, tensor_obstacle
 from ..probe import WIDTH, small_linear, twin_of
 from ..recompute import recomputed
@@ -27,7 +29,7 @@ class ReLUSquaredSwap(LeafSwap):
 
 @dataclass(frozen=True)
 class SwiGLUMLPSwap(LeafSwap):
-    """down_proj(silu(gate_proj(x)) · up_proj(x)), where down_proj saves a recipe in place of its input.
+    """down_proj(silu(gate_proj(x)) · up_proj(x)), which never saves down_proj's input.
 
     `limit` names the attribute that holds the clamp's limit.
     """
@@ -41,8 +43,17 @@ class SwiGLUMLPSwap(LeafSwap):
         return silu_obstacle(module.act_fn)
 
     def run(self, module: Any, x: Tensor) -> Tensor:
-        gate, up = module.gate_proj(x), module.up_proj(x)
         limit = getattr(module, self.limit) if self.limit else None
+        if worth_grouping(x):
+            try:
+                layers, scale = common_form((module.gate_proj, module.up_proj, module.down_proj))
+                operand = as_operand(x, layers)
+            except Unfusable:
+                # The same kernel runs below, between the layers' own calls.
+                pass
+            else:
+                return swiglu_mlp(operand, layers, scale, limit)
+        gate, up = module.gate_proj(x), module.up_proj(x)
         reason = tensor_obstacle(gate, up)
         if reason is not None:
             note_fallback(module, reason)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...kernels import gated_rms_norm, layer_norm, rms_norm
 from ...kernels.runtime.device import autocast_dtype
 from ..probe import WIDTH, compare_forwards, noise, twin_of
+from ..recipes import with_recipe
 from ..table import Forward, Mismatch, Swap
 from .leaf import LeafSwap
 
@@ -39,7 +40,8 @@ class RMSNormSwap(LeafSwap):
         dtype = autocast_dtype(x) if self.feeds_only_matmuls else None
         if dtype is None and self.promotes and weight is not None:
             dtype = torch.promote_types(x.dtype, weight.dtype)
-        return rms_norm(x, weight, epsilon_of(module), zero_centered=self.zero_centered, output_dtype=dtype)
+        options = {"eps": epsilon_of(module), "zero_centered": self.zero_centered, "output_dtype": dtype}
+        return with_recipe(module, rms_norm, x, weight, **options)
 
     def twin(self, module: nn.Module) -> nn.Module:
         return twin_of(module, {"weight": noise(WIDTH)} if hasattr(module, "weight") else {})
@@ -75,9 +77,9 @@ class LayerNormSwap(LeafSwap):
     zero_centered: bool = False
 
     def run(self, module: Any, x: Tensor) -> Tensor:
-        return layer_norm(
-            x, module.weight, module.bias, module.eps,
-            zero_centered=self.zero_centered, output_dtype=autocast_dtype(x),
+        return with_recipe(
+            module, layer_norm, x, module.weight, module.bias,
+            eps=module.eps, zero_centered=self.zero_centered, output_dtype=autocast_dtype(x),
         )  # fmt: skip
 
     def twin(self, module: Any) -> nn.Module:

@@ -34,7 +34,7 @@ class RopeSwap(Swap):
         ) -> Any:
             reason = table_obstacle(cos, sin, more) or tensor_obstacle(q, k)
             if reason is not None:
-                note_fallback(None, reason)
+                note_fallback(None, reason, switch=self.switch)
                 return original(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim, **more)
             return self.rotate(q, k, cos, sin, unsqueeze_dim)
 
@@ -95,7 +95,7 @@ class TrailingRopeSwap(RopeSwap):
         def rotate(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1, **more: Any) -> Tensor:
             reason = table_obstacle(cos, sin, more) or tensor_obstacle(x)
             if reason is not None:
-                note_fallback(None, reason)
+                note_fallback(None, reason, switch=self.switch)
                 return original(x, cos, sin, unsqueeze_dim=unsqueeze_dim, **more)
             if self.per_pair:
                 cos, sin = cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)

@@ -1,0 +1,118 @@
+"""Groups of linear layers with adapters, and the MLP that is made of them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, DTYPES, launches, short_name
+from support.accuracy import assert_accurate, needs_gradient
+from support.ops import Draw
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from kernelgraft.kernels.ops.linear.group import linear_group
+from kernelgraft.kernels.ops.linear.mlp import swiglu_mlp
+from kernelgraft.kernels.ops.linear.products import Linear
+
+SCALE, WIDTH, INNER = 0.7, 48, 40
+GROUP = ((INNER, WIDTH), (24, WIDTH), (24, WIDTH))
+MLP = ((INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER))
+
+
+def inputs_for(shapes, draw, ranks=(8, 0, 3), adapter_dtype=None):
+    inputs = {"x": draw.rows(WIDTH)}
+    for i, ((outputs, width), rank) in enumerate(zip(shapes, ranks, strict=True)):
+        inputs[f"weight{i}"] = draw.leaf(outputs, width, scale=width**-0.5)
+        if i < 2:
+            inputs[f"bias{i}"] = draw.leaf(outputs)
+        if rank:
+            inputs[f"lora_a{i}"] = draw.leaf(rank, width, scale=width**-0.5, dtype=adapter_dtype)
+            inputs[f"lora_b{i}"] = draw.leaf(outputs, rank, scale=0.3, dtype=adapter_dtype)
+    return inputs
+
+
+def layers_of(named):
+    return [Linear(*(named.get(f"{field}{i}") for field in Linear._fields)) for i in range(3)]
+
+
+def plain_layer(layer, x, adapter_input=None):
+    y = F.linear(x, layer.weight, layer.bias)
+    if layer.lora_a is None:
+        return y
+    a, b = layer.lora_a.to(x.dtype), layer.lora_b.to(x.dtype)
+    return y + F.linear(F.linear(x if adapter_input is None else adapter_input, a), b) * SCALE
+
+
+def our_group(x, dropped=None, **named):
+    return linear_group(x, layers_of(named), SCALE, adapter_input=dropped)
+
+
+def plain_group(x, dropped=None, **named):
+    return [plain_layer(layer, x, dropped) for layer in layers_of(named)]
+
+
+def our_mlp(x, **named):
+    return swiglu_mlp(x, layers_of(named), SCALE, None)
+
+
+def plain_mlp(x, **named):
+    gate, up, down = layers_of(named)
+    return plain_layer(down, F.silu(plain_layer(gate, x)) * plain_layer(up, x))
+
+
+both = pytest.mark.parametrize(
+    ("ours", "plain", "shapes"),
+    [(our_group, plain_group, GROUP), (our_mlp, plain_mlp, MLP)],
+    ids=["group", "mlp"],
+)
+
+
+@both
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+@pytest.mark.parametrize("ranks", [(0, 0, 0), (8, 0, 3), (16, 16, 16)], ids=str)
+def test_values_and_gradients(ours, plain, shapes, dtype, ranks):
+    assert_accurate(ours, plain, inputs_for(shapes, Draw(dtype), ranks, torch.float32))
+
+
+@both
+def test_each_gradient_alone(ours, plain, shapes):
+    for wanted in inputs_for(shapes, Draw()):
+        inputs = {name: x.requires_grad_(name == wanted) for name, x in inputs_for(shapes, Draw()).items()}
+        assert_accurate(ours, plain, inputs)
+
+
+@both
+def test_no_rows_give_zero_gradients(ours, plain, shapes):
+    assert_accurate(
+        ours, plain, inputs_for(shapes, Draw(torch.bfloat16, tokens=0), adapter_dtype=torch.float32)
+    )
+
+
+def test_adapters_with_an_input_of_their_own():
+    draw = Draw()
+    assert_accurate(our_group, plain_group, inputs_for(GROUP, draw) | {"dropped": draw.rows(WIDTH)})
+
+
+def test_an_output_may_be_changed_in_place():
+    assert_accurate(lambda **n: our_mlp(**n).mul_(2), lambda **n: plain_mlp(**n) * 2, inputs_for(MLP, Draw()))
+
+
+def test_checkpointing_does_not_repeat_the_last_product():
+    def flops(function):
+        inputs = inputs_for(MLP, Draw(), ranks=(0, 0, 0))
+        with FlopCounterMode(display=False) as counter:
+            function(inputs).sum().backward()
+        return counter.get_total_flops()
+
+    again = flops(lambda inputs: checkpoint(our_mlp, use_reentrant=False, **inputs))
+    gate_and_up = 2 * (2 * 18 * WIDTH * INNER)
+    assert again - flops(lambda inputs: our_mlp(**inputs)) == gate_and_up
+
+
+def test_the_mlp_runs_each_kernel_once_and_refuses_a_double_backward():
+    inputs = inputs_for(MLP, Draw())
+    leaves = [x for x in inputs.values() if needs_gradient(x)]
+    with launches() as launched, torch.autocast(DEVICE, torch.bfloat16):
+        torch.autograd.grad(our_mlp(**inputs).sum(), leaves)
+    assert launched == {"swiglu_forward": 1, "swiglu_backward": 1}
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(our_mlp(**inputs).sum(), leaves, create_graph=True)

@@ -1,0 +1,148 @@
+"""The `lora` switch, and the grouped projections that it feeds."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig
+from peft.tuners.lora import Linear
+from support import DEVICE, launches
+from support.models import LEADS, LLAMA, NEMOTRON, with_lora
+from support.steps import a_batch, assert_bit_identical, assert_same_step, step, unpatched_copy
+
+from kernelgraft import apply_kernels, report
+from kernelgraft.patching import recipes
+
+GROUP, MLP = "LinearGroupFunctionBackward", "SwiGLUMLPFunctionBackward"
+
+
+def fused_steps(model):
+    """How many groups and MLPs the autograd graph of a step holds."""
+    loss = model(**a_batch()).loss
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return tuple(sum(node.name() == name for node in seen) for name in (GROUP, MLP))
+
+
+def reasons(model):
+    return [reason for entry in report(model).swapped if entry.switch == "lora" for reason in entry.fallbacks]
+
+
+def adapted_llama(**options):
+    model = with_lora(LLAMA.build(**LLAMA.shallow), **options)
+    apply_kernels(model, strict=True)
+    return model
+
+
+@pytest.mark.parametrize("row", LEADS, ids=repr)
+def test_adapters_added_after_the_patch_are_fused(row):
+    model = row.build(**row.shallow)
+    assert "lora" not in str(apply_kernels(model, strict=True))
+    model = with_lora(model)
+    assert fused_steps(model)[0] > 1
+    assert "fused LoRA" in str(report(model))
+    assert not reasons(model)
+    assert_same_step(model)
+
+
+def test_the_switches():
+    model = adapted_llama()
+    assert fused_steps(model) == (2, 1)
+    apply_kernels(model, attention=False, activation=False)
+    assert fused_steps(model) == (7, 0)
+    apply_kernels(model, lora=False)
+    assert fused_steps(model) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "target_modules": ["q_proj", "v_proj", "up_proj"],
+            "rank_pattern": {"v_proj": 2},
+            "alpha_pattern": {"v_proj": 4},
+        },
+        {"alpha_pattern": {"k_proj": 3, "down_proj": 5}, "use_rslora": True},
+    ],
+    ids=["some-layers", "own-scales"],
+)
+def test_uneven_adapters(options):
+    model = adapted_llama(**options)
+    assert fused_steps(model)[0]
+    assert_same_step(model, autocast=torch.bfloat16)
+
+
+def test_dropout_drops_what_peft_drops():
+    model = adapted_llama(lora_dropout=0.4)
+    assert fused_steps(model) == (7, 0)
+    torch.testing.assert_close(step(model), step(unpatched_copy(model)))
+
+
+def second_adapter(model):
+    model.add_adapter("other", LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    model.base_model.set_adapter(["default", "other"])
+
+
+def hook_on(path):
+    def change(model):
+        part = model.base_model.model.model.layers[0].self_attn.get_submodule(path)
+        part.register_forward_hook(lambda module, args, output: 2 * output)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "reason"),
+    [
+        ({"use_dora": True}, None, "variant of LoRA"),
+        ({}, second_adapter, "several adapters"),
+        ({}, hook_on("q_proj"), "hook"),
+        ({}, hook_on("q_proj.base_layer"), "hook"),
+        ({}, hook_on("o_proj.lora_B.default"), "hook"),
+        ({}, hook_on("o_proj.lora_dropout.default"), "hook"),
+        ({}, lambda model: model.get_base_model().model.layers[0].mlp.up_proj.lora_A.half(), None),
+    ],
+    ids=["dora", "two-adapters", "layer-hook", "base-hook", "adapter-hook", "dropout-hook", "other-dtype"],
+)
+def test_anything_else_goes_through_peft(options, change, reason):
+    model = adapted_llama(**options)
+    if change is not None:
+        change(model)
+    if reason is None:
+        with pytest.raises(RuntimeError, match="dtype"):
+            step(model)
+        assert "another dtype" in reasons(model)[0]
+    else:
+        assert_same_step(model)
+        assert {reason in found for found in reasons(model)} == {True}
+
+
+def test_a_changed_formula_in_peft_is_noticed(monkeypatch):
+    forward = Linear.forward
+    monkeypatch.setattr(Linear, "forward", lambda self, x: forward(self, x) + 0.01)
+    model = adapted_llama()
+    assert_same_step(model)
+    assert "another formula" in reasons(model)[0]
+
+
+def test_a_failed_call_leaves_the_children_in_place():
+    model = adapted_llama()
+    attention = model.base_model.model.model.layers[0].self_attn
+    with pytest.raises(RuntimeError):
+        attention(torch.zeros(1, 2, 5, device=DEVICE))
+    assert type(attention.q_proj) is Linear
+
+
+@pytest.mark.parametrize("row", [LLAMA, NEMOTRON], ids=repr)
+def test_a_large_norm_output_is_made_again_instead_of_saved(row, monkeypatch):
+    model = row.build()
+    apply_kernels(model, strict=True)
+    saving = step(copy.deepcopy(model))
+    monkeypatch.setattr(recipes, "MIN_BYTES", 0)
+    with launches() as launched:
+        assert_bit_identical(step(model), saving)
+    assert launched["norm_forward"] == row.forward["norm_forward"] + 2
