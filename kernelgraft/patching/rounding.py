@@ -4,7 +4,10 @@ import contextlib
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from ..kernels.runtime.device import autocast_dtype
 
@@ -50,3 +53,20 @@ class RoundingNoise(contextlib.ExitStack):
         unit = max(torch.finfo(autocast_dtype(output) or output.dtype).eps / 2, FLOAT32_UNIT)
         self.unit = max(self.unit, unit)
         return _Disturb.apply(output, unit, self._seeds[module])
+
+
+class ExactCrossEntropy(TorchFunctionMode):
+    """While active, `F.cross_entropy` works in float64 on a CPU.
+
+    Over a real vocabulary, the CPU's float32 softmax is off by far more than a rounding, and always the same
+    way, so no noise shows it. The fused loss has no such error, and would be blamed for the difference.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.cross_entropy or args[0].device.type != "cpu" or args[0].dtype != torch.float32:
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(
+            Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs)
+        )
+        return func(*args, **kwargs).float()

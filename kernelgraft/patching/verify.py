@@ -14,7 +14,7 @@ from .apply import Snapshot, patch_model
 from .choices import Choices, same_choices
 from .classes import patched_class, set_class, swaps_of, upstream_class
 from .report import report
-from .rounding import FLOAT32_UNIT, RoundingNoise
+from .rounding import FLOAT32_UNIT, ExactCrossEntropy, RoundingNoise
 from .table import Swap
 
 LOSS = "loss"
@@ -97,7 +97,8 @@ class _Step:
             _training_state_kept(self.model),
             same_choices(self.model, self.choices),
         ):
-            loss = _objective(self.model(**self.batch))
+            with contextlib.nullcontext() if self.devices else ExactCrossEntropy():
+                loss = _objective(self.model(**self.batch))
             loss.backward()
             return {LOSS: loss.detach(), **{name: p.grad for name, p in self.parameters.items()}}
 
@@ -195,10 +196,7 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
             distances = _distances(expected, step())
             return tuple(Difference(name, distances[name], tolerances[name]) for name in expected)
 
-        order = [
-            (module, swap) for module in _in_order_of_finishing(step, list(swaps)) for swap in swaps[module]
-        ]
-        found = differences(order)
+        found = differences([(module, swap) for module, own in swaps.items() for swap in own])
         if not all(difference.ok for difference in found):
             keep_only(())
             for name, tolerance in _tolerances(step, expected, FURTHER_DRAWS).items():
@@ -206,6 +204,9 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
             found = tuple(Difference(d.name, d.error, tolerances[d.name]) for d in found)
         if all(difference.ok for difference in found):
             return Verdict(found, backend)
+        order = [
+            (module, swap) for module in _in_order_of_finishing(step, list(swaps)) for swap in swaps[module]
+        ]
         # The shortest run of swaps that fails ends in the culprit, be its fault in forward or in backward.
         good, bad = 0, len(order)
         while bad - good > 1:

@@ -71,3 +71,18 @@ def test_a_mismatch_is_checked_against_further_draws_of_the_noise(monkeypatch):
 
     monkeypatch.setattr(verification, "_tolerances", unlucky_at_first)
     assert verify(LLAMA.build(), a_batch())
+
+
+@pytest.mark.slow
+def test_the_cpus_softmax_over_a_real_vocabulary_is_not_blamed_on_the_fused_loss():
+    model = LLAMA.build(vocab_size=150_000, num_hidden_layers=1)
+    model.lm_head.weight.data *= 5
+    verdict = verify(model, a_batch(1))
+    assert verdict, verdict
+
+
+def test_a_match_takes_four_steps():
+    model, steps = LLAMA.build(num_hidden_layers=1), []
+    model.model.register_forward_pre_hook(lambda *_: steps.append(None))
+    assert verify(model, a_batch(1))
+    assert len(steps) == 4
