@@ -121,6 +121,10 @@ def _model_types(model: nn.Module) -> Iterator[str]:
             yield from model_types_of(module.config)
 
 
+def supported_types() -> str:
+    return f"Supported model types: {', '.join(sorted(ARCHITECTURES))}."
+
+
 def architectures_in(model: nn.Module) -> list[Architecture]:
     """The supported architectures in `model`, which may be wrapped by PEFT, DDP or `torch.compile`."""
     if not isinstance(model, nn.Module):
@@ -129,10 +133,7 @@ def architectures_in(model: nn.Module) -> list[Architecture]:
     found = [ARCHITECTURES[name] for name in model_types if name in ARCHITECTURES]
     if not found:
         what = f"model type {model_types[0]!r}" if model_types else "it holds no Transformers model"
-        raise ValueError(
-            f"kernelgraft does not support {type(model).__name__} ({what}). "
-            f"Supported model types: {', '.join(sorted(ARCHITECTURES))}."
-        )
+        raise ValueError(f"kernelgraft does not support {type(model).__name__} ({what}). {supported_types()}")
     return found
 
 

@@ -117,6 +117,18 @@ def has_kernels(device: torch.device) -> bool:
     return device.type in KERNEL_DEVICES
 
 
+def kernel_device() -> torch.device | None:
+    """This machine's accelerator, if it has one that runs the kernels."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return found if found is not None and found.type in KERNEL_DEVICES else None
+
+
+def device_name(device: torch.device) -> str:
+    if device.type not in KERNEL_DEVICES:
+        return device.type
+    return f"{device.type}, {getattr(torch, device.type).get_device_name(device.index)}"
+
+
 def uses_kernels(op: str, first: Tensor, *others: Tensor | None) -> bool:
     """`has_kernels` for one call of `op`, after checking that the kernels can take its tensors."""
     device = first.device
