@@ -1,4 +1,4 @@
-"""python -m benchmarks [PATTERN]: writes results.md, results.json, ops.png and models.png."""
+"""python -m benchmarks [PATTERN]: runs cases and studies; writes results.json, results.md and plots."""
 
 import argparse
 import importlib.metadata
@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
-from .case import MATMULS, OURS, Case
-from .cases import matching
+from .case import MATMULS, OURS, Case, OpCase
+from .cases import CASES, matching
 from .measure import by_the_clock, by_the_profiler, run_once
-from .present import plots, tables
+from .present.plots import draw
+from .present.tables import tables
 from .rehearsal import rehearse, release
+from .studies import STUDIES
 from .timing import ceilings
 
 PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "fla-core", "cut-cross-entropy")
@@ -41,14 +43,15 @@ def attempt(method: Callable[[Case, str], dict[str, Any]], case: Case, contender
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the cases' names")
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names to run")
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="contenders to skip")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmark"))
     parser.add_argument(
         "--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes that compile"
     )
     options = parser.parse_args()
-    cases = matching(options.pattern)
+    chosen = matching(options.pattern, CASES | STUDIES)
+    cases = [case for name, case in CASES.items() if name in chosen]
     if not torch.cuda.is_available():
         raise SystemExit("error: the benchmark needs a GPU")
     options.output.mkdir(parents=True, exist_ok=True)
@@ -59,14 +62,18 @@ def main() -> None:
     results: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "versions": versions(),
-        "cases": {case.name: {"contenders": {}} for case in cases},
+        "cases": {case.name: {"point": getattr(case, "point", None), "contenders": {}} for case in cases},
+        "studies": {},
     }
+
+    def save() -> None:
+        # An interrupted run keeps what it has measured.
+        (options.output / "results.json").write_text(json.dumps(results, indent=1))
 
     def record(method: Callable[[Case, str], dict[str, Any]], case: Case, contender: str) -> None:
         found = results["cases"][case.name]["contenders"].setdefault(contender, {})
         found.update(attempt(method, case, contender))
-        # An interrupted run keeps what it has measured.
-        (options.output / "results.json").write_text(json.dumps(results, indent=1))
+        save()
 
     # Once the profiler has run, it slows every launch in the process, so the clock goes first.
     for case, contender in pairs:
@@ -76,12 +83,19 @@ def main() -> None:
     for case in cases:
         results["cases"][case.name]["floor_ms"] = case.floor_ms(*rates)
     for case, contender in pairs:
-        if contender == OURS or not case.by_wall_time:
+        if not case.by_wall_time or (contender in (OURS, "eager") and not isinstance(case, OpCase)):
             record(by_the_profiler, case, contender)
+    for name, study in STUDIES.items():
+        if name in chosen:
+            start = time.perf_counter()
+            results["studies"][name] = study()
+            print(f"{name} took {time.perf_counter() - start:.0f} s")
+            save()
 
-    (options.output / "results.md").write_text(tables(results))
-    print(f"\n{tables(results)}")
-    plots(results, options.output)
+    text = "\n\n".join(tables(results).values())
+    (options.output / "results.md").write_text(f"{text}\n")
+    print(f"\n{text}")
+    draw(results, options.output)
     if any("error" in case["contenders"].get(OURS, ()) for case in results["cases"].values()):
         raise SystemExit("error: a case failed with our kernels; results.json has the message")
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +16,7 @@ OURS = "kernelgraft"
 MATMULS = "bare matmuls"
 RESIDUALS = "plain residuals"
 
-Step = Callable[[], object]
+Step = Callable[..., object]
 
 # Inputs are rotated until they are several times the size of any GPU's cache.
 ROTATED_BYTES = 256 * 2**20
@@ -45,6 +45,8 @@ class OpCase:
     fewest_bytes: int = 0
     flops: int = 0
     by_wall_time: bool = False
+    # For a case in a plot against size: the plot's name, and the case's rows or tokens.
+    point: tuple[str, int] | None = None
 
     def floor_ms(self, copy_rate: float, matmul_rate: float) -> float:
         return 1e3 * max(self.fewest_bytes / copy_rate, self.flops / matmul_rate)
@@ -59,12 +61,23 @@ class OpCase:
             torch.randn_like(y) if y.ndim else torch.ones_like(y) for y in _differentiable(function(*sets[0]))
         ]
 
-        def step() -> object:
+        def step(between: Callable[[], object] = lambda: None) -> object:
             sets.append(sets.pop(0))
             outputs = _differentiable(function(*sets[0]))
+            between()
             return torch.autograd.grad(outputs, _differentiable(sets[0]), incoming) if outputs else None
 
         yield step
+
+
+def against_size(plot: str, make: Callable[[int], OpCase], *sizes: int) -> list[OpCase]:
+    return [replace(make(size), point=(plot, size)) for size in sizes]
+
+
+def host_time(case: OpCase) -> OpCase:
+    """For an input so small that the wall time is all Python's and the launches'."""
+    contenders = {name: case.contenders[name] for name in (OURS, "eager", "Liger")}
+    return replace(case, name=f"host time, {case.name}", contenders=contenders, by_wall_time=True)
 
 
 def _differentiable(tree: Any) -> list[Tensor]:

@@ -36,7 +36,7 @@ def _attempt(function: Callable[..., object], job: tuple[Any, ...]) -> None:
 
 def rehearse(function: Callable[..., object], jobs: Sequence[tuple[Any, ...]], processes: int) -> None:
     """Call `function(*job)` for each job. A failure is printed, and the timed run meets it again."""
-    if processes < 2:
+    if processes < 2 or not jobs:
         return
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(processes, len(jobs)), context, _start_worker) as pool:

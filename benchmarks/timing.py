@@ -13,11 +13,15 @@ from .case import Step
 MARKER = "spin_kernel"
 
 
+def mark() -> None:
+    torch.cuda._sleep(1)
+
+
 def kernel_times(steps: Iterable[Step]) -> list[Counter[str]]:
-    """For each step, the milliseconds that the GPU spent in each kernel. One profile covers them all."""
+    """The milliseconds that the GPU spent in each kernel, for each step and after each `mark` in one."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for step in steps:
-            torch.cuda._sleep(1)
+            mark()
             step()
         torch.cuda.synchronize()
     events = profiler.profiler.kineto_results.events()

@@ -78,7 +78,7 @@ def main(arguments: list[str]) -> None:
     if not arguments or len(arguments) % 2:
         raise SystemExit(__doc__)
     pairs = zip(arguments[::2], arguments[1::2], strict=True)
-    sweeps = [(case, *parse(text)) for pattern, text in pairs for case in matching(pattern)]
+    sweeps = [(case, *parse(text)) for pattern, text in pairs for case in matching(pattern).values()]
     jobs = [(case.name, constant, s) for case, constant, _, candidates in sweeps for s in candidates]
     rehearse(compile_one, jobs, min(os.cpu_count() or 1, 16))
     for one in sweeps:

@@ -1,19 +1,21 @@
 """Every case, by name."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from ..case import Case
-from . import layers, linear_attention, loss, mhc, models, serving
+from . import attention, layers, linear_attention, loss, mhc, models, serving
 
 CASES: dict[str, Case] = {
     case.name: case
-    for module in (layers, linear_attention, loss, mhc, models, serving)
+    for module in (layers, loss, serving, mhc, linear_attention, attention, models)
     for case in module.CASES
 }
 
 
-def matching(pattern: str) -> list[Case]:
-    found = [case for name, case in CASES.items() if re.search(pattern, name)]
+def matching(pattern: str, named: Mapping[str, Any] = CASES) -> dict[str, Any]:
+    found = {name: item for name, item in named.items() if re.search(pattern, name)}
     if not found:
-        raise SystemExit(f"error: no case matches {pattern!r}. The cases are:\n  " + "\n  ".join(CASES))
+        raise SystemExit(f"error: nothing matches {pattern!r}. The names are:\n  " + "\n  ".join(named))
     return found

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelgraft import kernels
 
-from ..case import OpCase, beside_eager, liger, peer, random
+from ..case import OpCase, against_size, beside_eager, host_time, liger, peer, random
 
 EPS = 1e-6
 
@@ -107,12 +107,12 @@ def rope(batch: int, tokens: int, q_heads: int, k_heads: int, size: int) -> OpCa
 
 
 CASES = [
-    relu_squared(4096, 4096),
-    relu_squared(4096, 16384),
-    swiglu(8192, 14336),
+    *against_size("relu_squared", lambda rows: relu_squared(rows, 4096), 1024, 4096, 16384),
+    *against_size("swiglu", lambda rows: swiglu(rows, 14336), 512, 2048, 8192),
     rms_norm(8192, 2048),
-    rms_norm(16384, 4096),
-    add_rms_norm(16384, 4096),
-    layer_norm(16384, 3072),
-    rope(4, 4096, 32, 8, 128),
+    *against_size("rms_norm", lambda rows: rms_norm(rows, 4096), 1024, 4096, 16384),
+    *against_size("add_rms_norm", lambda rows: add_rms_norm(rows, 4096), 1024, 4096, 16384),
+    *against_size("layer_norm", lambda rows: layer_norm(rows, 3072), 1024, 4096, 16384),
+    *against_size("rope", lambda tokens: rope(4, tokens // 4, 32, 8, 128), 1024, 4096, 16384),
+    *map(host_time, (relu_squared(8, 4096), swiglu(8, 14336), rms_norm(8, 4096), rope(4, 2, 32, 8, 128))),
 ]

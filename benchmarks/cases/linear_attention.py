@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelgraft import kernels
 from kernelgraft.patching.rebind import plain_function
 
-from ..case import OURS, OpCase, beside_eager, peer, random
+from ..case import OURS, OpCase, against_size, beside_eager, peer, random
 from .layers import EPS, eager_rms_norm
 
 
@@ -96,12 +96,11 @@ def experts_glue(tokens: int, choices: int, width: int, experts: int = 128) -> O
 
 
 CASES = [
-    l2_norm(262144, 128),
-    l2_norm(4194304, 128),
-    gated_rms_norm(262144, 128),
-    sigmoid_gate(8192, 4096),
-    conv(4, 2048, 8192),
-    delta_rule(4, 2048),
+    *against_size("l2_norm", lambda rows: l2_norm(rows, 128), 16384, 262144, 4194304),
+    *against_size("gated_rms_norm", lambda rows: gated_rms_norm(rows, 128), 16384, 65536, 262144),
+    *against_size("sigmoid_gate", lambda rows: sigmoid_gate(rows, 4096), 512, 2048, 8192),
+    *against_size("causal_conv1d", lambda tokens: conv(4, tokens // 4, 8192), 512, 2048, 8192),
+    *against_size("gated_delta_rule", lambda tokens: delta_rule(4, tokens // 4), 512, 2048, 8192),
     delta_rule(1, 16384),
-    experts_glue(8192, 10, 2048),
+    *against_size("experts' glue", lambda tokens: experts_glue(tokens, 10, 2048), 512, 2048, 8192),
 ]

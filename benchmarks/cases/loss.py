@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelgraft import kernels
 
-from ..case import MATMULS, OpCase, beside_eager, liger, peer, random
+from ..case import MATMULS, OpCase, against_size, beside_eager, liger, peer, random
 
 
 def eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -40,4 +40,8 @@ def loss(tokens: int, hidden: int, vocabulary: int, frozen: bool = False) -> OpC
     )
 
 
-CASES = [loss(8192, 4096, 128256), loss(8192, 2048, 151936), loss(8192, 2048, 151936, frozen=True)]
+CASES = [
+    *against_size("linear_cross_entropy", lambda tokens: loss(tokens, 2048, 151936), 512, 2048, 8192),
+    loss(8192, 2048, 151936, frozen=True),
+    loss(8192, 4096, 128256),
+]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -56,13 +56,13 @@ def liger_coefficients(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor) -
 
 
 def cases(tokens: int) -> list[OpCase]:
-    def case(name: str, inputs: Any, ours: Any, eager: Any, ligers: Any, rows: int, **more: Any) -> OpCase:
+    def case(name: str, inputs: Any, ours: Any, eager: Any, ligers: Any, rows: int) -> OpCase:
         return OpCase(
-            f"mhc_{name} T={tokens}{', wall time' * bool(more)}",
+            f"mhc_{name} T={tokens}",
             lambda: (random(BATCH, tokens, STREAMS, WIDTH), *inputs()),
             beside_eager(ours, eager, {"Liger": ligers}),
             rows * BATCH * tokens * WIDTH * 2,
-            **more,
+            point=(f"mhc_{name}", BATCH * tokens),
         )
 
     def parameters(dtype: torch.dtype = torch.bfloat16) -> tuple[Tensor, ...]:
@@ -86,10 +86,14 @@ def cases(tokens: int) -> list[OpCase]:
         ),
         case("pre_aggregate", lambda: mixers()[1:2], kernels.mhc_pre_aggregate, eager_pre, LIGER_PRE, 14),
         case("post_residual", mixers, kernels.mhc_post_residual, eager_post, LIGER_POST, 23),
-        case("site", parameters, *sites, 37, **{"by_wall_time": True} if tokens == 128 else {}),
+        case("site", parameters, *sites, 37),
     ]
+    if tokens == 128:
+        found.append(replace(found[-1], name=f"{found[-1].name}, wall time", by_wall_time=True, point=None))
     if tokens == 2048:
-        found.append(case("site, fp32 weight,", partial(parameters, torch.float32), *sites, 37))
+        found.append(
+            replace(case("site, fp32 weight,", partial(parameters, torch.float32), *sites, 37), point=None)
+        )
     return found
 
 
@@ -127,9 +131,7 @@ class ExampleCase:
 
 
 CASES = [
-    *cases(2048),
-    *cases(128),
-    *cases(512),
+    *sorted((*cases(128), *cases(512), *cases(2048)), key=lambda case: case.name.split(" T=")[0]),
     ExampleCase("model mhc example, hidden 2048", 2048, 16),
     ExampleCase("model mhc example, hidden 4096", 4096, 8),
 ]

@@ -24,6 +24,9 @@ class ModelCase:
     batch: tuple[int, int]
     config: dict[str, Any]
     lora: bool = False
+    checkpointing: bool = False
+    # The share of each sequence, from its start, whose labels are ignored.
+    masked: float = 0.0
     contenders: tuple[str, ...] = (OURS, "eager", "compile", "Liger")
     # Changes to the config that keep every kind of layer, for a rehearsal.
     shallow: dict[str, Any] = field(default_factory=lambda: {"num_hidden_layers": 2})
@@ -44,6 +47,10 @@ class ModelCase:
     def prepared(self, contender: str, *, rehearsal: bool = False) -> Iterator[Step]:
         model = self.build(**self.shallow if rehearsal else {})
         tokens = torch.randint(model.config.vocab_size, self.batch, device="cuda")
+        labels = tokens.clone()
+        labels[:, : round(self.masked * self.batch[1])] = -100
+        if self.checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         with names_restored(vars(sys.modules[type(model).__module__])):
             if contender == OURS:
                 kernelgraft.apply_kernels(model, strict=True)
@@ -60,7 +67,7 @@ class ModelCase:
 
             def step() -> torch.Tensor:
                 with torch.autocast("cuda", torch.bfloat16):
-                    loss = model(input_ids=tokens, labels=tokens).loss
+                    loss = model(input_ids=tokens, labels=labels).loss
                 loss.backward()
                 model.zero_grad(set_to_none=True)
                 return loss.detach()
@@ -113,6 +120,11 @@ WITHOUT_COMPILE = (OURS, "eager", "Liger")
 CASES = [
     ModelCase("model llama-1b", "llama", (4, 2048), LLAMA_1B),
     ModelCase("model llama-1b LoRA", "llama", (4, 2048), LLAMA_1B, lora=True),
+    ModelCase(
+        "model llama-1b LoRA, checkpointing, 70% masked", "llama", (4, 2048), LLAMA_1B,
+        lora=True, checkpointing=True, masked=0.7,
+    ),
+    ModelCase("model llama-1b, 1 x 512", "llama", (1, 512), LLAMA_1B),
     ModelCase("model nemotron", "nemotron", (4, 2048), NEMOTRON),
     ModelCase(
         "model qwen3-next", "qwen3_next", (4, 2048), QWEN3_NEXT, contenders=WITHOUT_COMPILE, shallow={}
@@ -120,4 +132,4 @@ CASES = [
     ModelCase(
         "model deepseek-v4", "deepseek_v4", (4, 1024), DEEPSEEK_V4, contenders=WITHOUT_COMPILE, shallow={}
     ),
-]
+]  # fmt: skip

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kernelgraft import kernels
 
-from ..case import OpCase, beside_eager, random
+from ..case import OpCase, against_size, beside_eager, random
 from .layers import EPS, eager_rms_norm
 
 FP8 = torch.float8_e4m3fn
@@ -52,4 +52,8 @@ def add_rms_norm(rows: int, width: int) -> OpCase:
     )
 
 
-CASES = [rms_norm(16384, 4096), rms_norm(8192, 7168), add_rms_norm(16384, 4096)]
+CASES = [
+    *against_size("rms_norm to fp8", lambda rows: rms_norm(rows, 4096), 1024, 4096, 16384),
+    rms_norm(8192, 7168),
+    *against_size("add_rms_norm to fp8", lambda rows: add_rms_norm(rows, 4096), 1024, 4096, 16384),
+]

@@ -1,48 +1,100 @@
 """The benchmark's own logic. Nothing here is timed."""
 
+from collections import Counter
+
 import pytest
 
-from benchmarks import tune
+from benchmarks import publish, tune
 from benchmarks.cases import matching
-from benchmarks.present import plots, tables
+from benchmarks.measure import parts_of
+from benchmarks.present.plots import draw
+from benchmarks.present.tables import tables
+from benchmarks.studies import CURVES, FIRST_STEP, GROWTH, LONGEST
 from kernelgraft.kernels.ops.norm import kernels as norm_kernels
+from kernelgraft.kernels.runtime.launch import launch_counts
+
+PARTS = {"matmul": 60, "attention": 20, "our kernels": 10, "other kernels": 5}
 
 
-def cell(ms):
-    return {"ms": ms, "peak_mib": 2048, "extra_mib": 64}
+def op(ms):
+    return {"ms": ms, "forward_ms": ms / 2, "backward_ms": ms / 2, "forward_mib": 8, "extra_mib": 64}
 
 
+def clocked(ms, peak=2048):
+    return {"ms": ms, "peak_mib": peak, "extra_mib": 1, "gpu_ms": 95, "parts_ms": PARTS}
+
+
+def case(contenders, floor=None, point=None):
+    return {"floor_ms": floor, "point": point, "contenders": contenders}
+
+
+def curve(*losses):
+    return {"losses": losses, "peak_memory_bytes": 2**30}
+
+
+OP = {"kernelgraft": op(0.5), "eager": op(2.0), "Liger": {"error": "ImportError"}, "FLA": op(0.75)}
+OTHERS = "FLA 0.750 / 64; bare matmuls 0.100 / 64"
 RESULTS = {
     "gpu": "A card",
     "copy_rate": 3e12,
     "matmul_rate": 7e14,
     "versions": {"torch": "2"},
     "cases": {
-        "an op": {
-            "floor_ms": 0.4,
-            "contenders": {
-                "kernelgraft": cell(0.5),
-                "eager": cell(2.0),
-                "Liger": {"error": "ImportError"},
-                "FLA": cell(0.75),
-                "bare matmuls": cell(0.1),
-            },
+        "an op": case(OP | {"bare matmuls": op(0.1)}, 0.4, ("op", 512)),
+        "host time, an op": case({"kernelgraft": clocked(0.2), "Liger": clocked(0.4)}, 1e-3),
+        "model one": case({"kernelgraft": clocked(100), "eager": clocked(150, 8192), "compile": clocked(90)}),
+        "model own": case({"kernelgraft": clocked(11), "eager": clocked(30), "plain residuals": clocked(10)}),
+    },
+    "studies": {
+        FIRST_STEP: {"model one": {"kernelgraft": 5.0}},
+        CURVES: {"one": {"command": "run", "patched": curve(2.0, 1.0), "unpatched": curve(2.0, 1.5)}},
+        GROWTH: {
+            "model one": [{"batch": [2, 1000], **clocked(1)}, {"batch": [2, 9000], "error": "too large"}]
         },
-        "a model": {"floor_ms": None, "contenders": {"kernelgraft": cell(100), "compile": cell(90)}},
+        LONGEST: {"eager": 8192},
     },
 }
 
 
-def test_the_table_compares_with_the_best_peer_and_shows_failures():
-    rows = tables(RESULTS).splitlines()
-    others = "FLA 0.750 / 64; bare matmuls 0.100 / 64"
-    assert f"| an op | 0.500 / 64 | 2.00 / 64 |  | failed | {others} | 1.50 | 1.25 |" in rows
-    assert "| a model | 100.0 / 2.0 |  | 90.0 / 2.0 |  |  | 0.90 |" in rows
+@pytest.mark.parametrize(
+    ("block", "row"),
+    [
+        ("ops", f"an op | 0.500 / 64 | 2.00 / 64 |  | failed | {OTHERS} | 1.50 | 1.25"),
+        ("host", "host time, an op | 0.200 / 1 |  |  | 0.400 / 1 |  | 2.00 | "),
+        ("models", "one | 100.0 / 2.0 | 150.0 / 8.0 | 90.0 / 2.0 |  | 0.90"),
+        ("headline", "one | 1.50x | 0.90x |  | 25%"),
+        ("profiles", "one | 60.0 | 20.0 | 10.0 | 5.0 | 5.0 | 80.0 | 1.25"),
+        ("mhc cost", "own | 10.0 | 11.0 | 30.0 | 10.0%"),
+        ("growth", "one | 2 x 1000 | 20.0 | 75.0 | 37.5 | 2.0"),
+        ("curves", "`run` | 1.0000 / 1.5000 | 2.5e-01 | 5.0e-01 | 1.0 / 1.0"),
+    ],
+    ids=lambda value: value[:8],
+)  # fmt: skip
+def test_tables(block, row):
+    assert tables(RESULTS)[block].splitlines()[2] == f"| {row} |"
 
 
 def test_plots(tmp_path):
-    plots(RESULTS, tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["models.png", "ops.png"]
+    draw(RESULTS, tmp_path)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["curves", "growth", "models", "ops"]
+
+
+def test_a_profile_is_split_by_the_kernels_names(monkeypatch):
+    monkeypatch.setitem(launch_counts, "rope_kernel", 1)
+    kernels = {"nvjet_sm90": 1, "cutlass_fmha": 2, "attention_scores_kernel": 4, "rope_kernel": 8, "add": 16}
+    assert parts_of(Counter(kernels)) == {"matmul": 1, "attention": 6, "our kernels": 8, "other kernels": 16}
+
+
+def test_publishing_replaces_only_the_marked_tables():
+    page = "Before\n<!-- measured: longest -->\n{}\n<!-- end -->\nAfter"
+    assert publish.with_tables(page.format("old"), tables(RESULTS)) == page.format(tables(RESULTS)["longest"])
+
+
+def test_publishing_refuses_partial_or_mixed_results():
+    with pytest.raises(SystemExit, match=r"lack .*model llama-1b"):
+        publish.merged([RESULTS])
+    with pytest.raises(SystemExit, match="different GPUs"):
+        publish.merged([RESULTS, RESULTS | {"gpu": "Another"}])
 
 
 def test_a_pattern_that_matches_nothing_lists_the_cases():

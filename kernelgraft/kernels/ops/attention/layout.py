@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...runtime.device import Device, describe
 from ...runtime.launch import launch
-from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, power_of_two
+from ...runtime.plan import MIN_DOT, DotTuning, buffered_elements, ceil_div, power_of_two
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,14 @@ class TileTuning:
 
 TILE = TileTuning(rows=128, keys=64)
 MASK_TILE = 4096
+LIVE_TILES = 24
+
+
+def _tile_limit(device: Device) -> int | None:
+    """The elements of a tile, where the device and not the tuning decides."""
+    if device.buffer_bytes is None:
+        return device.tile_elements
+    return buffered_elements(device.buffer_bytes, LIVE_TILES)
 
 
 class Layout(NamedTuple):
@@ -50,11 +58,12 @@ class Layout(NamedTuple):
     def columns(self, tuning: DotTuning, loaded_rows: int, fixed: int = 0) -> dict[str, int]:
         """The block of columns, of which a stage loads `loaded_rows`, and `fixed` more values."""
         block, stages = tuning.block if self.element_size == 2 else 32, tuning.stages
-        if self.device.tile_elements is not None:
-            block = self.device.tile_elements // max(self.rows, self.keys)
+        limit = _tile_limit(self.device)
+        if limit is not None:
+            block, stages = limit // max(self.rows, self.keys), 1
         block = max(min(block, power_of_two(self.size), self.device.max_block), MIN_DOT)
         room = self.device.shared_bytes * 3 // 4 // self.element_size
-        while self.device.tile_elements is None and stages * (block * loaded_rows + fixed) > room:
+        while limit is None and stages * (block * loaded_rows + fixed) > room:
             if stages > 2 or block == MIN_DOT:
                 stages -= 1
             else:
@@ -64,11 +73,11 @@ class Layout(NamedTuple):
 
 def layout_of(q: Tensor, kv: Tensor) -> Layout:
     device, (batch, n_tokens, heads, size), n_keys = describe(q.device), q.shape, kv.shape[1]
-    rows, keys = TILE.rows, TILE.keys
-    if device.tile_elements is None and q.element_size() == 4:
+    rows, keys, limit = TILE.rows, TILE.keys, _tile_limit(device)
+    if limit is None and q.element_size() == 4:
         # A float32 operand takes three bf16 terms.
         rows, keys = rows // 2, keys // 2
-    while rows * keys > (device.tile_elements or rows * keys) and rows > MIN_DOT:
+    while limit is not None and rows * keys > limit and rows > MIN_DOT:
         rows, keys = rows // 2, max(keys // 2, MIN_DOT)
     per_token = min(power_of_two(heads), rows)
     tokens = rows // per_token
@@ -146,7 +155,7 @@ def open_blocks(layout: Layout, mask: Tensor, *, by_key: bool) -> Tensor:
     (n_own, own_stride, own), (n_other, other_stride, other) = reversed(sides) if by_key else sides
     n_lists = len(mask) * ceil_div(n_own, own)
     lists = mask.new_empty((n_lists, 2 * ceil_div(n_other, other) + 1), dtype=torch.int32)
-    chunk = max(min(layout.device.tile_elements or MASK_TILE, MASK_TILE) // (own * other), 1)
+    chunk = max(min(_tile_limit(layout.device) or MASK_TILE, MASK_TILE) // (own * other), 1)
     launch(
         attention_schedule_kernel, min(n_lists, layout.device.max_programs), 4,
         mask, lists, torch.finfo(mask.dtype).min / 2, n_lists, n_own, own_stride, n_other, other_stride,

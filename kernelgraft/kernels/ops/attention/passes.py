@@ -37,7 +37,7 @@ class _Chunk:
     def _launch(self, kernel: Any, items: int, warps: int, lists: Tensor, *more: Any, **named: int) -> None:
         layout, device = self.layout, self.layout.device
         launch(
-            kernel, min(items, device.max_programs), min(warps, device.max_threads // device.warp_size),
+            kernel, min(items, device.max_dot_programs), min(warps, device.max_threads // device.warp_size),
             lists, *self.place, *more,
             HEADS=layout.heads, ROWS=layout.rows, TOKENS=layout.tokens, KEYS=layout.keys, **named,
         )  # fmt: skip
