@@ -34,7 +34,7 @@ TARGETS = {
     "sm_89": nvidia(89, 128, 99),
     "sm_90": nvidia(90, 132, 227),
     "sm_100": nvidia(100, 148, 227),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), device.Device(304, 64, 64 * 1024)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), device.Device(304, 64, 64 * 1024, pipelines_chains=False)),
     "ascend": (GPUTarget("cuda", 80, 32), SMALL_NPU),
 }
 

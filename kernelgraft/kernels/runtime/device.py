@@ -42,6 +42,8 @@ class Device:
     buffer_bytes: int | None = None
     # The cores that can multiply matrices, where not all can.
     matrix_cores: int | None = None
+    # Whether a loop of products that feed each other may be pipelined. Triton 3.6 cannot compile one for AMD.
+    pipelines_chains: bool = True
 
     @property
     def max_dot_programs(self) -> int:
@@ -64,6 +66,7 @@ def ascend(vector_cores: int, cube_cores: int) -> Device:
         max_programs=vector_cores,
         buffer_bytes=ASCEND_BUFFER_BYTES // 2,
         matrix_cores=cube_cores,
+        pipelines_chains=False,
     )
 
 
@@ -90,6 +93,7 @@ def _measured(device: torch.device) -> Device:
         warp_size=found.warp_size,
         shared_bytes=getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block),
         native_fp8=nvidia_fp8(10 * found.major + found.minor) if CUDA_IS_NVIDIA else (),
+        pipelines_chains=CUDA_IS_NVIDIA,
     )
 
 

@@ -174,7 +174,7 @@ def scan(
     items = k.shape[0] * sizes.heads * (sizes.values // block)
     stage_bytes = k.element_size() * sizes.chunk * (2 * sizes.keys + block + 2 * sizes.chunk)
     stages = max(min(tuning.stages, device.shared_bytes * 7 // 8 // stage_bytes), 1)
-    if device.buffer_bytes is not None:
+    if not device.pipelines_chains:
         stages = 1
     launch(
         kernel, min(items, device.max_dot_programs), tuning.warps if block == tuning.block else 4,
