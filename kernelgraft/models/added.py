@@ -1,0 +1,68 @@
+"""The swaps for architectures that users add. The probes find out which form each class has."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..kernels import rope
+from ..patching.probe import compare
+from ..patching.swaps.activation import ReLUSquaredSwap, SwiGLUMLPSwap
+from ..patching.swaps.experts import ExpertsSwap
+from ..patching.swaps.lora import LoRASwap
+from ..patching.swaps.loss import FusedLossSwap
+from ..patching.swaps.norm import RMSNormSwap
+from ..patching.swaps.projections import ProjectionsSwap
+from ..patching.swaps.rope import RopeSwap
+from ..patching.table import Forward, Rule, Swap
+
+FAMILY = "added"
+
+
+@dataclass(frozen=True)
+class AnyRMSNormSwap(RMSNormSwap):
+    def variants(self) -> tuple[Swap, ...]:  # type: ignore[override]
+        return *RMSNormSwap().variants(), *RMSNormSwap(zero_centered=True).variants()
+
+
+@dataclass(frozen=True)
+class AnyRopeSwap(RopeSwap):
+    # Whether float32 tables leave 16-bit queries as they are, or widen them.
+    keeps_dtype: bool = False
+
+    def variants(self) -> tuple[Swap, ...]:
+        return self, dataclasses.replace(self, keeps_dtype=True)
+
+    def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int) -> Any:
+        if self.keeps_dtype:
+            return rope(q, k, cos, sin, heads_dim=heads_dim)
+        return super().rotate(q, k, cos, sin, heads_dim)
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        super().probe(module, upstream)
+        original = self._original(upstream)
+        (q, k), tables = self.probe_inputs()
+        mixed = q.bfloat16(), k.bfloat16(), *tables
+        compare(lambda: original(*mixed), lambda: self.replacement(original)(*mixed))
+        # A helper that cannot take shorter tables is never given any. One that can must agree on them too.
+        with contextlib.suppress(RuntimeError):
+            RopeSwap(partial=True).probe(module, upstream)
+
+
+KINDS: dict[str, tuple[Swap, ...]] = {
+    "rms_norm": (AnyRMSNormSwap(),),
+    "swiglu_mlp": (SwiGLUMLPSwap(), LoRASwap()),
+    "relu_squared": (ReLUSquaredSwap(),),
+    "attention": (AnyRopeSwap(), ProjectionsSwap(), LoRASwap()),
+    "experts": (ExpertsSwap(),),
+    "causal_lm": (FusedLossSwap(),),
+}
+
+
+def rules_of(classes: Mapping[str, Sequence[str]]) -> tuple[Rule, ...]:
+    return tuple(
+        Rule(name, swap) for kind, names in classes.items() for name in names for swap in KINDS[kind]
+    )
