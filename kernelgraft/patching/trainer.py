@@ -38,8 +38,8 @@ def _log_report(trainer: Trainer) -> None:
         print(text, file=sys.stderr)
 
 
-class _AfterTRLsSetUp(TrainerCallback):
-    """TRL's trainers add their head and their reference model after `Trainer.__init__` has returned."""
+class _AfterSetUp(TrainerCallback):
+    """TRL's head and reference model, and Liger's kernels, come after `Trainer.__init__` has returned."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = weakref.ref(trainer)
@@ -50,6 +50,9 @@ class _AfterTRLsSetUp(TrainerCallback):
         if self.done or trainer is None:
             return
         self.done = True
+        if args.use_liger_kernel and trainer.model is not None:
+            # Patching again warns of what Liger has taken, or raises under `strict`.
+            _patch(trainer.model, args)
         # With the same kernels, the policy and its reference round alike, so that they start out equal.
         reference: Any = getattr(trainer, "ref_model", None)
         parts = reference.modules() if isinstance(reference, nn.Module) else ()
@@ -80,8 +83,8 @@ def install() -> None:
             if patch is not None:
                 patch._restore()
             raise
-        if any(cls.__module__.startswith("trl.") for cls in type(self).__mro__):
-            self.add_callback(_AfterTRLsSetUp(self))
+        if self.args.use_liger_kernel or any(cls.__module__.startswith("trl.") for cls in type(self).__mro__):
+            self.add_callback(_AfterSetUp(self))
         else:
             _log_report(self)
 
