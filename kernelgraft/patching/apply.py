@@ -9,6 +9,7 @@ from torch import nn
 
 from . import probe
 from .classes import is_shadowed, own_class, patched_class, set_class, swaps_of, upstream_class
+from .peers import taken_by_peer
 from .records import RECORDS, SWITCHED_OFF, Record
 from .report import SHADOWED, report, rules_for
 from .table import Mismatch, Rule, Swap, matched_modules
@@ -76,6 +77,8 @@ class ModelPatch(Patch):
 
 def _choose_variant(module: nn.Module, rule: Rule) -> Swap | str:
     """The form of the rule's swap that behaves as `module` does, or why there is none."""
+    if reason := taken_by_peer(module, rule.swap):
+        return reason
     upstream = upstream_class(module)
     named = next(cls for cls in upstream.__mro__ if cls.__name__ == rule.named_class(module).__name__)
     # A probe cannot see what a subclass does only sometimes.
@@ -101,15 +104,22 @@ def patch_model(model: nn.Module, off: frozenset[str], strict: bool) -> Patch:
     rules = rules_for(model)
     before = Snapshot(model)
     make_class: Any = functools.cache(patched_class)
+    probed: dict[tuple[Any, ...], Swap | str] = {}
+
+    def choose(module: nn.Module, rule: Rule) -> Swap | str:
+        # Layers are mostly alike, and a probe takes milliseconds.
+        key = rule, probe.likeness(module)
+        if key not in probed:
+            probed[key] = _choose_variant(module, rule)
+        return probed[key]
+
     try:
         for _, module, matching in matched_modules(model, rules):
             current = {swap.switch: swap for swap in swaps_of(module)}
             record, chosen = Record(strict=strict), []
             for rule in matching:
                 switch = rule.swap.switch
-                choice = (
-                    SWITCHED_OFF if switch in off else current.get(switch) or _choose_variant(module, rule)
-                )
+                choice = SWITCHED_OFF if switch in off else current.get(switch) or choose(module, rule)
                 if isinstance(choice, str):
                     record.left_because[switch] = choice
                 else:

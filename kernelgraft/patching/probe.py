@@ -5,6 +5,7 @@ sharded or quantised.
 """
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -82,6 +83,29 @@ def twin_of(
             vars(twin)[name] = value
     twin._modules.update(children or {})
     return twin
+
+
+def likeness(module: nn.Module) -> tuple[Any, ...]:
+    """Equal for modules that no probe can tell apart: they differ at most in the values of their weights."""
+    return tuple(
+        (
+            path,
+            type(part),
+            *((name, _setting(value)) for name, value in vars(part).items() if name != "_modules"),
+        )
+        for path, part in module.named_modules()
+    )
+
+
+def _setting(value: Any) -> tuple[Any, ...]:
+    """Plain values count by what they hold, and any other object by its identity."""
+    if isinstance(value, nn.Parameter):
+        return type(value), value.shape, value.dtype, value.requires_grad
+    if type(value) in (dict, OrderedDict):
+        return type(value), *((name, _setting(item)) for name, item in value.items())
+    if type(value) in (tuple, list, set):
+        return type(value), *map(_setting, value)
+    return type(value), value if type(value) in (bool, int, float, str) else id(value)
 
 
 def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequence[Tensor] = ()) -> None:

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..kernels.runtime.device import INTERPRETED, has_kernels
 from .classes import is_shadowed, swaps_of, upstream_class
+from .peers import hidden_by_peer, notes_on_peers, why_absent
 from .records import RECORDS, SWITCHED_OFF, Record
 from .table import SWITCHES, Rule, architectures_in, matched_modules
 
@@ -43,10 +44,12 @@ class Report:
     backend: str
     swapped: tuple[Entry, ...]
     left: tuple[Entry, ...]
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         entries = sorted((*self.swapped, *self.left), key=lambda entry: SWITCHES.index(entry.switch))
         lines = [f"  {line}" for entry in entries for line in str(entry).splitlines()]
+        lines += [f"  note: {note}" for note in self.notes]
         backend = self.backend if self.swapped else "no kernel is in use"
         return "\n".join([f"kernelgraft on {self.model_class}: {backend}", *lines])
 
@@ -69,7 +72,7 @@ def _reason(module: nn.Module, record: Record, switch: str) -> str | None:
     swap = next((swap for swap in swaps_of(module) if swap.switch == switch), None)
     if swap is None:
         return record.left_because.get(switch, NOT_PATCHED)
-    return SHADOWED if is_shadowed(module, swap) else swap.obstacle(module)
+    return (hidden_by_peer(module) or SHADOWED) if is_shadowed(module, swap) else swap.obstacle(module)
 
 
 def rules_for(model: nn.Module) -> list[Rule]:
@@ -98,11 +101,12 @@ def report(model: nn.Module) -> Report:
     for rule in rules:
         missing = rule.upstream not in seen and not rule.optional
         if missing and rule.swap.switch not in off and rule.swap.expected_in(model):
-            key = rule.swap.switch, rule.upstream, rule.swap.kernel, "the model has no module of this class"
+            key = rule.swap.switch, rule.upstream, rule.swap.kernel, why_absent(model)
             entries[key] = Entry(*key)
     return Report(
         type(model).__name__,
         _backend(model),
         swapped=tuple(entry for entry in entries.values() if entry.reason is None),
         left=tuple(entry for entry in entries.values() if entry.reason is not None),
+        notes=notes_on_peers(model),
     )

@@ -10,6 +10,7 @@ from transformers.models.llama import modeling_llama as upstream
 
 from kernelgraft import apply_kernels, report
 from kernelgraft.patching.rebind import rebind
+from kernelgraft.patching.swaps.activation import SwiGLUMLPSwap
 from kernelgraft.patching.table import Mismatch
 
 
@@ -155,3 +156,15 @@ def test_rebinding_reaches_through_decorators_and_helpers_and_changes_no_origina
     assert (rebound(), forward(), originals) == ("ours", "upstream", {"helper": helper})
     with pytest.raises(Mismatch, match="does not call absent"):
         rebind(forward, {"absent": None})
+
+
+def test_alike_modules_share_a_probe_and_an_odd_one_gets_its_own(monkeypatch):
+    model, probed, probe = LLAMA.build(num_hidden_layers=4), [], SwiGLUMLPSwap.probe
+    monkeypatch.setattr(SwiGLUMLPSwap, "probe", lambda *given: (probed.append(given[1]), probe(*given)))
+    layers = [layer.mlp for layer in model.model.layers]
+    layers[2].act_fn = torch.nn.GELU()
+    layers[3].setting = 1
+    with pytest.warns(UserWarning, match="LlamaMLP x1 left alone"):
+        apply_kernels(model)
+    assert probed == [layers[0], layers[2], layers[3]]
+    assert [entry.modules for entry in report(model).left] == [["model.layers.2.mlp"]]
