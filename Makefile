@@ -4,7 +4,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-all lint benchmark
+# What `make test-stacks` and `make test-oldest` set for their own environments.
+EXTRAS := dev
+PINS :=
+TESTS :=
+
+.PHONY: demo test test-all test-stacks test-oldest lint benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
@@ -13,7 +18,14 @@ test: $(READY)
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 test-all: $(READY)
-	$(BIN)/python -m pytest -n auto --dist worksteal --slow $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal --slow $(TESTS) $(ARGS)
+
+# In an environment of its own, since DeepSpeed's presence slows every import of Transformers.
+test-stacks:
+	$(MAKE) test-all VENV=$(VENV)-stacks EXTRAS=dev,stacks TESTS=tests/stacks
+
+test-oldest:
+	$(MAKE) test VENV=$(VENV)-oldest PINS=tests/stacks/oldest.txt
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,7 +36,7 @@ benchmark: $(READY)
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/peers.txt
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(READY): setup.cfg
+$(READY): setup.cfg $(PINS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(PINS)) --editable '.[$(EXTRAS)]'
 	touch $@

@@ -4,7 +4,7 @@ import copyreg
 import functools
 import inspect
 import warnings
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -108,15 +108,44 @@ def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
     bound = [
         name for name in ("forward", "_old_forward") if _is_class_forward(module, vars(module).get(name))
     ]
+    holders = _parallel_holders(module)
     module.__class__ = _rebased(type(module), own_class(module), cls)
     # Accelerate's device hooks call the method that they found, and leave it behind when removed.
     for name in bound:
         vars(module)[name] = MethodType(type(module).forward, module)
+    for holder, name in holders:
+        setattr(holder, name, MethodType(type(module).forward, module))
 
 
 def _is_class_forward(module: nn.Module, method: Any) -> bool:
     function = getattr(method, "__func__", None)
     return function is not None and any(vars(cls).get("forward") is function for cls in type(module).__mro__)
+
+
+def _parallel_holders(module: nn.Module) -> list[tuple[Any, str]]:
+    """Where Transformers' tensor and expert parallelism keep the class's forward, which they wrap.
+
+    Each is an object and one of its attributes: a wrapper's closure cell, or a helper that the wrapper calls.
+    """
+    holders, seen = [], set()
+    waiting: list[Any] = [vars(module).get("forward")]
+    while waiting:
+        value = waiting.pop()
+        package = value.__module__ if isinstance(value, FunctionType) else type(value).__module__
+        if id(value) in seen or not (package or "").startswith("transformers.distributed."):
+            continue
+        seen.add(id(value))
+        slots: list[tuple[Any, str]]
+        if isinstance(value, FunctionType):
+            slots = [(cell, "cell_contents") for cell in value.__closure__ or () if cell != CellType()]
+        else:
+            slots = [(value, name) for name in getattr(value, "__dict__", ())]
+        for slot in slots:
+            held = getattr(*slot)
+            if isinstance(held, MethodType) and held.__self__ is module and _is_class_forward(module, held):
+                holders.append(slot)
+            waiting.append(held)
+    return holders
 
 
 def instance_forward(module: nn.Module) -> Forward | None:
@@ -132,4 +161,6 @@ def is_shadowed(module: nn.Module, swap: Swap) -> bool:
         return swap in swaps_of(module) and getattr(function, MARK, None) is swaps_of(module)
 
     method = instance_forward(module)
-    return method is not None and not is_marked(inspect.unwrap(method, stop=is_marked))
+    if method is None or _parallel_holders(module):
+        return False
+    return not is_marked(inspect.unwrap(method, stop=is_marked))

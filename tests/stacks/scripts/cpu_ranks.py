@@ -1,0 +1,28 @@
+"""Make Accelerate run FSDP and DeepSpeed on CPUs over gloo. It offers both only beside an accelerator."""
+
+import os
+
+import transformers
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+
+def allow_fsdp():
+    init = AcceleratorState.__init__
+
+    def init_with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        init(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None and self.distributed_type == DistributedType.MULTI_CPU:
+            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+            if self.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self.mixed_precision)
+
+    AcceleratorState.__init__ = init_with_fsdp
+
+
+def allow_deepspeed():
+    """`use_cpu` would turn DeepSpeed off, so the CPU has to pass for an accelerator."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True

@@ -1,0 +1,133 @@
+"""`torch.compile`, and the custom ops by which it calls the kernels."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from support import ON_GPU
+from support.accuracy import evaluate
+from support.models import LLAMA, slow_unless, with_lora
+from support.ops import OPS, Draw
+from support.runs import (
+    Version,
+    assert_same_runs,
+    gradients_of,
+    logprobs_from_logits,
+    slow_leads,
+    weighted_sum,
+)
+from support.steps import a_batch, step
+from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from kernelgraft import token_logprobs
+
+NAMESPACE = "kernelgraft"
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+def graph_breaks(model):
+    """Why Dynamo ended a graph in one training call: the first line of each reason."""
+    torch.compiler.reset()
+    counters.clear()
+    graphs = []
+    torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)(**a_batch(2))
+    assert graphs
+    reasons = [*counters["graph_break"], *counters["unimplemented"]]
+    return {reason.splitlines()[0] for reason in reasons}, len(graphs)
+
+
+@slow_leads
+@pytest.mark.parametrize("lora", [False, True], ids=["bare", "lora-checkpointing"])
+def test_no_graph_break_that_the_unpatched_model_lacks(row, lora):
+    def built(version):
+        # bfloat16 is the only dtype in which PyTorch can trace a grouped matmul.
+        model = version.build(row, shallow=False, dtype=torch.bfloat16, use_cache=False)
+        if lora:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return version.patch(with_lora(model) if lora else model)
+
+    reasons, graphs = graph_breaks(built(Version()))
+    our_reasons, our_graphs = graph_breaks(built(Version(patched=True)))
+    assert our_reasons <= reasons
+    assert our_graphs <= graphs
+
+
+@slow_leads
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_a_compiled_step(row, backend):
+    def run(version):
+        model = version.patch(version.build(row, use_cache=False))
+        if version.patched:
+            model.compile(backend=backend)
+        return step(model, autocast=torch.bfloat16)
+
+    # The compiler fuses the gate by itself.
+    assert_same_runs(row, run, torch.bfloat16, without=("sigmoid_gate",))
+
+
+@pytest.mark.slow
+def test_token_logprobs_of_a_compiled_model():
+    def run(version):
+        model = version.patch(version.build(LLAMA))
+        if version.patched:
+            compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+            token_logprobs(compiled, a_batch())
+            with torch.compiler.set_stance("fail_on_recompile"):
+                logprobs = token_logprobs(compiled, a_batch())
+        else:
+            logprobs = logprobs_from_logits(model, a_batch())
+        weighted_sum(logprobs).backward()
+        return {"logprobs": logprobs.detach(), **gradients_of(model)}
+
+    assert_same_runs(LLAMA, run)
+
+
+class CustomOpCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == NAMESPACE:
+            self.calls.append((func, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))))
+        return func(*args, **kwargs or {})
+
+
+@functools.cache
+def calls_of(index):
+    """The custom ops that a row of the table of ops calls under the compiler, forward and backward."""
+    op = OPS[index]
+    inputs = op.inputs(Draw(torch.bfloat16 if ON_GPU else torch.float32, tokens=5))
+    with mock.patch("torch.compiler.is_compiling", return_value=True), CustomOpCalls() as seen:
+        evaluate(op.ours, inputs)
+    return seen.calls
+
+
+@pytest.mark.parametrize(
+    "index",
+    [slow_unless(op.name == "loss", index) for index, op in enumerate(OPS)],
+    ids=lambda i: OPS[i].name,
+)
+def test_opcheck(index):
+    assert calls_of(index)
+    checked = set()
+    for func, args, kwargs in calls_of(index):
+        form = func, tuple(value is None for value in args)
+        if form not in checked:
+            checked.add(form)
+            assert set(torch.library.opcheck(func, args, kwargs).values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
+def test_the_table_of_ops_reaches_every_custom_op():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(f"{NAMESPACE}::")}
+    assert {func.name() for index in range(len(OPS)) for func, *_ in calls_of(index)} == registered

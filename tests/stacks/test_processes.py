@@ -1,0 +1,77 @@
+"""Several processes. Imports are slow, so one launch runs every case in scripts/ranks.py."""
+
+import importlib.util
+import json
+import warnings
+
+import pytest
+import torch
+from accelerate.big_modeling import _attach_context_parallel_hooks
+from support import DEVICE, ON_GPU
+from support.models import DEEPSEEK_V4, LEADS, LLAMA, NEMOTRON, QWEN3_NEXT
+from support.processes import accelerate_launch, run_script
+from support.runs import Version, assert_same_runs
+from support.steps import a_batch, step
+
+needs_deepspeed = pytest.mark.skipif(
+    not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed"
+)
+ZERO3 = pytest.param("zero3", marks=needs_deepspeed)
+on_cpus = pytest.mark.skipif(
+    ON_GPU, reason="two ranks over gloo run in the interpreter; hide the GPU to run them"
+)
+
+
+def assert_launch_passes(stack, processes, folder, rows=LEADS):
+    launcher = accelerate_launch("ddp" if stack == "split" else stack, processes)
+    launch = run_script("ranks", stack, folder, *(row.model_type for row in rows), launcher=launcher)
+    assert launch.returncode == 0, launch.stdout[-8000:]
+    verdicts = {
+        f"{case} on rank {rank}": verdict
+        for rank in range(processes)
+        for case, verdict in json.loads((folder / f"rank-{rank}.json").read_text()).items()
+    }
+    for case, verdict in verdicts.items():
+        if verdict.startswith("skipped") and case.endswith("rank 0"):
+            warnings.warn(f"{stack} {case} was {verdict}", stacklevel=1)
+    failed = [
+        f"{case}: {text}" for case, text in verdicts.items() if not text.startswith(("passed", "skipped"))
+    ]
+    assert not failed, "\n".join(failed)
+    assert "passed" in verdicts.values()
+
+
+@pytest.mark.slow
+@on_cpus
+@pytest.mark.parametrize("stack", ["ddp", "fsdp2", ZERO3, "split"])
+def test_two_processes_over_gloo(stack, tmp_path):
+    assert_launch_passes(stack, 2, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stack", ["ddp", "fsdp2", ZERO3])
+@pytest.mark.parametrize("rows", [(LLAMA, DEEPSEEK_V4), (NEMOTRON, QWEN3_NEXT)], ids=repr)
+def test_one_process_over_nccl(stack, rows, tmp_path):
+    assert_launch_passes(stack, 1, tmp_path, rows)
+
+
+@pytest.mark.parametrize("row", [DEEPSEEK_V4, QWEN3_NEXT], ids=repr)
+def test_context_parallelism_is_still_refused_where_a_layer_needs_the_whole_sequence(row):
+    version = Version(patched=True)
+    with pytest.raises(ValueError, match=r"(?i)context parallelism"):
+        _attach_context_parallel_hooks(version.patch(version.build(row)))
+
+
+@pytest.mark.parametrize("row", [LLAMA, NEMOTRON], ids=repr)
+def test_one_ranks_share_of_a_context_parallel_batch(row):
+    """Ring attention itself needs several GPUs. This is all that our kernels see of it."""
+    batch, positions = a_batch(), torch.tensor([0, 1, 2, 9, 10, 11], device=DEVICE)
+    share = {name: values[:, positions] for name, values in batch.items()}
+    share |= {"shift_labels": batch["labels"][:, positions + 1], "position_ids": positions.expand(3, -1)}
+
+    def run(version):
+        model = version.patch(version.build(row))
+        _attach_context_parallel_hooks(model)
+        return step(model, share | {"num_items_in_batch": 40})
+
+    assert_same_runs(row, run)

@@ -1,0 +1,45 @@
+"""Run the scripts in tests/stacks/scripts in processes of their own."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SCRIPTS = ROOT / "tests" / "stacks" / "scripts"
+CAPTURE_FAILED = 3
+TIMEOUT = 1500
+
+
+def run_script(name, *words, launcher=()):
+    paths = [ROOT, ROOT / "examples", ROOT / "tests", *filter(None, [os.environ.get("PYTHONPATH")])]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(
+        [sys.executable, *launcher, SCRIPTS / f"{name}.py", *words],
+        env=os.environ | loopback | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+    ) as process:  # fmt: skip
+        try:
+            output = process.communicate(timeout=TIMEOUT)[0]
+        finally:
+            # Not killed: a launcher that is asked to stop takes its workers with it.
+            process.terminate()
+    return subprocess.CompletedProcess(process.args, process.returncode, output)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return str(listener.getsockname()[1])
+
+
+def accelerate_launch(config, processes):
+    if config == "ddp" and processes == 1:
+        # Accelerate's launcher refuses DDP in one process. It would start this one.
+        return "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port", free_port()
+    path = ROOT / "examples" / "accelerate" / f"{config}.yaml"
+    return (
+        "-m", "accelerate.commands.launch", "--config_file", path, "--num_processes", str(processes),
+        "--main_process_ip", "127.0.0.1", "--main_process_port", free_port(),
+    )  # fmt: skip
