@@ -1,5 +1,6 @@
 """What each rank of a launch runs: every case for every family, patched against unpatched."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -16,7 +17,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import PartialState
 from support import ON_GPU
-from support.models import LEADS, LLAMA, with_lora
+from support.models import DEEPSEEK_V4, LEADS, LLAMA, with_lora
 from support.runs import (
     LOSS_KERNELS,
     Version,
@@ -80,9 +81,20 @@ def trained(trainer, **options):
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     else:
         assert hasattr(head, "ds_id" if STACK == "zero3" else "placements"), "the head is not sharded"
+    assert trainer.accelerator.mixed_precision == ("bf16" if trainer.args.bf16 else "no")
     assert STACK != "zero3" or torch.nn.functional.linear.__module__.startswith("deepspeed")
     assert not (trainer.args.use_kernelgraft and kernelgraft.report(trainer.model).left)
     return outcome_of(trainer)
+
+
+def assert_same_in(precision, row, run):
+    def guarded(version):
+        # Transformers keeps some of its modules in float32, which a stack's bfloat16 may not expect.
+        doubtful = row is DEEPSEEK_V4 and precision == torch.bfloat16 and not version.patched
+        with skipped_if_unpatched_fails("run in bfloat16") if doubtful else contextlib.nullcontext():
+            return run(version)
+
+    assert_same_runs(row, guarded, precision)
 
 
 def training(row, folder, precision=torch.float32, **options):
@@ -91,7 +103,7 @@ def training(row, folder, precision=torch.float32, **options):
         outcome = trained(trainer)
         return of_every_rank(outcome | {"evaluation": torch.tensor(trainer.evaluate()["eval_loss"])})
 
-    assert_same_runs(row, run, precision)
+    assert_same_in(precision, row, run)
 
 
 def nothing_to_learn_on_the_last_rank(rows):
@@ -152,7 +164,7 @@ def logprobs(row, folder, precision=torch.float32):
         assert not torch.equal(trainer.logprobs, trainer.logprobs.bfloat16().float())
         return of_every_rank(outcome | {"logprobs": trainer.logprobs})
 
-    assert_same_runs(row, run, precision)
+    assert_same_in(precision, row, run)
 
 
 def split_model(row, folder, experts, patched_first):
