@@ -9,6 +9,7 @@ from support import ON_GPU
 from support.accuracy import evaluate
 from support.models import LLAMA, slow_unless, with_lora
 from support.ops import OPS, Draw
+from support.ops.serving import our_serving, serving_inputs
 from support.runs import (
     Version,
     assert_same_runs,
@@ -102,25 +103,35 @@ class CustomOpCalls(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+def a_row(op, draw):
+    return functools.partial(evaluate, op.ours, op.inputs(draw))
+
+
+def serving(draw, residual, **options):
+    return functools.partial(our_serving, **serving_inputs(draw, residual), output_scale=0.5, **options)
+
+
+# Each makes inputs, and returns the work to do on them. The forward-only forms are no rows of the table.
+USES = {op.name: functools.partial(a_row, op) for op in OPS} | {
+    "serving": functools.partial(serving, residual=False),
+    "serving-in-place": functools.partial(serving, residual=True, update_residual=True),
+}
+
+
 @functools.cache
-def calls_of(index):
-    """The custom ops that a row of the table of ops calls under the compiler, forward and backward."""
-    op = OPS[index]
-    inputs = op.inputs(Draw(torch.bfloat16 if ON_GPU else torch.float32, tokens=5))
+def calls_of(name):
+    """The custom ops that a use calls under the compiler, forward and backward."""
+    work = USES[name](Draw(torch.bfloat16 if ON_GPU else torch.float32, tokens=5))
     with mock.patch("torch.compiler.is_compiling", return_value=True), CustomOpCalls() as seen:
-        evaluate(op.ours, inputs)
+        work()
     return seen.calls
 
 
-@pytest.mark.parametrize(
-    "index",
-    [slow_unless(op.name == "loss", index) for index, op in enumerate(OPS)],
-    ids=lambda i: OPS[i].name,
-)
-def test_opcheck(index):
-    assert calls_of(index)
+@pytest.mark.parametrize("name", [slow_unless(name == "loss", name) for name in USES])
+def test_opcheck(name):
+    assert calls_of(name)
     checked = set()
-    for func, args, kwargs in calls_of(index):
+    for func, args, kwargs in calls_of(name):
         form = func, tuple(value is None for value in args)
         if form not in checked:
             checked.add(form)
@@ -128,6 +139,6 @@ def test_opcheck(index):
 
 
 @pytest.mark.slow
-def test_the_table_of_ops_reaches_every_custom_op():
+def test_opcheck_reaches_every_custom_op():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(f"{NAMESPACE}::")}
-    assert {func.name() for index in range(len(OPS)) for func, *_ in calls_of(index)} == registered
+    assert {func.name() for name in USES for func, *_ in calls_of(name)} == registered

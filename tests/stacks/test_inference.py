@@ -82,6 +82,7 @@ def test_a_cuda_graph_of_a_forward_pass_and_of_a_training_step(row):
     ours = run_script("cuda_graphs", row.model_type, "patched")
     if ours.returncode:
         plain = run_script("cuda_graphs", row.model_type, "unpatched")
-        if plain.returncode == CAPTURE_FAILED:
+        as_far = ours.stdout.count("was captured") >= plain.stdout.count("was captured")
+        if ours.returncode == plain.returncode == CAPTURE_FAILED and as_far:
             pytest.skip(f"the unpatched model cannot be captured: {plain.stdout[-600:]}")
     assert ours.returncode == 0, ours.stdout[-6000:]

@@ -35,9 +35,6 @@ def free_port():
 
 
 def accelerate_launch(config, processes):
-    if config == "ddp" and processes == 1:
-        # Accelerate's launcher refuses DDP in one process. It would start this one.
-        return "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port", free_port()
     path = ROOT / "examples" / "accelerate" / f"{config}.yaml"
     return (
         "-m", "accelerate.commands.launch", "--config_file", path, "--num_processes", str(processes),

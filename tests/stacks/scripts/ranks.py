@@ -10,8 +10,8 @@ import traceback
 from pathlib import Path
 
 import conftest  # noqa: F401 (the tests' environment)
-import cpu_ranks
 import pytest
+import small_machine
 import torch
 import torch.distributed as dist
 import transformers
@@ -234,12 +234,14 @@ def cases():
 
 def main():
     if not ON_GPU and STACK == "fsdp2":
-        cpu_ranks.allow_fsdp()
+        small_machine.allow_fsdp_on_cpus()
     if not ON_GPU and STACK == "zero3":
-        cpu_ranks.allow_deepspeed()
+        small_machine.allow_deepspeed_on_cpus()
     transformers.logging.disable_progress_bar()
     logging.getLogger("kernelgraft").setLevel(logging.WARNING)
     PartialState(cpu=not ON_GPU and STACK != "zero3")
+    if STACK == "ddp" and dist.get_world_size() == 1:
+        small_machine.allow_ddp_in_one_process()
     verdicts = {}
     for name, case in cases():
         start = time.monotonic()

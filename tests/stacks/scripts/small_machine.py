@@ -1,4 +1,4 @@
-"""Make Accelerate run FSDP and DeepSpeed on CPUs over gloo. It offers both only beside an accelerator."""
+"""Make Accelerate run each stack on CPUs over gloo, or on one GPU. It expects several accelerators."""
 
 import os
 
@@ -7,7 +7,11 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 
-def allow_fsdp():
+def allow_ddp_in_one_process():
+    PartialState.use_distributed = property(lambda self: True)
+
+
+def allow_fsdp_on_cpus():
     init = AcceleratorState.__init__
 
     def init_with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
@@ -21,7 +25,7 @@ def allow_fsdp():
     AcceleratorState.__init__ = init_with_fsdp
 
 
-def allow_deepspeed():
+def allow_deepspeed_on_cpus():
     """`use_cpu` would turn DeepSpeed off, so the CPU has to pass for an accelerator."""
     os.environ["DS_ACCELERATOR"] = "cpu"
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
