@@ -59,7 +59,7 @@ def adapted(version, row, adapt, patched_first, strict=True):
 @pytest.mark.parametrize(
     ("row", "adapter"),
     [
-        slow_unless(row is LLAMA, row, adapter)
+        slow_unless(row is LLAMA and adapter != "dora", row, adapter)
         for row in LEADS
         for adapter in ADAPTERS
         if adapter != "experts" or has_experts(row)

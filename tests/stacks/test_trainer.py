@@ -114,7 +114,7 @@ def test_model_init(row, tmp_path):
     assert_same_runs(row, run)
 
 
-@llama_first
+@slow_leads
 def test_resuming_continues_the_run(row, tmp_path):
     def run(version, resumes=False):
         args = version.arguments(tmp_path, save_strategy="steps", save_steps=1)

@@ -233,6 +233,8 @@ def cases():
 
 
 def main():
+    if not ON_GPU and STACK == "ddp":
+        small_machine.allow_resuming_on_cpus()
     if not ON_GPU and STACK == "fsdp2":
         small_machine.allow_fsdp_on_cpus()
     if not ON_GPU and STACK == "zero3":

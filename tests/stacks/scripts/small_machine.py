@@ -11,6 +11,11 @@ def allow_ddp_in_one_process():
     PartialState.use_distributed = property(lambda self: True)
 
 
+def allow_resuming_on_cpus():
+    """Accelerate 1.15 names a rank's device cpu:0, to which `torch.load` cannot map the optimizer's state."""
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+
+
 def allow_fsdp_on_cpus():
     init = AcceleratorState.__init__
 
