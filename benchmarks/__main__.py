@@ -1,6 +1,7 @@
 """python -m benchmarks [PATTERN]: runs cases and studies; writes results.json, results.md and plots."""
 
 import argparse
+import gc
 import importlib.metadata
 import json
 import os
@@ -59,6 +60,10 @@ def main() -> None:
     pairs = [(case, name) for case in cases for name in case.contenders if name not in options.without]
     jobs = [(case.name, name) for case, name in reversed(pairs) if name not in ("eager", MATMULS)]
     rehearse(run_once, jobs, options.jobs)
+    # Each measurement ends in a collection, which need not walk the libraries' own objects again.
+    for library in ("transformers.modeling_utils", "torch._inductor.compile_fx", "peft"):
+        importlib.import_module(library)
+    gc.freeze()
     results: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "versions": versions(),

@@ -9,6 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
+from triton import JITFunction
+
+import kernelgraft  # noqa: F401 (its kernels must be loaded before their keys are settled)
 
 
 def release() -> None:
@@ -17,7 +20,16 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
+def settle_cache_keys() -> None:
+    """A kernel's key depends on which helpers Triton has hashed before, so every process hashes all alike."""
+    for name in sorted(name for name in sys.modules if name.startswith("kernelgraft.")):
+        for value in vars(sys.modules[name]).values():
+            if isinstance(value, JITFunction):
+                _ = value.cache_key
+
+
 def _start_worker() -> None:
+    settle_cache_keys()
     # The GPU is shared here, so no peer may keep what its autotuner finds.
     os.environ["FLA_CACHE_RESULTS"] = "0"
     from torch._inductor import config
@@ -36,6 +48,7 @@ def _attempt(function: Callable[..., object], job: tuple[Any, ...]) -> None:
 
 def rehearse(function: Callable[..., object], jobs: Sequence[tuple[Any, ...]], processes: int) -> None:
     """Call `function(*job)` for each job. A failure is printed, and the timed run meets it again."""
+    settle_cache_keys()
     if processes < 2 or not jobs:
         return
     context = multiprocessing.get_context("spawn")

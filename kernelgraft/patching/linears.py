@@ -9,11 +9,11 @@ from torch.nn.modules import module as module_internals
 
 from ..kernels.ops.linear.products import Linear
 from ..kernels.runtime.device import KERNEL_DTYPES, autocast_dtype, has_kernels
-from .obstacles import tensor_obstacle
 from .stand_in import StandIn
 from .table import Forward
 
 _LINEAR_FORWARD = nn.Linear.forward
+_PLAIN = nn.Parameter, Tensor
 
 HOOKED = "a linear layer has a hook, or is sharded or offloaded on its own"
 
@@ -26,19 +26,22 @@ class Shadow(StandIn):
     """What a forward finds under a child's name during one call."""
 
     def __init__(self, child: Any, call: Callable[..., Any]) -> None:
-        super().__init__(child)
-        self._call = call
+        self._module, self._call = child, call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
 
 class AdaptedShadow(Shadow):
-    """A LoRA layer that may be fused."""
+    """A LoRA layer that may be fused. `call` is given the shadow first."""
 
-    linear: Linear
-    scale: float
-    drops: bool
+    def __init__(
+        self, child: Any, call: Callable[..., Any], linear: Linear, scale: float, dropout: Any
+    ) -> None:
+        self._module, self._call, self.linear, self.scale, self.dropout = child, call, linear, scale, dropout
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self, *args, **kwargs)
 
 
 def call_with_shadows(
@@ -54,21 +57,27 @@ def call_with_shadows(
             own.pop(name, None)
 
 
-def check_unwatched(module: nn.Module) -> None:
-    state = vars(module)
-    hooked = state["_forward_hooks"] or state["_forward_pre_hooks"]
-    if hooked or state["_backward_hooks"] or state["_backward_pre_hooks"] or "forward" in state:
-        raise Unfusable(HOOKED)
+def check_unwatched(*modules: nn.Module) -> None:
+    for module in modules:
+        state = module.__dict__
+        hooked = state["_forward_hooks"] or state["_forward_pre_hooks"]
+        if hooked or state["_backward_hooks"] or state["_backward_pre_hooks"] or "forward" in state:
+            raise Unfusable(HOOKED)
 
 
-def plain_linear(module: Any) -> Linear:
+def plain_parameters(module: Any) -> tuple[Tensor, Tensor | None]:
+    """A stock linear layer's weight and bias."""
     if type(module) is not nn.Linear or nn.Linear.forward is not _LINEAR_FORWARD:
         raise Unfusable(f"a linear layer is a {type(module).__module__}.{type(module).__name__}")
-    check_unwatched(module)
-    parameters: dict[str, Any] = module._parameters
-    if len(parameters) != 2 or tensor_obstacle(*parameters.values()):
+    parameters: Any = module._parameters
+    weight, bias = parameters.get("weight"), parameters.get("bias", False)
+    if (
+        type(weight) not in _PLAIN
+        or weight.dtype not in KERNEL_DTYPES
+        or (bias is not None and type(bias) not in _PLAIN)
+    ):
         raise Unfusable("a linear layer's weight is quantised, sharded or in float64")
-    return Linear(parameters["weight"], parameters["bias"])
+    return weight, bias
 
 
 def common_form(children: Sequence[Any]) -> tuple[list[Linear], float]:
@@ -76,12 +85,13 @@ def common_form(children: Sequence[Any]) -> tuple[list[Linear], float]:
     layers, scales = [], set()
     for child in children:
         if type(child) is AdaptedShadow:
-            if child.drops:
+            if child.dropout is not None:
                 raise Unfusable("its adapters have dropout")
             scales.add(child.scale)
             layers.append(child.linear)
         else:
-            layers.append(plain_linear(child))
+            layers.append(Linear(*plain_parameters(child)))
+            check_unwatched(child)
     if len(scales) > 1:
         raise Unfusable("its adapters differ in their scale")
     return layers, scales.pop() if scales else 1.0

@@ -1,17 +1,21 @@
 """Groups of linear layers with adapters, and the MLP that is made of them."""
 
+import dataclasses
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, DTYPES, launches, short_name
-from support.accuracy import assert_accurate, needs_gradient
+from support.accuracy import assert_accurate, evaluate, needs_gradient
 from support.ops import Draw
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 from kernelgraft.kernels.ops.linear.group import linear_group
 from kernelgraft.kernels.ops.linear.mlp import swiglu_mlp
 from kernelgraft.kernels.ops.linear.products import Linear
+from kernelgraft.kernels.runtime import device
 
 SCALE, WIDTH, INNER = 0.7, 48, 40
 GROUP = ((INNER, WIDTH), (24, WIDTH), (24, WIDTH))
@@ -19,7 +23,7 @@ MLP = ((INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER))
 
 
 def inputs_for(shapes, draw, ranks=(8, 0, 3), adapter_dtype=None):
-    inputs = {"x": draw.rows(WIDTH)}
+    inputs = {"x": draw.rows(shapes[0][1])}
     for i, ((outputs, width), rank) in enumerate(zip(shapes, ranks, strict=True)):
         inputs[f"weight{i}"] = draw.leaf(outputs, width, scale=width**-0.5)
         if i < 2:
@@ -68,15 +72,21 @@ both = pytest.mark.parametrize(
 
 @both
 @pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
-@pytest.mark.parametrize("ranks", [(0, 0, 0), (8, 0, 3), (16, 16, 16)], ids=str)
+@pytest.mark.parametrize("ranks", [(0, 0, 0), (8, 0, 3), (16, 16, 16), (72, 8, 8)], ids=str)
 def test_values_and_gradients(ours, plain, shapes, dtype, ranks):
-    assert_accurate(ours, plain, inputs_for(shapes, Draw(dtype), ranks, torch.float32))
+    with launches() as launched:
+        assert_accurate(ours, plain, inputs_for(shapes, Draw(dtype), ranks, torch.float32))
+    if ranks[0] != 72:
+        assert ("lora_parameter_gradient" in launched) == (dtype != torch.float32 and any(ranks))
 
 
 @both
-def test_each_gradient_alone(ours, plain, shapes):
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)
+def test_each_gradient_alone(ours, plain, shapes, dtype):
     for wanted in inputs_for(shapes, Draw()):
-        inputs = {name: x.requires_grad_(name == wanted) for name, x in inputs_for(shapes, Draw()).items()}
+        inputs = {
+            name: x.requires_grad_(name == wanted) for name, x in inputs_for(shapes, Draw(dtype)).items()
+        }
         assert_accurate(ours, plain, inputs)
 
 
@@ -87,8 +97,9 @@ def test_no_rows_give_zero_gradients(ours, plain, shapes):
     )
 
 
-def test_adapters_with_an_input_of_their_own():
-    draw = Draw()
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)
+def test_adapters_with_an_input_of_their_own(dtype):
+    draw = Draw(dtype)
     assert_accurate(our_group, plain_group, inputs_for(GROUP, draw) | {"dropped": draw.rows(WIDTH)})
 
 
@@ -97,15 +108,42 @@ def test_an_output_may_be_changed_in_place():
 
 
 def test_checkpointing_does_not_repeat_the_last_product():
-    def flops(function):
-        inputs = inputs_for(MLP, Draw(), ranks=(0, 0, 0))
-        with FlopCounterMode(display=False) as counter:
-            function(inputs).sum().backward()
-        return counter.get_total_flops()
+    inputs = inputs_for(MLP, Draw(), ranks=(0, 0, 0))
+    with mock.patch.object(torch._C._nn, "linear", wraps=torch._C._nn.linear) as linear:
+        checkpoint(our_mlp, use_reentrant=False, **inputs).sum().backward()
+    assert linear.call_count == 3 + 2
 
-    again = flops(lambda inputs: checkpoint(our_mlp, use_reentrant=False, **inputs))
-    gate_and_up = 2 * (2 * 18 * WIDTH * INNER)
-    assert again - flops(lambda inputs: our_mlp(**inputs)) == gate_and_up
+
+@both
+def test_checkpointed_values(ours, plain, shapes):
+    assert_accurate(
+        partial(checkpoint, ours, use_reentrant=False), plain, inputs_for(shapes, Draw(torch.bfloat16))
+    )
+
+
+@both
+def test_a_backward_pass_under_autocast(ours, plain, shapes):
+    inputs = inputs_for(shapes, Draw(), ranks=(0, 0, 0))
+    expected = evaluate(ours, inputs)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        torch.testing.assert_close(evaluate(ours, inputs), expected, rtol=0, atol=0)
+
+
+@both
+def test_a_small_device_loops_over_tiles_and_blocks(ours, plain, shapes, monkeypatch):
+    small = dataclasses.replace(device.describe(torch.device(DEVICE)), max_programs=3, tile_elements=256)
+    monkeypatch.setattr(device, "assumed", small)
+    assert_accurate(ours, plain, inputs_for(shapes, Draw(torch.bfloat16, tokens=13)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [16, 64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_name)
+def test_a_size_that_fills_the_gpu(rank, dtype):
+    shapes = (2048, 2048), (512, 2048), (512, 2048)
+    assert_accurate(
+        our_group, plain_group, inputs_for(shapes, Draw(dtype, tokens=4100), (rank,) * 3, torch.float32)
+    )
 
 
 def test_the_mlp_runs_each_kernel_once_and_refuses_a_double_backward():

@@ -15,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
+from kernelgraft.kernels.ops.linear.group import linear_group
+from kernelgraft.kernels.ops.linear.products import Linear
 from kernelgraft.kernels.runtime import device
 from support import SMALL_NPU
 from support.accuracy import evaluate
@@ -99,6 +101,11 @@ def main(name, *flags):
         inputs = serving_inputs(Draw(torch.bfloat16, device="cpu", **shape))
         our_serving(**inputs, output_scale=torch.ones(()), output_dtype=dtype, update_residual=True)
 
+    def adapt(rank, tokens):
+        x = torch.zeros(tokens, 4096, dtype=torch.bfloat16, requires_grad=True)
+        a, b = (torch.zeros(shape, requires_grad=True) for shape in ((rank, 4096), (256, rank)))
+        sum(linear_group(x, [Linear(x.new_zeros(256, 4096), None, a, b)] * 3)).sum().backward()
+
     recompiled = []
     for op in MAIN_OPS:
         # With so many tokens, a grid that follows the rows would exceed an NPU's cores.
@@ -115,6 +122,9 @@ def main(name, *flags):
         if slow and name == "ascend":
             for width in (3, 128):
                 run(op, torch.float32, width=width)
+    # The widest rank needs the most memory.
+    for rank in (16, 64) if slow or name == "ascend" else (16 if name == "sm_90" else 64,):
+        adapt(rank, 4000 if name == "ascend" else 2)
     for dtype in FP8 if slow else FP8[:1]:
         serve(dtype, width=4096)
     if slow:

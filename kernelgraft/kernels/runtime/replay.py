@@ -16,17 +16,20 @@ _binaries: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
 
 def describe_arguments(arguments: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
     """What the binary may depend on, and the arguments with addresses in place of tensors."""
+    # Every launch passes through here, so the commonest kinds come first and build no tuples.
     kinds: list[Any] = []
-    values = []
-    for value in arguments:
-        if type(value) is int:
-            kinds.append(1 if value == 1 else (value % 16 == 0, -(2**31) <= value < 2**31))
+    values = list(arguments)
+    for position, value in enumerate(arguments):
+        if value is None:
+            kinds.append(None)
+        elif type(value) is int:
+            small = -2147483648 <= value <= 2147483647
+            kinds.append("one" if value == 1 else not value & 15 if small else (not value & 15, "wide"))
         elif isinstance(value, Tensor):
-            dtype, value = value.dtype, value.data_ptr()
-            kinds.append((dtype, value % 16 == 0))
+            values[position] = address = value.data_ptr()
+            kinds.append((value.dtype, "unaligned") if address & 15 else value.dtype)
         else:
             kinds.append(type(value))
-        values.append(value)
     return kinds, values
 
 

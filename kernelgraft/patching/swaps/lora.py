@@ -4,6 +4,7 @@ It sits on their parent and looks at each call, so PEFT may come before or after
 layers are never changed.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,16 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...kernels.ops.linear.group import linear_group
+from ...kernels.ops.linear.products import Linear
 from .. import probe
-from ..linears import AdaptedShadow, Unfusable, as_operand, call_with_shadows, check_unwatched, plain_linear
+from ..linears import (
+    AdaptedShadow,
+    Unfusable,
+    as_operand,
+    call_with_shadows,
+    check_unwatched,
+    plain_parameters,
+)
 from ..records import note_fallback
 from ..table import Forward, Mismatch, Swap
 
@@ -26,7 +35,7 @@ def _is_lora(child: Any) -> bool:
     return type(child).__module__.startswith(PEFT_LORA)
 
 
-def _fused(parent: nn.Module, layer: Any) -> AdaptedShadow | None:
+def _fused(layer: Any, call: Forward) -> AdaptedShadow | None:
     """None where PEFT has no adapter to apply."""
     if (type(layer).__module__, type(layer).__name__) != PEFT_LINEAR:
         raise Unfusable(f"an adapter is a {type(layer).__module__}.{type(layer).__name__}")
@@ -39,30 +48,34 @@ def _fused(parent: nn.Module, layer: Any) -> AdaptedShadow | None:
     (name,) = names
     if name in layer.lora_variant:
         raise Unfusable(f"an adapter is a variant of LoRA ({type(layer.lora_variant[name]).__name__})")
-    check_unwatched(layer)
-    a, b = plain_linear(parts["lora_A"]._modules[name]), plain_linear(parts["lora_B"]._modules[name])
-    scale, dropout = layer.scaling[name], parts["lora_dropout"]._modules[name]
-    if a.bias is not None or b.bias is not None or not isinstance(scale, float | int):
+    base, dropout = parts["base_layer"], parts["lora_dropout"]._modules[name]
+    lora_a, lora_b, scale = (
+        parts["lora_A"]._modules[name],
+        parts["lora_B"]._modules[name],
+        layer.scaling[name],
+    )
+    (a, a_bias), (b, b_bias) = plain_parameters(lora_a), plain_parameters(lora_b)
+    if a_bias is not None or b_bias is not None or isinstance(scale, Tensor):
         raise Unfusable("an adapter has a bias, or a tensor as its scale")
-    check_unwatched(dropout)
-    linear = plain_linear(parts["base_layer"])._replace(lora_a=a.weight, lora_b=b.weight)
-    drops = type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or dropout.training)
+    linear = Linear(*plain_parameters(base), a, b)
+    check_unwatched(layer, base, lora_a, lora_b, dropout)
+    idle = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.training)
+    return AdaptedShadow(layer, call, linear, scale, None if idle else dropout)
 
-    def call(*args: Any, **kwargs: Any) -> Tensor:
-        try:
-            if kwargs or len(args) != 1:
-                raise Unfusable("an adapter was called with other arguments than usual")
-            x = as_operand(args[0], [linear])
-        except Unfusable as reason:
-            note_fallback(parent, str(reason), harmless=True, switch=SWITCH)
-            return layer(*args, **kwargs)
+
+def _call(parent: nn.Module, shadow: AdaptedShadow, *args: Any, **kwargs: Any) -> Tensor:
+    layer, layers, dropped = shadow._module, [shadow.linear], None
+    try:
+        if kwargs or len(args) != 1:
+            raise Unfusable("an adapter was called with other arguments than usual")
+        x = as_operand(args[0], layers)
+    except Unfusable as reason:
+        note_fallback(parent, str(reason), harmless=True, switch=SWITCH)
+        return layer(*args, **kwargs)
+    if shadow.dropout is not None:
         # The cast is PEFT's too: which elements are dropped depends on the dtype.
-        dropped = dropout(layer._cast_input_dtype(args[0], a.weight.dtype)).to(x.dtype) if drops else None
-        return linear_group(x, [linear], scale, adapter_input=dropped)[0]
-
-    shadow = AdaptedShadow(layer, call)
-    shadow.linear, shadow.scale, shadow.drops = linear, scale, drops
-    return shadow
+        dropped = shadow.dropout(layer._cast_input_dtype(args[0], shadow.linear.lora_a.dtype)).to(x.dtype)  # type: ignore[union-attr]
+    return linear_group(x, layers, shadow.scale, adapter_input=dropped)[0]
 
 
 _verdicts: dict[Forward, str | None] = {}
@@ -92,7 +105,7 @@ def _compare(layer: Any) -> None:
     children: dict[str, nn.Module] = {part: nn.ModuleDict({name: child}) for part, child in parts.items()}
     twin = probe.twin_of(layer, children={"base_layer": probe.small_linear(8, 5), **children})
     vars(twin).update(scaling={name: 0.7}, lora_variant={}, _disable_adapters=False, merged_adapters=[])
-    x, ours = probe.noise(2, 8), _fused(twin, twin)
+    x, ours = probe.noise(2, 8), _fused(twin, functools.partial(_call, twin))
     if ours is None or not torch.allclose(ours(x), twin.forward(x), probe.TOLERANCE, probe.TOLERANCE):
         raise Mismatch("it computes another formula than the fused one")
 
@@ -115,11 +128,11 @@ class LoRASwap(Swap):
             # The compiler fuses an adapter by itself.
             if torch.compiler.is_compiling():
                 return upstream(module, *args, **kwargs)
-            shadows = {}
+            shadows, call = {}, functools.partial(_call, module)
             for name, child in module._modules.items():
                 if _is_lora(child):
                     try:
-                        shadow = _fused(module, child)
+                        shadow = _fused(child, call)
                         if shadow is not None:
                             _check_formula(child)
                             shadows[name] = shadow

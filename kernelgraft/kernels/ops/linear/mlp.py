@@ -1,6 +1,6 @@
 """down(swiglu(gate(x), up(x))) with autograd. SwiGLU's backward kernel makes its output again on the way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ...runtime.launch import refuse_double_backward
 from ..swiglu import swiglu_backward, swiglu_forward
-from . import products
-from .products import FIELDS, Linear, Operands, flat_rows, shaped_like
+from .products import FIELDS, Group, Linear, apply_then_complete, flat_rows
 
 # The tensors of the gate and up layers come before those of the down layer.
 INNER = 2 * FIELDS
@@ -18,51 +17,42 @@ INNER = 2 * FIELDS
 class SwiGLUMLPFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, pending: list[Any], scale: float, limit: float | None, x: Tensor, *parameters: Tensor | None
-    ) -> Tensor:
-        rows, layers = flat_rows(x), products.layers_in(parameters)
-        (gate, up), inner, fill = products.start_products(rows, layers[:2], scale)
-        fill()
+        ctx: Any, schedule: Callable[[Any], None], scale: float, limit: float | None, x: Tensor,
+        *parameters: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        rows, needed, ctx.shape = flat_rows(x), ctx.needs_input_grad[4:], x.shape
+        ctx.inner = inner = Group(parameters[:INNER], needed[:INNER], scale)
+        ctx.outer = Group(parameters[INNER:], needed[INNER:], scale)
+        (gate, up), inner_saved, complete = inner.forward(rows, rows.shape[:1], parameters[:INNER], rows)
+        complete()
         hidden = torch.empty_like(gate)
         swiglu_forward(gate, up, hidden, limit)
-        (y,), outer, fill = products.start_products(hidden, layers[2:], scale)
-        pending.append(fill)
-        ctx.dtypes = products.gradient_dtypes(parameters, ctx.needs_input_grad[4:])
-        kept = rows if products.needs_input(ctx.dtypes[:INNER]) else None
-        ctx.save_for_backward(kept, gate, up, *inner.flat(), *outer.flat())
-        ctx.scale, ctx.limit, ctx.shape = scale, limit, x.shape
-        return shaped_like(y, x)
+        (y,), outer_saved, complete = ctx.outer.forward(hidden, ctx.shape[:-1], parameters[INNER:], hidden)
+        schedule(complete)
+        ctx.save_for_backward(
+            rows if inner.trains_weights or inner.trains_as else None, gate, up, *inner_saved, *outer_saved
+        )
+        ctx.limit, ctx.count = limit, len(inner_saved)
+        return y
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("swiglu")
-        rows, gate, up, *saved = ctx.saved_tensors
-        inner, outer = Operands.from_flat(saved[:6]), Operands.from_flat(saved[6:])
-        inner_dtypes, outer_dtypes, dy = ctx.dtypes[:INNER], ctx.dtypes[INNER:], flat_rows(incoming)
+        (rows, gate, up, *saved), inner, outer = ctx.saved_tensors, ctx.inner, ctx.outer
+        inner_saved, outer_saved, dy = saved[: ctx.count], saved[ctx.count :], [flat_rows(incoming)]
 
-        dlow = products.low_gradient(outer, [dy], ctx.scale)
-        dhidden = products.sum_of_products([(dlow, outer.stacked_a), (dy, outer.weights[0])])
-        hidden = torch.empty_like(gate) if products.needs_input(outer_dtypes) else None
+        dhidden, dlow = outer.input_gradients(outer_saved, dy, True)
+        hidden = torch.empty_like(gate) if outer.trains_weights or outer.trains_as else None
         dys = torch.empty_like(gate), torch.empty_like(up)
         swiglu_backward(gate, up, dhidden, *dys, ctx.limit, hidden)
-        last = products.parameter_gradients(outer, outer_dtypes, [dy], dlow, hidden, None)
+        last = outer.parameter_gradients(outer_saved, dy, dlow, hidden, hidden)
         del dhidden, hidden
 
-        dlow, dx = products.low_gradient(inner, dys, ctx.scale), None
-        if ctx.needs_input_grad[3]:
-            pairs = [(dlow, inner.stacked_a), *zip(dys, inner.weights, strict=True)]
-            dx = products.sum_of_products(pairs).view(ctx.shape)
-        return (
-            None,
-            None,
-            None,
-            dx,
-            *products.parameter_gradients(inner, inner_dtypes, dys, dlow, rows, None),
-            *last,
-        )
+        dx, dlow = inner.input_gradients(inner_saved, dys, ctx.needs_input_grad[3])
+        first = inner.parameter_gradients(inner_saved, dys, dlow, rows, rows)
+        return None, None, None, None if dx is None else dx.view(ctx.shape), *first, *last
 
 
 def swiglu_mlp(x: Tensor, layers: Sequence[Linear], scale: float, limit: float | None) -> Tensor:
     """`layers` are gate, up and down, whose adapters share `scale`. The device must run the kernels."""
-    parameters = [tensor for layer in layers for tensor in layer]
-    return products.apply_then_fill(SwiGLUMLPFunction, scale, limit and float(limit), x, *parameters)
+    return apply_then_complete(SwiGLUMLPFunction, float(scale), limit and float(limit), x, *sum(layers, ()))

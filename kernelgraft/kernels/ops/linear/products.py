@@ -1,6 +1,7 @@
-"""The matrix products of a group of layers, on rows and outside autograd.
+"""The forward and backward pass of a group of layers, outside autograd.
 
-All of them write to a given tensor, which also keeps autocast from changing their dtypes.
+A group's tensors are one flat sequence, a `Linear` after another. This is a small step's hottest host code,
+so it makes as few calls to PyTorch as it can.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.device import matmul_into
+from ...runtime.device import matmul_into, without_autocast
+from .adapters import adapter_products
 
 
 class Linear(NamedTuple):
@@ -22,146 +24,116 @@ class Linear(NamedTuple):
 FIELDS = len(Linear._fields)
 
 
-class Operands(NamedTuple):
-    """What the backward pass multiplies, in the dtype of the input."""
-
-    stacked_a: Tensor | None
-    low: Tensor | None
-    weights: Sequence[Tensor]
-    lora_bs: Sequence[Tensor | None]
-
-    def flat(self) -> tuple[Tensor | None, ...]:
-        return self.stacked_a, self.low, *self.weights, *self.lora_bs
-
-    @classmethod
-    def from_flat(cls, tensors: Sequence[Any]) -> "Operands":
-        middle = 1 + len(tensors) // 2
-        return cls(tensors[0], tensors[1], tensors[2:middle], tensors[middle:])
+def flat_rows(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1, tensor.shape[-1])
 
 
-def layers_in(tensors: Sequence[Any]) -> list[Linear]:
-    return [Linear(*tensors[start : start + FIELDS]) for start in range(0, len(tensors), FIELDS)]
+class Group:
+    """What one call keeps between its passes, apart from tensors."""
+
+    def __init__(self, parameters: Sequence[Any], needed: Sequence[bool], scale: float) -> None:
+        self.needed, self.scale = needed, scale
+        self.weight_dtypes = [weight.dtype for weight in parameters[::FIELDS]]
+        self.adapted = [i for i, a in enumerate(parameters[2::FIELDS]) if a is not None]
+        self.trains_weights, self.trains_as = True in needed[::FIELDS], True in needed[2::FIELDS]
+
+    def forward(
+        self, x: Tensor, leading: Sequence[int], parameters: Sequence[Any], adapter_input: Tensor
+    ) -> tuple[list[Tensor], list[Any], Callable[[], None]]:
+        """The outputs, what to save for the backward pass, and the call that completes the outputs."""
+        dtype, biases = x.dtype, parameters[1::FIELDS]
+        weights = [weight if weight.dtype == dtype else weight.to(dtype) for weight in parameters[::FIELDS]]
+        ys = [x.new_empty((*leading, weight.shape[0])) for weight in weights]
+        saved: list[Any] = [*weights]
+        if self.adapted:
+            lora_as = [parameters[i * FIELDS + 2].contiguous() for i in self.adapted]
+            lora_bs = [parameters[i * FIELDS + 3].contiguous() for i in self.adapted]
+            self.products = adapter_products(x, lora_bs)
+            # The small products go first, so that the large ones hide the cost of reading them back.
+            low = self.products.forward(
+                adapter_input, [ys[i] for i in self.adapted], lora_as, lora_bs, self.scale
+            )
+            saved += low, *lora_as, *lora_bs
+
+        def complete() -> None:
+            for i, y in enumerate(ys):
+                rows, bias = y if y.ndim == 2 else y.view(-1, y.shape[-1]), biases[i]
+                if i in self.adapted:
+                    (rows if bias is None else rows.add_(bias)).addmm_(x, weights[i].t())
+                else:
+                    torch._C._nn.linear(x, weights[i], bias if bias is None else bias.to(dtype), out=rows)  # type: ignore[call-arg]
+
+        return ys, saved, complete
+
+    def input_gradients(
+        self, saved: Sequence[Tensor], dys: Sequence[Tensor], needs_dx: bool, dadapter_input: Any = False
+    ) -> tuple[Any, Tensor | None]:
+        """The gradients of `x` and of `low`. Adapters with their own input fill `dadapter_input`."""
+        dx = dlow = None
+        if self.adapted:
+            low, *matrices = saved[len(dys) :]
+            if dadapter_input is False:
+                dx = dadapter_input = low.new_empty((low.shape[0], saved[0].shape[1])) if needs_dx else None
+            count, own = len(self.adapted), [dys[i] for i in self.adapted]
+            dlow = self.products.input_gradient(
+                low, dadapter_input, own, matrices[:count], matrices[count:], self.scale
+            )
+        if needs_dx:
+            for dy, weight in zip(dys, saved, strict=False):
+                dx = _product(dy, weight) if dx is None else dx.addmm_(dy, weight)
+        return dx, dlow
+
+    def parameter_gradients(
+        self, saved: Sequence[Tensor], dys: Sequence[Tensor], dlow: Any, x: Any, adapter_input: Any
+    ) -> list[Tensor | None]:
+        needed = self.needed
+        gradients: list[Tensor | None] = [None] * len(needed)
+        for i, dy in enumerate(dys):
+            if needed[i * FIELDS] and self.weight_dtypes[i] != torch.float32:
+                gradients[i * FIELDS] = _product(dy.t(), x)
+            elif needed[i * FIELDS]:
+                gradients[i * FIELDS] = wide = dy.new_empty(saved[i].shape, dtype=torch.float32)
+                matmul_into(wide, dy.t(), x)
+            if needed[i * FIELDS + 1]:
+                gradients[i * FIELDS + 1] = dy.sum(0, dtype=torch.float32)
+        if self.trains_as or True in needed[3::FIELDS]:
+            (low, *matrices), count = saved[len(dys) :], len(self.adapted)
+            das = [_gradient_for(a, low) if self.trains_as else None for a in matrices[:count]]
+            dbs = [_gradient_for(b, low) for b in matrices[count:]]
+            own, adapter_input = [dys[i] for i in self.adapted], adapter_input if self.trains_as else None
+            self.products.parameter_gradients(low, dlow, adapter_input, own, das, dbs)
+            for i, da, db in zip(self.adapted, das, dbs, strict=True):
+                gradients[i * FIELDS + 2] = da if needed[i * FIELDS + 2] else None
+                gradients[i * FIELDS + 3] = db if needed[i * FIELDS + 3] else None
+        return gradients
 
 
-def gradient_dtypes(tensors: Sequence[Tensor | None], needed: Sequence[bool]) -> list[torch.dtype | None]:
-    return [
-        tensor.dtype if need and tensor is not None else None
-        for tensor, need in zip(tensors, needed, strict=True)
-    ]
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    # The backward pass may run under an autocast that the forward pass did not.
+    if not torch._C._is_any_autocast_enabled():
+        return left.mm(right)
+    with without_autocast(left):
+        return left.mm(right)
 
 
-def needs_input(dtypes: Sequence[torch.dtype | None], adapters_read_it: bool = True) -> bool:
-    """Whether the parameters' gradients are made from the layers' input."""
-    return any(dtypes[0::FIELDS]) or (adapters_read_it and any(dtypes[2::FIELDS]))
+def _gradient_for(parameter: Tensor, rows: Tensor) -> Tensor:
+    """A float32 parameter's gradient is never rounded to 16 bits."""
+    return torch.empty_like(parameter if parameter.dtype == torch.float32 else parameter.to(rows.dtype))
 
 
-def _cast(tensor: Any, dtype: torch.dtype) -> Any:
-    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
-
-
-def _by_layer(stacked: Tensor | None, lora_bs: Sequence[Tensor | None], dim: int) -> Sequence[Any]:
-    """Each layer's part of a tensor that spans all the adapters' ranks, or None."""
-    if stacked is None or len(lora_bs) == 1:
-        return [stacked] * len(lora_bs)
-    parts = iter(stacked.split_with_sizes([b.shape[1] for b in lora_bs if b is not None], dim))
-    return [None if b is None else next(parts) for b in lora_bs]
-
-
-def start_products(
-    x: Tensor, layers: Sequence[Linear], scale: float, adapter_input: Tensor | None = None
-) -> tuple[list[Tensor], Operands, Callable[[], None]]:
-    """The outputs, what the backward pass needs, and the call that fills the outputs."""
-    dtype, n_rows = x.dtype, x.shape[0]
-    lora_as = [layer.lora_a for layer in layers if layer.lora_a is not None]
-    stacked_a = low = None
-    if lora_as:
-        stacked_a = _cast(torch.cat(lora_as) if len(lora_as) > 1 else lora_as[0], dtype)
-        low = x.new_empty((n_rows, stacked_a.shape[0]))
-        low.addmm_(x if adapter_input is None else adapter_input, stacked_a.t(), beta=0, alpha=scale)
-    weights = [_cast(layer.weight, dtype) for layer in layers]
-    lora_bs = [_cast(layer.lora_b, dtype) for layer in layers]
-    outputs = [x.new_empty((n_rows, weight.shape[0])) for weight in weights]
-
-    def fill() -> None:
-        for y, layer, weight, b, own_low in zip(
-            outputs, layers, weights, lora_bs, _by_layer(low, lora_bs, 1), strict=True
-        ):
-            # The small product goes first, so that the large one hides the cost of reading it back.
-            left, right = (x, weight) if b is None else (own_low, b)
-            if layer.bias is None:
-                torch.mm(left, right.t(), out=y)
-            else:
-                torch.addmm(_cast(layer.bias, dtype), left, right.t(), out=y)
-            if b is not None:
-                y.addmm_(x, weight.t())
-
-    return outputs, Operands(stacked_a, low, weights, lora_bs), fill
-
-
-def low_gradient(operands: Operands, dys: Sequence[Tensor], scale: float) -> Tensor | None:
-    """The gradient of x · Aᵀ."""
-    if operands.low is None:
-        return None
-    dlow = torch.empty_like(operands.low)
-    for dy, b, part in zip(dys, operands.lora_bs, _by_layer(dlow, operands.lora_bs, 1), strict=True):
-        if b is not None:
-            part.addmm_(dy, b, beta=0, alpha=scale)
-    return dlow
-
-
-def sum_of_products(pairs: Sequence[tuple[Any, Any]]) -> Tensor:
-    """Pairs that hold None are left out."""
-    (left, right), *others = (pair for pair in pairs if pair[0] is not None)
-    total = torch.mm(left, right, out=left.new_empty((left.shape[0], right.shape[1])))
-    for left, right in others:
-        total.addmm_(left, right)
-    return total
-
-
-def _over_rows(left: Tensor, right: Any, dtype: torch.dtype) -> Tensor:
-    """leftᵀ · right. For a float32 parameter it is never rounded to 16 bits."""
-    shape = left.shape[1], right.shape[1]
-    result = left.new_empty(shape, dtype=dtype if dtype == torch.float32 else left.dtype)
-    matmul_into(result, left.t(), right)
-    return result
-
-
-def parameter_gradients(
-    operands: Operands, dtypes: Sequence[torch.dtype | None], dys: Sequence[Tensor], dlow: Any,
-    x: Tensor | None, adapter_input: Tensor | None,
-) -> list[Tensor | None]:  # fmt: skip
-    """One for each field of each layer, where `dtypes` has one."""
-    a_dtype = next(filter(None, dtypes[2::FIELDS]), None)
-    stacked: Any = a_dtype and _over_rows(dlow, x if adapter_input is None else adapter_input, a_dtype)
-    das, lows = _by_layer(stacked, operands.lora_bs, 0), _by_layer(operands.low, operands.lora_bs, 1)
-    gradients: list[Any] = []
-    for position, dy in enumerate(dys):
-        weight, bias, a, b = dtypes[position * FIELDS : (position + 1) * FIELDS]
-        gradients += (
-            weight and _over_rows(dy, x, weight),
-            bias and dy.sum(0, dtype=torch.float32),
-            a and das[position],
-            b and _over_rows(dy, lows[position], b),
-        )
-    return gradients
-
-
-def shaped_like(rows: Tensor, like: Tensor) -> Tensor:
-    # Detached, since a view made inside an autograd function may not be edited in place.
-    return rows.view(*like.shape[:-1], rows.shape[1]).detach()
-
-
-def flat_rows(tensor: Any) -> Any:
-    return tensor if tensor is None or tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
-
-
-def apply_then_fill(function: Any, *arguments: Any) -> Any:
-    """`function.apply`, whose forward leaves its last products to be done once its tensors are saved.
+def apply_then_complete(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, whose forward may leave its last products to be done once its tensors are saved.
 
     Gradient checkpointing stops recomputing a layer at the last tensor saved, and so skips them.
     """
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return function.apply(_at_once, *arguments)
     pending: list[Callable[[], None]] = []
-    result = function.apply(pending, *arguments)
+    result = function.apply(pending.append, *arguments)
     with torch.no_grad():
         pending.pop()()
     return result
+
+
+def _at_once(complete: Callable[[], None]) -> None:
+    complete()
