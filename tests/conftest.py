@@ -10,8 +10,9 @@ if not torch.accelerator.is_available():
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)
-# No test needs the Hub, and TRL would report each trainer to it.
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
+# TRL would report each trainer to the Hub.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_OFFLINE", "0" if os.environ.get("KERNELGRAFT_TEST_DOWNLOADS") == "1" else "1")
 # The unpatched models are the reference, so they must run Transformers' own code, not a peer's.
 sys.modules.update(dict.fromkeys(("fla", "causal_conv1d", "mamba_ssm")))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..kernels.ops.linear.group import Recipe
+from ..kernels.runtime.launch import saved_tensors_are_hooked
 from .obstacles import hooks_of
 
 # Below this, a step waits for the host, and another launch costs more than the memory is worth.
@@ -27,7 +28,7 @@ def with_recipe(norm: nn.Module, op: Callable[..., Tensor], *inputs: Any, **opti
     if torch.compiler.is_compiling() or not y.requires_grad or y.nbytes < MIN_BYTES:
         return y
     # A norm that is sharded on its own has no weight by then. Under checkpointing, nothing is kept anyway.
-    if not hooks_of(norm) and torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if not hooks_of(norm) and not saved_tensors_are_hooked():
         _recipes[y] = Recipe(functools.partial(op, **options), inputs), _versions((y, *inputs))
     return y
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.runtime.device import has_kernels
+from ..kernels.runtime.launch import saved_tensors_are_hooked
 
 
 class recomputed:
@@ -40,7 +41,7 @@ def _hooks(tensor: Tensor, recipe: Callable[[], Tensor]) -> Any:
     if tensor.numel() == 0:
         return None
     # Only the innermost hooks apply, so ours would defeat checkpointing's or an offloader's.
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if saved_tensors_are_hooked():
         return None
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return None

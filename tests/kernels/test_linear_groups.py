@@ -121,6 +121,16 @@ def test_checkpointed_values(ours, plain, shapes):
     )
 
 
+def test_a_parameter_changed_after_a_checkpointed_forward_is_an_error():
+    inputs = {name: torch.nn.Parameter(x) for name, x in inputs_for(MLP, Draw()).items()}
+    expected = evaluate(our_mlp, inputs)
+    torch.testing.assert_close(evaluate(partial(checkpoint, our_mlp, use_reentrant=False), inputs), expected)
+    y = checkpoint(our_mlp, use_reentrant=False, **inputs)
+    inputs["lora_b2"].detach().add_(1)
+    with pytest.raises(RuntimeError, match="in-place"):
+        y.sum().backward()
+
+
 @both
 def test_a_backward_pass_under_autocast(ours, plain, shapes):
     inputs = inputs_for(shapes, Draw(), ranks=(0, 0, 0))

@@ -159,10 +159,12 @@ def test_qlora(row, precision, tmp_path):
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=precision,
         llm_int8_skip_modules=skipped,
     )  # fmt: skip
+    # In 16 bits, values that cross a tight clamp move the unpatched gradients too far to judge by.
+    unclamped = {"swiglu_limit": 10.0} if "swiglu_limit" in row.config else {}
 
     def run(version):
         # Rows are whole blocks of 64, as in real models. A nudge comes later, or it would change the codes.
-        type(version)(precision=precision).build(row, hidden_size=64).save_pretrained(tmp_path)
+        type(version)(precision=precision).build(row, hidden_size=64, **unclamped).save_pretrained(tmp_path)
         model = row.auto.from_pretrained(tmp_path, quantization_config=quantization, device_map={"": DEVICE})
         assert any(type(module).__name__ == "Linear4bit" for module in model.modules())
         model = version.patch(with_lora(peft.prepare_model_for_kbit_training(version.nudged(model))).train())

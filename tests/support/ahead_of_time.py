@@ -101,10 +101,10 @@ def main(name, *flags):
         inputs = serving_inputs(Draw(torch.bfloat16, device="cpu", **shape))
         our_serving(**inputs, output_scale=torch.ones(()), output_dtype=dtype, update_residual=True)
 
-    def adapt(rank, tokens):
-        x = torch.zeros(tokens, 4096, dtype=torch.bfloat16, requires_grad=True)
-        a, b = (torch.zeros(shape, requires_grad=True) for shape in ((rank, 4096), (256, rank)))
-        sum(linear_group(x, [Linear(x.new_zeros(256, 4096), None, a, b)] * 3)).sum().backward()
+    def adapt(rank, tokens, width=4096, outputs=256):
+        x = torch.zeros(tokens, width, dtype=torch.bfloat16, requires_grad=True)
+        a, b = (torch.zeros(shape, requires_grad=True) for shape in ((rank, width), (outputs, rank)))
+        sum(linear_group(x, [Linear(x.new_zeros(outputs, width), None, a, b)] * 3)).sum().backward()
 
     recompiled = []
     for op in MAIN_OPS:
@@ -125,6 +125,9 @@ def main(name, *flags):
     # The widest rank needs the most memory.
     for rank in (16, 64) if slow or name == "ascend" else (16 if name == "sm_90" else 64,):
         adapt(rank, 4000 if name == "ascend" else 2)
+    if slow or name == "sm_90":
+        # Loops of one trip are compiled differently.
+        adapt(4, 2, width=48, outputs=128)
     for dtype in FP8 if slow else FP8[:1]:
         serve(dtype, width=4096)
     if slow:

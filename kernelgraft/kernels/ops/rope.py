@@ -4,6 +4,7 @@
 when interleaved. The backward pass is the transposed map, run by the same kernel.
 """
 
+import functools
 import math
 from typing import Any, overload
 
@@ -12,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from ..runtime.device import KERNEL_DTYPES, describe, uses_kernels
+from ..runtime.device import KERNEL_DTYPES, Device, describe, uses_kernels
 from ..runtime.jit import load, store
 from ..runtime.launch import launch, opaque, refuse_double_backward
 from ..runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
@@ -131,30 +132,46 @@ def rope_rotate(
     q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, q_out: Tensor, k_out: Tensor | None,
     interleaved: bool, start: int, transposed: bool,
 ) -> None:  # fmt: skip
-    batch, q_heads, n_tokens, size = q.shape
+    q, k = (x if x is None or x.stride(3) == 1 else x.contiguous() for x in (q, k))  # type: ignore[assignment]
+    strides = (
+        q.stride(),
+        q_out.stride(),
+        *((None, None) if k is None or k_out is None else (k.stride(), k_out.stride())),
+    )
     k_heads = 0 if k is None else k.shape[1]
-    tensors = [x if x is None or x.stride(3) == 1 else x.contiguous() for x in (q, q_out, k, k_out)]
-    strides = [(0, 0, 0) if x is None else x.stride()[:3] for x in tensors]
-    align = math.gcd(16, size, *strides[0], *strides[1], *strides[2], *strides[3])
-    strided = [
-        part
-        for x, (b, h, t) in zip(tensors, strides, strict=True)
-        for part in (x, b // align, h // align, t // align)
-    ]
-    plan = plan_tiles(describe(q.device), TUNING, size)
+    grid, counts, steps, named = _layout(describe(q.device), TUNING, q.shape, k_heads, cos.shape, strides)
+    launch(
+        rope_kernel, *grid, cos.contiguous(), sin.contiguous(), *counts,
+        q, *steps[0], q_out, *steps[1], k, *steps[2], k_out, *steps[3],
+        START=start, INTERLEAVED=interleaved, TRANSPOSED=transposed, **named,
+    )  # fmt: skip
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(
+    device: Device,
+    tuning: Tuning,
+    shape: torch.Size,
+    k_heads: int,
+    table: torch.Size,
+    strides: tuple[Any, ...],
+) -> tuple[tuple[int, int], tuple[int, ...], list[list[int]], dict[str, int]]:
+    """The grid, the counts, each tensor's strides in aligned units, and the compile-time sizes."""
+    batch, q_heads, n_tokens, size = shape
+    outer = [(0, 0, 0) if own is None else own[:3] for own in strides]
+    align = math.gcd(16, size, *(stride for own in outer for stride in own))
+    plan = plan_tiles(device, tuning, size)
     q_block = min(plan.rows, power_of_two(q_heads))
     k_block = min(q_block, power_of_two(k_heads))
-    rows = plan.rows // q_block
+    rows, half = plan.rows // q_block, table[-1] // 2
     tiles = ceil_div(batch * n_tokens, rows) * (ceil_div(q_heads, q_block) + ceil_div(k_heads, k_block))
-    half = cos.shape[-1] // 2
-    launch(
-        rope_kernel, plan.programs(tiles), plan.warps, cos.contiguous(), sin.contiguous(),
-        tiles, batch * n_tokens, n_tokens, n_tokens if len(cos) > 1 else 0, *strided,
-        Q_HEADS=q_heads, K_HEADS=k_heads, Q_BLOCK=q_block, K_BLOCK=k_block,
-        SIZE=size, START=start, HALF=half, PAIRS=power_of_two(half),
-        REST=power_of_two(size - 2 * half) if size > 2 * half else 0,
-        INTERLEAVED=interleaved, TRANSPOSED=transposed, ALIGN=align, ROWS=rows,
-    )  # fmt: skip
+    named = {
+        "Q_HEADS": q_heads, "K_HEADS": k_heads, "Q_BLOCK": q_block, "K_BLOCK": k_block, "SIZE": size,
+        "HALF": half, "PAIRS": power_of_two(half), "ALIGN": align, "ROWS": rows,
+        "REST": power_of_two(size - 2 * half) if size > 2 * half else 0,
+    }  # fmt: skip
+    counts = tiles, batch * n_tokens, n_tokens, n_tokens if table[0] > 1 else 0
+    return (plan.programs(tiles), plan.warps), counts, [[s // align for s in own] for own in outer], named
 
 
 def _memory_order(x: Tensor) -> tuple[int, ...]:
@@ -173,13 +190,13 @@ class RopeFunction(torch.autograd.Function):
         interleaved: bool, start: int, dtype: torch.dtype | None,
     ) -> tuple[Tensor, ...]:  # fmt: skip
         inputs = (q,) if k is None else (q, k)
-        ctx.layouts = [(_memory_order(x), x.dtype) for x in inputs]
-        outputs = [_empty(x, _memory_order(x), dtype or x.dtype) for x in inputs]
+        ctx.layouts = layouts = [(_memory_order(x), x.dtype) for x in inputs]
+        outputs = [_empty(x, order, dtype or own) for x, (order, own) in zip(inputs, layouts, strict=True)]
         rope_rotate(q, k, cos, sin, outputs[0], None if k is None else outputs[1], interleaved, start, False)
         ctx.save_for_backward(cos, sin)
         ctx.interleaved, ctx.start = interleaved, start
         # Otherwise the projection behind a frozen input would be asked for a gradient nobody wants.
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and False in ctx.needs_input_grad[: len(inputs)]:
             ctx.mark_non_differentiable(*(y for i, y in enumerate(outputs) if not ctx.needs_input_grad[i]))
         return tuple(outputs)
 

@@ -68,3 +68,8 @@ def refuse_double_backward(op: str) -> None:
     """
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise RuntimeError(f"{op} has no double backward, so it cannot run with create_graph=True")
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether checkpointing, an offloader or anything else handles the tensors that are saved now."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -7,7 +7,7 @@ from torch import Tensor
 from .device import describe
 from .launch import launch
 from .plan import Tuning, ceil_div, plan_tiles
-from .rows import as_rows, row_count
+from .rows import as_rows
 
 TUNING = Tuning(tile_elements=1024, per_thread=16, max_block=1024)
 
@@ -19,12 +19,15 @@ def launch_pointwise(kernel: Any, *tensors: Tensor | None, **named: Any) -> None
     """
     like = tensors[0]
     assert like is not None
-    if like.numel() == 0:
+    count = like.numel()
+    if count == 0:
         return
-    n_rows, width = row_count(like), like.shape[-1]
-    plan = plan_tiles(describe(like.device), TUNING, width)
+    width = like.shape[-1]
+    n_rows, plan = count // width, plan_tiles(describe(like.device), TUNING, width)
     tiles = plan.row_tiles(n_rows) * ceil_div(width, plan.block)
-    strided = [part for tensor in tensors for part in as_rows(tensor)]
+    strided: list[Any] = []
+    for tensor in tensors:
+        strided += (tensor, width) if tensor is not None and tensor.is_contiguous() else as_rows(tensor)
     launch(
         kernel, plan.programs(tiles), plan.warps, *strided, n_rows, width, tiles,
         ROWS=plan.rows, BLOCK=plan.block, **named,

@@ -60,6 +60,9 @@ def saved(version, row, folder, **changes):
 def a_trainer(
     version, row, folder, kind=transformers.Trainer, collator=collate, adapt=None, config=None, **settings
 ):
+    if STACK == "zero3" and ON_GPU and "linear_num_value_heads" in row.config:
+        # DeepSpeed packs a layer's tensors, and a vector of one value would misalign the grouped matmul's.
+        config = {"linear_num_value_heads": 8}
     path = saved(version, row, folder, **config or {})
     args = version.arguments(folder, use_cpu=not ON_GPU and STACK != "zero3", ddp_timeout=300, **settings)
     if STACK == "zero3":

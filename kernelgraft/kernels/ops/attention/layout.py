@@ -17,7 +17,7 @@ from ...runtime.plan import MIN_DOT, DotTuning, buffered_elements, ceil_div, pow
 class TileTuning:
     rows: int
     keys: int
-    scratch_bytes: int = 2**30
+    scratch_bytes: int = 2**31
 
 
 TILE = TileTuning(rows=128, keys=64)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...runtime.launch import refuse_double_backward
-from .products import FIELDS, Group, Linear, apply_then_complete, flat_rows
+from .checkpointing import apply_then_complete, save, saved_tensors
+from .products import FIELDS, Group, Linear, flat_rows
 
 
 class Recipe(NamedTuple):
@@ -34,7 +35,7 @@ class LinearGroupFunction(torch.autograd.Function):
         ctx.remake, ctx.count = None, len(saved)
         if group.trains_weights or (group.trains_as and own_rows is None):
             ctx.remake, kept = (None, (rows,)) if recipe is None else recipe
-        ctx.save_for_backward(*saved, own_rows, *kept)
+        save(ctx, *saved, own_rows, *kept)
         if not needed[3] and not needed[4]:
             frozen = (y for i, y in enumerate(ys) if True not in group.needed[i * FIELDS : (i + 1) * FIELDS])
             ctx.mark_non_differentiable(*frozen)
@@ -43,7 +44,7 @@ class LinearGroupFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("a fused linear layer")
-        tensors, needed, dys = ctx.saved_tensors, ctx.needs_input_grad, [flat_rows(dy) for dy in incoming]
+        tensors, needed, dys = saved_tensors(ctx), ctx.needs_input_grad, [flat_rows(dy) for dy in incoming]
         saved, (own_rows, *kept) = tensors[: ctx.count], tensors[ctx.count :]
         down = own_rows.new_empty(ctx.shape) if needed[4] else None
         dx, dlow = ctx.group.input_gradients(saved, dys, needed[3], False if own_rows is None else down)

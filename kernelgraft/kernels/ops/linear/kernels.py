@@ -1,6 +1,7 @@
 """The small products of up to three adapters, for 16-bit rows. Parameters are rounded as they are loaded.
 
 `low` and its gradient are [rows, adapters, RANK], padded with zeros. A slot beyond `len(OUTPUTS)` is unused.
+The outer loops have one stage: around an inner loop of one trip, the compiler would pipeline every load.
 """
 
 import triton
@@ -47,7 +48,7 @@ def lora_forward_kernel(
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     ranks, within = tl.arange(0, RANK), tl.arange(0, BLOCK)
-    for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
+    for tile in tl.range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=1):
         rows = tile_rows(tile, ROWS)[:, None]
         lows: tl.tuple = ()
         for _ in tl.static_range(len(OUTPUTS)):
@@ -87,7 +88,7 @@ def lora_input_gradient_kernel(
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = dlow_ptr.dtype.element_ty
     ranks, within = tl.arange(0, RANK), tl.arange(0, BLOCK)
-    for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
+    for tile in tl.range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=1):
         rows = tile_rows(tile, ROWS)[:, None]
         dlows: tl.tuple = ()
         for i in tl.static_range(len(OUTPUTS)):

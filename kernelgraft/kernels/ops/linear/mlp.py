@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...runtime.launch import refuse_double_backward
 from ..swiglu import swiglu_backward, swiglu_forward
-from .products import FIELDS, Group, Linear, apply_then_complete, flat_rows
+from .checkpointing import apply_then_complete, save, saved_tensors
+from .products import FIELDS, Group, Linear, flat_rows
 
 # The tensors of the gate and up layers come before those of the down layer.
 INNER = 2 * FIELDS
@@ -29,8 +30,13 @@ class SwiGLUMLPFunction(torch.autograd.Function):
         swiglu_forward(gate, up, hidden, limit)
         (y,), outer_saved, complete = ctx.outer.forward(hidden, ctx.shape[:-1], parameters[INNER:], hidden)
         schedule(complete)
-        ctx.save_for_backward(
-            rows if inner.trains_weights or inner.trains_as else None, gate, up, *inner_saved, *outer_saved
+        save(
+            ctx,
+            rows if inner.trains_weights or inner.trains_as else None,
+            gate,
+            up,
+            *inner_saved,
+            *outer_saved,
         )
         ctx.limit, ctx.count = limit, len(inner_saved)
         return y
@@ -38,7 +44,7 @@ class SwiGLUMLPFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("swiglu")
-        (rows, gate, up, *saved), inner, outer = ctx.saved_tensors, ctx.inner, ctx.outer
+        (rows, gate, up, *saved), inner, outer = saved_tensors(ctx), ctx.inner, ctx.outer
         inner_saved, outer_saved, dy = saved[: ctx.count], saved[ctx.count :], [flat_rows(incoming)]
 
         dhidden, dlow = outer.input_gradients(outer_saved, dy, True)

@@ -119,21 +119,3 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 def _gradient_for(parameter: Tensor, rows: Tensor) -> Tensor:
     """A float32 parameter's gradient is never rounded to 16 bits."""
     return torch.empty_like(parameter if parameter.dtype == torch.float32 else parameter.to(rows.dtype))
-
-
-def apply_then_complete(function: Any, *arguments: Any) -> Any:
-    """`function.apply`, whose forward may leave its last products to be done once its tensors are saved.
-
-    Gradient checkpointing stops recomputing a layer at the last tensor saved, and so skips them.
-    """
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
-        return function.apply(_at_once, *arguments)
-    pending: list[Callable[[], None]] = []
-    result = function.apply(pending.append, *arguments)
-    with torch.no_grad():
-        pending.pop()()
-    return result
-
-
-def _at_once(complete: Callable[[], None]) -> None:
-    complete()
