@@ -9,7 +9,7 @@ EXTRAS := dev
 PINS :=
 TESTS :=
 
-.PHONY: demo test test-all test-stacks test-oldest lint benchmark
+.PHONY: demo test test-all test-stacks test-oldest lint benchmark figures
 
 demo: $(READY)
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
@@ -35,6 +35,10 @@ lint: $(READY)
 benchmark: $(READY)
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/peers.txt
 	$(BIN)/python -m benchmarks $(ARGS)
+
+figures: $(READY)
+	$(MAKE) benchmark ARGS="--output outputs/figures"
+	$(BIN)/python -m benchmarks.publish outputs/figures/results.json
 
 $(READY): setup.cfg $(PINS)
 	$(PYTHON) -m venv $(VENV)

@@ -38,7 +38,7 @@ def test_every_gradient(row, tuning, precision):
     row.assert_kernels_ran(launched)
 
 
-@pytest.mark.parametrize("row", LEADS, ids=repr)
+@pytest.mark.parametrize("row", [slow_unless(row in LEADS[:2], row) for row in LEADS], ids=repr)
 def test_a_gradient_one_percent_off_fails_the_model_check(row):
     model = row.build(**row.shallow)
     apply_kernels(model, strict=True)

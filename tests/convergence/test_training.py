@@ -89,7 +89,7 @@ def errors(run, truth):
 
 
 def is_quick(row, name):
-    return row in (LLAMA, NEMOTRON) or (row in LEADS and name in ("bf16-full-checkpointing", "fp32-lora"))
+    return row is LLAMA or (row is NEMOTRON and "full" in name) or (row in LEADS and name == "fp32-lora")
 
 
 @pytest.mark.parametrize(

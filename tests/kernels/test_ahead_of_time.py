@@ -10,12 +10,9 @@ from pathlib import Path
 import pytest
 from support import ON_GPU, SMALL_NPU
 from support.ahead_of_time import TARGETS
-from support.models import slow_unless
 
 import kernelgraft
 
-# Hopper, and the two targets with the least shared memory.
-QUICK = ("sm_90", "sm_89", "gfx942")
 # These take rows wider than a block, as float32 is compiled with.
 ONLY_FOR_WIDE_ROWS = {"norm_wide_statistics_kernel", "norm_wide_gradient_means_kernel"}
 
@@ -48,7 +45,7 @@ def kernels_in_the_package():
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile for the GPU that is here")
-@pytest.mark.parametrize("target", [slow_unless(name in QUICK, name) for name in TARGETS if name != "ascend"])
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != "ascend"])
 def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
     found, limits = compiled_for(target, pytestconfig), TARGETS[target][1]
     too_large = [k for k in found["launches"] if k["bytes"] > limits.shared_bytes or k["threads"] > 1024]

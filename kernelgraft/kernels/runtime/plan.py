@@ -115,7 +115,8 @@ def plan_dot_tiles(
         widest = device.tile_elements // 64
     elif device.buffer_bytes is not None:
         rows, stages = MIN_DOT, 1
-        widest = buffered_elements(device.buffer_bytes, tuning.live_tiles) // max(MIN_DOT, column_bytes // 4)
+        depth = power_of_two(max(MIN_DOT, column_bytes // 4))
+        widest = buffered_elements(device.buffer_bytes, tuning.live_tiles) // depth
     block = max(min(power_of_two(width), widest, device.max_block), MIN_DOT)
     if device.tile_elements is not None:
         rows = max(min(device.tile_elements // block, 128), MIN_DOT)
