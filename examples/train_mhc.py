@@ -26,6 +26,7 @@ from toolkit.monitoring import WARM_UP_STEPS, Measurements, peak_memory, release
 from tqdm import trange
 
 from kernelgraft.kernels import MHCSite
+from kernelgraft.kernels.ops.mhc.site import MAX_STREAMS
 
 
 def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -35,8 +36,10 @@ def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=at_least(1), default=default, help="default: %(default)s")
     parser.add_argument("--output", type=Path, default="outputs/mhc", help="default: %(default)s")
     options = parser.parse_args(argv)
-    if options.width % HEAD_SIZE or options.streams > 8 or options.sequence_length < 2:
-        parser.error(f"use a --width that {HEAD_SIZE} divides, at most 8 --streams, and at least 2 tokens")
+    if options.width % HEAD_SIZE or options.streams > MAX_STREAMS or options.sequence_length < 2:
+        parser.error(
+            f"use a --width that {HEAD_SIZE} divides, at most {MAX_STREAMS} --streams, and 2 tokens or more"
+        )
     return options
 
 

@@ -1,6 +1,6 @@
 """Triton kernels that make Transformers models train faster and in less memory.
 
-The public surface is `__all__` here and in `kernelgraft.kernels`.
+The public surface is `__all__` here, in `kernelgraft.kernels` and in `kernelgraft.extend`.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -30,7 +30,7 @@ def _models(results: Results) -> Any:
     }
     if not cases:
         return None
-    figure, (panels,) = _grid(1, 2, (10, 0.62 * len(cases) + 1), sharey=True)
+    figure, (panels,) = _grid(1, 2, (10.5, 0.62 * len(cases) + 1), sharey=True)
     for axes, key, unit, title in zip(
         panels, ("ms", "peak_mib"), (1, 1024), ("Step time, ms", "Peak memory, GiB"), strict=True
     ):
@@ -60,7 +60,7 @@ def _ops(results: Results) -> Any:
             series.setdefault(case["point"][0], {})[case["point"][1]] = timed(case)
     if not series:
         return None
-    figure, rows = _grid(len(series), len(PANELS), (12, 1.9 * len(series)))
+    figure, rows = _grid(len(series), len(PANELS), (12, 2.1 * len(series)))
     for (name, sizes), row in zip(series.items(), rows, strict=True):
         contenders = [c for c in dict.fromkeys(c for found in sizes.values() for c in found) if c != MATMULS]
         for axes, (key, title) in zip(row, PANELS.items(), strict=True):
@@ -76,7 +76,7 @@ def _ops(results: Results) -> Any:
             if not axes.lines:
                 axes.set_axis_off()
                 continue
-            axes.set_title(f"{name}: {title}", loc="left", fontsize=9)
+            axes.set_title(f"{name}\n{title}", loc="left", fontsize=9)
             axes.set_xticks(list(sizes), [f"{size:,}" for size in sizes])
             axes.tick_params(labelsize=7)
             axes.tick_params(which="minor", bottom=False, labelbottom=False, labelleft=False)
@@ -120,4 +120,4 @@ def draw(results: Results, folder: Path) -> None:
     for name, plot in {"models": _models, "ops": _ops, "growth": _growth, "curves": _curves}.items():
         figure = plot(results)
         if figure is not None:
-            figure.savefig(folder / f"{name}.png", dpi=90)
+            figure.savefig(folder / f"{name}.png", dpi=90, bbox_inches="tight")

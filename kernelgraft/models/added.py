@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..kernels import rope
 from ..patching.probe import compare
+from ..patching.rebind import helper_of
 from ..patching.swaps.activation import ReLUSquaredSwap, SwiGLUMLPSwap
 from ..patching.swaps.experts import ExpertsSwap
 from ..patching.swaps.lora import LoRASwap
@@ -24,7 +25,7 @@ FAMILY = "added"
 
 @dataclass(frozen=True)
 class AnyRMSNormSwap(RMSNormSwap):
-    def variants(self) -> tuple[Swap, ...]:  # type: ignore[override]
+    def variants(self) -> tuple[Swap, ...]:
         return *RMSNormSwap().variants(), *RMSNormSwap(zero_centered=True).variants()
 
 
@@ -43,7 +44,7 @@ class AnyRopeSwap(RopeSwap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         super().probe(module, upstream)
-        original = self._original(upstream)
+        original = helper_of(upstream, self.helper)
         (q, k), tables = self.probe_inputs()
         mixed = q.bfloat16(), k.bfloat16(), *tables
         compare(lambda: original(*mixed), lambda: self.replacement(original)(*mixed))

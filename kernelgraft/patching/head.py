@@ -19,7 +19,7 @@ from .obstacles import has_user_hook, hooks_of, tensor_obstacle
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 # `F.linear` itself, which DeepSpeed replaces for the whole process.
-_LINEAR = torch._C._nn.linear
+STOCK_LINEAR = torch._C._nn.linear
 
 
 def linear_in(head: Any) -> Any:
@@ -70,7 +70,7 @@ class _Replacing(TorchFunctionMode):
         self.obstacle: str | None = "the head did not call F.linear"
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _LINEAR and len(args) == 3:
+        if func is STOCK_LINEAR and len(args) == 3:
             self.obstacle = tensor_obstacle(*args)
             if self.obstacle is None:
                 self.result = self.matmul(*args)
@@ -81,7 +81,7 @@ class _Replacing(TorchFunctionMode):
 @contextlib.contextmanager
 def _on_pytorchs_linear(linear: Any) -> Iterator[None]:
     """ZeRO-3's `F.linear` is an autograd function of the same formula, which a mode cannot intercept."""
-    vars(linear)["forward"] = lambda hidden: _LINEAR(hidden, linear.weight, linear.bias)
+    vars(linear)["forward"] = lambda hidden: STOCK_LINEAR(hidden, linear.weight, linear.bias)
     try:
         yield
     finally:
@@ -91,7 +91,7 @@ def _on_pytorchs_linear(linear: Any) -> Iterator[None]:
 def call_head(head: nn.Module, hidden: Tensor, matmul: Matmul) -> tuple[Tensor, str | None]:
     """The result of `matmul` and None, or else the logits and why `matmul` could not run."""
     mode, linear = _Replacing(matmul), linear_in(head)
-    under_zero = F.linear is not _LINEAR and F.linear.__name__ == "zero3_linear_wrap"
+    under_zero = F.linear is not STOCK_LINEAR and F.linear.__name__ == "zero3_linear_wrap"
     if under_zero and "forward" not in vars(linear):
         with _on_pytorchs_linear(linear), mode:
             returned = head(hidden)

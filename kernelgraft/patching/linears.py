@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as module_internals
 
 from ..kernels.ops.linear.products import Linear
 from ..kernels.runtime.device import KERNEL_DTYPES, autocast_dtype, has_kernels
+from .head import STOCK_LINEAR
 from .stand_in import StandIn
 from .table import Forward
 
@@ -101,8 +103,8 @@ def as_operand(x: Any, layers: Sequence[Linear]) -> Tensor:
     """`x` in the dtype in which the layers would multiply it."""
     if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES or x.ndim < 2:
         raise Unfusable("its input is no ordinary tensor of rows")
-    if module_internals._has_any_global_hook():
-        raise Unfusable("a hook is set on every module")
+    if module_internals._has_any_global_hook() or F.linear is not STOCK_LINEAR:
+        raise Unfusable("F.linear has been replaced, or a hook is set on every module")
     dtype = autocast_dtype(x)
     if dtype is None and any(t is not None and t.dtype != x.dtype for layer in layers for t in layer):
         raise Unfusable("outside autocast, its adapters or weights have another dtype than their input")

@@ -7,7 +7,7 @@ from torch.nn.modules import module as module_internals
 from ..kernels.runtime.device import KERNEL_DTYPES
 
 # These gather and release parameters around a call, and do not look at what the module returns.
-_SHARDING_PACKAGES = ("torch.distributed.fsdp", "deepspeed.")
+SHARDING_PACKAGES = ("torch.distributed.fsdp", "deepspeed.")
 
 
 def tensor_obstacle(*tensors: Tensor | None) -> str | None:
@@ -36,7 +36,7 @@ def has_user_hook(module: nn.Module) -> bool:
     if not torch.compiler.is_compiling() and module_internals._has_any_global_hook():
         return True
     return any(
-        not (getattr(hook, "__module__", None) or "").startswith(_SHARDING_PACKAGES)
+        not (getattr(hook, "__module__", None) or "").startswith(SHARDING_PACKAGES)
         for hook in hooks_of(module)
     )
 

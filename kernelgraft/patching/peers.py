@@ -66,7 +66,8 @@ def notes_on_peers(model: nn.Module) -> tuple[str, ...]:
     notes = []
     if any(vars(module).get("_use_kernels") for module in model.modules()):
         notes.append(
-            "use_kernels is on, so Transformers may put Hub kernels in place of ours at any train() or eval()"
+            "use_kernels is on, so Transformers may put Hub kernels in place of ours at any train() or "
+            f"eval(); {WITHOUT_HUB}"
         )
     helpers = {
         name

@@ -1,7 +1,7 @@
 """Replace a helper for one forward, by cloning the function with a copy of its globals and closure."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -91,3 +91,14 @@ def rebind(
     if missing:
         raise Mismatch(f"its forward does not call {', '.join(sorted(missing))}")
     return forward, originals
+
+
+def helper_of(forward: Forward, name: str) -> Any:
+    """What `forward` finds under `name`."""
+    return rebind(forward, {name: None})[1][name]
+
+
+def argument_reader(forward: Forward, name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+    """Finds the argument `name` among those after `self`, be it given by position or by keyword."""
+    position = list(inspect.signature(forward).parameters).index(name) - 1
+    return lambda args, kwargs: args[position] if len(args) > position else kwargs.get(name)

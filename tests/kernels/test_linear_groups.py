@@ -164,3 +164,17 @@ def test_the_mlp_runs_each_kernel_once_and_refuses_a_double_backward():
     assert launched == {"swiglu_forward": 1, "swiglu_backward": 1}
     with pytest.raises(RuntimeError, match="double backward"):
         torch.autograd.grad(our_mlp(**inputs).sum(), leaves, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("lora_a0", lambda a: a[:, 1:], "expected A of shape"),
+        ("lora_b2", lambda b: b[1:], "expected B of shape"),
+        ("lora_b2", lambda b: b.to("meta"), "share a device"),
+    ],
+)
+def test_the_kernels_are_never_given_an_adapter_that_does_not_fit(name, change, message):
+    inputs = inputs_for(GROUP, Draw(torch.bfloat16))
+    with pytest.raises(ValueError, match=message):
+        our_group(**inputs | {name: change(inputs[name])})

@@ -129,10 +129,18 @@ def test_a_changed_formula_in_peft_is_noticed(monkeypatch):
     assert "another formula" in reasons(model)[0]
 
 
+def test_a_replaced_linear_function_is_still_called(monkeypatch):
+    model, stock = adapted_llama(), torch.nn.functional.linear
+    expected = step(model)["loss"]
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *args: stock(*args))
+    assert fused_steps(model) == (0, 0)
+    torch.testing.assert_close(step(model)["loss"], expected)
+
+
 def test_a_failed_call_leaves_the_children_in_place():
     model = adapted_llama()
     attention = model.base_model.model.model.layers[0].self_attn
-    with pytest.raises(RuntimeError):
+    with pytest.raises(ValueError, match=r"expected A of shape \(4, 5\)"):
         attention(torch.zeros(1, 2, 5, device=DEVICE))
     assert type(attention.q_proj) is Linear
 

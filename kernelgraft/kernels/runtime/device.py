@@ -173,6 +173,10 @@ def may_synchronize(tensor: Tensor) -> bool:
     return kind not in KERNEL_DEVICES or not getattr(torch, kind).is_current_stream_capturing()
 
 
+def is_nvidia(device: torch.device) -> bool:
+    return CUDA_IS_NVIDIA and device.type == "cuda"
+
+
 def is_current(device: torch.device) -> bool:
     kind = device.type
     if kind == "cuda":

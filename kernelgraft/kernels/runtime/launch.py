@@ -30,7 +30,7 @@ def launch(kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: 
         # Masked lanes overflow and divide by zero. A GPU says nothing of it, and NumPy would warn.
         with numpy.errstate(all="ignore"):
             kernel.run(*arguments, grid=(programs,), warmup=False, **named)
-    elif device.type == "cuda" and hardware.CUDA_IS_NVIDIA:
+    elif hardware.is_nvidia(device):
         replay.run(kernel, programs, warps, device.index, arguments, named)
     else:
         kernel.run(*arguments, grid=(programs,), warmup=False, num_warps=warps, **named)

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ...kernels.ops.attention.api import sink_attention
 from ...kernels.runtime.device import autocast_dtype
-from ..obstacles import tensor_obstacle
+from ..obstacles import SHARDING_PACKAGES, tensor_obstacle
 from ..probe import WIDTH, compare_forwards, noise, twin_of
-from ..rebind import rebind
+from ..rebind import helper_of, rebind
 from ..records import note_fallback
 from ..table import Forward, Swap
 
 EAGER = "eager_attention_forward"
 # Their hooks do not read the attention weights, unless `output_attentions` says so.
-_BLIND_HOOKS = ("transformers.", "kernelgraft.", "torch.distributed.", "deepspeed.")
+_BLIND_HOOKS = ("transformers.", "kernelgraft.", *SHARDING_PACKAGES)
 
 
 def _wants_weights(module: Any, options: dict[str, Any]) -> bool:
@@ -65,10 +65,10 @@ class SinkAttentionSwap(Swap):
     kernel = "sink_attention"
 
     def build(self, upstream: Forward) -> Forward:
-        return rebind(upstream, {EAGER: _replacement(rebind(upstream, {EAGER: None})[1][EAGER])})[0]
+        return rebind(upstream, {EAGER: _replacement(helper_of(upstream, EAGER))})[0]
 
     def probe(self, module: Any, upstream: Forward) -> None:
-        eager, heads = rebind(upstream, {EAGER: None})[1][EAGER], 3
+        eager, heads = helper_of(upstream, EAGER), 3
         twin = twin_of(module, {"sinks": noise(heads)})
         vars(twin).update(num_key_value_groups=heads, config=None)
         mask = torch.where(noise(2, 1, 4, 6) > 0, torch.finfo(torch.float32).min, noise(2, 1, 4, 6))

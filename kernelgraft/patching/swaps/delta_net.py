@@ -1,6 +1,5 @@
 """The swap for a gated delta-rule layer. Its forward and cache handling stay, and its helpers are rebound."""
 
-import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from ..rebind import plain_function, rebind
 from ..records import announcing, note_fallback
 from ..stand_in import StandIn
 from ..table import Forward, Swap
-from .documents import POSITIONS, document_starts
+from .documents import MIXER, POSITIONS, document_starts
 
 STARTS = "_kernelgraft_starts"
 BOUNDARIES = ("cu_seq_lens_q", "seq_idx", POSITIONS)
@@ -134,7 +133,7 @@ class DeltaNetSwap(Swap):
         return SeparateDocumentsSwap()
 
     def expected_in(self, model: nn.Module) -> bool:
-        return any("linear_attn" in module._modules for module in model.modules())
+        return any(MIXER in module._modules for module in model.modules())
 
     def obstacle(self, module: Any) -> str | None:
         if module.activation not in ("silu", "swish"):
@@ -186,11 +185,10 @@ class DeltaNetSwap(Swap):
         return twin
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        compare = functools.partial(
-            compare_forwards, self.twin(module), self.baseline().build(upstream), self.build(upstream)
-        )
-        packed = {POSITIONS: torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0]])}
-        compare(noise(1, 8, WIDTH), attention_mask=torch.tensor([[1] * 7 + [0]]), **packed)
+        forwards = self.baseline().build(upstream), self.build(upstream)
+        packed: dict[str, Any] = {POSITIONS: torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0]])}
+        x, mask = noise(1, 8, WIDTH), torch.tensor([[1] * 7 + [0]])
+        compare_forwards(self.twin(module), *forwards, x, attention_mask=mask, **packed)
 
 
 class _ProbeNorm(nn.Module):

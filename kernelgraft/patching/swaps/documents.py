@@ -1,6 +1,5 @@
 """Where the documents of a packed batch begin. A decoder layer knows the positions; its mixer does not."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..probe import WIDTH, noise, twin_of
+from ..rebind import argument_reader
 from ..table import Forward, Mismatch, Swap
 
 POSITIONS = "_kernelgraft_positions"
@@ -53,11 +53,11 @@ class PositionsSwap(Swap):
         return self
 
     def build(self, upstream: Forward) -> Forward:
-        position = list(inspect.signature(upstream).parameters).index("position_ids") - 1
+        positions_in = argument_reader(upstream, "position_ids")
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if MIXER in module._modules:
-                kwargs[POSITIONS] = args[position] if len(args) > position else kwargs.get("position_ids")
+                kwargs[POSITIONS] = positions_in(args, kwargs)
             return upstream(module, *args, **kwargs)
 
         return forward

@@ -12,7 +12,7 @@ from ...kernels import gather_by_expert, sort_by_expert, sum_from_experts, swigl
 from ...kernels.runtime.device import autocast_dtype
 from ..obstacles import silu_obstacle, tensor_obstacle
 from ..probe import WIDTH, compare_forwards, noise, rows_of_every_scale, twin_of
-from ..rebind import rebind
+from ..rebind import helper_of, rebind
 from ..recompute import recomputed
 from ..records import note_fallback
 from ..table import Forward, Swap
@@ -67,7 +67,7 @@ class ExpertsSwap(Swap):
         return sum_from_experts(rows, slots, weights).to(x.dtype)
 
     def build(self, upstream: Forward) -> Forward:
-        shared = rebind(upstream, {INTERFACE: None})[1][INTERFACE]
+        shared = helper_of(upstream, INTERFACE)
         grouped = shared["grouped_mm"]
 
         def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

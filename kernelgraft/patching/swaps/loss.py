@@ -21,6 +21,7 @@ from ..head import call_head, head_obstacle, linear_in
 from ..lazy_logits import LazyLogits, UnreadableLogits, lazy_linear
 from ..obstacles import hooks_of, tensor_obstacle
 from ..probe import WIDTH, compare_forwards, noise, small_linear, twin_of
+from ..rebind import argument_reader
 from ..records import note_fallback
 from ..stand_in import StandIn
 from ..table import Forward, Swap
@@ -196,7 +197,7 @@ class FusedLossSwap(Swap):
         return reason
 
     def build(self, upstream: Forward) -> Forward:
-        labels_position = list(inspect.signature(upstream).parameters).index("labels") - 1
+        labels_in = argument_reader(upstream, "labels")
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             per_token = kwargs.pop(PER_TOKEN, None)
@@ -205,7 +206,7 @@ class FusedLossSwap(Swap):
             training = module.training and torch.is_grad_enabled()
             if not training and not getattr(module, _LOSS_ONLY, False):
                 return upstream(module, *args, **kwargs)
-            labels = args[labels_position] if len(args) > labels_position else kwargs.get("labels")
+            labels = labels_in(args, kwargs)
             reason = "it was called without labels" if labels is None else self.call_obstacle(module)
             if reason is None:
                 return upstream(_Model(module, None), *args, **kwargs)

@@ -1,7 +1,6 @@
 """Swaps for norms."""
 
 import dataclasses
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +30,6 @@ class RMSNormSwap(LeafSwap):
     # Whether a wider weight widens the output. The probe finds out.
     promotes: bool = True
 
-    @functools.cache  # noqa: B019 (swaps live as long as their tables)
     def variants(self) -> tuple[Swap, ...]:
         return self, dataclasses.replace(self, promotes=not self.promotes)
 

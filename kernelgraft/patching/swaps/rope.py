@@ -1,7 +1,6 @@
 """The swap for RoPE. Upstream's attention keeps running, and only its helper is rebound."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from ...kernels import rope
 from ...kernels.runtime.device import autocast_dtype
 from ..obstacles import tensor_obstacle
 from ..probe import WIDTH, compare, noise
-from ..rebind import rebind
+from ..rebind import helper_of, rebind
 from ..records import announcing, note_fallback
 from ..table import Forward, Swap
 
@@ -50,14 +49,13 @@ class RopeSwap(Swap):
         rotary = WIDTH // 2 if self.partial else WIDTH
         return [noise(2, 4, 3, WIDTH), noise(2, 2, 3, WIDTH)], [noise(2, 3, rotary), noise(2, 3, rotary)]
 
-    def _original(self, upstream: Forward) -> Callable[..., Any]:
-        return rebind(upstream, {self.helper: None})[1][self.helper]
-
     def build(self, upstream: Forward) -> Forward:
-        return announcing(rebind(upstream, {self.helper: self.replacement(self._original(upstream))})[0])
+        return announcing(
+            rebind(upstream, {self.helper: self.replacement(helper_of(upstream, self.helper))})[0]
+        )
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        original = self._original(upstream)
+        original = helper_of(upstream, self.helper)
         ours = self.replacement(original)
         rotated, tables = self.probe_inputs()
         leaves = [x.requires_grad_() for x in rotated]
@@ -70,7 +68,6 @@ class DeinterleavingRopeSwap(RopeSwap):
 
     helper: str = "apply_rotary_pos_emb_interleave"
 
-    @functools.cache  # noqa: B019 (swaps live as long as their tables)
     def variants(self) -> tuple[Swap, ...]:
         return self, RopeSwap()
 
@@ -87,7 +84,6 @@ class TrailingRopeSwap(RopeSwap):
     # Whether the tables hold one value for each pair, or for each element. The probe finds out.
     per_pair: bool = False
 
-    @functools.cache  # noqa: B019 (swaps live as long as their tables)
     def variants(self) -> tuple[Swap, ...]:
         return self, dataclasses.replace(self, per_pair=not self.per_pair)
 

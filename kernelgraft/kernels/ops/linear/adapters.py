@@ -13,11 +13,13 @@ from torch import Tensor
 from ...runtime.device import Device, describe, matmul_into, uses_kernels
 from ...runtime.launch import launch
 from ...runtime.plan import MIN_DOT, DotTuning, Plan, ceil_div, plan_dot_tiles, power_of_two
+from ...runtime.rows import check_shape
 from . import kernels
 
 FORWARD = DotTuning(rows=64, block=128, warps=4, stages=4, live_tiles=24)
 INPUT_GRADIENT = DotTuning(rows=64, block=128, warps=4, stages=4, live_tiles=24)
 PARAMETER_GRADIENT = DotTuning(rows=128, block=64, warps=4, stages=5, live_tiles=24)
+OP = "a LoRA layer"
 MAX_RANK, SLOTS = 64, 3
 
 Tensors = Sequence[Tensor]
@@ -115,8 +117,11 @@ class ByPyTorch(NamedTuple):
                 matmul_into(da, down.t(), x)
 
 
-def adapter_products(x: Tensor, lora_bs: Tensors) -> ByKernels | ByPyTorch:
+def adapter_products(x: Tensor, ys: Tensors, lora_as: Tensors, lora_bs: Tensors) -> ByKernels | ByPyTorch:
     outputs, ranks = zip(*[b.shape for b in lora_bs], strict=True)
-    if x.dtype == torch.float32 or max(ranks) > MAX_RANK or not uses_kernels("a LoRA layer", x):
+    for y, a, b, rank in zip(ys, lora_as, lora_bs, ranks, strict=True):
+        check_shape(OP, "A", a, (rank, x.shape[1]))
+        check_shape(OP, "B", b, (y.shape[-1], rank))
+    if not uses_kernels(OP, x, *lora_as, *lora_bs) or x.dtype == torch.float32 or max(ranks) > MAX_RANK:
         return ByPyTorch(ranks)
     return ByKernels(describe(x.device), x.shape[1], outputs, ranks, max(power_of_two(max(ranks)), MIN_DOT))

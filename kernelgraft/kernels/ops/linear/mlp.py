@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.launch import refuse_double_backward
+from ...runtime.rows import check_shape
 from ..swiglu import swiglu_backward, swiglu_forward
 from .checkpointing import apply_then_complete, save, saved_tensors
 from .products import FIELDS, Group, Linear, flat_rows
@@ -26,6 +27,7 @@ class SwiGLUMLPFunction(torch.autograd.Function):
         ctx.outer = Group(parameters[INNER:], needed[INNER:], scale)
         (gate, up), inner_saved, complete = inner.forward(rows, rows.shape[:1], parameters[:INNER], rows)
         complete()
+        check_shape("swiglu", "up", up, gate.shape)
         hidden = torch.empty_like(gate)
         swiglu_forward(gate, up, hidden, limit)
         (y,), outer_saved, complete = ctx.outer.forward(hidden, ctx.shape[:-1], parameters[INNER:], hidden)

@@ -48,11 +48,10 @@ class Group:
         if self.adapted:
             lora_as = [parameters[i * FIELDS + 2].contiguous() for i in self.adapted]
             lora_bs = [parameters[i * FIELDS + 3].contiguous() for i in self.adapted]
-            self.products = adapter_products(x, lora_bs)
+            own = [ys[i] for i in self.adapted]
+            self.products = adapter_products(x, own, lora_as, lora_bs)
             # The small products go first, so that the large ones hide the cost of reading them back.
-            low = self.products.forward(
-                adapter_input, [ys[i] for i in self.adapted], lora_as, lora_bs, self.scale
-            )
+            low = self.products.forward(adapter_input, own, lora_as, lora_bs, self.scale)
             saved += low, *lora_as, *lora_bs
 
         def complete() -> None:
