@@ -124,7 +124,7 @@ def main(name, *flags):
                 run(op, torch.float32, width=width)
     # The widest rank needs the most memory.
     for rank in (16, 64) if slow or name == "ascend" else (16 if name == "sm_90" else 64,):
-        adapt(rank, 4000 if name == "ascend" else 2)
+        adapt(rank, 200 if name == "ascend" else 2)
     if slow or name == "sm_90":
         # Loops of one trip are compiled differently.
         adapt(4, 2, width=48, outputs=128)
