@@ -96,10 +96,11 @@ MIN_DOT = 16
 class DotTuning:
     """The preferences of a kernel whose tiles feed matrix products."""
 
-    rows: int
     block: int
     warps: int
     stages: int
+    # For `plan_dot_tiles`. A kernel with a layout of its own takes its rows from there.
+    rows: int = MIN_DOT
     programs_per_core: int = 1
     # As in `Tuning`, where a tile is `MIN_DOT` rows of a block.
     live_tiles: int = 12

@@ -11,11 +11,11 @@ from ...runtime.plan import DotTuning, Tuning, ceil_div, plan_tiles
 from . import kernels
 from .layout import Layout, layout_of, open_blocks
 
-# A tile's rows are the layout's. `programs_per_core` is how finely the work is shared out.
-SCORES = DotTuning(rows=0, block=64, warps=8, stages=4, programs_per_core=4)
+# `programs_per_core` is how finely the work is shared out.
+SCORES = DotTuning(block=64, warps=8, stages=4, programs_per_core=4)
 SOFTMAX = Tuning(tile_elements=1024, per_thread=8)
-OVER_KEYS = DotTuning(rows=0, block=128, warps=4, stages=3)
-OVER_QUERIES = DotTuning(rows=0, block=128, warps=4, stages=3, programs_per_core=4)
+OVER_KEYS = DotTuning(block=128, warps=4, stages=3)
+OVER_QUERIES = DotTuning(block=128, warps=4, stages=3, programs_per_core=4)
 # A few keys have far more queries than the rest, so a key block is always shared. A share costs a copy of kv.
 MIN_SHARES, MAX_SHARES = 2, 16
 

@@ -77,21 +77,7 @@ class DeltaRuleFunction(torch.autograd.Function):
         dv = empty_rows(v) if needed[2] else None
         dinitial = empty_rows(initial) if needed[5] else None
         delta_rule_backward(
-            q,
-            k,
-            v,
-            initial,
-            starts,
-            factors,
-            matrices,
-            do,
-            dfinal,
-            dq,
-            dk,
-            dv,
-            dg,
-            dbeta,
-            dinitial,
+            q, k, v, initial, starts, factors, matrices, do, dfinal, dq, dk, dv, dg, dbeta, dinitial,
             ctx.normalize,
-        )
+        )  # fmt: skip
         return dq, dk, dv, dg, dbeta, dinitial, None, None, None

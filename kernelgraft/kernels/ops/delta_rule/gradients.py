@@ -40,9 +40,9 @@ from .layout import (
 )
 from .prepare import inverse_norm
 
-PAIRS = DotTuning(rows=64, block=64, warps=4, stages=2)
-QUERIES = DotTuning(rows=64, block=64, warps=4, stages=2)
-KEYS = DotTuning(rows=64, block=32, warps=4, stages=2)
+PAIRS = DotTuning(block=64, warps=4, stages=2)
+QUERIES = DotTuning(block=64, warps=4, stages=2)
+KEYS = DotTuning(block=32, warps=4, stages=2)
 
 # The planes of `sums`.
 DBETA, DG_OF_PAIRS, DGAMMA_OF_QUERIES = (tl.constexpr(plane) for plane in range(3))

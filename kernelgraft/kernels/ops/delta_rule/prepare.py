@@ -31,7 +31,7 @@ from .layout import (
     product,
 )
 
-TUNING = DotTuning(rows=64, block=64, warps=4, stages=1)
+TUNING = DotTuning(block=64, warps=4, stages=1)
 NORM_EPS = tl.constexpr(reference.NORM_EPS)
 
 

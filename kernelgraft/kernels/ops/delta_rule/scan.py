@@ -32,8 +32,8 @@ from .layout import (
     value_block,
 )
 
-FORWARD = DotTuning(rows=64, block=128, warps=8, stages=3)
-BACKWARD = DotTuning(rows=64, block=128, warps=8, stages=3)
+FORWARD = DotTuning(block=128, warps=8, stages=3)
+BACKWARD = DotTuning(block=128, warps=8, stages=3)
 
 
 @triton.jit
