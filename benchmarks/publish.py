@@ -40,7 +40,8 @@ def main(files: list[str]) -> None:
     if not files:
         raise SystemExit(__doc__)
     results = merged([json.loads(Path(file).read_text()) for file in files])
-    pages = {ROOT / name: with_tables((ROOT / name).read_text(), tables(results)) for name in PAGES}
+    blocks = tables(results)
+    pages = {ROOT / name: with_tables((ROOT / name).read_text(), blocks) for name in PAGES}
     for path, text in pages.items():
         path.write_text(text)
     (ROOT / "docs/plots").mkdir(exist_ok=True)

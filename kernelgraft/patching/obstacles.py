@@ -1,5 +1,7 @@
 """Call-time checks. Other libraries may wrap, hook or shard a module after it is patched."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_internals
@@ -31,14 +33,15 @@ def hooks_of(module: nn.Module) -> list[object]:
     ]
 
 
+def all_from(packages: tuple[str, ...], hooks: Iterable[object]) -> bool:
+    return all((getattr(hook, "__module__", None) or "").startswith(packages) for hook in hooks)
+
+
 def has_user_hook(module: nn.Module) -> bool:
     """Whether someone expects to see what goes into or comes out of `module`."""
     if not torch.compiler.is_compiling() and module_internals._has_any_global_hook():
         return True
-    return any(
-        not (getattr(hook, "__module__", None) or "").startswith(SHARDING_PACKAGES)
-        for hook in hooks_of(module)
-    )
+    return not all_from(SHARDING_PACKAGES, hooks_of(module))
 
 
 def silu_obstacle(activation: nn.Module) -> str | None:

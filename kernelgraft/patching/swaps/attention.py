@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...kernels.ops.attention.api import sink_attention
 from ...kernels.runtime.device import autocast_dtype
-from ..obstacles import SHARDING_PACKAGES, tensor_obstacle
+from ..obstacles import SHARDING_PACKAGES, all_from, tensor_obstacle
 from ..probe import WIDTH, compare_forwards, noise, twin_of
 from ..rebind import helper_of, rebind
 from ..records import note_fallback
@@ -23,8 +23,7 @@ _BLIND_HOOKS = ("transformers.", "kernelgraft.", *SHARDING_PACKAGES)
 def _wants_weights(module: Any, options: dict[str, Any]) -> bool:
     if options.get("output_attentions", getattr(module.config, "output_attentions", False)):
         return True
-    hooks = module._forward_hooks.values()
-    return not all((getattr(hook, "__module__", None) or "").startswith(_BLIND_HOOKS) for hook in hooks)
+    return not all_from(_BLIND_HOOKS, module._forward_hooks.values())
 
 
 def _obstacle(q: Tensor, key: Tensor, value: Tensor, sinks: Tensor, mask: Any) -> str | None:

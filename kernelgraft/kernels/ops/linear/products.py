@@ -117,4 +117,6 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 def _gradient_for(parameter: Tensor, rows: Tensor) -> Tensor:
     """A float32 parameter's gradient is never rounded to 16 bits."""
-    return torch.empty_like(parameter if parameter.dtype == torch.float32 else parameter.to(rows.dtype))
+    return torch.empty_like(
+        parameter, dtype=torch.float32 if parameter.dtype == torch.float32 else rows.dtype
+    )
