@@ -37,6 +37,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if kernel_device() is None and not INTERPRETED:
         return _in_the_interpreter(arguments)
-    from .check.command import check
+    from .commands.check.command import check
 
     return check(options.model)

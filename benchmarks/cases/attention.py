@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelgraft.kernels.ops.attention.api import sink_attention
 from kernelgraft.kernels.ops.linear.group import linear_group
-from kernelgraft.kernels.ops.linear.products import Linear
+from kernelgraft.kernels.ops.linear.passes import Linear
 
 from ..case import OpCase, against_size, beside_eager, peer, random
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernelgraft import kernels
-from kernelgraft.patching.rebind import plain_function
+from kernelgraft.graft.rebind import plain_function
 
 from ..case import OURS, OpCase, against_size, beside_eager, peer, random
 from .layers import EPS, eager_rms_norm

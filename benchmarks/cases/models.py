@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import kernelgraft
-from kernelgraft.patching.rebind import plain_function
-from kernelgraft.patching.swaps.delta_net import HELPERS
+from kernelgraft.graft.rebind import plain_function
+from kernelgraft.swaps.mixers.delta_net import HELPERS
 
 from ..case import OURS, Step, peer
 

@@ -4,7 +4,7 @@ from .ops.conv.api import CausalConv1d, causal_conv1d
 from .ops.delta_rule.api import GatedDeltaRule, gated_delta_rule
 from .ops.experts import GatherByExpert, SumFromExperts, gather_by_expert, sort_by_expert, sum_from_experts
 from .ops.loss.api import LinearCrossEntropy, linear_cross_entropy
-from .ops.mhc.functions import (
+from .ops.mhc.api import (
     collapse_streams,
     expand_streams,
     mhc_coefficients,

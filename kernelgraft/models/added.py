@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..graft.probe import compare
+from ..graft.rebind import helper_of
 from ..kernels import rope
-from ..patching.probe import compare
-from ..patching.rebind import helper_of
-from ..patching.swaps.activation import ReLUSquaredSwap, SwiGLUMLPSwap
-from ..patching.swaps.experts import ExpertsSwap
-from ..patching.swaps.lora import LoRASwap
-from ..patching.swaps.loss import FusedLossSwap
-from ..patching.swaps.norm import RMSNormSwap
-from ..patching.swaps.projections import ProjectionsSwap
-from ..patching.swaps.rope import RopeSwap
 from ..patching.table import Forward, Rule, Swap
+from ..swaps.attention.projections import ProjectionsSwap
+from ..swaps.attention.rope import RopeSwap
+from ..swaps.experts import ExpertsSwap
+from ..swaps.linear.adapters import LoRASwap
+from ..swaps.loss.fused import FusedLossSwap
+from ..swaps.mlp import ReLUSquaredSwap, SwiGLUMLPSwap
+from ..swaps.norm import RMSNormSwap
 
 FAMILY = "added"
 

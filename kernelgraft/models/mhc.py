@@ -4,16 +4,16 @@ from torch import nn
 
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
-from ..patching.swaps.activation import SwiGLUMLPSwap
-from ..patching.swaps.attention import SinkAttentionSwap
-from ..patching.swaps.experts import ExpertsSwap
-from ..patching.swaps.lora import LoRASwap
-from ..patching.swaps.loss import FusedLossSwap
-from ..patching.swaps.mhc_layer import HyperLayerSwap
-from ..patching.swaps.mhc_site import HyperConnectionSwap, HyperHeadSwap
-from ..patching.swaps.norm import RMSNormSwap
-from ..patching.swaps.rope import DeinterleavingRopeSwap, TrailingRopeSwap
 from ..patching.table import Architecture, Rule, register
+from ..swaps.attention.rope import DeinterleavingRopeSwap, TrailingRopeSwap
+from ..swaps.attention.sinks import SinkAttentionSwap
+from ..swaps.experts import ExpertsSwap
+from ..swaps.linear.adapters import LoRASwap
+from ..swaps.loss.fused import FusedLossSwap
+from ..swaps.mhc.layer import HyperLayerSwap
+from ..swaps.mhc.site import HyperConnectionSwap, HyperHeadSwap
+from ..swaps.mlp import SwiGLUMLPSwap
+from ..swaps.norm import RMSNormSwap
 
 DEEPSEEK_V4 = (
     Rule("DeepseekV4DecoderLayer", HyperLayerSwap()),

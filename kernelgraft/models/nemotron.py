@@ -4,14 +4,14 @@ from torch import nn
 
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
-from ..patching.swaps.activation import ReLUSquaredSwap
-from ..patching.swaps.experts import ExpertsSwap
-from ..patching.swaps.lora import LoRASwap
-from ..patching.swaps.loss import FusedLossSwap
-from ..patching.swaps.norm import LayerNormSwap, RMSNormSwap
-from ..patching.swaps.projections import ProjectionsSwap
-from ..patching.swaps.rope import RopeSwap
 from ..patching.table import Architecture, Rule, register
+from ..swaps.attention.projections import ProjectionsSwap
+from ..swaps.attention.rope import RopeSwap
+from ..swaps.experts import ExpertsSwap
+from ..swaps.linear.adapters import LoRASwap
+from ..swaps.loss.fused import FusedLossSwap
+from ..swaps.mlp import ReLUSquaredSwap
+from ..swaps.norm import LayerNormSwap, RMSNormSwap
 
 NEMOTRON = (
     Rule("NemotronLayerNorm1P", LayerNormSwap(zero_centered=True)),

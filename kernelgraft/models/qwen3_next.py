@@ -4,17 +4,17 @@ from torch import nn
 
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
-from ..patching.swaps.activation import SwiGLUMLPSwap
-from ..patching.swaps.delta_net import DeltaNetSwap
-from ..patching.swaps.documents import PositionsSwap
-from ..patching.swaps.experts import ExpertsSwap
-from ..patching.swaps.lora import LoRASwap
-from ..patching.swaps.loss import FusedLossSwap
-from ..patching.swaps.norm import GatedRMSNormSwap, RMSNormSwap
-from ..patching.swaps.output_gate import OutputGateSwap
-from ..patching.swaps.projections import ProjectionsSwap
-from ..patching.swaps.rope import RopeSwap
 from ..patching.table import Architecture, Rule, register
+from ..swaps.attention.output_gate import OutputGateSwap
+from ..swaps.attention.projections import ProjectionsSwap
+from ..swaps.attention.rope import RopeSwap
+from ..swaps.experts import ExpertsSwap
+from ..swaps.linear.adapters import LoRASwap
+from ..swaps.loss.fused import FusedLossSwap
+from ..swaps.mixers.delta_net import DeltaNetSwap
+from ..swaps.mixers.documents import PositionsSwap
+from ..swaps.mlp import SwiGLUMLPSwap
+from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
 
 
 def like_qwen3_next(prefix: str) -> tuple[Rule, ...]:

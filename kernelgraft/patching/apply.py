@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from . import probe
-from .classes import is_shadowed, own_class, patched_class, set_class, swaps_of, upstream_class
+from ..graft import probe
+from ..graft.classes import is_shadowed, own_class, patched_class, set_class, swaps_of, upstream_class
+from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from .peers import taken_by_peer
-from .records import RECORDS, SWITCHED_OFF, Record
 from .report import SHADOWED, report, rules_for
 from .table import Mismatch, Rule, Swap, matched_modules
 

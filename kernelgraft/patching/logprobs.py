@@ -7,12 +7,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .classes import is_shadowed, swaps_of
-from .head import head_obstacle, keeping_precision
-from .records import note_fallback
+from ..graft.classes import is_shadowed, swaps_of
+from ..graft.records import note_fallback
+from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, losses_from_logits, next_tokens
+from ..swaps.loss.head import head_obstacle, keeping_precision
+from ..swaps.mixers.documents import POSITIONS, document_starts
 from .report import SHADOWED
-from .swaps.documents import POSITIONS, document_starts
-from .swaps.loss import PER_TOKEN, FusedLossSwap, TokenLosses, losses_from_logits, next_tokens
 
 IGNORED = -100
 # Each would change which label a position stands for.

@@ -10,7 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from .classes import instance_forward, swaps_of, upstream_class
+from ..graft.classes import instance_forward, swaps_of, upstream_class
 from .table import Swap
 
 WITHOUT_LIGER = "to use ours, drop that Liger switch, or its call or use_liger_kernel"

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from ..graft.classes import is_shadowed, swaps_of, upstream_class
+from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..kernels.runtime.device import INTERPRETED, has_kernels
-from .classes import is_shadowed, swaps_of, upstream_class
 from .peers import hidden_by_peer, notes_on_peers, why_absent
-from .records import RECORDS, SWITCHED_OFF, Record
 from .table import SWITCHES, Rule, architectures_in, matched_modules
 
 SHADOWED = (

@@ -10,11 +10,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
+from ..swaps.loss.fused import loss_only
 from .api import apply_kernels
 from .apply import Patch
 from .future import is_supported
 from .report import report
-from .swaps.loss import loss_only
 
 logger = logging.getLogger("kernelgraft")
 

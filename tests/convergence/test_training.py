@@ -15,7 +15,7 @@ from support.models import LEADS, LLAMA, MODELS, NEMOTRON, slow_unless
 from support.steps import MODEL_ALLOWANCE, a_batch, in_float64
 from support.training import arguments, logged_losses, make_trainer
 
-from kernelgraft.patching.choices import same_choices
+from kernelgraft.patching.verify.choices import same_choices
 
 STEPS = 30
 

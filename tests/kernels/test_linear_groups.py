@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from kernelgraft.kernels.ops.linear.group import linear_group
 from kernelgraft.kernels.ops.linear.mlp import swiglu_mlp
-from kernelgraft.kernels.ops.linear.products import Linear
+from kernelgraft.kernels.ops.linear.passes import Linear
 from kernelgraft.kernels.runtime import device
 
 SCALE, WIDTH, INNER = 0.7, 48, 40

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, Llam
 
 from kernelgraft import apply_kernels, apply_kernels_to_llama, apply_kernels_to_nemotron, report
 from kernelgraft.kernels.runtime.device import reference_only
-from kernelgraft.patching.swaps.activation import SwiGLUMLPSwap
+from kernelgraft.swaps.mlp import SwiGLUMLPSwap
 
 
 def forward_launches(model):

@@ -11,10 +11,10 @@ from support import ON_GPU
 from support.faults import one_percent_off
 from support.models import LLAMA, MODELS, slow_unless
 
-from kernelgraft.check import command
-from kernelgraft.check.loading import empty_model
-from kernelgraft.check.shrink import shrunken_copy
 from kernelgraft.cli import main
+from kernelgraft.commands.check import command
+from kernelgraft.commands.check.loading import empty_model
+from kernelgraft.commands.check.shrink import shrunken_copy
 from kernelgraft.kernels.ops.rope import RopeFunction
 
 # Settings of published checkpoints that the defaults lack.

@@ -9,7 +9,7 @@ from support.models import LLAMA, VOCABULARY, with_lora
 from support.steps import a_batch, assert_same_step, step, unpatched_copy
 
 from kernelgraft import apply_kernels, report
-from kernelgraft.patching.lazy_logits import Recipe
+from kernelgraft.swaps.loss.lazy_logits import Recipe
 
 
 @pytest.fixture

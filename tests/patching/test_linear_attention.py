@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from kernelgraft import apply_kernels, apply_kernels_to_qwen3_next, report, verify
 from kernelgraft.kernels.ops.delta_rule.autograd import DeltaRuleFunction
 from kernelgraft.kernels.ops.sigmoid_gate import SigmoidGateFunction
-from kernelgraft.patching.swaps import delta_net
+from kernelgraft.swaps.mixers import delta_net
 
 LENGTHS = [1, 3, 65]
 

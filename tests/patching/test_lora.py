@@ -11,7 +11,7 @@ from support.models import LEADS, LLAMA, NEMOTRON, with_lora
 from support.steps import a_batch, assert_bit_identical, assert_same_step, step, unpatched_copy
 
 from kernelgraft import apply_kernels, report
-from kernelgraft.patching import recipes
+from kernelgraft.swaps.linear import recipes
 
 GROUP, MLP = "LinearGroupFunctionBackward", "SwiGLUMLPFunctionBackward"
 

@@ -9,9 +9,9 @@ from torch import nn
 from transformers.models.llama import modeling_llama as upstream
 
 from kernelgraft import apply_kernels, report
-from kernelgraft.patching.rebind import rebind
-from kernelgraft.patching.swaps.activation import SwiGLUMLPSwap
+from kernelgraft.graft.rebind import rebind
 from kernelgraft.patching.table import Mismatch
+from kernelgraft.swaps.mlp import SwiGLUMLPSwap
 
 
 def norm_with(formula):

@@ -10,7 +10,7 @@ from kernelgraft.kernels.ops.linear.group import LinearGroupFunction
 from kernelgraft.kernels.ops.linear.mlp import SwiGLUMLPFunction
 from kernelgraft.kernels.ops.loss.autograd import LinearCrossEntropyFunction
 from kernelgraft.kernels.ops.rope import RopeFunction
-from kernelgraft.patching import verify as verification
+from kernelgraft.patching.verify import verdict as verification
 
 
 @pytest.mark.parametrize(

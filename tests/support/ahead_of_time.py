@@ -16,7 +16,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 from kernelgraft.kernels.ops.linear.group import linear_group
-from kernelgraft.kernels.ops.linear.products import Linear
+from kernelgraft.kernels.ops.linear.passes import Linear
 from kernelgraft.kernels.runtime import device
 from support import SMALL_NPU
 from support.accuracy import evaluate

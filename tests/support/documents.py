@@ -1,7 +1,7 @@
 """The reference for packed batches."""
 
 from kernelgraft import apply_kernels
-from kernelgraft.patching.classes import patched_class, set_class, swaps_of, upstream_class
+from kernelgraft.graft.classes import patched_class, set_class, swaps_of, upstream_class
 
 
 def with_separate_documents(model):

@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from . import device as hardware
-from . import replay
+from . import triton_private
 
 P = ParamSpec("P")
 
@@ -31,7 +31,7 @@ def launch(kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: 
         with numpy.errstate(all="ignore"):
             kernel.run(*arguments, grid=(programs,), warmup=False, **named)
     elif hardware.is_nvidia(device):
-        replay.run(kernel, programs, warps, device.index, arguments, named)
+        triton_private.run(kernel, programs, warps, device.index, arguments, named)
     else:
         kernel.run(*arguments, grid=(programs,), warmup=False, num_warps=warps, **named)
 

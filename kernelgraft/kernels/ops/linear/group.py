@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...runtime.launch import refuse_double_backward
 from .checkpointing import apply_then_complete, save, saved_tensors
-from .products import FIELDS, Group, Linear, flat_rows
+from .passes import FIELDS, Group, Linear, flat_rows
 
 
 class Recipe(NamedTuple):

@@ -10,7 +10,7 @@ from ...runtime.launch import refuse_double_backward
 from ...runtime.rows import check_shape
 from ..swiglu import swiglu_backward, swiglu_forward
 from .checkpointing import apply_then_complete, save, saved_tensors
-from .products import FIELDS, Group, Linear, flat_rows
+from .passes import FIELDS, Group, Linear, flat_rows
 
 # The tensors of the gate and up layers come before those of the down layer.
 INNER = 2 * FIELDS

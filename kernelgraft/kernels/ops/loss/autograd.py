@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...runtime.launch import refuse_double_backward
-from .chunks import linear_cross_entropy_chunks
 from .kernels import scale_in_place
+from .passes import linear_cross_entropy_chunks
 
 # A float16 loss scale arrives only in backward. Until then this one keeps small probabilities from underflow.
 FLOAT16_SCALE = 2.0**14

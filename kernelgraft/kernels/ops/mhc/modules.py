@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .functions import mhc_coefficients, mhc_post_residual, mhc_pre_aggregate, mhc_site
+from .api import mhc_coefficients, mhc_post_residual, mhc_pre_aggregate, mhc_site
 from .reference import part_sizes
 from .site import MAX_STREAMS
 

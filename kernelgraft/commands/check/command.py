@@ -1,0 +1,109 @@
+"""The steps of the check, what they print, and the exit status."""
+
+import importlib.metadata
+import platform
+import sys
+import traceback
+import warnings
+
+import numpy
+import torch
+import triton
+from torch import nn
+
+from ... import __version__
+from ...kernels.runtime.device import INTERPRETED, device_name, kernel_device
+from ...kernels.runtime.launch import launch_counts
+from ...patching.api import apply_kernels
+from ...patching.report import Report, report
+from ...patching.verify.verdict import verify
+from .loading import BadModel, empty_model, read_config
+from .shrink import random_batch, shrunken_copy
+
+VERIFIED, MISMATCH, BAD_MODEL, NOT_VERIFIED = range(4)
+
+# Those that we need, that train with us, or that bring kernels of their own.
+PACKAGES = (
+    "torch", "triton", "transformers", "accelerate", "numpy", "torch_npu", "triton-ascend", "peft", "trl",
+    "bitsandbytes", "deepspeed", "kernels", "liger-kernel", "fla-core", "causal-conv1d", "mamba-ssm",
+)  # fmt: skip
+
+
+def _say(text: object) -> None:
+    # If a kernel crashes the process, what came before must be in the log.
+    print(text, flush=True)
+
+
+def _environment(device: torch.device) -> str:
+    installed = [
+        f"{name} {found.version}"
+        for name in PACKAGES
+        if (found := next(iter(importlib.metadata.distributions(name=name)), None))
+    ]
+    return (
+        f"kernelgraft {__version__}, Python {platform.python_version()}, {platform.platform()}\n"
+        f"packages: {', '.join(installed)}\n"
+        f"device: {device_name(device)}{', with the kernels in the interpreter' if INTERPRETED else ''}"
+    )
+
+
+def _patch(model: nn.Module) -> Report:
+    with warnings.catch_warnings():
+        # The report says the same.
+        warnings.filterwarnings("ignore", "kernelgraft left kernels out")
+        apply_kernels(model)
+    return report(model)
+
+
+def _size(model: nn.Module) -> str:
+    return f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters"
+
+
+def _interpreter_is_broken() -> bool:
+    def release(version: str) -> tuple[int, ...]:
+        return tuple(map(int, version.split(".")[:2]))
+
+    return INTERPRETED and release(triton.__version__) == (3, 6) and release(numpy.__version__) >= (2, 4)
+
+
+def _verify_small(model: nn.Module, planned: Report, device: torch.device) -> int:
+    if _interpreter_is_broken():
+        _say("not verified: Triton 3.6's interpreter needs NumPy below 2.4")
+        return NOT_VERIFIED
+    small = shrunken_copy(model).to(device)
+    _say(f"a shrunken copy with random weights, {_size(small)}:")
+    covered = {(entry.switch, entry.module_class) for entry in _patch(small).swapped}
+    for entry in planned.swapped:
+        if (entry.switch, entry.module_class) not in covered:
+            _say(f"  it lacks {entry.module_class}, so {entry.switch} is not verified there")
+    batch, before, verdicts = random_batch(small), launch_counts.copy(), []
+    # The interpreter's arithmetic is float32 in any dtype, so a second run would show little.
+    for dtype in (None,) if INTERPRETED else (None, torch.bfloat16):
+        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            verdicts.append(verify(small, batch))
+        _say(f"  {'float32' if dtype is None else 'bf16 autocast'}: {verdicts[-1]}")
+    ran = sorted(name.removesuffix("_kernel") for name in launch_counts - before)
+    _say(f"  kernels that ran: {', '.join(ran) or 'none, so nothing is verified'}")
+    return MISMATCH if not all(verdicts) else VERIFIED if ran else NOT_VERIFIED
+
+
+def check(name: str) -> int:
+    device = kernel_device() or torch.device("cpu")
+    _say(_environment(device))
+    try:
+        config = read_config(name)
+        model = empty_model(config)
+    except BadModel as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_MODEL
+    _say(f"model: {name}, of type {config.model_type}, {_size(model)}")
+    if getattr(config, "quantization_config", None):
+        _say("its weights are quantised, and what follows is for the model without that")
+    try:
+        planned = _patch(model)
+        _say(f"\n{planned}\n")
+        return _verify_small(model, planned, device)
+    except Exception:
+        traceback.print_exc()
+        _say("not verified, because of the error above. Please report it with all of this output.")
+        return NOT_VERIFIED

@@ -1,0 +1,1 @@
+"""How a forward is changed. Nothing here knows a model or an op."""

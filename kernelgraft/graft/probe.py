@@ -1,0 +1,139 @@
+"""Compare upstream's formula with ours on a small twin of a module.
+
+A twin has the module's settings but weights of its own on the CPU, so the real ones may be on `meta`,
+sharded or quantised.
+"""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ..kernels.runtime.device import reference_only
+from ..patching.table import Forward, Mismatch
+from .classes import upstream_class
+from .records import record_of
+
+WIDTH = 16
+
+# Float32 formulas that agree differ by about 1e-6; a changed formula differs by far more.
+TOLERANCE = 1e-4
+
+_ADDED_BY_OTHERS = ("forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl")
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Shield a probe from the caller's modes, and the caller's random state from the probe."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.device("cpu"),
+        # For every device: some modules ask about the GPU's autocast whatever their input.
+        torch._C._DisableAutocast(),
+        torch.random.fork_rng(devices=[]),
+        reference_only(),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def noise(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.float32)
+
+
+def rows_of_every_scale(*shape: int) -> Tensor:
+    """[1, 4, *shape], with tiny rows to expose an epsilon and large ones to expose a clamp."""
+    scales = torch.tensor([1e-3, 0.1, 1.0, 50.0], dtype=torch.float32)
+    return (noise(1, 4, *shape) + 0.5) * scales.view(1, 4, *(1 for _ in shape))
+
+
+def bare(cls: type[nn.Module], parameters: Mapping[str, Tensor | None]) -> nn.Module:
+    # No constructor and no `register_parameter`: while a model loads, both may be redirected.
+    module = object.__new__(cls)
+    nn.Module.__init__(module)
+    for name, value in parameters.items():
+        module._parameters[name] = None if value is None else nn.Parameter(value)
+    return module
+
+
+def small_linear(inputs: int, outputs: int) -> nn.Module:
+    linear = bare(nn.Linear, {"weight": noise(outputs, inputs) / inputs**0.5, "bias": noise(outputs) / 10})
+    vars(linear).update(in_features=inputs, out_features=outputs)
+    return linear
+
+
+def twin_of(
+    module: nn.Module,
+    parameters: Mapping[str, Tensor] | None = None,
+    children: Mapping[str, nn.Module] | None = None,
+) -> nn.Module:
+    """A hook-free module of upstream's class with the settings of `module` and only the given parts."""
+    for name in (*(parameters or ()), *(children or ())):
+        if not hasattr(module, name):
+            raise Mismatch(f"it has no {name}")
+    absent = {name: None for name, value in module._parameters.items() if value is None}
+    twin = bare(upstream_class(module), {**(parameters or {}), **absent})
+    for name, value in vars(module).items():
+        if name not in vars(twin) and name not in _ADDED_BY_OTHERS and name not in twin._parameters:
+            vars(twin)[name] = value
+    twin._modules.update(children or {})
+    return twin
+
+
+def likeness(module: nn.Module) -> tuple[Any, ...]:
+    """Equal for modules that no probe can tell apart: they differ at most in the values of their weights."""
+    return tuple(
+        (
+            path,
+            type(part),
+            *((name, _setting(value)) for name, value in vars(part).items() if name != "_modules"),
+        )
+        for path, part in module.named_modules()
+    )
+
+
+def _setting(value: Any) -> tuple[Any, ...]:
+    """Plain values count by what they hold, and any other object by its identity."""
+    if isinstance(value, nn.Parameter):
+        return type(value), value.shape, value.dtype, value.requires_grad
+    if type(value) in (dict, OrderedDict):
+        return type(value), *((name, _setting(item)) for name, item in value.items())
+    if type(value) in (tuple, list, set):
+        return type(value), *map(_setting, value)
+    return type(value), value if type(value) in (bool, int, float, str) else id(value)
+
+
+def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequence[Tensor] = ()) -> None:
+    """Raise unless the two calls agree in their outputs, and in their gradients for `leaves`."""
+    expected, actual = tree_leaves(upstream()), tree_leaves(ours())
+    if [(y.shape, y.dtype) for y in expected] != [(y.shape, y.dtype) for y in actual]:
+        raise Mismatch("its output has another shape or dtype than the kernel's")
+    if not leaves:
+        return
+    weights = [noise(*y.shape) for y in expected]
+    for outputs in (expected, actual):
+        total = torch.stack([(y * weight).sum() for y, weight in zip(outputs, weights, strict=True)]).sum()
+        outputs += torch.autograd.grad(total, leaves, materialize_grads=True)
+    for position, (want, got) in enumerate(zip(expected, actual, strict=True)):
+        # Row by row, or the large rows would hide the small ones.
+        want, got = (y.flatten(2) if y.ndim > 2 else y.flatten() for y in (want, got))
+        if not ((got - want).norm(dim=-1) <= TOLERANCE * want.norm(dim=-1) + 1e-12).all():
+            part = "output" if position < len(weights) else "gradient"
+            raise Mismatch(f"it computes another formula than the kernel (the {part} differs)")
+
+
+def compare_forwards(twin: nn.Module, upstream: Forward, ours: Forward, *args: Any, **kwargs: Any) -> None:
+    """`compare` on a twin. Only float32 inputs are compared by value; others check the output's dtype."""
+    inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_floating_point()]
+    leaves = [*(x.requires_grad_() for x in inputs), *twin.parameters()]
+    exact = all(x.dtype == torch.float32 for x in leaves)
+    # A forward that steps aside would agree with upstream trivially, so make it raise.
+    record_of(twin).probing = True
+    compare(
+        lambda: upstream(twin, *args, **kwargs), lambda: ours(twin, *args, **kwargs), leaves if exact else ()
+    )

@@ -1,0 +1,58 @@
+"""Make every pass through a model take the first pass's top-k choices.
+
+Rounding can flip a router's near-tie. That changes a token's whole path, and says nothing about a kernel.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ...swaps.mhc.layer import SITES
+
+Choices = dict[tuple[Any, ...], Tensor]
+
+
+class _Replay(TorchFunctionMode):
+    def __init__(self, choices: Choices, path: str) -> None:
+        super().__init__()
+        self.choices, self.path, self.calls = choices, path, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in (torch.topk, Tensor.topk) or not args:
+            return func(*args, **kwargs)
+        scores, self.calls = args[0], self.calls + 1
+        own = func(scores.detach(), *args[1:], **kwargs).indices
+        indices = self.choices.setdefault((self.path, self.calls, scores.shape), own).clone()
+        dim = args[2] if len(args) > 2 else kwargs.get("dim", -1)
+        # Gathering from a copy keeps the scores free to be changed in place, as they are after `topk`.
+        return torch.return_types.topk((scores.clone().gather(dim, indices), indices))
+
+    def start(self, *_: Any) -> None:
+        self.calls = 0
+        self.__enter__()
+
+    def stop(self, *_: Any) -> None:
+        self.__exit__(None, None, None)
+
+
+def same_choices(model: nn.Module, choices: Choices) -> contextlib.ExitStack:
+    """While active, `topk` in a decoder layer gives what `choices` holds for it, and notes what it lacks."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    hooks = contextlib.ExitStack()
+    for path, layer in model.named_modules():
+        if not isinstance(layer, GradientCheckpointingLayer):
+            continue
+        # The children's hooks also fire when a checkpointed layer runs again, where an outer mode is off.
+        for name, child in layer.named_children():
+            # A hook would change how a hyper-connection runs, and one chooses nothing.
+            if name in SITES:
+                continue
+            replay = _Replay(choices, f"{path}.{name}")
+            hooks.enter_context(child.register_forward_pre_hook(replay.start, prepend=True))
+            hooks.enter_context(child.register_forward_hook(replay.stop, always_call=True))
+    return hooks

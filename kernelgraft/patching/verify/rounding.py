@@ -1,0 +1,72 @@
+"""Disturb a model by as much as rounding does, to learn how far that alone moves its gradients."""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from ...kernels.runtime.device import autocast_dtype
+
+# Kernels and PyTorch sum in different orders and use different exponentials, which costs a few float32 steps.
+FLOAT32_UNIT = 4 * torch.finfo(torch.float32).eps
+
+
+def _disturbed(tensor: Tensor, unit: float, seed: int) -> Tensor:
+    # Seeded per module, so that a checkpointed layer sees the same noise when it runs again.
+    generator = torch.Generator(tensor.device).manual_seed(seed)
+    factor = torch.empty_like(tensor, dtype=torch.float32).uniform_(1 - unit, 1 + unit, generator=generator)
+    return (factor * tensor).to(tensor.dtype)
+
+
+class _Disturb(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, unit: float, seed: int) -> Tensor:
+        ctx.unit, ctx.seed = unit, seed
+        return _disturbed(tensor, unit, seed)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _disturbed(gradient, ctx.unit, ctx.seed + 1), None, None
+
+
+class RoundingNoise(contextlib.ExitStack):
+    """While active, the outputs of modules with parameters, and their gradients, are off by a rounding."""
+
+    def __init__(self, model: nn.Module, seed: int) -> None:
+        super().__init__()
+        # The coarsest relative step that was met.
+        self.unit = FLOAT32_UNIT
+        owners = [module for module in model.modules() if module._parameters]
+        self._seeds = {module: 2 * (seed * len(owners) + position) for position, module in enumerate(owners)}
+        for module in owners:
+            self.enter_context(module.register_forward_hook(self._disturb))
+
+    def _disturb(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if type(output) is tuple:
+            return tuple(self._disturb(module, args, item) for item in output)
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            return output
+        unit = max(torch.finfo(autocast_dtype(output) or output.dtype).eps / 2, FLOAT32_UNIT)
+        self.unit = max(self.unit, unit)
+        return _Disturb.apply(output, unit, self._seeds[module])
+
+
+class ExactCrossEntropy(TorchFunctionMode):
+    """While active, `F.cross_entropy` works in float64 on a CPU.
+
+    Over a real vocabulary, the CPU's float32 softmax is off by far more than a rounding, and always the same
+    way, so no noise shows it. The fused loss has no such error, and would be blamed for the difference.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.cross_entropy or args[0].device.type != "cpu" or args[0].dtype != torch.float32:
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(
+            Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs)
+        )
+        return func(*args, **kwargs).float()

@@ -1,0 +1,1 @@
+"""The parts of attention: its projections, RoPE, sinks and output gate."""

@@ -1,0 +1,73 @@
+"""The swap for `output * torch.sigmoid(gate)` inside attention, whose forward keeps running."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...graft.obstacles import tensor_obstacle
+from ...graft.probe import WIDTH, compare_forwards, noise, small_linear, twin_of
+from ...graft.rebind import rebind
+from ...graft.records import announcing, note_fallback
+from ...kernels import sigmoid_gate
+from ...patching.table import Forward, Mismatch, Swap
+
+
+class _Gate:
+    """A sigmoid that waits to be multiplied. Any other use fails, which the probe finds out."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits
+
+    def __rmul__(self, x: Tensor) -> Tensor:
+        reason = tensor_obstacle(x, self.logits)
+        if reason is None:
+            return sigmoid_gate(x, self.logits)
+        note_fallback(None, reason)
+        return x * self.logits.sigmoid()
+
+
+def _with_sigmoid(upstream: Forward, sigmoid: Callable[[Tensor], Any]) -> Forward:
+    changed = ModuleType("torch")
+    vars(changed).update(vars(torch), sigmoid=sigmoid)
+    return rebind(upstream, {"torch": changed}, helpers=False)[0]
+
+
+@dataclass(frozen=True)
+class OutputGateSwap(Swap):
+    switch = "activation"
+    kernel = "sigmoid_gate"
+
+    def build(self, upstream: Forward) -> Forward:
+        gated = announcing(_with_sigmoid(upstream, _Gate))
+
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            # The compiler fuses a gate by itself.
+            return (upstream if torch.compiler.is_compiling() else gated)(module, *args, **kwargs)
+
+        return forward
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        children = {name: small_linear(WIDTH, WIDTH) for name in ("k_proj", "v_proj", "o_proj")}
+        children |= {
+            "q_proj": small_linear(WIDTH, 2 * WIDTH),
+            "q_norm": nn.Identity(),
+            "k_norm": nn.Identity(),
+        }
+        twin = twin_of(module, children=children)
+        config = SimpleNamespace(_attn_implementation="eager")
+        vars(twin).update(config=config, head_dim=WIDTH, num_key_value_groups=1, attention_dropout=0.0)
+        inputs = noise(1, 4, WIDTH), (noise(1, 4, WIDTH // 2), noise(1, 4, WIDTH // 2)), None
+        compare_forwards(twin, upstream, self.build(upstream), *inputs)
+        gates: list[Tensor] = []
+
+        def noted(logits: Tensor) -> Tensor:
+            gates.append(logits)
+            return logits
+
+        _with_sigmoid(upstream, noted)(twin, *inputs)
+        if not gates:
+            raise Mismatch("its forward does not call torch.sigmoid")

@@ -1,0 +1,1 @@
+"""Linear layers, whose products are made without calling their modules."""

@@ -1,0 +1,216 @@
+"""What a model returns as `logits` when the fused loss never made them."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...kernels.runtime.device import autocast_dtype, without_autocast
+from ...kernels.runtime.launch import refuse_double_backward
+
+ADVICE = "Patch the model with fused_loss=False to keep its logits, or call it without labels."
+
+
+class LogitsUnavailable(RuntimeError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"kernelgraft's fused loss did not keep the logits, and {reason}. {ADVICE}")
+
+
+class _MissingAttribute(LogitsUnavailable, AttributeError):
+    """Also an AttributeError, so that libraries can look through a model's outputs with `hasattr`."""
+
+
+class UnreadableLogits:
+    """Stands for logits that cannot be made later. It is no tensor, since Dynamo cannot build a subclass."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def __repr__(self) -> str:
+        return f"<logits not kept: {self.reason}>"
+
+    def _same(self, *args: Any, **kwargs: Any) -> "UnreadableLogits":
+        return self
+
+    # Upstream and Accelerate cast and move every output.
+    to = float = _same
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise LogitsUnavailable(self.reason)
+
+    __getitem__ = __setitem__ = __iter__ = __len__ = __array__ = __neg__ = __matmul__ = __pow__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or name == "reason":
+            raise AttributeError(name)
+        raise _MissingAttribute(self.reason)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        tree_map_only(cls, cls._refuse, (args, kwargs))
+        raise LogitsUnavailable("they cannot be made later")
+
+
+class Recipe:
+    """The head's input and parameters, for as long as they still give the forward pass's logits."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.shape = (*hidden.shape[:-1], len(weight))
+        self.dtype = autocast_dtype(hidden) or hidden.dtype
+        self.device = hidden.device
+        self.tensors = [t for t in (hidden.detach(), weight, bias) if t is not None]
+        self.versions = self._versions()
+        # Fused optimizers do not bump versions, so one value per vocabulary entry is remembered as well.
+        self.samples = [sample.clone() for sample in self._samples()]
+
+    def _versions(self) -> list[int]:
+        return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]
+
+    def _samples(self) -> list[Tensor]:
+        return [parameter.detach().view(len(parameter), -1)[:, 0] for parameter in self.tensors[1:]]
+
+    def expire(self, _gradient: Tensor | None = None) -> None:
+        self.tensors, self.samples = [], []
+
+    def compute(self) -> Tensor:
+        if not self.tensors:
+            raise LogitsUnavailable("they cannot be made after the backward pass")
+        if any(tensor.untyped_storage().size() == 0 and tensor.numel() for tensor in self.tensors):
+            raise LogitsUnavailable("the head's weight has been sharded again")
+        pairs = zip(self._samples(), self.samples, strict=True)
+        unchanged = all(
+            now.device == then.device and torch.allclose(now.to(then.dtype), then, 0, 0, equal_nan=True)
+            for now, then in pairs
+        )
+        if self._versions() != self.versions or not unchanged:
+            raise LogitsUnavailable("the head's weight or input has changed since the forward pass")
+        with torch.no_grad(), without_autocast(self.tensors[0]):
+            return F.linear(*(tensor.to(self.dtype) for tensor in self.tensors))
+
+
+_METADATA_METHODS = {
+    "__len__", "__hash__", "dim", "element_size", "get_device", "is_complex", "is_floating_point",
+    "ndimension", "nelement", "numel", "register_hook", "retain_grad", "size",
+}  # fmt: skip
+_VALUE_PROPERTIES = {"T", "mT", "H", "mH", "data", "real", "imag", "__cuda_array_interface__"}
+
+
+class LazyLogits(Tensor):
+    """A tensor whose values are computed when they are first read.
+
+    It has a real `grad_fn`, so a gradient reaches the model even through a user's own autograd function.
+    """
+
+    recipe: Recipe
+    computed: Tensor | None
+
+    @staticmethod
+    def __new__(cls, recipe: Recipe, dtype: torch.dtype) -> "LazyLogits":  # type: ignore[no-untyped-def]
+        lazy = Tensor._make_wrapper_subclass(cls, recipe.shape, dtype=dtype, device=recipe.device)
+        lazy.recipe, lazy.computed = recipe, None
+        return lazy
+
+    def read(self) -> Tensor:
+        if self.computed is None:
+            with torch.inference_mode(False), torch.enable_grad():
+                self.computed = _Read.apply(self)
+        # Forward-mode gradients are off only in inference mode and inside an autograd function.
+        in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        if in_function and self.computed._version and self.requires_grad:
+            raise LogitsUnavailable("an autograd function would miss the in-place change made to them")
+        return self.computed
+
+    def _lazy_cast(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """Accelerate and DDP cast, move or clone every output, which must not count as reading it."""
+        if self.computed is not None or name not in ("float", "clone", "to", "contiguous"):
+            return None
+        sample = torch.empty(0, dtype=self.dtype, device=self.device)
+        result = getattr(sample, name)(*args, **kwargs)
+        if result.device != self.device or not result.is_floating_point():
+            return None
+        return self if result is sample else _Cast.apply(self, result.dtype)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        is_getter = name == "__get__" and getattr(func.__self__, "__name__", "") not in _VALUE_PROPERTIES  # type: ignore[attr-defined]
+        with torch._C.DisableTorchFunctionSubclass():
+            if is_getter or name in _METADATA_METHODS:
+                return func(*args, **kwargs)
+            if args and isinstance(args[0], cls):
+                cast = args[0]._lazy_cast(name, args[1:], kwargs)
+                if cast is not None:
+                    return cast
+            args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached from C++ callers. Autograd has already recorded the call against the lazy tensor."""
+
+        def values(lazy: LazyLogits) -> Tensor:
+            return lazy.recipe.compute().to(lazy.dtype) if lazy.computed is None else lazy.computed
+
+        args, kwargs = tree_map_only(cls, values, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self.computed is not None:
+            return repr(self.computed)
+        return f"LazyLogits(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+class _Defer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight)
+        recipe = Recipe(hidden, weight, bias)
+        return LazyLogits(recipe, recipe.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return None, None, None
+        refuse_double_backward("the fused loss's lazy logits")
+        hidden, weight = (tensor.to(gradient.dtype) for tensor in ctx.saved_tensors)
+        rows = gradient.flatten(0, -2)
+        return (
+            gradient @ weight if ctx.needs_input_grad[0] else None,
+            rows.T @ hidden.flatten(0, -2) if ctx.needs_input_grad[1] else None,
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+class _Cast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lazy: LazyLogits, dtype: torch.dtype) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return LazyLogits(lazy.recipe, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lazy: LazyLogits) -> Tensor:
+        # Detached, so that it does not count as a view made inside this function and may be edited in place.
+        return lazy.recipe.compute().to(lazy.dtype).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LazyLogits:
+    return _Defer.apply(hidden, weight, bias)

@@ -1,0 +1,1 @@
+"""Hyper-connections: the sites, and the layer that mixes their streams."""
