@@ -1,58 +1,16 @@
-"""The convolution as a function and a module, with its reference and autograd glue."""
-
-from typing import Any
+"""The convolution as a function and a module."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...runtime.device import uses_kernels
-from ...runtime.launch import refuse_double_backward
-from ...runtime.rows import check_document_starts, check_shape, empty_rows, widened
-from .kernels import conv_backward, conv_forward
+from ...runtime.rows import check_document_starts, check_shape
+from .autograd import ConvFunction
+from .reference import reference
 
 OP = "causal_conv1d"
 # The window lives in registers.
 MAX_TAPS = 8
-
-
-def reference(x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, silu: bool) -> Tensor:
-    window = widened(x)
-    y = window * weight[:, -1]
-    for j in range(2, weight.shape[1] + 1):
-        window = F.pad(window, (0, 0, 1, 0))[:, :-1]
-        if starts is not None:
-            window = window.masked_fill(starts[..., None], 0)
-        y = y + window * weight[:, -j]
-    y = y if bias is None else y + bias
-    return (F.silu(y) if silu else y).to(x.dtype)
-
-
-class ConvFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, silu: bool
-    ) -> Tensor:
-        y = empty_rows(x)
-        conv_forward(x, weight, bias, starts, y, silu)
-        ctx.save_for_backward(x, weight, bias, starts)
-        ctx.silu = silu
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward(OP)
-        x, weight, bias, starts = ctx.saved_tensors
-        needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
-        (width, taps), sums = weight.shape, None
-        dx = empty_rows(x) if needs_dx else None
-        if needs_dweight or needs_dbias:
-            sums = x.new_empty((taps + int(needs_dbias), width), dtype=torch.float32)
-        conv_backward(x, weight, bias, starts, dy, dx, sums, ctx.silu)
-        if sums is None:
-            return dx, None, None, None, None
-        dweight = empty_rows(weight).copy_(sums[:taps].T) if needs_dweight else None
-        return dx, dweight, sums[taps] if needs_dbias else None, None, None
 
 
 def causal_conv1d(

@@ -1,32 +1,19 @@
-"""The loss as a function and a module, with its reference and the handling of targets."""
+"""The loss as a function and a module, with the handling of targets."""
 
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...runtime.device import autocast_dtype, may_synchronize, uses_kernels
-from ...runtime.rows import check_shape, widened
-from .autograd import LinearCrossEntropyFunction, Options
+from ...runtime.rows import check_shape
+from .autograd import LinearCrossEntropyFunction
+from .reference import Options, reference
 
 OP = "linear_cross_entropy"
 
 # Gathering costs two copies of x and leaves ragged chunks, so a few ignored tokens are cheaper kept.
 MIN_DROPPED_SHARE = 1 / 64
-
-
-def reference(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options) -> Tensor:
-    """Per-token losses. Unlike the kernels, this holds all the logits."""
-    logits = widened(F.linear(x, weight, bias))
-    if options.softcap is not None:
-        logits = options.softcap * torch.tanh(logits / options.softcap)
-    losses = F.cross_entropy(
-        logits, target, ignore_index=options.ignore_index, reduction="none", label_smoothing=options.smoothing
-    )
-    if options.z_loss:
-        losses = losses + options.z_loss * logits.logsumexp(-1).square() * (target != options.ignore_index)
-    return losses
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options) -> None:

@@ -4,7 +4,7 @@ A summed loss makes them in the forward pass, while the logits exist, and only s
 matmuls. Per-token losses, and a second backward pass, make the logits again: four.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,19 +12,12 @@ from torch import Tensor
 from ...runtime.launch import refuse_double_backward
 from .kernels import scale_in_place
 from .passes import linear_cross_entropy_chunks
+from .reference import Options
 
 # A float16 loss scale arrives only in backward. Until then this one keeps small probabilities from underflow.
 FLOAT16_SCALE = 2.0**14
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
-
-
-class Options(NamedTuple):
-    ignore_index: int
-    smoothing: float
-    softcap: float | None
-    z_loss: float
-    chunk_size: int
 
 
 def _empty_gradients(x: Tensor, weight: Tensor, needed: tuple[bool, ...], *, wide: bool) -> Gradients:

@@ -1,37 +1,14 @@
-"""The norms' shared reference, argument checks and autograd function."""
+"""The norms' shared autograd function."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.device import KERNEL_DTYPES, uses_kernels
 from ...runtime.launch import refuse_double_backward
-from ...runtime.rows import check_shape, empty_rows, widened
+from ...runtime.rows import empty_rows
 from .kernels import norm_backward, norm_forward
-
-
-class Kind(NamedTuple):
-    eps: float
-    zero_centered: bool = False
-    subtracts_mean: bool = False
-    # False for the L2 norm, which sums the squares.
-    averages: bool = True
-
-
-def reference(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, kind: Kind
-) -> Tensor:
-    x = widened(x)
-    if kind.subtracts_mean:
-        x = x - x.mean(-1, keepdim=True)
-    y = x * torch.rsqrt((x * x).sum(-1, keepdim=True) / (x.shape[-1] if kind.averages else 1) + kind.eps)
-    if weight is not None:
-        y = y * (widened(weight) + kind.zero_centered)
-    if gate is not None:
-        y = y * F.silu(widened(gate))
-    return y if bias is None else y + bias
+from .reference import Kind
 
 
 class NormFunction(torch.autograd.Function):
@@ -67,39 +44,3 @@ class NormFunction(torch.autograd.Function):
             dgate = empty_rows(gate) if needs_dgate else None
             norm_backward(x, weight, gate, mean, rstd, dy, dsum, dx, dweight, dbias, dgate, *ctx.form)
         return dx if needs_dx else None, dx if needs_dresidual else None, dweight, dbias, dgate, None, None
-
-
-def check_arguments(
-    op: str, x: Tensor, kind: Kind, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None,
-    gate: Tensor | None,
-) -> None:  # fmt: skip
-    shape = x.shape
-    if not shape:
-        raise ValueError(f"{op}: expected at least one dimension, but got a scalar")
-    row = shape[-1:]
-    check_shape(op, "residual", residual, shape)
-    check_shape(op, "gate", gate, shape)
-    check_shape(op, "weight", weight, row)
-    check_shape(op, "bias", bias, row)
-    if not kind.eps >= 0:
-        raise ValueError(f"{op}: eps must not be negative, but got {kind.eps}")
-
-
-def normalise(
-    op: str, x: Tensor, kind: Kind, dtype: torch.dtype | None, weight: Tensor | None = None,
-    *, bias: Tensor | None = None, residual: Tensor | None = None, gate: Tensor | None = None,
-) -> Any:  # fmt: skip
-    """The normalised tensor, or that and the sum where there is a residual."""
-    check_arguments(op, x, kind, weight, bias, residual, gate)
-    if dtype is None:
-        dtype = x.dtype
-    elif dtype not in KERNEL_DTYPES and dtype != x.dtype:
-        raise TypeError(f"{op}: output_dtype must be float32, bfloat16 or float16, but got {dtype}")
-    if residual is None and gate is None and x.ndim == 4 and x.stride(1) < x.stride(2):
-        # Attention's heads come transposed. In memory order they are rows, and need no copy.
-        return normalise(op, x.transpose(1, 2), kind, dtype, weight, bias=bias).transpose(1, 2)
-    if uses_kernels(op, x, residual, weight, bias, gate):
-        return NormFunction.apply(x, residual, weight, bias, gate, kind, dtype)
-    summed = x if residual is None else x + residual
-    y = reference(summed, weight, bias, gate, kind).to(dtype)
-    return y if residual is None else (y, summed)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .autograd import Kind, normalise
+from .api import normalise
+from .reference import Kind
 
 
 def l2_norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .autograd import Kind, normalise
+from .api import normalise
+from .reference import Kind
 from .rms import NormModule
 
 

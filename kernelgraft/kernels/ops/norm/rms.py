@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime.fp8 import FORMATS
-from .autograd import Kind, normalise
+from .api import normalise
+from .reference import Kind
 from .serving import Scale, serve
 
 # What `torch.nn.functional.rms_norm` uses when it is given none: the epsilon of the dtype it computes in.

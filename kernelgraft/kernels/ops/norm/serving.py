@@ -19,8 +19,9 @@ from ...runtime.jit import store, tile_rows
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import Tuning, plan_tiles
 from ...runtime.rows import as_rows, check_shape, dense, empty_rows, row_count, widened
-from .autograd import Kind, check_arguments, reference
+from .api import check_arguments
 from .kernels import NARROW, NARROW_FORWARD, load_gain, load_sum, row_mean
+from .reference import Kind, reference
 
 Scale = float | Tensor | None
 

@@ -1,0 +1,30 @@
+"""Attention's autograd function, which saves only its inputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.launch import refuse_double_backward
+from ...runtime.rows import empty_rows
+from .passes import attention_backward, attention_forward
+
+
+class SinkAttentionFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, kv: Tensor, sinks: Tensor, mask: Tensor, scale: float) -> Tensor:
+        out = empty_rows(q)
+        attention_forward(q, kv, mask, sinks, out, scale)
+        ctx.save_for_backward(q, kv, sinks, mask)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("sink_attention")
+        q, kv, sinks, mask = ctx.saved_tensors
+        dq = empty_rows(q) if ctx.needs_input_grad[0] else None
+        dkv = empty_rows(kv) if ctx.needs_input_grad[1] else None
+        dsinks = q.new_empty(q.shape[:3], dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        attention_backward(q, kv, mask, sinks, dout, dq, dkv, dsinks, ctx.scale)
+        return dq, dkv, None if dsinks is None else dsinks.sum((0, 1)).to(sinks.dtype), None, None

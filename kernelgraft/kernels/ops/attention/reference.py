@@ -1,0 +1,14 @@
+"""Attention with sinks in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from ...runtime.device import without_autocast
+from ...runtime.rows import widened
+
+
+def reference(q: Tensor, kv: Tensor, sinks: Tensor, mask: Tensor, scale: float) -> Tensor:
+    with without_autocast(q):
+        scores = torch.einsum("bthd,bsd->bths", widened(q), widened(kv)) * scale + mask[:, :, None]
+        logits = torch.cat((scores, sinks.to(scores.dtype).expand(q.shape[:3])[..., None]), -1)
+        return torch.einsum("bths,bsd->bthd", logits.softmax(-1)[..., :-1], widened(kv)).to(q.dtype)

@@ -1,0 +1,37 @@
+"""The convolution's autograd function, which saves only its inputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.launch import refuse_double_backward
+from ...runtime.rows import empty_rows
+from .kernels import conv_backward, conv_forward
+
+
+class ConvFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, silu: bool
+    ) -> Tensor:
+        y = empty_rows(x)
+        conv_forward(x, weight, bias, starts, y, silu)
+        ctx.save_for_backward(x, weight, bias, starts)
+        ctx.silu = silu
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("causal_conv1d")
+        x, weight, bias, starts = ctx.saved_tensors
+        needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
+        (width, taps), sums = weight.shape, None
+        dx = empty_rows(x) if needs_dx else None
+        if needs_dweight or needs_dbias:
+            sums = x.new_empty((taps + int(needs_dbias), width), dtype=torch.float32)
+        conv_backward(x, weight, bias, starts, dy, dx, sums, ctx.silu)
+        if sums is None:
+            return dx, None, None, None, None
+        dweight = empty_rows(weight).copy_(sums[:taps].T) if needs_dweight else None
+        return dx, dweight, sums[taps] if needs_dbias else None, None, None

@@ -1,0 +1,47 @@
+"""The checks and the dispatch that the norms in `rms`, `layer` and `l2` share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.device import KERNEL_DTYPES, uses_kernels
+from ...runtime.rows import check_shape
+from .autograd import NormFunction
+from .reference import Kind, reference
+
+
+def check_arguments(
+    op: str, x: Tensor, kind: Kind, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None,
+    gate: Tensor | None,
+) -> None:  # fmt: skip
+    shape = x.shape
+    if not shape:
+        raise ValueError(f"{op}: expected at least one dimension, but got a scalar")
+    row = shape[-1:]
+    check_shape(op, "residual", residual, shape)
+    check_shape(op, "gate", gate, shape)
+    check_shape(op, "weight", weight, row)
+    check_shape(op, "bias", bias, row)
+    if not kind.eps >= 0:
+        raise ValueError(f"{op}: eps must not be negative, but got {kind.eps}")
+
+
+def normalise(
+    op: str, x: Tensor, kind: Kind, dtype: torch.dtype | None, weight: Tensor | None = None,
+    *, bias: Tensor | None = None, residual: Tensor | None = None, gate: Tensor | None = None,
+) -> Any:  # fmt: skip
+    """The normalised tensor, or that and the sum where there is a residual."""
+    check_arguments(op, x, kind, weight, bias, residual, gate)
+    if dtype is None:
+        dtype = x.dtype
+    elif dtype not in KERNEL_DTYPES and dtype != x.dtype:
+        raise TypeError(f"{op}: output_dtype must be float32, bfloat16 or float16, but got {dtype}")
+    if residual is None and gate is None and x.ndim == 4 and x.stride(1) < x.stride(2):
+        # Attention's heads come transposed. In memory order they are rows, and need no copy.
+        return normalise(op, x.transpose(1, 2), kind, dtype, weight, bias=bias).transpose(1, 2)
+    if uses_kernels(op, x, residual, weight, bias, gate):
+        return NormFunction.apply(x, residual, weight, bias, gate, kind, dtype)
+    summed = x if residual is None else x + residual
+    y = reference(summed, weight, bias, gate, kind).to(dtype)
+    return y if residual is None else (y, summed)

@@ -1,0 +1,31 @@
+"""What tells the norms apart, and their formula in plain PyTorch."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...runtime.rows import widened
+
+
+class Kind(NamedTuple):
+    eps: float
+    zero_centered: bool = False
+    subtracts_mean: bool = False
+    # False for the L2 norm, which sums the squares.
+    averages: bool = True
+
+
+def reference(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, kind: Kind
+) -> Tensor:
+    x = widened(x)
+    if kind.subtracts_mean:
+        x = x - x.mean(-1, keepdim=True)
+    y = x * torch.rsqrt((x * x).sum(-1, keepdim=True) / (x.shape[-1] if kind.averages else 1) + kind.eps)
+    if weight is not None:
+        y = y * (widened(weight) + kind.zero_centered)
+    if gate is not None:
+        y = y * F.silu(widened(gate))
+    return y if bias is None else y + bias
