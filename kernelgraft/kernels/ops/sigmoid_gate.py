@@ -28,13 +28,13 @@ def sigmoid_gate_kernel(
     # The gradient of x is dy through the same gate, so `out` is y, or dx where there is a dy.
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
-        opening = sigmoid(load(gate_ptr + rows * gate_stride + columns, mask))
+        sigmoid_of_gate = sigmoid(load(gate_ptr + rows * gate_stride + columns, mask))
         x = load(x_ptr + rows * x_stride + columns, mask)
-        passed = opening * (x if dy_ptr is None else load(dy_ptr + rows * dy_stride + columns, mask))
+        passed = sigmoid_of_gate * (x if dy_ptr is None else load(dy_ptr + rows * dy_stride + columns, mask))
         if out_ptr is not None:
             store(out_ptr + rows * out_stride + columns, passed, mask)
         if dgate_ptr is not None:
-            store(dgate_ptr + rows * dgate_stride + columns, passed * x * (1.0 - opening), mask)
+            store(dgate_ptr + rows * dgate_stride + columns, passed * x * (1.0 - sigmoid_of_gate), mask)
 
 
 @opaque("out", "dgate")

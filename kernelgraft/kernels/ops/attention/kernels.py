@@ -86,10 +86,13 @@ def attention_softmax_kernel(
     lists_ptr: tl.tensor, first: tl.tensor, n_tiles: tl.tensor, n_tokens: tl.tensor, n_keys: tl.tensor,
     mask_step: tl.tensor, scores_ptr: tl.tensor, dp_ptr: tl.tensor, sinks_ptr: tl.tensor,
     p_ptr: tl.tensor, ds_ptr: tl.tensor, dsinks_ptr: tl.tensor,
-    HEADS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr, SOME: tl.constexpr,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr,
+    SLICE_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    for item in range(tl.program_id(0), n_tiles * (ROWS // SOME), tl.num_programs(0)):
-        tile, within = item // (ROWS // SOME), item % (ROWS // SOME) * SOME + tl.arange(0, SOME)
+    # Rows are independent here, so a program takes only a slice of a tile's rows.
+    slices: tl.constexpr = ROWS // SLICE_ROWS
+    for item in range(tl.program_id(0), n_tiles * slices, tl.num_programs(0)):
+        tile, within = item // slices, item % slices * SLICE_ROWS + tl.arange(0, SLICE_ROWS)
         batch, token_tile, heads, rows, valid = locate_rows(
             first + tile, within, n_tokens, HEADS, ROWS, TOKENS
         )
@@ -98,22 +101,22 @@ def attention_softmax_kernel(
         )
         sinks = load(sinks_ptr + heads, valid)
         # A sink of −inf must not give −inf − −inf.
-        peak = tl.maximum(sinks, -1e30)
-        mass, delta = tl.exp(sinks - peak), tl.zeros((SOME,), tl.float32)
+        maximum = tl.maximum(sinks, -1e30)
+        sum_exp, delta = tl.exp(sinks - maximum), tl.zeros((SLICE_ROWS,), tl.float32)
         for step in range(count):
             offsets = _in_scratch(tile, tl.load(blocks_ptr + step), within, n_keys, ROWS, KEYS)
             scores = tl.load(scores_ptr + offsets)
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, fading = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-            peak, mass = new_peak, mass * fading + tl.sum(weights, 1)
+            new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+            weights, rescale = tl.exp(scores - new_maximum[:, None]), tl.exp(maximum - new_maximum)
+            maximum, sum_exp = new_maximum, sum_exp * rescale + tl.sum(weights, 1)
             if dp_ptr is not None:
-                delta = delta * fading + tl.sum(weights * tl.load(dp_ptr + offsets), 1)
-        delta /= mass
+                delta = delta * rescale + tl.sum(weights * tl.load(dp_ptr + offsets), 1)
+        delta /= sum_exp
         if dsinks_ptr is not None:
-            tl.store(dsinks_ptr + rows, -tl.exp(sinks - peak) / mass * delta, valid)
+            tl.store(dsinks_ptr + rows, -tl.exp(sinks - maximum) / sum_exp * delta, valid)
         for step in range(count):
             offsets = _in_scratch(tile, tl.load(blocks_ptr + step), within, n_keys, ROWS, KEYS)
-            p = tl.exp(tl.load(scores_ptr + offsets) - peak[:, None]) / mass[:, None]
+            p = tl.exp(tl.load(scores_ptr + offsets) - maximum[:, None]) / sum_exp[:, None]
             store(p_ptr + offsets, p, None)
             if dp_ptr is not None:
                 store(ds_ptr + offsets, p * (tl.load(dp_ptr + offsets) - delta[:, None]), None)

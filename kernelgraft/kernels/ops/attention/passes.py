@@ -57,7 +57,7 @@ class _Chunk:
     def softmax(self, lists: Tensor, *more: Tensor | None) -> None:
         plan = plan_tiles(self.layout.device, SOFTMAX, self.layout.keys, max_rows=self.layout.rows)
         items = self.n_tiles * (self.layout.rows // plan.rows)
-        self._launch(kernels.attention_softmax_kernel, items, plan.warps, lists, *more, SOME=plan.rows)
+        self._launch(kernels.attention_softmax_kernel, items, plan.warps, lists, *more, SLICE_ROWS=plan.rows)
 
     def over_keys(self, lists: Tensor, *more: Any) -> None:
         columns = self.layout.columns(OVER_KEYS, self.layout.keys, self.layout.rows * self.layout.keys)

@@ -145,8 +145,8 @@ def conv_backward_kernel(
             window, age, place = _advance(window, age, place, x, starts_ptr, first + step, exists, n_tokens)
             if SILU:
                 y = _filtered(window, taps, bias)
-                opening = sigmoid(y)
-                gradient *= opening * (1.0 + y * (1.0 - opening))
+                sigmoid_of_y = sigmoid(y)
+                gradient *= sigmoid_of_y * (1.0 + y * (1.0 - sigmoid_of_y))
             if SUMS > 0:
                 own = tl.where(step < RUN, gradient, 0.0)
                 added: tl.tuple = ()

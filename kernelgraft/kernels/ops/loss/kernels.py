@@ -40,8 +40,9 @@ def cross_entropy_kernel(
         known = (target >= 0) & (target < VOCABULARY)
         chosen = _capped(load(row_ptr + target, counted & known), softcap)
 
-        peak = tl.full((ROWS, 1), float("-inf"), tl.float32)
-        mass = tl.zeros((ROWS, 1), tl.float32)
+        # An online softmax: `sum_exp` is the sum of exp(logit − maximum) so far.
+        maximum = tl.full((ROWS, 1), float("-inf"), tl.float32)
+        sum_exp = tl.zeros((ROWS, 1), tl.float32)
         total = tl.zeros((ROWS, 1), tl.float32)
         for block in range(blocks):
             columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -53,20 +54,20 @@ def cross_entropy_kernel(
             if smoothing is not None:
                 total += tl.sum(tl.where(columns < VOCABULARY, logits, 0.0), 1, keep_dims=True)
             logits = tl.where(columns < VOCABULARY, logits, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+            new_maximum = tl.maximum(maximum, tl.max(logits, 1, keep_dims=True))
             # A block of logits that are all −inf must not give −inf − −inf.
-            shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-            mass = mass * tl.exp(peak - shift) + tl.sum(tl.exp(logits - shift), 1, keep_dims=True)
-            peak = new_peak
+            shift = tl.where(new_maximum == float("-inf"), 0.0, new_maximum)
+            sum_exp = sum_exp * tl.exp(maximum - shift) + tl.sum(tl.exp(logits - shift), 1, keep_dims=True)
+            maximum = new_maximum
 
-        log_mass = tl.log(mass)
-        loss = log_mass + (peak - chosen)
+        log_of_sum = tl.log(sum_exp)
+        loss = log_of_sum + (maximum - chosen)
         if smoothing is not None:
             loss += smoothing * (chosen - total / VOCABULARY)
-        growth = 1.0 / mass
+        growth = 1.0 / sum_exp
         if z_loss is not None:
-            loss += z_loss * (peak + log_mass) * (peak + log_mass)
-            growth *= 1.0 + 2.0 * z_loss * (peak + log_mass)
+            loss += z_loss * (maximum + log_of_sum) * (maximum + log_of_sum)
+            growth *= 1.0 + 2.0 * z_loss * (maximum + log_of_sum)
         if loss_ptr is not None:
             tl.store(loss_ptr + rows, tl.where(counted, tl.where(known, loss, float("nan")), 0.0), in_range)
 
@@ -83,7 +84,7 @@ def cross_entropy_kernel(
                     row_ptr + columns, mask=mask & counted, other=0.0, eviction_policy="evict_first"
                 )
                 logits = _capped(raw.to(tl.float32), softcap)
-                gradient = tl.exp(logits - peak) * growth
+                gradient = tl.exp(logits - maximum) * growth
                 if smoothing is not None:
                     gradient -= tl.where(columns == hit, 1.0 - smoothing, 0.0) + smoothing / VOCABULARY
                 else:

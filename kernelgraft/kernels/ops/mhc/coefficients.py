@@ -47,8 +47,8 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _softmax(logits: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    peak = tl.max(tl.where(exists, logits, float("-inf")), 2, keep_dims=True)
-    return _normalised(tl.where(exists, tl.exp(logits - peak), 0.0), 0.0, 2)[0]
+    maximum = tl.max(tl.where(exists, logits, float("-inf")), 2, keep_dims=True)
+    return _normalised(tl.where(exists, tl.exp(logits - maximum), 0.0), 0.0, 2)[0]
 
 
 @triton.jit

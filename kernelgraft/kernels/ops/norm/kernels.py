@@ -177,12 +177,12 @@ def norm_backward_kernel(
             dy = load(dy_ptr + rows * dy_stride + columns, mask)
             if gate_ptr is not None:
                 gate = load(gate_ptr + rows * gate_stride + columns, mask)
-                opening = sigmoid(gate)
-                dy *= opening
+                sigmoid_of_gate = sigmoid(gate)
+                dy *= sigmoid_of_gate
                 if dgate_ptr is not None:
                     store(
                         dgate_ptr + rows * WIDTH + columns,
-                        dy * n * gain * (1.0 + gate * (1.0 - opening)),
+                        dy * n * gain * (1.0 + gate * (1.0 - sigmoid_of_gate)),
                         mask,
                     )
                 dy *= gate
