@@ -48,6 +48,15 @@ class Layout(NamedTuple):
     token_tiles: int
     key_blocks: int
 
+    def named(self) -> dict[str, int]:
+        """A tile's shape, as the kernels take it at compile time."""
+        return {"HEADS": self.heads, "ROWS": self.rows, "TOKENS": self.tokens, "KEYS": self.keys}
+
+    def grid(self, items: int, warps: int) -> tuple[int, int]:
+        """The programs and warps of a launch, as far as the device has them."""
+        device = self.device
+        return min(items, device.max_dot_programs), min(warps, device.max_threads // device.warp_size)
+
     def chunks(self, bytes_per_score: int) -> list[range]:
         """Token tiles, numbered through the whole batch, in even runs whose scores fit the scratch buffer."""
         total = self.batch * self.token_tiles
@@ -82,9 +91,20 @@ def layout_of(q: Tensor, kv: Tensor) -> Layout:
     per_token = min(power_of_two(heads), rows)
     tokens = rows // per_token
     return Layout(
-        device, batch, n_tokens, n_keys, heads, size, q.element_size(), rows, keys, tokens,
-        ceil_div(heads, per_token), ceil_div(n_tokens, tokens), ceil_div(n_keys, keys),
-    )  # fmt: skip
+        device=device,
+        batch=batch,
+        n_tokens=n_tokens,
+        n_keys=n_keys,
+        heads=heads,
+        size=size,
+        element_size=q.element_size(),
+        rows=rows,
+        keys=keys,
+        tokens=tokens,
+        head_tiles=ceil_div(heads, per_token),
+        token_tiles=ceil_div(n_tokens, tokens),
+        key_blocks=ceil_div(n_keys, keys),
+    )
 
 
 @triton.jit

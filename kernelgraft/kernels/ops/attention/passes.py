@@ -1,6 +1,6 @@
 """Attention's forward and backward passes: the loop over chunks, and the launches in it."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,119 +20,160 @@ OVER_QUERIES = DotTuning(block=128, warps=4, stages=3, programs_per_core=4)
 MIN_SHARES, MAX_SHARES = 2, 16
 
 
-class _Chunk:
-    """Launches kernels on a run of token tiles."""
+class _Inputs(NamedTuple):
+    """All contiguous. Only the backward pass has `dout`."""
 
-    def __init__(self, layout: Layout, run: range, mask: Tensor, dtype: torch.dtype) -> None:
-        self.layout, self.run, self.depth = layout, run, DEPTH_OF[dtype]
-        self.n_tiles = len(run) * layout.head_tiles
-        self.place = (
-            run.start * layout.head_tiles,
-            self.n_tiles,
-            layout.n_tokens,
-            layout.n_keys,
-            int(len(mask) > 1),
-        )
-
-    def _launch(self, kernel: Any, items: int, warps: int, lists: Tensor, *more: Any, **named: int) -> None:
-        layout, device = self.layout, self.layout.device
-        launch(
-            kernel, min(items, device.max_dot_programs), min(warps, device.max_threads // device.warp_size),
-            lists, *self.place, *more,
-            HEADS=layout.heads, ROWS=layout.rows, TOKENS=layout.tokens, KEYS=layout.keys, **named,
-        )  # fmt: skip
-
-    def scores(self, lists: Tensor, q: Tensor, dout: Tensor | None, *more: Any) -> None:
-        layout = self.layout
-        shares = min(
-            ceil_div(layout.device.cores * SCORES.programs_per_core, self.n_tiles), layout.key_blocks
-        )
-        warps = min(SCORES.warps, max(layout.rows // 16, 4))
-        columns = layout.columns(SCORES, layout.keys + layout.rows * (1 if dout is None else 2))
-        self._launch(
-            kernels.attention_scores_kernel, self.n_tiles * shares, warps,
-            lists, q, dout, *more, shares, DEPTH=self.depth, **columns,
-        )  # fmt: skip
-
-    def softmax(self, lists: Tensor, *more: Tensor | None) -> None:
-        plan = plan_tiles(self.layout.device, SOFTMAX, self.layout.keys, max_rows=self.layout.rows)
-        items = self.n_tiles * (self.layout.rows // plan.rows)
-        self._launch(kernels.attention_softmax_kernel, items, plan.warps, lists, *more, SLICE_ROWS=plan.rows)
-
-    def over_keys(self, lists: Tensor, *more: Any) -> None:
-        columns = self.layout.columns(OVER_KEYS, self.layout.keys, self.layout.rows * self.layout.keys)
-        items = self.n_tiles * ceil_div(self.layout.size, columns["BLOCK"])
-        self._launch(
-            kernels.attention_over_keys_kernel,
-            items,
-            OVER_KEYS.warps,
-            lists,
-            *more,
-            DEPTH=self.depth,
-            **columns,
-        )
-
-    def over_queries(self, lists: Tensor, shares: int, *more: Any) -> None:
-        layout = self.layout
-        columns = layout.columns(OVER_QUERIES, layout.rows, layout.rows * layout.keys)
-        batches = self.run[-1] // layout.token_tiles - self.run[0] // layout.token_tiles + 1
-        items = layout.key_blocks * batches * shares * ceil_div(layout.size, columns["BLOCK"])
-        self._launch(
-            kernels.attention_over_queries_kernel, items, OVER_QUERIES.warps, lists, *more, shares, batches,
-            DEPTH=self.depth, **columns,
-        )  # fmt: skip
+    q: Tensor
+    kv: Tensor
+    mask: Tensor
+    sinks: Tensor
+    scale: float
+    dout: Tensor | None = None
 
 
-def _scratch(layout: Layout, run: range, like: Tensor, dtype: torch.dtype) -> Tensor:
-    return like.new_empty(
-        (len(run) * layout.head_tiles, layout.key_blocks, layout.rows, layout.keys), dtype=dtype
-    )
+class _Scratch(NamedTuple):
+    """One chunk's blocks of scores and probabilities and, in the backward pass, of their gradients."""
+
+    scores: Tensor
+    p: Tensor
+    dp: Tensor | None = None
+    ds: Tensor | None = None
+
+
+class _Chunk(NamedTuple):
+    """A run of tiles, as every kernel takes it after its lists."""
+
+    first: int
+    n_tiles: int
+    n_tokens: int
+    n_keys: int
+    mask_step: int
+
+
+def _chunks(layout: Layout, mask: Tensor, bytes_per_score: int) -> list[_Chunk]:
+    """The first is the longest."""
+    head_tiles, mask_step = layout.head_tiles, int(len(mask) > 1)
+    return [
+        _Chunk(run.start * head_tiles, len(run) * head_tiles, layout.n_tokens, layout.n_keys, mask_step)
+        for run in layout.chunks(bytes_per_score)
+    ]
+
+
+def _blocks(layout: Layout, chunk: _Chunk, like: Tensor, dtype: torch.dtype) -> Tensor:
+    return like.new_empty((chunk.n_tiles, layout.key_blocks, layout.rows, layout.keys), dtype=dtype)
+
+
+def _scores(layout: Layout, chunk: _Chunk, lists: Tensor, inputs: _Inputs, scratch: _Scratch) -> None:
+    """Fill `scratch.scores`, and in the backward pass `scratch.dp`."""
+    shares = min(ceil_div(layout.device.cores * SCORES.programs_per_core, chunk.n_tiles), layout.key_blocks)
+    warps = min(SCORES.warps, max(layout.rows // 16, 4))
+    columns = layout.columns(SCORES, layout.keys + layout.rows * (1 if inputs.dout is None else 2))
+    launch(
+        kernels.attention_scores_kernel, *layout.grid(chunk.n_tiles * shares, warps), lists, *chunk,
+        inputs.q, inputs.dout, inputs.kv, inputs.mask, scratch.scores, scratch.dp, inputs.scale, shares,
+        DEPTH=DEPTH_OF[inputs.q.dtype], **layout.named(), **columns,
+    )  # fmt: skip
+
+
+def _softmax(
+    layout: Layout, chunk: _Chunk, lists: Tensor, sinks: Tensor, scratch: _Scratch, dsinks: Tensor | None
+) -> None:
+    """Fill `scratch.p`, and in the backward pass `scratch.ds` and the chunk's part of `dsinks`."""
+    plan = plan_tiles(layout.device, SOFTMAX, layout.keys, max_rows=layout.rows)
+    slices = chunk.n_tiles * (layout.rows // plan.rows)
+    launch(
+        kernels.attention_softmax_kernel, *layout.grid(slices, plan.warps), lists, *chunk,
+        scratch.scores, scratch.dp, sinks, scratch.p, scratch.ds, dsinks,
+        SLICE_ROWS=plan.rows, **layout.named(),
+    )  # fmt: skip
+
+
+def _sum_over_keys(
+    layout: Layout, chunk: _Chunk, lists: Tensor, weights: Tensor, kv: Tensor, *, out: Tensor, factor: float
+) -> None:
+    """The chunk's rows of `out` = `factor` · `weights` · `kv`."""
+    columns = layout.columns(OVER_KEYS, layout.keys, layout.rows * layout.keys)
+    items = chunk.n_tiles * ceil_div(layout.size, columns["BLOCK"])
+    launch(
+        kernels.attention_over_keys_kernel, *layout.grid(items, OVER_KEYS.warps), lists, *chunk,
+        weights, kv, out, factor, DEPTH=DEPTH_OF[kv.dtype], **layout.named(), **columns,
+    )  # fmt: skip
+
+
+def _dkv_partials(layout: Layout, chunk: _Chunk, kv: Tensor) -> Tensor:
+    """Zeros of shape [batch, shares, keys, size], where a share is one program's part of the queries."""
+    sequences = ceil_div(chunk.n_tiles // layout.head_tiles, layout.token_tiles)
+    blocks = max(layout.key_blocks * sequences, 1)
+    shares = layout.device.cores * OVER_QUERIES.programs_per_core // (2 * blocks)
+    shares = min(max(shares, MIN_SHARES), MAX_SHARES, layout.token_tiles * layout.head_tiles)
+    return kv.new_zeros((layout.batch, shares, *kv.shape[1:]), dtype=torch.float32)
+
+
+def _sum_over_queries(
+    layout: Layout, chunk: _Chunk, lists_by_key: Tensor, inputs: _Inputs, scratch: _Scratch, partials: Tensor
+) -> None:
+    """Add the chunk's part of dkv to `partials`."""
+    columns = layout.columns(OVER_QUERIES, layout.rows, layout.rows * layout.keys)
+    shares, per_sequence = partials.shape[1], layout.token_tiles * layout.head_tiles
+    sequences = (chunk.first + chunk.n_tiles - 1) // per_sequence - chunk.first // per_sequence + 1
+    items = layout.key_blocks * sequences * shares * ceil_div(layout.size, columns["BLOCK"])
+    launch(
+        kernels.attention_over_queries_kernel, *layout.grid(items, OVER_QUERIES.warps), lists_by_key, *chunk,
+        scratch.ds, inputs.q, scratch.p, inputs.dout, partials, inputs.scale, shares, sequences,
+        DEPTH=DEPTH_OF[inputs.q.dtype], **layout.named(), **columns,
+    )  # fmt: skip
 
 
 @opaque("out")
 def attention_forward(q: Tensor, kv: Tensor, mask: Tensor, sinks: Tensor, out: Tensor, scale: float) -> None:
     if q.numel() == 0:
         return
-    q, kv, mask, sinks = (x.contiguous() for x in (q, kv, mask, sinks))
+    inputs = _Inputs(q.contiguous(), kv.contiguous(), mask.contiguous(), sinks.contiguous(), scale)
     layout = layout_of(q, kv)
-    lists, runs = open_blocks(layout, mask, by_key=False), layout.chunks(4 + q.element_size())
-    scores, p = (_scratch(layout, runs[0], q, dtype) for dtype in (torch.float32, q.dtype))
-    for run in runs:
-        chunk = _Chunk(layout, run, mask, q.dtype)
-        chunk.scores(lists, q, None, kv, mask, scores, None, scale)
-        chunk.softmax(lists, scores, None, sinks, p, None, None)
-        chunk.over_keys(lists, p, kv, out, 1.0)
+    lists = open_blocks(layout, inputs.mask, by_key=False)
+    chunks = _chunks(layout, mask, bytes_per_score=4 + q.element_size())
+    scores, p = (_blocks(layout, chunks[0], q, dtype) for dtype in (torch.float32, q.dtype))
+    scratch = _Scratch(scores, p)
+    for chunk in chunks:
+        _scores(layout, chunk, lists, inputs, scratch)
+        _softmax(layout, chunk, lists, inputs.sinks, scratch, dsinks=None)
+        _sum_over_keys(layout, chunk, lists, p, inputs.kv, out=out, factor=1.0)
 
 
 @opaque("dq", "dkv", "dsinks")
 def attention_backward(
-    q: Tensor, kv: Tensor, mask: Tensor, sinks: Tensor, dout: Tensor,
-    dq: Tensor | None, dkv: Tensor | None, dsinks: Tensor | None, scale: float,
-) -> None:  # fmt: skip
+    q: Tensor,
+    kv: Tensor,
+    mask: Tensor,
+    sinks: Tensor,
+    dout: Tensor,
+    dq: Tensor | None,
+    dkv: Tensor | None,
+    dsinks: Tensor | None,
+    scale: float,
+) -> None:
     """`dsinks` is float32, with a value for each query."""
     if q.numel() == 0:
         if dkv is not None:
             dkv.zero_()
         return
-    q, kv, mask, sinks, dout = (x.contiguous() for x in (q, kv, mask, sinks, dout))
-    layout = layout_of(q, kv)
-    lists, runs = open_blocks(layout, mask, by_key=False), layout.chunks(8 + 2 * q.element_size())
-    scores, dp, p, ds = (
-        _scratch(layout, runs[0], q, t) for t in (torch.float32, torch.float32, q.dtype, q.dtype)
+    inputs = _Inputs(
+        q.contiguous(), kv.contiguous(), mask.contiguous(), sinks.contiguous(), scale, dout.contiguous()
     )
+    layout = layout_of(q, kv)
+    lists = open_blocks(layout, inputs.mask, by_key=False)
+    chunks = _chunks(layout, mask, bytes_per_score=2 * (4 + q.element_size()))
+    scores, p, dp, ds = (_blocks(layout, chunks[0], q, dtype) for dtype in (torch.float32, q.dtype) * 2)
+    scratch = _Scratch(scores, p, dp, ds)
     if dkv is not None:
-        lists_by_key = open_blocks(layout, mask, by_key=True)
-        blocks = max(layout.key_blocks * ceil_div(len(runs[0]), layout.token_tiles), 1)
-        shares = layout.device.cores * OVER_QUERIES.programs_per_core // (2 * blocks)
-        shares = min(max(shares, MIN_SHARES), MAX_SHARES, layout.token_tiles * layout.head_tiles)
-        partials = kv.new_zeros((layout.batch, shares, *kv.shape[1:]), dtype=torch.float32)
-    for run in runs:
-        chunk = _Chunk(layout, run, mask, q.dtype)
-        chunk.scores(lists, q, dout, kv, mask, scores, dp, scale)
-        chunk.softmax(lists, scores, dp, sinks, p, ds, dsinks)
+        lists_by_key = open_blocks(layout, inputs.mask, by_key=True)
+        partials = _dkv_partials(layout, chunks[0], kv)
+    for chunk in chunks:
+        _scores(layout, chunk, lists, inputs, scratch)
+        _softmax(layout, chunk, lists, inputs.sinks, scratch, dsinks)
         if dq is not None:
-            chunk.over_keys(lists, ds, kv, dq, scale)
+            _sum_over_keys(layout, chunk, lists, ds, inputs.kv, out=dq, factor=scale)
         if dkv is not None:
-            chunk.over_queries(lists_by_key, shares, ds, q, p, dout, partials, scale)
+            _sum_over_queries(layout, chunk, lists_by_key, inputs, scratch, partials)
     if dkv is not None:
         dkv.copy_(partials.sum(1))

@@ -1,4 +1,4 @@
-"""The delta rule's autograd function. Forward keeps T, P and the factors, and backward makes the states again."""
+"""The delta rule's autograd function. Forward keeps T, P and the factors; backward remakes the states."""
 
 from typing import Any
 
