@@ -14,12 +14,12 @@ from ...runtime.launch import refuse_double_backward
 from ...runtime.rows import empty_rows
 from .coefficients import mhc_coefficients_backward, mhc_coefficients_forward
 from .mixing import mhc_mix_backward, mhc_mix_forward
-from .projection import padded_outputs
+from .projection import mhc_stream_gradient, padded_outputs
 from .reference import Settings
 
 
 class Form(NamedTuple):
-    """`collapses` returns the collapsed streams in place of pre, and `links` adds the link at the end."""
+    """`collapses` returns the collapsed streams in place of pre, and `links` adds the link."""
 
     collapses: bool
     links: bool
@@ -27,47 +27,116 @@ class Form(NamedTuple):
     exact: bool
 
 
+class Entry(NamedTuple):
+    """What the first half of a site makes. A field is None where the site or its `Form` has no such thing."""
+
+    pre: Tensor | None
+    collapsed: Tensor | None
+    post: Tensor | None
+    res: Tensor | None
+    link: Tensor | None
+
+
 class EntryFunction(torch.autograd.Function):
+    """Returns the fields of an `Entry`."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, settings: Settings, form: Form
-    ) -> tuple[Tensor, ...]:
-        parts, (*tokens, n, width) = scale.shape[0], x.shape
+    ) -> tuple[Tensor | None, ...]:
+        *tokens, n, width = x.shape
+        has_post, has_res = len(scale) > 1, len(scale) > 2
         pre = x.new_empty((*tokens, n), dtype=torch.float32)
-        post = torch.empty_like(pre) if parts > 1 else None
-        res = pre.new_empty((*tokens, n, n)) if parts > 2 else None
+        post = torch.empty_like(pre) if has_post else None
+        res = pre.new_empty((*tokens, n, n)) if has_res else None
         z = pre.new_empty((pre.numel() // n, padded_outputs(weight)))
         mhc_coefficients_forward(x, weight, bias, scale, z, pre, post, res, form.exact, *settings)
-        first = pre
+        collapsed = None
         if form.collapses:
-            first = x.new_empty((*tokens, width))
-            mhc_mix_forward(x, None, pre, None, first, False)
+            collapsed = x.new_empty((*tokens, width))
+            mhc_mix_forward(x, f=None, mix=pre, post=None, y=collapsed, transposed=False)
         link = x.new_empty(()).expand(x.shape) if form.links else None
         ctx.save_for_backward(x, weight, bias, scale, z, pre, res)
-        ctx.settings, ctx.form = settings, form
-        return tuple(output for output in (first, post, res, link) if output is not None)
+        ctx.settings, ctx.form, ctx.has_post = settings, form, has_post
+        ctx.materialize_grads = False
+        return None if form.collapses else pre, collapsed, post, res, link
 
     @staticmethod
-    def backward(ctx: Any, dfirst: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any,
+        dpre: Tensor | None,
+        dcollapsed: Tensor | None,
+        dpost: Tensor | None,
+        dres: Tensor | None,
+        dlink: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
         refuse_double_backward("mhc")
+        if all(gradient is None for gradient in (dpre, dcollapsed, dpost, dres, dlink)):
+            return (None,) * 6
         x, weight, bias, scale, z, pre, res = ctx.saved_tensors
-        settings, form, needed, parts = ctx.settings, ctx.form, ctx.needs_input_grad, scale.shape[0]
-        dpre, dh = dfirst, None
-        if form.collapses:
-            dpre, dh = torch.empty_like(pre), dfirst
-            mhc_mix_backward(x, None, pre, None, dh, None, None, dpre, None, False)
-        dx = empty_rows(x) if needed[0] else None
-        dweight = empty_rows(weight, torch.float32) if needed[1] else None
-        small = z.new_empty(bias.shape[0] + parts) if needed[2] or needed[3] else None
+        needs_dx, needs_dweight, needs_dbias, needs_dscale = ctx.needs_input_grad[:4]
+        settings, form = ctx.settings, ctx.form
+
+        if dcollapsed is not None:
+            dpre = torch.empty_like(pre)
+            mhc_mix_backward(
+                x,
+                f=None,
+                mix=pre,
+                post=None,
+                dy=dcollapsed,
+                dx=None,
+                df=None,
+                dmix=dpre,
+                dpost=None,
+                transposed=False,
+            )
+        # The coefficients share their parameters, so an unused one adds zeros to the others' gradient.
+        if dpre is None:
+            dpre = torch.zeros_like(pre)
+        if dpost is None and ctx.has_post:
+            dpost = torch.zeros_like(pre)
+        if dres is None and res is not None:
+            dres = torch.zeros_like(res)
+
+        dz = torch.empty_like(z)
+        dbias_and_scale = z.new_empty(len(bias) + len(scale)) if needs_dbias or needs_dscale else None
         mhc_coefficients_backward(
-            x, weight, bias, scale, z, pre, res,
-            dpre, others[0] if parts > 1 else None, others[1] if parts > 2 else None,
-            dh, others[-1] if form.links else None, dx, dweight, small,
-            form.transposed, form.exact, settings.post_mult, settings.sinkhorn_eps, settings.iterations,
-        )  # fmt: skip
-        if small is None:
-            return dx, dweight, None, None, None, None
-        return dx, dweight, small[:-parts], small[-parts:].clone(), None, None
+            z,
+            bias,
+            scale,
+            dpre=dpre,
+            dpost=dpost,
+            dres=dres,
+            dz=dz,
+            dbias_and_scale=dbias_and_scale,
+            width=weight.shape[1],
+            post_mult=settings.post_mult,
+            sinkhorn_eps=settings.sinkhorn_eps,
+            iterations=settings.iterations,
+        )
+        dbias = dscale = None
+        if dbias_and_scale is not None:
+            # Two gradients must not share their memory.
+            dbias, dscale = dbias_and_scale[: len(bias)], dbias_and_scale[len(bias) :].clone()
+
+        dx = empty_rows(x) if needs_dx else None
+        dweight = empty_rows(weight, torch.float32) if needs_dweight else None
+        if needs_dx or needs_dweight:
+            mhc_stream_gradient(
+                x,
+                weight,
+                dz,
+                pre=pre,
+                dh=dcollapsed,
+                res=res,
+                dy=dlink,
+                dx=dx,
+                dweight=dweight,
+                transposed=form.transposed,
+                exact=form.exact,
+            )
+        return dx, dweight, dbias, dscale, None, None
 
 
 class MixFunction(torch.autograd.Function):

@@ -3,17 +3,17 @@
 The backward pass runs the Sinkhorn rounds again, notes each round's input, and then undoes them in reverse.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...runtime.device import allows_tf32, describe
+from ...runtime.device import describe
 from ...runtime.jit import load, tile_rows
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import Plan, Tuning, plan_tiles, power_of_two
 from ...runtime.reduce import sum_partials
-from .projection import project, stream_gradient
+from ...runtime.rows import dense
+from .projection import project
 
 TUNING = Tuning(tile_elements=512, per_thread=4, live_tiles=6)
 
@@ -161,60 +161,79 @@ def mhc_coefficients_backward_kernel(
         tl.store(dz_ptr + rows * PADDED + OUTPUTS, tl.div_rn(-along, rms * rms * WIDTH), rows < n_rows)
 
 
-def _plan(x: Tensor, weight: Tensor, scale: Tensor, z: Tensor) -> tuple[Plan, dict[str, int]]:
-    side = power_of_two(x.shape[-2])
-    plan = plan_tiles(describe(x.device), TUNING, 1, layers=side * side, max_rows=512)
+def _plan(z: Tensor, bias: Tensor, scale: Tensor, streams: int, width: int) -> tuple[Plan, dict[str, int]]:
+    """The plan and the compile-time sizes, for tokens of `width` elements in all their streams."""
+    side = power_of_two(streams)
+    plan = plan_tiles(describe(z.device), TUNING, 1, layers=side * side, max_rows=512)
     return plan, {
-        "WIDTH": weight.shape[1], "STREAMS": x.shape[-2], "SIDE": side, "PARTS": len(scale),
-        "OUTPUTS": weight.shape[0], "PADDED": z.shape[1], "ROWS": plan.rows,
-    }  # fmt: skip
-
-
-def _depth(x: Tensor, exact: bool) -> int:
-    return 3 if exact and not allows_tf32(x) else 2
+        "WIDTH": width,
+        "STREAMS": streams,
+        "SIDE": side,
+        "PARTS": len(scale),
+        "OUTPUTS": len(bias),
+        "PADDED": z.shape[1],
+        "ROWS": plan.rows,
+    }
 
 
 @opaque("z", "pre", "post", "res")
 def mhc_coefficients_forward(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor,
-    z: Tensor, pre: Tensor, post: Tensor | None, res: Tensor | None, exact: bool,
-    norm_eps: float, pre_eps: float, post_mult: float, post_eps: float, sinkhorn_eps: float, iterations: int,
-) -> None:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    z: Tensor,
+    pre: Tensor,
+    post: Tensor | None,
+    res: Tensor | None,
+    exact: bool,
+    norm_eps: float,
+    pre_eps: float,
+    post_mult: float,
+    post_eps: float,
+    sinkhorn_eps: float,
+    iterations: int,
+) -> None:
     """`z` receives each token's normalised projection and its RMS, for the backward pass."""
     if len(z) == 0:
         return
-    sums = project(x, weight, _depth(x, exact))
-    plan, shape = _plan(x, weight, scale, z)
+    sums = project(x, weight, exact)
+    plan, sizes = _plan(z, bias, scale, pre.shape[-1], weight.shape[1])
     launch(
         mhc_coefficients_forward_kernel, plan.programs(plan.row_tiles(len(z))), plan.warps,
         sums, bias.contiguous(), scale.contiguous(), z, pre, post, res, len(z),
-        norm_eps, pre_eps, post_mult, post_eps, sinkhorn_eps, iterations, SPANS=sums.shape[1], **shape,
+        norm_eps, pre_eps, post_mult, post_eps, sinkhorn_eps, iterations, SPANS=sums.shape[1], **sizes,
     )  # fmt: skip
 
 
-@opaque("dx", "dweight", "dbias_and_scale")
+@opaque("dz", "dbias_and_scale")
 def mhc_coefficients_backward(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, z: Tensor, pre: Tensor, res: Tensor | None,
-    dpre: Tensor, dpost: Tensor | None, dres: Tensor | None, dh: Tensor | None, dy: Tensor | None,
-    dx: Tensor | None, dweight: Tensor | None, dbias_and_scale: Tensor | None,
-    transposed: bool, exact: bool, post_mult: float, sinkhorn_eps: float, iterations: int,
-) -> None:  # fmt: skip
+    z: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    dpre: Tensor,
+    dpost: Tensor | None,
+    dres: Tensor | None,
+    dz: Tensor,
+    dbias_and_scale: Tensor | None,
+    width: int,
+    post_mult: float,
+    sinkhorn_eps: float,
+    iterations: int,
+) -> None:
+    """`dz` receives what `mhc_stream_gradient` needs to finish the backward pass."""
     if len(z) == 0:
-        for gradient in (dweight, dbias_and_scale):
-            if gradient is not None:
-                gradient.zero_()
+        if dbias_and_scale is not None:
+            dbias_and_scale.zero_()
         return
-    plan, shape = _plan(x, weight, scale, z)
-    tiles, dz = plan.row_tiles(len(z)), torch.empty_like(z)
+    plan, sizes = _plan(z, bias, scale, dpre.shape[-1], width)
+    tiles = plan.row_tiles(len(z))
     partials = None if dbias_and_scale is None else z.new_empty((tiles, 1, len(dbias_and_scale)))
-    notes = None if res is None else z.new_empty((iterations, res.numel()))
-    incoming = [None if gradient is None else gradient.contiguous() for gradient in (dpre, dpost, dres)]
+    notes = None if dres is None else z.new_empty((iterations, dres.numel()))
     launch(
-        mhc_coefficients_backward_kernel, plan.programs(tiles), plan.warps, z, bias.contiguous(),
-        scale.contiguous(), *incoming, dz, partials, notes, len(z), post_mult, sinkhorn_eps, iterations,
-        **shape,
+        mhc_coefficients_backward_kernel, plan.programs(tiles), plan.warps,
+        z, bias.contiguous(), scale.contiguous(), dpre.contiguous(), dense(dpost), dense(dres),
+        dz, partials, notes, len(z), post_mult, sinkhorn_eps, iterations, **sizes,
     )  # fmt: skip
-    if dx is not None or dweight is not None:
-        stream_gradient(x, weight, dz, pre, dh, res, dy, dx, dweight, transposed, _depth(x, exact))
     if partials is not None and dbias_and_scale is not None:
         sum_partials(partials, dbias_and_scale)

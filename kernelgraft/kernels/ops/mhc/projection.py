@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...runtime.device import describe
+from ...runtime.device import allows_tf32, describe
 from ...runtime.dot import DEPTH_OF, dot
 from ...runtime.jit import load, store, tile_rows
-from ...runtime.launch import launch
+from ...runtime.launch import launch, opaque
 from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, plan_dot_tiles, power_of_two
 from ...runtime.rows import as_rows, as_token_rows
 from .mixing import mix_offsets
@@ -113,7 +113,12 @@ def mhc_stream_gradient_kernel(
                 tl.store(own + i * WIDTH, dweights[i], weight_mask)
 
 
-def project(x: Tensor, weight: Tensor, depth: int) -> Tensor:
+def _depth(x: Tensor, exact: bool) -> int:
+    """How many bf16 terms `dot` gives a float32 operand."""
+    return 3 if exact and not allows_tf32(x) else 2
+
+
+def project(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
     """[tokens, spans, padded outputs]: each span's share of weight · x, and then of the sum of squares."""
     n_rows, width, padded = x.shape[:-2].numel(), weight.shape[1], padded_outputs(weight)
     plan = plan_dot_tiles(
@@ -126,17 +131,31 @@ def project(x: Tensor, weight: Tensor, depth: int) -> Tensor:
         mhc_project_kernel, plan.programs(plan.row_tiles(n_rows) * spans), plan.warps,
         *as_token_rows(x), weight.contiguous(), sums, n_rows,
         WIDTH=width, OUTPUTS=weight.shape[0], PADDED=padded, SPAN=span, SPANS=spans,
-        DEPTH=depth, ROWS=plan.rows, BLOCK=plan.block, STAGES=plan.stages,
+        DEPTH=_depth(x, exact), ROWS=plan.rows, BLOCK=plan.block, STAGES=plan.stages,
     )  # fmt: skip
     return sums
 
 
-def stream_gradient(
-    x: Tensor, weight: Tensor, dz: Tensor, pre: Tensor, dh: Tensor | None, res: Tensor | None,
-    dy: Tensor | None, dx: Tensor | None, dweight: Tensor | None, transposed: bool, depth: int,
-) -> None:  # fmt: skip
+@opaque("dx", "dweight")
+def mhc_stream_gradient(
+    x: Tensor,
+    weight: Tensor,
+    dz: Tensor,
+    pre: Tensor,
+    dh: Tensor | None,
+    res: Tensor | None,
+    dy: Tensor | None,
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    transposed: bool,
+    exact: bool,
+) -> None:
     """Write `dx` once, from the projection's `dz`, the collapsed input's `dh` and the output's `dy`."""
-    device = describe(x.device)
+    if len(dz) == 0:
+        if dweight is not None:
+            dweight.zero_()
+        return
+    device, depth = describe(x.device), _depth(x, exact)
     n_rows, (streams, width), padded = len(dz), x.shape[-2:], dz.shape[1]
     if dx is None:
         dh = dy = None

@@ -19,6 +19,12 @@ class Settings(NamedTuple):
     iterations: int = 1
 
 
+class Coefficients(NamedTuple):
+    pre: Tensor
+    post: Tensor | None = None
+    res: Tensor | None = None
+
+
 def part_sizes(streams: int, parts: int = 3) -> tuple[int, ...]:
     """The sizes of pre, post and res. A final collapse has only the first, and some sites have no res."""
     return (streams, streams, streams * streams)[:parts]
@@ -31,7 +37,7 @@ def sinkhorn(logits: Tensor, eps: float, iterations: int) -> Tensor:
     return matrix
 
 
-def coefficients(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, settings: Settings) -> list[Tensor]:
+def coefficients(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, settings: Settings) -> Coefficients:
     n, flat = x.shape[-2], widened(x).flatten(-2)
     with without_autocast(x):
         z = F.linear(flat, weight.to(flat.dtype))
@@ -43,7 +49,7 @@ def coefficients(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, setting
         found.append(settings.post_mult * logits[1].sigmoid() + settings.post_eps)
     if len(logits) > 2:
         found.append(sinkhorn(logits[2].unflatten(-1, (n, n)), settings.sinkhorn_eps, settings.iterations))
-    return found
+    return Coefficients(*found)
 
 
 def pre_aggregate(x: Tensor, pre: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...runtime.device import autocast_dtype, uses_kernels
 from ...runtime.rows import check_shape
 from . import reference
-from .autograd import EntryFunction, Form, MixFunction
+from .autograd import Entry, EntryFunction, Form, MixFunction
 from .reference import Settings, part_sizes
 
 MAX_STREAMS = 8
@@ -31,11 +31,18 @@ def check_streams(op: str, x: Tensor) -> None:
         )
 
 
-def enter(
-    op: str, x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, settings: Settings,
-    *, collapses: bool, links: bool = False, transposed: bool = False,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    """Pre or the collapsed streams, then as many of post and res as `scale` has values for, then the link."""
+def _entry(
+    op: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    settings: Settings,
+    *,
+    collapses: bool,
+    links: bool,
+    transposed: bool,
+) -> Entry:
     check_streams(op, x)
     outputs = sum(part_sizes(x.shape[-2], scale.shape[0]))
     check_shape(op, "weight", weight, (outputs, x.shape[-2] * x.shape[-1]))
@@ -47,25 +54,43 @@ def enter(
     if uses_kernels(op, x, weight, bias, scale):
         # Where the results are rounded to 16 bits anyway, the projection need not keep all of float32's.
         exact = autocast_dtype(x) is None and (x.dtype == torch.float32 or not collapses)
-        return EntryFunction.apply(
-            x, weight, bias, scale, settings, Form(collapses, links, transposed, exact)
-        )
-    pre, *others = reference.coefficients(x, weight, bias, scale, settings)
-    return reference.pre_aggregate(x, pre) if collapses else pre, *others
+        form = Form(collapses, links, transposed, exact)
+        return Entry(*EntryFunction.apply(x, weight, bias, scale, settings, form))
+    pre, post, res = reference.coefficients(x, weight, bias, scale, settings)
+    if collapses:
+        return Entry(pre=None, collapsed=reference.pre_aggregate(x, pre), post=post, res=res, link=None)
+    return Entry(pre=pre, collapsed=None, post=post, res=res, link=None)
+
+
+def enter(
+    op: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    settings: Settings,
+    *,
+    collapses: bool,
+    links: bool = False,
+    transposed: bool = False,
+) -> tuple[Tensor, ...]:
+    """Pre or the collapsed streams, then as many of post and res as `scale` has values for, then the link."""
+    entry = _entry(
+        op, x, weight, bias, scale, settings, collapses=collapses, links=links, transposed=transposed
+    )
+    return tuple(tensor for tensor in entry if tensor is not None)
 
 
 def open_site(
     x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, settings: Settings, transposed: bool
 ) -> tuple[Tensor, OpenSite]:
     """The sub-layer's input, and the site, which must be closed with the same `transposed`."""
-    found = enter(
+    entry = _entry(
         "mhc_site", x, weight, bias, scale, settings, collapses=True, links=True, transposed=transposed
     )
-    parts = scale.shape[0]
-    link = found[parts] if len(found) > parts else None
-    return found[0], OpenSite(
-        x if link is None else x.detach(), found[1], found[2] if parts > 2 else None, link
-    )
+    assert entry.collapsed is not None and entry.post is not None
+    streams = x if entry.link is None else x.detach()
+    return entry.collapsed, OpenSite(streams, entry.post, entry.res, entry.link)
 
 
 def close_site(
