@@ -6,7 +6,7 @@ when interleaved. The backward pass is the transposed map, run by the same kerne
 
 import functools
 import math
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 import triton
@@ -127,51 +127,102 @@ def rope_kernel(
             )  # fmt: skip
 
 
-@opaque("q_out", "k_out")
-def rope_rotate(
-    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, q_out: Tensor, k_out: Tensor | None,
-    interleaved: bool, start: int, transposed: bool,
-) -> None:  # fmt: skip
-    q, k = (x if x is None or x.stride(3) == 1 else x.contiguous() for x in (q, k))  # type: ignore[assignment]
-    strides = (
-        q.stride(),
-        q_out.stride(),
-        *((None, None) if k is None or k_out is None else (k.stride(), k_out.stride())),
-    )
-    k_heads = 0 if k is None else k.shape[1]
-    grid, counts, steps, named = _layout(describe(q.device), TUNING, q.shape, k_heads, cos.shape, strides)
-    launch(
-        rope_kernel, *grid, cos.contiguous(), sin.contiguous(), *counts,
-        q, *steps[0], q_out, *steps[1], k, *steps[2], k_out, *steps[3],
-        START=start, INTERLEAVED=interleaved, TRANSPOSED=transposed, **named,
-    )  # fmt: skip
+# From one batch row, head and token to the next.
+Strides = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """`rope_kernel`'s grid and its arguments other than tensors. The strides are in units of `ALIGN`."""
+
+    programs: int
+    warps: int
+    n_tiles: int
+    n_rows: int
+    n_tokens: int
+    # From one batch row's table to the next, or zero if they share one.
+    table_rows: int
+    q_strides: Strides
+    q_out_strides: Strides
+    k_strides: Strides
+    k_out_strides: Strides
+    sizes: dict[str, int]
 
 
 @functools.lru_cache(maxsize=1024)
 def _layout(
     device: Device,
     tuning: Tuning,
-    shape: torch.Size,
-    k_heads: int,
-    table: torch.Size,
-    strides: tuple[Any, ...],
-) -> tuple[tuple[int, int], tuple[int, ...], list[list[int]], dict[str, int]]:
-    """The grid, the counts, each tensor's strides in aligned units, and the compile-time sizes."""
-    batch, q_heads, n_tokens, size = shape
-    outer = [(0, 0, 0) if own is None else own[:3] for own in strides]
-    align = math.gcd(16, size, *(stride for own in outer for stride in own))
+    q_shape: torch.Size,
+    table_shape: torch.Size,
+    q_strides: Strides,
+    q_out_strides: Strides,
+    k_heads: int = 0,
+    k_strides: Strides = (0, 0, 0),
+    k_out_strides: Strides = (0, 0, 0),
+) -> Layout:
+    batch, q_heads, n_tokens, size = q_shape
+    align = math.gcd(16, size, *q_strides, *q_out_strides, *k_strides, *k_out_strides)
     plan = plan_tiles(device, tuning, size)
     q_block = min(plan.rows, power_of_two(q_heads))
     k_block = min(q_block, power_of_two(k_heads))
-    rows, half = plan.rows // q_block, table[-1] // 2
-    tiles = ceil_div(batch * n_tokens, rows) * (ceil_div(q_heads, q_block) + ceil_div(k_heads, k_block))
-    named = {
-        "Q_HEADS": q_heads, "K_HEADS": k_heads, "Q_BLOCK": q_block, "K_BLOCK": k_block, "SIZE": size,
-        "HALF": half, "PAIRS": power_of_two(half), "ALIGN": align, "ROWS": rows,
-        "REST": power_of_two(size - 2 * half) if size > 2 * half else 0,
-    }  # fmt: skip
-    counts = tiles, batch * n_tokens, n_tokens, n_tokens if table[0] > 1 else 0
-    return (plan.programs(tiles), plan.warps), counts, [[s // align for s in own] for own in outer], named
+    rows, half = plan.rows // q_block, table_shape[-1] // 2
+    n_tiles = ceil_div(batch * n_tokens, rows) * (ceil_div(q_heads, q_block) + ceil_div(k_heads, k_block))
+
+    def aligned(strides: Strides) -> Strides:
+        return tuple(stride // align for stride in strides)
+
+    return Layout(
+        programs=plan.programs(n_tiles),
+        warps=plan.warps,
+        n_tiles=n_tiles,
+        n_rows=batch * n_tokens,
+        n_tokens=n_tokens,
+        table_rows=n_tokens if table_shape[0] > 1 else 0,
+        q_strides=aligned(q_strides),
+        q_out_strides=aligned(q_out_strides),
+        k_strides=aligned(k_strides),
+        k_out_strides=aligned(k_out_strides),
+        sizes={
+            "Q_HEADS": q_heads,
+            "K_HEADS": k_heads,
+            "Q_BLOCK": q_block,
+            "K_BLOCK": k_block,
+            "SIZE": size,
+            "HALF": half,
+            "PAIRS": power_of_two(half),
+            "REST": power_of_two(size - 2 * half) if size > 2 * half else 0,
+            "ALIGN": align,
+            "ROWS": rows,
+        },
+    )
+
+
+@opaque("q_out", "k_out")
+def rope_rotate(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    q_out: Tensor,
+    k_out: Tensor | None,
+    interleaved: bool,
+    start: int,
+    transposed: bool,
+) -> None:
+    q = q if q.stride(3) == 1 else q.contiguous()
+    of_q = describe(q.device), TUNING, q.shape, cos.shape, q.stride()[:3], q_out.stride()[:3]
+    if k is None or k_out is None:
+        layout = _layout(*of_q)
+    else:
+        k = k if k.stride(3) == 1 else k.contiguous()
+        layout = _layout(*of_q, k.shape[1], k.stride()[:3], k_out.stride()[:3])
+    launch(
+        rope_kernel, layout.programs, layout.warps, cos.contiguous(), sin.contiguous(),
+        layout.n_tiles, layout.n_rows, layout.n_tokens, layout.table_rows,
+        q, *layout.q_strides, q_out, *layout.q_out_strides,
+        k, *layout.k_strides, k_out, *layout.k_out_strides,
+        START=start, INTERLEAVED=interleaved, TRANSPOSED=transposed, **layout.sizes,
+    )  # fmt: skip
 
 
 def _memory_order(x: Tensor) -> tuple[int, ...]:
@@ -186,32 +237,45 @@ def _empty(like: Tensor, order: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 class RopeFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor,
-        interleaved: bool, start: int, dtype: torch.dtype | None,
-    ) -> tuple[Tensor, ...]:  # fmt: skip
-        inputs = (q,) if k is None else (q, k)
-        ctx.layouts = layouts = [(_memory_order(x), x.dtype) for x in inputs]
-        outputs = [_empty(x, order, dtype or own) for x, (order, own) in zip(inputs, layouts, strict=True)]
-        rope_rotate(q, k, cos, sin, outputs[0], None if k is None else outputs[1], interleaved, start, False)
+        ctx: Any,
+        q: Tensor,
+        k: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        interleaved: bool,
+        start: int,
+        dtype: torch.dtype | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        ctx.q_order, ctx.q_dtype = _memory_order(q), q.dtype
+        q_out, k_out = _empty(q, ctx.q_order, dtype or q.dtype), None
+        if k is not None:
+            ctx.k_order, ctx.k_dtype = _memory_order(k), k.dtype
+            k_out = _empty(k, ctx.k_order, dtype or k.dtype)
+            # Otherwise the projection behind a frozen input would be asked for a gradient nobody wants.
+            if q.requires_grad != k.requires_grad and not torch.compiler.is_compiling():
+                ctx.mark_non_differentiable(k_out if q.requires_grad else q_out)
+        rope_rotate(q, k, cos, sin, q_out, k_out, interleaved, start, transposed=False)
         ctx.save_for_backward(cos, sin)
         ctx.interleaved, ctx.start = interleaved, start
-        # Otherwise the projection behind a frozen input would be asked for a gradient nobody wants.
-        if not torch.compiler.is_compiling() and False in ctx.needs_input_grad[: len(inputs)]:
-            ctx.mark_non_differentiable(*(y for i, y in enumerate(outputs) if not ctx.needs_input_grad[i]))
-        return tuple(outputs)
+        ctx.materialize_grads = False
+        return q_out, k_out
 
     @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dq_out: Tensor | None, dk_out: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward("rope")
         cos, sin = ctx.saved_tensors
-        needed = [i for i in range(len(dy)) if ctx.needs_input_grad[i]]
-        dx = {i: _empty(dy[i], *ctx.layouts[i]) for i in needed}
-        first, both = needed[0], len(needed) == 2
-        rope_rotate(
-            dy[first], dy[1] if both else None, cos, sin, dx[first], dx[1] if both else None,
-            ctx.interleaved, ctx.start, True,
-        )  # fmt: skip
-        return dx.get(0), dx.get(1), *(None,) * 5
+        dq = dk = None
+        if dq_out is not None and ctx.needs_input_grad[0]:
+            dq = _empty(dq_out, ctx.q_order, ctx.q_dtype)
+        if dk_out is not None and ctx.needs_input_grad[1]:
+            dk = _empty(dk_out, ctx.k_order, ctx.k_dtype)
+        if dq_out is not None and dq is not None:
+            dk_out = None if dk is None else dk_out
+            rope_rotate(dq_out, dk_out, cos, sin, dq, dk, ctx.interleaved, ctx.start, transposed=True)
+        elif dk_out is not None and dk is not None:
+            # A lone tensor takes the place of q.
+            rope_rotate(dk_out, None, cos, sin, dk, None, ctx.interleaved, ctx.start, transposed=True)
+        return dq, dk, None, None, None, None, None
 
 
 def _check(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, start: int) -> None:
@@ -271,13 +335,13 @@ def rope(
         q, k = q.transpose(1, 2), None if k is None else k.transpose(1, 2)
     _check(q, k, cos, sin, start)
     if uses_kernels("rope", q, k, cos, sin):
-        rotated = RopeFunction.apply(q, k, cos, sin, interleaved, start, output_dtype)
+        q, k = RopeFunction.apply(q, k, cos, sin, interleaved, start, output_dtype)
     else:
-        inputs = (q,) if k is None else (q, k)
-        rotated = [reference(x, cos, sin, interleaved, start).to(output_dtype or x.dtype) for x in inputs]
+        q = reference(q, cos, sin, interleaved, start).to(output_dtype or q.dtype)
+        k = None if k is None else reference(k, cos, sin, interleaved, start).to(output_dtype or k.dtype)
     if heads_dim == 2:
-        rotated = [x.transpose(1, 2) for x in rotated]
-    return rotated[0], None if k is None else rotated[1]
+        q, k = q.transpose(1, 2), None if k is None else k.transpose(1, 2)
+    return q, k
 
 
 class RoPE(nn.Module):
