@@ -19,10 +19,15 @@ def check_arguments(
     if not shape:
         raise ValueError(f"{op}: expected at least one dimension, but got a scalar")
     row = shape[-1:]
-    check_shape(op, "residual", residual, shape)
-    check_shape(op, "gate", gate, shape)
-    check_shape(op, "weight", weight, row)
-    check_shape(op, "bias", bias, row)
+    optional = (
+        ("residual", residual, shape),
+        ("gate", gate, shape),
+        ("weight", weight, row),
+        ("bias", bias, row),
+    )
+    for name, tensor, expected in optional:
+        if tensor is not None:
+            check_shape(op, name, tensor, expected)
     if not kind.eps >= 0:
         raise ValueError(f"{op}: eps must not be negative, but got {kind.eps}")
 

@@ -25,11 +25,8 @@ class NormFunction(torch.autograd.Function):
         norm_forward(x, residual, weight, bias, gate, y, summed, mean, rstd, float(kind.eps), *ctx.form)
         ctx.save_for_backward(x if summed is None else summed, weight, gate, mean, rstd)
         ctx.bias_dtype = None if bias is None else bias.dtype
-        if summed is None:
-            return y
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
-        return y, summed
+        ctx.materialize_grads = False
+        return y if summed is None else (y, summed)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None) -> tuple[Tensor | None, ...]:
@@ -39,7 +36,7 @@ class NormFunction(torch.autograd.Function):
         if dy is not None:
             x, weight, gate, mean, rstd = ctx.saved_tensors
             dx = empty_rows(x) if needs_dx or needs_dresidual else None
-            dweight = empty_rows(weight) if needs_dweight else None
+            dweight = weight.new_empty(x.shape[-1]) if needs_dweight else None
             dbias = x.new_empty(x.shape[-1], dtype=ctx.bias_dtype) if needs_dbias else None
             dgate = empty_rows(gate) if needs_dgate else None
             norm_backward(x, weight, gate, mean, rstd, dy, dsum, dx, dweight, dbias, dgate, *ctx.form)

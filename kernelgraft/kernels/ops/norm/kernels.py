@@ -4,7 +4,6 @@ A row that fits one block is read once. For a wider one, a first kernel walks th
 main kernel then treats each block on its own.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,9 +11,10 @@ from torch import Tensor
 from ...runtime.device import describe
 from ...runtime.jit import load, rounded, sigmoid, store, tile_rows
 from ...runtime.launch import launch, opaque
-from ...runtime.plan import Tuning, plan_tiles
+from ...runtime.plan import Tuning
 from ...runtime.reduce import sum_partials
-from ...runtime.rows import as_rows, dense, row_count
+from ...runtime.rows import dense
+from .layout import layout_of, with_row_strides
 
 FORWARD = Tuning(tile_elements=4096, per_thread=32)
 BACKWARD = Tuning(tile_elements=4096, per_thread=32, warps_per_core=8, stages=3)
@@ -219,16 +219,15 @@ def norm_forward(
 ) -> None:  # fmt: skip
     if x.numel() == 0:
         return
-    n_rows, width = row_count(x), x.shape[-1]
-    plan = plan_tiles(describe(x.device), NARROW_FORWARD if width <= NARROW else FORWARD, width)
-    grid = plan.programs(plan.row_tiles(n_rows)), plan.warps
-    shared = (*as_rows(x), *as_rows(residual), summed, mean, rstd, n_rows, eps)
-    tiling = {"COUNT": count, "WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block}
-    if width > plan.block:
-        launch(norm_wide_statistics_kernel, *grid, *shared, **tiling)
+    tuning = NARROW_FORWARD if x.shape[-1] <= NARROW else FORWARD
+    layout = layout_of(describe(x.device), tuning, x.shape, count)
+    grid = layout.programs, layout.warps
+    shared = (*with_row_strides(x, residual), summed, mean, rstd, layout.n_rows, eps)
+    if layout.wide:
+        launch(norm_wide_statistics_kernel, *grid, *shared, **layout.sizes)
     launch(
-        norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), *as_rows(gate), y,
-        OFFSET=offset, **tiling,
+        norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), *with_row_strides(gate), y,
+        OFFSET=offset, **layout.sizes,
     )  # fmt: skip
 
 
@@ -238,25 +237,28 @@ def norm_backward(
     dy: Tensor, dsum: Tensor | None, dx: Tensor | None, dweight: Tensor | None, dbias: Tensor | None,
     dgate: Tensor | None, offset: int, count: int,
 ) -> None:  # fmt: skip
-    reduced = [gradient for gradient in (dweight, dbias) if gradient is not None]
+    reduced = [] if dweight is None else [dweight]
+    if dbias is not None:
+        reduced.append(dbias)
     if x.numel() == 0:
         for gradient in reduced:
             gradient.zero_()
         return
-    n_rows, width = row_count(x), x.shape[-1]
-    loaded_bytes = sum(tensor.element_size() for tensor in (x, dy, dsum, gate) if tensor is not None)
+    width, loaded_bytes = x.shape[-1], 0
+    for loaded in (x, dy, dsum, gate):
+        loaded_bytes += 0 if loaded is None else loaded.element_size()
     tuning = BACKWARD if width > NARROW else NARROW_BACKWARD if reduced else BARE_BACKWARD
-    plan = plan_tiles(describe(x.device), tuning, width, loaded_bytes)
-    programs = plan.programs(plan.row_tiles(n_rows))
-    means = rstd.new_empty((n_rows, 2)) if width > plan.block and dx is not None else None
-    partials = x.new_empty((programs, len(reduced), width), dtype=torch.float32) if reduced else None
-    shared = (*as_rows(x), *as_rows(dy), *as_rows(gate), dense(weight), mean, rstd, means, n_rows)
-    tiling = {"OFFSET": offset, "COUNT": count, "WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block}
+    layout = layout_of(describe(x.device), tuning, x.shape, count, loaded_bytes)
+    means = rstd.new_empty((layout.n_rows, 2)) if layout.wide and dx is not None else None
+    partials = rstd.new_empty((layout.programs, len(reduced), width)) if reduced else None
+    grid = layout.programs, layout.warps
+    shared = (*with_row_strides(x, dy, gate), dense(weight), mean, rstd, means, layout.n_rows)
     if means is not None:
-        launch(norm_wide_gradient_means_kernel, programs, plan.warps, *shared, **tiling)
+        launch(norm_wide_gradient_means_kernel, *grid, *shared, OFFSET=offset, **layout.sizes)
     launch(
-        norm_backward_kernel, programs, plan.warps, *shared, *as_rows(dsum), dx, dgate, partials,
-        DWEIGHT=int(dweight is not None), DBIAS=int(dbias is not None), STAGES=plan.stages, **tiling,
+        norm_backward_kernel, *grid, *shared, *with_row_strides(dsum), dx, dgate, partials,
+        DWEIGHT=int(dweight is not None), DBIAS=int(dbias is not None), STAGES=layout.stages,
+        OFFSET=offset, **layout.sizes,
     )  # fmt: skip
     if partials is not None:
         sum_partials(partials, *reduced)
