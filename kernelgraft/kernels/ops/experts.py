@@ -111,11 +111,14 @@ class GatherFunction(torch.autograd.Function):
         rows = x.new_empty((slots.numel(), x.shape[1]))
         experts_spread(x, slots, None, rows, None, None)
         ctx.save_for_backward(slots)
+        ctx.materialize_grads = False
         return rows
 
     @staticmethod
-    def backward(ctx: Any, drows: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, drows: Tensor | None) -> tuple[Tensor | None, None]:
         refuse_double_backward("gather_by_expert")
+        if drows is None:
+            return None, None
         (slots,) = ctx.saved_tensors
         dx = drows.new_empty((slots.shape[0], drows.shape[1]))
         experts_collect(drows, slots, None, dx)
@@ -128,11 +131,14 @@ class SumFunction(torch.autograd.Function):
         y = rows.new_empty((slots.shape[0], rows.shape[1]))
         experts_collect(rows, slots, weights, y)
         ctx.save_for_backward(rows if weights.requires_grad else None, slots, weights)
+        ctx.materialize_grads = False
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, None, Tensor | None]:
         refuse_double_backward("sum_from_experts")
+        if dy is None:
+            return None, None, None
         rows, slots, weights = ctx.saved_tensors
         drows = dy.new_empty((slots.numel(), dy.shape[1])) if ctx.needs_input_grad[0] else None
         dweights = empty_rows(weights) if ctx.needs_input_grad[2] else None

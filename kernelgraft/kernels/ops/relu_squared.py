@@ -70,11 +70,14 @@ class ReLUSquaredFunction(torch.autograd.Function):
         relu_squared_forward(x, y)
         ctx.saved_output = x.dtype != torch.float16
         ctx.save_for_backward(y if ctx.saved_output else x)
+        ctx.materialize_grads = False
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
+    def backward(ctx: Any, dy: Tensor | None) -> Tensor | None:
         refuse_double_backward("relu_squared")
+        if dy is None:
+            return None
         (saved,) = ctx.saved_tensors
         dx = empty_rows(saved)
         relu_squared_backward(saved, dy, dx, ctx.saved_output)

@@ -50,11 +50,14 @@ class SigmoidGateFunction(torch.autograd.Function):
         y = empty_rows(x, torch.promote_types(x.dtype, gate.dtype))
         sigmoid_gate_pass(x, gate, None, y, None)
         ctx.save_for_backward(x, gate)
+        ctx.materialize_grads = False
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         refuse_double_backward("sigmoid_gate")
+        if dy is None:
+            return None, None
         x, gate = ctx.saved_tensors
         dx = empty_rows(x) if ctx.needs_input_grad[0] else None
         dgate = empty_rows(gate) if ctx.needs_input_grad[1] else None

@@ -17,11 +17,14 @@ class SinkAttentionFunction(torch.autograd.Function):
         attention_forward(q, kv, mask, sinks, out, scale)
         ctx.save_for_backward(q, kv, sinks, mask)
         ctx.scale = scale
+        ctx.materialize_grads = False
         return out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward("sink_attention")
+        if dout is None:
+            return (None,) * 5
         q, kv, sinks, mask = ctx.saved_tensors
         dq = empty_rows(q) if ctx.needs_input_grad[0] else None
         dkv = empty_rows(kv) if ctx.needs_input_grad[1] else None

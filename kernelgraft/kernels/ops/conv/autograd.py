@@ -19,11 +19,14 @@ class ConvFunction(torch.autograd.Function):
         conv_forward(x, weight, bias, starts, y, silu)
         ctx.save_for_backward(x, weight, bias, starts)
         ctx.silu = silu
+        ctx.materialize_grads = False
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward("causal_conv1d")
+        if dy is None:
+            return (None,) * 5
         x, weight, bias, starts = ctx.saved_tensors
         needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
         (width, taps), sums = weight.shape, None

@@ -53,11 +53,14 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
         ctx.options, ctx.needed = options, needed
         # Not saved for backward: checkpointing and offloading must not touch what is scaled in place.
         ctx.gradients = None if scale is None else gradients
+        ctx.materialize_grads = False
         return losses if divisor is None else losses.sum() / divisor
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dloss: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward("linear_cross_entropy")
+        if dloss is None:
+            return (None,) * 7
         x, weight, bias, target, divisor = ctx.saved_tensors
         gradients = ctx.gradients
         if gradients is None:

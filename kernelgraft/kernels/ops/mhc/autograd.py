@@ -152,11 +152,14 @@ class MixFunction(torch.autograd.Function):
         # f is as large as a stream, and only the gradient of post needs its values.
         ctx.save_for_backward(x, f if post is not None and post.requires_grad else None, mix, post)
         ctx.transposed, ctx.f_dtype = transposed, None if f is None else f.dtype
+        ctx.materialize_grads = False
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward("mhc")
+        if dy is None:
+            return (None,) * 7
         x, f, mix, post = ctx.saved_tensors
         needs_dx, needs_df, needs_dmix, needs_dpost, is_linked = ctx.needs_input_grad[:5]
         dx = empty_rows(x) if needs_dx and mix is not None else None
