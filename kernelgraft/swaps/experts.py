@@ -57,7 +57,7 @@ class ExpertsSwap(Swap):
             return _grouped_linear(rows, matrix.to(dtype), ends, is_transposed=module.is_transposed)
 
         tokens = x.to(dtype)
-        with recomputed(gather_by_expert, tokens, slots) as rows:
+        with recomputed(gather_by_expert, tokens, slots=slots) as rows:
             rows = project(rows, matrices[0])
         if module.has_gate:
             with recomputed(swiglu, rows, limit=getattr(module, self.limit) if self.limit else None) as rows:

@@ -25,6 +25,9 @@ from ..runtime.rows import as_rows, check_shape, dense, empty_rows, widened
 SPREAD = Tuning(tile_elements=512, per_thread=16, max_block=512)
 COLLECT = Tuning(tile_elements=1024, per_thread=8, max_block=1024)
 
+# An attribute of the tensor that `sort_by_expert` returns. Views and results of ops do not inherit it.
+SORTED = "kernelgraft_sorted_by_expert"
+
 
 def gather_reference(x: Tensor, slots: Tensor) -> Tensor:
     copies = torch.where(slots[..., None] >= 0, x[:, None], 0).flatten(0, 1)
@@ -163,7 +166,9 @@ def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     places = torch.arange(flat.shape[0], dtype=torch.int32, device=flat.device)
     slots = torch.empty_like(places).scatter_(0, order, torch.where(keys < experts, places, ~places))
     names = torch.arange(experts, dtype=dtype, device=flat.device)
-    return slots.view(choices.shape), torch.searchsorted(keys, names, right=True, out_int32=True)
+    slots = slots.view(choices.shape)
+    setattr(slots, SORTED, True)
+    return slots, torch.searchsorted(keys, names, right=True, out_int32=True)
 
 
 def _check(op: str, name: str, tensor: Tensor, slots: Tensor, one_row_per_slot: bool) -> None:
@@ -174,9 +179,32 @@ def _check(op: str, name: str, tensor: Tensor, slots: Tensor, one_row_per_slot: 
         raise ValueError(f"{op}: expected {name} of shape [{rows}, width], but got {tuple(tensor.shape)}")
 
 
+def _each_row_once(op: str, slots: Tensor) -> Tensor:
+    """`slots`, if they name every row once. Others would leave rows unwritten, or reach beyond them.
+
+    On an accelerator and under `torch.compile` the device does the check, so the host never waits.
+    """
+    if getattr(slots, SORTED, False):
+        return slots
+    n_tokens, n_rows = slots.shape[0], slots.numel()
+    places = torch.where(slots < 0, ~slots, slots).flatten().long().clamp(max=n_rows)
+    # There are as many slots as rows, so no row is named twice if none is left out.
+    valid = slots.new_zeros(n_rows + 1).index_fill(0, places, 1)[:n_rows].all()
+    if slots.is_cpu and not torch.compiler.is_compiling():
+        if not valid:
+            raise ValueError(
+                f"{op}: the slots must name each of the {n_rows} rows once. "
+                "Pass what sort_by_expert returns, not the experts' indices"
+            )
+        return slots
+    # Bad slots push these indices out of range, which fails PyTorch's own assertion before a kernel runs.
+    return slots.index_select(0, torch.arange(n_tokens, device=slots.device) + n_tokens * ~valid)
+
+
 def gather_by_expert(x: Tensor, slots: Tensor) -> Tensor:
     """[tokens, width] to [tokens · k, width]: a copy of each token for each choice, sorted by expert."""
-    _check("gather_by_expert", "x", x, slots, False)
+    _check("gather_by_expert", "x", x, slots, one_row_per_slot=False)
+    slots = _each_row_once("gather_by_expert", slots)
     if uses_kernels("gather_by_expert", x):
         return GatherFunction.apply(x, slots)
     return gather_reference(x, slots)
@@ -184,8 +212,9 @@ def gather_by_expert(x: Tensor, slots: Tensor) -> Tensor:
 
 def sum_from_experts(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     """[tokens · k, width] back to [tokens, width]: each token's rows, times its `weights`, added up."""
-    _check("sum_from_experts", "rows", rows, slots, True)
+    _check("sum_from_experts", "rows", rows, slots, one_row_per_slot=True)
     check_shape("sum_from_experts", "weights", weights, slots.shape)
+    slots = _each_row_once("sum_from_experts", slots)
     if uses_kernels("sum_from_experts", rows, weights):
         return SumFunction.apply(rows, slots, weights)
     return sum_reference(rows, slots, weights)
