@@ -85,9 +85,13 @@ def experts_collect_kernel(
 
 @opaque("out", "dweights")
 def experts_spread(
-    x: Tensor, slots: Tensor, weights: Tensor | None, out: Tensor | None,
-    rows: Tensor | None, dweights: Tensor | None,
-) -> None:  # fmt: skip
+    x: Tensor,
+    slots: Tensor,
+    weights: Tensor | None,
+    out: Tensor | None,
+    rows: Tensor | None,
+    dweights: Tensor | None,
+) -> None:
     (n_tokens, choices), width = slots.shape, x.shape[1]
     plan = plan_tiles(describe(x.device), SPREAD, width)
     launch(

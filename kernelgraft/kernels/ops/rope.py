@@ -300,14 +300,28 @@ def _check(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, start: int) ->
 
 @overload
 def rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = ..., start: int = ...,
-    heads_dim: int = ..., output_dtype: torch.dtype | None = ...,
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = ...,
+    start: int = ...,
+    heads_dim: int = ...,
+    output_dtype: torch.dtype | None = ...,
+) -> tuple[Tensor, Tensor]: ...
 @overload
 def rope(
-    q: Tensor, k: None, cos: Tensor, sin: Tensor, *, interleaved: bool = ..., start: int = ...,
-    heads_dim: int = ..., output_dtype: torch.dtype | None = ...,
-) -> tuple[Tensor, None]: ...  # fmt: skip
+    q: Tensor,
+    k: None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = ...,
+    start: int = ...,
+    heads_dim: int = ...,
+    output_dtype: torch.dtype | None = ...,
+) -> tuple[Tensor, None]: ...
 def rope(
     q: Tensor,
     k: Tensor | None,

@@ -191,13 +191,26 @@ class _Walk:
         # A strided load of the weights would set the whole loop's register layout.
         filters = weight.T.contiguous()
         self.leading: tuple[Any, ...] = (
-            plan.programs(tiles), plan.warps, *as_rows(x), filters, dense(bias), flags,
-            batch * n_tokens, n_tokens, tiles,
-        )  # fmt: skip
+            plan.programs(tiles),
+            plan.warps,
+            *as_rows(x),
+            filters,
+            dense(bias),
+            flags,
+            batch * n_tokens,
+            n_tokens,
+            tiles,
+        )
         self.named = {
-            "SILU": silu, "WIDTH": width, "TAPS": weight.shape[1], "RUN": run,
-            "ROWS": plan.rows, "BLOCK": plan.block, "STAGES": plan.stages, "UNROLL": tuning.unroll,
-        }  # fmt: skip
+            "SILU": silu,
+            "WIDTH": width,
+            "TAPS": weight.shape[1],
+            "RUN": run,
+            "ROWS": plan.rows,
+            "BLOCK": plan.block,
+            "STAGES": plan.stages,
+            "UNROLL": tuning.unroll,
+        }
 
 
 @opaque("y")
@@ -210,9 +223,15 @@ def conv_forward(
 
 @opaque("dx", "sums")
 def conv_backward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, dy: Tensor,
-    dx: Tensor | None, sums: Tensor | None, silu: bool,
-) -> None:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    starts: Tensor | None,
+    dy: Tensor,
+    dx: Tensor | None,
+    sums: Tensor | None,
+    silu: bool,
+) -> None:
     """`sums` is float32, with a row for each tap's gradient and perhaps one for the bias's."""
     walk = _Walk(BACKWARD, x, weight, bias, starts, silu)
     partials = None if sums is None else sums.new_empty((walk.parts, *sums.shape))

@@ -77,9 +77,16 @@ class GatedDeltaRule(nn.Module):
         document_starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         return gated_delta_rule(
-            q, k, v, g, beta, initial_state,
-            scale=self.scale, normalize=self.normalize, document_starts=document_starts,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            g,
+            beta,
+            initial_state,
+            scale=self.scale,
+            normalize=self.normalize,
+            document_starts=document_starts,
+        )
 
     def extra_repr(self) -> str:
         return f"scale={self.scale}, normalize={self.normalize}"

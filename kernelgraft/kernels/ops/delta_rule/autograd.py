@@ -18,9 +18,17 @@ def _state_shape(k: Tensor, v: Tensor) -> tuple[int, ...]:
 class DeltaRuleFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None,
-        starts: Tensor | None, scale: float, normalize: bool,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        initial: Tensor | None,
+        starts: Tensor | None,
+        scale: float,
+        normalize: bool,
+    ) -> tuple[Tensor, Tensor]:
         chunk = chunk_length(k.device, k.shape[3], k.element_size())
         slots = slot_count(v, chunk)
         factors = k.new_empty((slots, PLANE_COUNT, chunk), dtype=torch.float32)

@@ -8,6 +8,8 @@ Only the loop over values is pipelined. Where that has one round, the compiler w
 out, and run out of shared memory.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -189,12 +191,31 @@ def delta_key_gradients_kernel(
         _store_through_norm(dk_ptr, rows, live, key_head, dk, k, NORMALIZE, HEADS // GROUP, KEY)
 
 
+class Scanned(NamedTuple):
+    """What the scans in both directions leave for each slot, in the shapes that `layout` describes."""
+
+    states: Tensor
+    updates: Tensor
+    dstates: Tensor
+    drests: Tensor
+
+
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, factors: Tensor, do: Tensor,
-    scanned: tuple[Tensor, Tensor, Tensor, Tensor], results: tuple[Tensor, Tensor, Tensor, Tensor],
-    normalize: bool, sizes: Sizes,
-) -> None:  # fmt: skip
-    """`scanned` holds states, updates and both gradients of them, and `results` is dq, dk, dg and dβ."""
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    factors: Tensor,
+    do: Tensor,
+    scanned: Scanned,
+    *,
+    dq: Tensor,
+    dk: Tensor,
+    dg: Tensor,
+    dbeta: Tensor,
+    normalize: bool,
+    sizes: Sizes,
+) -> None:
     device, slots = describe(k.device), len(factors)
     states, updates, dstates, drests = scanned
     pairs, sums = k.new_empty((slots, 2, sizes.chunk, sizes.chunk)), torch.empty_like(factors)
@@ -210,8 +231,8 @@ def gradients(
 
     start(delta_pair_gradients_kernel, PAIRS, slots, *incoming, *as_token_rows(v), updates, drests)
     groups = slots // sizes.group
-    start(delta_query_gradients_kernel, QUERIES, groups, *incoming, states, results[0], NORMALIZE=normalize)
+    start(delta_query_gradients_kernel, QUERIES, groups, *incoming, states, dq, NORMALIZE=normalize)
     start(
-        delta_key_gradients_kernel, KEYS, groups, states, dstates, updates, drests, starts, *results[1:],
+        delta_key_gradients_kernel, KEYS, groups, states, dstates, updates, drests, starts, dk, dg, dbeta,
         NORMALIZE=normalize,
     )  # fmt: skip

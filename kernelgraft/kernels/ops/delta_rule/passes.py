@@ -1,11 +1,13 @@
 """The stages in order, for the forward pass and for the backward pass."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ...runtime.device import allows_tf32
 from ...runtime.launch import opaque
-from .gradients import gradients
+from .gradients import Scanned, gradients
 from .layout import Sizes, sizes_of
 from .prepare import prepare
 from .scan import scan
@@ -18,29 +20,70 @@ def _sizes(k: Tensor, v: Tensor, factors: Tensor) -> Sizes:
 
 @opaque("factors", "matrices", "o", "final")
 def delta_rule_forward(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None, starts: Tensor | None,
-    factors: Tensor, matrices: Tensor, o: Tensor, final: Tensor, scale: float, normalize: bool,
-) -> None:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial: Tensor | None,
+    starts: Tensor | None,
+    factors: Tensor,
+    matrices: Tensor,
+    o: Tensor,
+    final: Tensor,
+    scale: float,
+    normalize: bool,
+) -> None:
     sizes = _sizes(k, v, factors)
     prepare(q, k, g, beta, starts, factors, matrices, scale, normalize, sizes)
-    scan(q, k, v, factors, matrices, initial, final, o, None, None, sizes, backward=False)
+    scan(q, k, v, factors, matrices, sizes, backward=False, first=initial, last=final, out=o)
 
 
 @opaque("dq", "dk", "dv", "dg", "dbeta", "dinitial")
 def delta_rule_backward(
-    q: Tensor, k: Tensor, v: Tensor, initial: Tensor | None, starts: Tensor | None, factors: Tensor,
-    matrices: Tensor, do: Tensor, dfinal: Tensor, dq: Tensor | None, dk: Tensor | None, dv: Tensor | None,
-    dg: Tensor | None, dbeta: Tensor | None, dinitial: Tensor | None, normalize: bool,
-) -> None:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    initial: Tensor | None,
+    starts: Tensor | None,
+    factors: Tensor,
+    matrices: Tensor,
+    do: Tensor,
+    dfinal: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dg: Tensor | None,
+    dbeta: Tensor | None,
+    dinitial: Tensor | None,
+    normalize: bool,
+) -> None:
     """dq, dk, dg and dbeta share most of their work, and come all together or not at all."""
     sizes = _sizes(k, v, factors)
+    scan_back = partial(
+        scan, q, k, do, factors, matrices, sizes, backward=True, first=dfinal, last=dinitial, out=dv
+    )
     if dq is None or dk is None or dg is None or dbeta is None:
-        return scan(q, k, do, factors, matrices, dfinal, dinitial, dv, None, None, sizes, backward=True)
+        return scan_back()
     states, updates = (
         k.new_empty((len(factors), sizes.values, width)) for width in (sizes.keys, sizes.chunk)
     )
     dstates, drests = torch.empty_like(states), torch.empty_like(updates)
-    scan(q, k, v, factors, matrices, initial, None, None, states, updates, sizes, backward=False)
-    scan(q, k, do, factors, matrices, dfinal, dinitial, dv, dstates, drests, sizes, backward=True)
-    scanned = states, updates, dstates, drests
-    gradients(q, k, v, starts, factors, do, scanned, (dq, dk, dg, dbeta), normalize, sizes)
+    scan(q, k, v, factors, matrices, sizes, backward=False, first=initial, states=states, updates=updates)
+    scan_back(states=dstates, updates=drests)
+    scanned = Scanned(states, updates, dstates, drests)
+    gradients(
+        q,
+        k,
+        v,
+        starts,
+        factors,
+        do,
+        scanned,
+        dq=dq,
+        dk=dk,
+        dg=dg,
+        dbeta=dbeta,
+        normalize=normalize,
+        sizes=sizes,
+    )

@@ -106,9 +106,17 @@ def delta_prepare_kernel(
 
 
 def prepare(
-    q: Tensor, k: Tensor, g: Tensor, beta: Tensor, starts: Tensor | None, factors: Tensor, matrices: Tensor,
-    scale: float, normalize: bool, sizes: Sizes,
-) -> None:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    starts: Tensor | None,
+    factors: Tensor,
+    matrices: Tensor,
+    scale: float,
+    normalize: bool,
+    sizes: Sizes,
+) -> None:
     launch(
         delta_prepare_kernel, min(len(factors), describe(q.device).max_dot_programs), TUNING.warps,
         *as_token_rows(q), *as_token_rows(k), g.contiguous(), beta.contiguous(), dense(starts),

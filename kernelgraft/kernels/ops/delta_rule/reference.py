@@ -11,9 +11,16 @@ CHUNK = 64
 
 
 def reference(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, starts: Tensor | None,
-    scale: float, normalize: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+    starts: Tensor | None,
+    scale: float,
+    normalize: bool,
+) -> tuple[Tensor, Tensor]:
     dtype, group = v.dtype, v.shape[2] // k.shape[2]
     v = widened(v).transpose(1, 2)
     q, k, g, beta = (x.to(v.dtype).transpose(1, 2) for x in (q, k, g[..., None], beta[..., None]))

@@ -163,10 +163,20 @@ def delta_scan_backward_kernel(
 
 
 def scan(
-    q: Tensor, k: Tensor, source: Tensor, factors: Tensor, matrices: Tensor, first: Tensor | None,
-    last: Tensor | None, out: Tensor | None, states: Tensor | None, updates: Tensor | None,
-    sizes: Sizes, *, backward: bool,
-) -> None:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    source: Tensor,
+    factors: Tensor,
+    matrices: Tensor,
+    sizes: Sizes,
+    *,
+    backward: bool,
+    first: Tensor | None,
+    last: Tensor | None = None,
+    out: Tensor | None = None,
+    states: Tensor | None = None,
+    updates: Tensor | None = None,
+) -> None:
     """Go from the `first` state to the `last`, and turn `source` into `out`: v into o, or do into dv."""
     kernel: Any = delta_scan_backward_kernel if backward else delta_scan_forward_kernel
     device, tuning = describe(k.device), BACKWARD if backward else FORWARD

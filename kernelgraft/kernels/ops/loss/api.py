@@ -150,7 +150,15 @@ class LinearCrossEntropy(nn.Module):
         divisor: Tensor | float | None = None,
     ) -> Tensor:
         return linear_cross_entropy(
-            x, weight, target, bias, ignore_index=self.ignore_index, reduction=self.reduction,
-            label_smoothing=self.label_smoothing, softcap=self.softcap, z_loss=self.z_loss, divisor=divisor,
+            x,
+            weight,
+            target,
+            bias,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            softcap=self.softcap,
+            z_loss=self.z_loss,
+            divisor=divisor,
             chunk_size=self.chunk_size,
-        )  # fmt: skip
+        )

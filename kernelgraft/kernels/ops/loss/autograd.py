@@ -34,9 +34,15 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, divisor: Tensor | None,
-        options: Options, grad_enabled: bool,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        divisor: Tensor | None,
+        options: Options,
+        grad_enabled: bool,
+    ) -> Tensor:
         needed = (x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
         float16 = x.dtype == torch.float16
         scale = None

@@ -116,9 +116,15 @@ def logits_buffer(like: Tensor, n_rows: int, vocabulary: int) -> Tensor:
 
 
 def cross_entropy_in_place(
-    logits: Tensor, target: Tensor, losses: Tensor | None, scale: Tensor | None,
-    ignore_index: int, smoothing: float, softcap: float | None, z_loss: float,
-) -> None:  # fmt: skip
+    logits: Tensor,
+    target: Tensor,
+    losses: Tensor | None,
+    scale: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float | None,
+    z_loss: float,
+) -> None:
     """Write each row's loss; given a `scale` per row, also replace the logits by their scaled gradient.
 
     `logits` must come from `logits_buffer`.

@@ -13,10 +13,21 @@ MAX_ROUNDED_CHUNKS = 16
 
 @opaque("losses", "dx", "dweight", "dbias")
 def linear_cross_entropy_chunks(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, scale: Tensor | None,
-    losses: Tensor | None, dx: Tensor | None, dweight: Tensor | None, dbias: Tensor | None,
-    ignore_index: int, smoothing: float, softcap: float | None, z_loss: float, chunk_size: int,
-) -> None:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    scale: Tensor | None,
+    losses: Tensor | None,
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float | None,
+    z_loss: float,
+    chunk_size: int,
+) -> None:
     """Fill whichever outputs are given. The gradients are those of sum(`scale` · `losses`).
 
     `x` is [tokens, hidden] in the dtype of the matmuls, `scale` is a scalar or one value per token, and
@@ -47,9 +58,15 @@ def linear_cross_entropy_chunks(
             else:
                 torch.addmm(bias.to(x.dtype), chunk, weight.T, out=logits)
             cross_entropy_in_place(
-                logits, target[rows], None if losses is None else losses[rows],
-                None if scale is None else scale[rows], ignore_index, smoothing, softcap, z_loss,
-            )  # fmt: skip
+                logits,
+                target[rows],
+                losses=None if losses is None else losses[rows],
+                scale=None if scale is None else scale[rows],
+                ignore_index=ignore_index,
+                smoothing=smoothing,
+                softcap=softcap,
+                z_loss=z_loss,
+            )
             if dx is not None:
                 matmul_into(dx[rows], logits, weight)
             if running is not None:

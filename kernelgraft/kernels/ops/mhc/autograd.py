@@ -144,9 +144,15 @@ class MixFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, f: Tensor | None, mix: Tensor | None, post: Tensor | None, link: Tensor | None,
-        transposed: bool, dtype: torch.dtype,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        f: Tensor | None,
+        mix: Tensor | None,
+        post: Tensor | None,
+        link: Tensor | None,
+        transposed: bool,
+        dtype: torch.dtype,
+    ) -> Tensor:
         y = x.new_empty((*x.shape[:-2], x.shape[-1]) if f is None else x.shape, dtype=dtype)
         mhc_mix_forward(x, f, mix, post, y, transposed)
         # f is as large as a stream, and only the gradient of post needs its values.

@@ -102,9 +102,12 @@ def mhc_mix_backward_kernel(
 def _shape(x: Tensor, y: Tensor, transposed: bool) -> dict[str, int]:
     outputs = y.numel() * x.shape[-2] // x.numel()
     return {
-        "WIDTH": x.shape[-1], "STREAMS": x.shape[-2], "OUTPUTS": outputs,
-        "OUTPUTS_PADDED": power_of_two(outputs), "TRANSPOSED": transposed,
-    }  # fmt: skip
+        "WIDTH": x.shape[-1],
+        "STREAMS": x.shape[-2],
+        "OUTPUTS": outputs,
+        "OUTPUTS_PADDED": power_of_two(outputs),
+        "TRANSPOSED": transposed,
+    }
 
 
 @opaque("y")
@@ -124,9 +127,17 @@ def mhc_mix_forward(
 
 @opaque("dx", "df", "dmix", "dpost")
 def mhc_mix_backward(
-    x: Tensor, f: Tensor | None, mix: Tensor | None, post: Tensor | None, dy: Tensor,
-    dx: Tensor | None, df: Tensor | None, dmix: Tensor | None, dpost: Tensor | None, transposed: bool,
-) -> None:  # fmt: skip
+    x: Tensor,
+    f: Tensor | None,
+    mix: Tensor | None,
+    post: Tensor | None,
+    dy: Tensor,
+    dx: Tensor | None,
+    df: Tensor | None,
+    dmix: Tensor | None,
+    dpost: Tensor | None,
+    transposed: bool,
+) -> None:
     if x.numel() == 0:
         return
     shape, n_rows, padded = _shape(x, dy, transposed), x.shape[:-2].numel(), power_of_two(x.shape[-2])

@@ -39,9 +39,12 @@ class SiteParameters(nn.Module):
             )
         self.width, self.streams = width, streams
         self.options: dict[str, Any] = {
-            "norm_eps": norm_eps, "pre_eps": pre_eps, "sinkhorn_eps": sinkhorn_eps,
-            "post_mult": post_mult, "iterations": iterations,
-        }  # fmt: skip
+            "norm_eps": norm_eps,
+            "pre_eps": pre_eps,
+            "sinkhorn_eps": sinkhorn_eps,
+            "post_mult": post_mult,
+            "iterations": iterations,
+        }
         outputs = sum(part_sizes(streams))
         self.weight = nn.Parameter(torch.empty(outputs, streams * width, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(outputs, device=device, dtype=dtype))

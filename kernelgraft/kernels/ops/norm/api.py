@@ -12,9 +12,14 @@ from .reference import Kind, reference
 
 
 def check_arguments(
-    op: str, x: Tensor, kind: Kind, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None,
+    op: str,
+    x: Tensor,
+    kind: Kind,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
     gate: Tensor | None,
-) -> None:  # fmt: skip
+) -> None:
     shape = x.shape
     if not shape:
         raise ValueError(f"{op}: expected at least one dimension, but got a scalar")
@@ -33,9 +38,16 @@ def check_arguments(
 
 
 def normalise(
-    op: str, x: Tensor, kind: Kind, dtype: torch.dtype | None, weight: Tensor | None = None,
-    *, bias: Tensor | None = None, residual: Tensor | None = None, gate: Tensor | None = None,
-) -> Any:  # fmt: skip
+    op: str,
+    x: Tensor,
+    kind: Kind,
+    dtype: torch.dtype | None,
+    weight: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> Any:
     """The normalised tensor, or that and the sum where there is a residual."""
     check_arguments(op, x, kind, weight, bias, residual, gate)
     if dtype is None:

@@ -14,9 +14,15 @@ from .reference import Kind
 class NormFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        gate: Tensor | None, kind: Kind, dtype: torch.dtype,
-    ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        gate: Tensor | None,
+        kind: Kind,
+        dtype: torch.dtype,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         y = empty_rows(x, dtype)
         summed = None if residual is None else empty_rows(x, torch.promote_types(x.dtype, residual.dtype))
         rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)

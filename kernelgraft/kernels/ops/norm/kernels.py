@@ -214,9 +214,19 @@ def norm_backward_kernel(
 
 @opaque("y", "summed", "mean", "rstd")
 def norm_forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,
-    y: Tensor, summed: Tensor | None, mean: Tensor | None, rstd: Tensor, eps: float, offset: int, count: int,
-) -> None:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    gate: Tensor | None,
+    y: Tensor,
+    summed: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor,
+    eps: float,
+    offset: int,
+    count: int,
+) -> None:
     if x.numel() == 0:
         return
     tuning = NARROW_FORWARD if x.shape[-1] <= NARROW else FORWARD
@@ -233,10 +243,20 @@ def norm_forward(
 
 @opaque("dx", "dweight", "dbias", "dgate")
 def norm_backward(
-    x: Tensor, weight: Tensor | None, gate: Tensor | None, mean: Tensor | None, rstd: Tensor,
-    dy: Tensor, dsum: Tensor | None, dx: Tensor | None, dweight: Tensor | None, dbias: Tensor | None,
-    dgate: Tensor | None, offset: int, count: int,
-) -> None:  # fmt: skip
+    x: Tensor,
+    weight: Tensor | None,
+    gate: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor,
+    dy: Tensor,
+    dsum: Tensor | None,
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+    dgate: Tensor | None,
+    offset: int,
+    count: int,
+) -> None:
     reduced = [] if dweight is None else [dweight]
     if dbias is not None:
         reduced.append(dbias)

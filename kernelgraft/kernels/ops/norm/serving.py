@@ -112,10 +112,19 @@ def _writable(out: Tensor, by_row: tuple[Tensor | None, ...], apart: tuple[Tenso
 
 @opaque("y", "summed")
 def norm_serving(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, y: Tensor, summed: Tensor | None,
-    input_number: float, input_scale: Tensor | None, output_number: float, output_scale: Tensor | None,
-    limit: float | None, eps: float, offset: int,
-) -> None:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    y: Tensor,
+    summed: Tensor | None,
+    input_number: float,
+    input_scale: Tensor | None,
+    output_number: float,
+    output_scale: Tensor | None,
+    limit: float | None,
+    eps: float,
+    offset: int,
+) -> None:
     """Without `residual`, `summed` is the residual, and is updated in place."""
     if x.numel() == 0:
         return
@@ -179,9 +188,17 @@ def _refuse_gradients(op: str, **tensors: Tensor | None) -> None:
 
 
 def serve(
-    op: str, x: Tensor, residual: Tensor | None, weight: Tensor | None, kind: Kind, dtype: torch.dtype | None,
-    input_scale: Scale, output_scale: Scale, out: Tensor | None, update_residual: bool,
-) -> Any:  # fmt: skip
+    op: str,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    kind: Kind,
+    dtype: torch.dtype | None,
+    input_scale: Scale,
+    output_scale: Scale,
+    out: Tensor | None,
+    update_residual: bool,
+) -> Any:
     """The normalised tensor, or that and the sum where there is a residual."""
     check_arguments(op, x, kind, weight, None, residual, None)
     dtype = _output_dtype(op, x, dtype, out)
@@ -189,9 +206,14 @@ def serve(
     output_number, output_tensor = _split_scale(op, "output_scale", output_scale)
     launches = uses_kernels(op, x, residual, weight, input_tensor, output_tensor)
     _refuse_gradients(
-        op, x=x, residual=residual, weight=weight, out=out,
-        input_scale=input_tensor, output_scale=output_tensor,
-    )  # fmt: skip
+        op,
+        x=x,
+        residual=residual,
+        weight=weight,
+        out=out,
+        input_scale=input_tensor,
+        output_scale=output_tensor,
+    )
     updated = residual if update_residual else None
     if out is not None and out is updated:
         raise ValueError(f"{op}: out cannot be the residual, which update_residual fills with the sum")
@@ -202,9 +224,19 @@ def serve(
         summed = empty_rows(x, torch.promote_types(x.dtype, residual.dtype))
     if launches:
         norm_serving(
-            x, residual if updated is None else None, weight, y, summed, input_number, input_tensor,
-            output_number, output_tensor, limit, float(kind.eps), int(kind.zero_centered),
-        )  # fmt: skip
+            x,
+            residual if updated is None else None,
+            weight,
+            y=y,
+            summed=summed,
+            input_number=input_number,
+            input_scale=input_tensor,
+            output_number=output_number,
+            output_scale=output_tensor,
+            limit=limit,
+            eps=float(kind.eps),
+            offset=int(kind.zero_centered),
+        )
         if not torch.compiler.is_compiling():
             # A backward pass that saved one of these must refuse to run, as after any in-place op.
             torch.autograd.graph.increment_version([t for t in (out, updated) if t is not None])
