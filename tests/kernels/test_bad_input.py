@@ -52,6 +52,65 @@ def test_the_error_names_the_cause(call, error, message):
         call()
 
 
+CHOICES = [[0, 1], [1, 2], [0, 2]]
+BAD_SLOTS = {
+    "expert indices": CHOICES,
+    "beyond the rows": [[0, 1], [2, 3], [4, 2**31 - 1]],
+    "no expert, beyond the rows": [[0, 1], [2, 3], [4, -(2**31)]],
+    "no expert, in a row that is taken": [[0, 1], [2, 3], [4, ~4]],
+}
+
+
+def gather(slots):
+    return k.gather_by_expert(torch.arange(3.0, device=slots.device)[:, None], slots)
+
+
+def add_up(slots):
+    return k.sum_from_experts(
+        torch.arange(6.0, device=slots.device)[:, None], slots, torch.ones_like(slots).float()
+    )
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+# Bad slots stay on the CPU, since a failed assertion leaves a GPU unusable.
+@pytest.mark.parametrize("op", [gather, add_up])
+@pytest.mark.parametrize("slots", BAD_SLOTS.values(), ids=BAD_SLOTS)
+def test_slots_must_name_each_row_once(op, slots):
+    with pytest.raises(ValueError, match="each of the 6 rows once"):
+        op(torch.tensor(slots, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("op", [gather, add_up])
+def test_code_compiled_for_sorted_slots_still_checks_others(op):
+    run, choices = compiled(op), torch.tensor(CHOICES, dtype=torch.int32)
+    run(k.sort_by_expert(choices, 3)[0])
+    with pytest.raises((IndexError, RuntimeError), match=r"out of range|rows once"):
+        run(choices)
+
+
+@pytest.mark.parametrize("op", [gather, add_up])
+def test_a_copy_of_the_slots_is_as_good(op):
+    # With two experts, a choice of 2 is no expert.
+    slots, _ = k.sort_by_expert(torch.tensor(CHOICES, device=DEVICE), 2)
+    assert torch.equal(op(slots.clone()), op(slots))
+    assert torch.equal(compiled(op)(slots.clone()), op(slots))
+
+
+def test_sorted_slots_are_not_checked_again():
+    slots, _ = k.sort_by_expert(torch.tensor(CHOICES, device=DEVICE), 3)
+
+    def checks(slots):
+        with torch.profiler.profile() as profile:
+            gather(slots)
+        return "aten::all" in {event.name for event in profile.events()}
+
+    assert (checks(slots), checks(slots.clone())) == (False, True)
+
+
 def test_the_ops_do_not_import_transformers():
     code = "import sys, kernelgraft.kernels; print('transformers' in sys.modules)"
     root = Path(__file__).parents[2]

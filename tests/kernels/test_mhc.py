@@ -35,6 +35,23 @@ def test_the_gradient_is_that_of_the_unrolled_rounds(iterations):
     )
 
 
+@pytest.mark.parametrize("used", range(3), ids=["pre", "post", "res"])
+def test_one_coefficient_alone(used):
+    def only_used(coefficients):
+        return lambda **inputs: coefficients(**inputs, iterations=2)[used]
+
+    assert_accurate(
+        only_used(kernels.mhc_coefficients), only_used(plain_coefficients), parameter_inputs(Draw())
+    )
+
+
+def test_a_sub_layer_that_ignores_its_input():
+    def ignoring(site):
+        return with_options(site, sublayer=torch.ones_like, iterations=2)
+
+    assert_accurate(ignoring(kernels.mhc_site), ignoring(plain_site), parameter_inputs(Draw()))
+
+
 def test_extreme_logits_stay_finite():
     inputs = parameter_inputs(Draw())
     inputs["bias"].data *= 200

@@ -92,3 +92,11 @@ def test_modules_load_the_state_of_pytorchs():
     ours.load_state_dict(theirs.state_dict())
     x = Draw().rows()
     torch.testing.assert_close(ours(x), theirs(x))
+
+
+def test_the_sum_alone_gives_the_weight_no_gradient():
+    draw = Draw()
+    x, weight = draw.rows(), draw.leaf(48)
+    kernels.add_rms_norm(x, draw.rows(), weight)[1].sum().backward()
+    assert torch.equal(x.grad, torch.ones_like(x))
+    assert weight.grad is None

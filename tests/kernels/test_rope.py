@@ -1,3 +1,4 @@
+import pytest
 import torch
 from support import DEVICE
 from support.ops import Draw
@@ -44,3 +45,22 @@ def test_outputs_and_gradients_keep_the_projections_layout():
     rotated, _ = kernels.rope(**inputs)
     (gradient,) = torch.autograd.grad(rotated, inputs["q"], torch.ones(rotated.shape, device=DEVICE))
     assert rotated.stride() == gradient.stride() == inputs["q"].stride()
+
+
+@pytest.mark.parametrize(("used", "unused"), ["qk", "kq"])
+def test_an_unused_output_gives_its_input_no_gradient(used, unused):
+    def only_used(rope):
+        return lambda **inputs: rope(**inputs)["qk".index(used)]
+
+    inputs, plain_inputs = rope_inputs(Draw()), rope_inputs(Draw())
+    only_used(kernels.rope)(**inputs).square().sum().backward()
+    only_used(plain_rope)(**plain_inputs).square().sum().backward()
+    torch.testing.assert_close(inputs[used].grad, plain_inputs[used].grad)
+    assert inputs[unused].grad is None
+
+
+@pytest.mark.parametrize("frozen", ["q", "k"])
+def test_a_frozen_input_gives_a_frozen_output(frozen):
+    inputs = rope_inputs(Draw())
+    inputs[frozen] = inputs[frozen].detach()
+    assert [x.requires_grad for x in kernels.rope(**inputs)] == [frozen != "q", frozen != "k"]
