@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernelgraft.kernels.ops.attention.api import sink_attention
-from kernelgraft.kernels.ops.linear.group import linear_group
-from kernelgraft.kernels.ops.linear.passes import Linear
+from kernelgraft.kernels.ops.linear.api import linear_group
+from kernelgraft.kernels.ops.linear.parts import Linear, LoRA
+from kernelgraft.kernels.ops.linear.weights import Dense
 
 from ..case import OpCase, against_size, beside_eager, peer, random
 
@@ -63,7 +64,7 @@ def lora(tokens: int, width: int, outputs: int) -> OpCase:
         return random(tokens, width), random(outputs, width, scale=0.02, grad=False), a, b
 
     def ours(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return linear_group(x, [Linear(weight, None, a, b)], SCALE)[0]
+        return linear_group(x, [Linear(Dense(weight), None, LoRA(a, b, SCALE))])[0]
 
     def eager(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
         with torch.autocast(x.device.type, x.dtype):

@@ -1,17 +1,19 @@
-"""A module is patched by setting its `__class__` to a subclass of the same name. It gains no attribute."""
+"""Changing a forward by its class: a module's `__class__` becomes a subclass of the same name."""
 
 import copyreg
 import functools
 import inspect
 import warnings
-from types import CellType, FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from ..patching.table import Forward, Swap
+from .libraries import accelerate, hub, tensor_parallel
+from .recognition import KEPT, Graft
+from .swap import Forward, Swap
 
-MARK = "_kernelgraft_swaps"
+MARK = "_kernelgraft"
 
 # FSDP and parametrizations put subclasses of their own on top, and must stay on top.
 _WRAPPER_PACKAGES = ("torch.distributed.", "torch.nn.utils.")
@@ -22,29 +24,33 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     return next(cls for cls in type(module).__mro__ if not cls.__module__.startswith(_WRAPPER_PACKAGES))
 
 
+def graft_of(module: nn.Module) -> Graft | None:
+    return getattr(type(module), MARK, None)
+
+
 def upstream_class(module: nn.Module) -> type[nn.Module]:
-    cls = own_class(module)
-    return cls.__bases__[0] if MARK in vars(cls) else cls
+    graft = graft_of(module)
+    return own_class(module) if graft is None else graft.upstream
 
 
 def swaps_of(module: nn.Module) -> tuple[Swap, ...]:
-    return getattr(type(module), MARK, ())
+    graft = graft_of(module)
+    return () if graft is None else graft.swaps
 
 
 def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn.Module]:
     if not swaps:
         return upstream
-    original: Forward = upstream.forward
-    ours = functools.reduce(lambda inner, swap: swap.build(inner), swaps, original)
+    graft = Graft(upstream, swaps)
 
-    @functools.wraps(original)
+    @functools.wraps(upstream.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Accelerate and TRL keep a reference to this function, which outlives an undo.
         if not isinstance(self, patched):
-            return original(self, *args, **kwargs)
-        return ours(self, *args, **kwargs)
+            return upstream.forward(self, *args, **kwargs)
+        return graft.run(self, args, kwargs)
 
-    setattr(forward, MARK, swaps)
+    setattr(forward, MARK, graft)
 
     @functools.wraps(upstream.__init__)
     def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -54,7 +60,8 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
         upstream.__init__(self, *args, **kwargs)
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _Blank(patched), (), self.__getstate__()
+        state = {name: value for name, value in self.__getstate__().items() if not name.startswith(MARK)}
+        return _Blank(patched), (), state
 
     members = {
         "__module__": upstream.__module__,
@@ -63,8 +70,10 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
         "__init__": __init__,
         "__reduce_ex__": __reduce_ex__,
         "forward": forward,
-        MARK: swaps,
+        MARK: graft,
     }
+    if any(swap.displaces_hub for swap in swaps):
+        members |= hub.OPTING_OUT
     patched = type(upstream.__name__, (upstream,), members)
     return patched
 
@@ -105,62 +114,52 @@ def _rebased(cls: type, old: type, new: type) -> type:
 def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
     if own_class(module) is cls:
         return
-    bound = [
-        name for name in ("forward", "_old_forward") if _is_class_forward(module, vars(module).get(name))
-    ]
-    holders = _parallel_holders(module)
+    places = _places_of_class_forward(module)
     module.__class__ = _rebased(type(module), own_class(module), cls)
-    # Accelerate's device hooks call the method that they found, and leave it behind when removed.
-    for name in bound:
-        vars(module)[name] = MethodType(type(module).forward, module)
-    for holder, name in holders:
+    for holder, name in places:
         setattr(holder, name, MethodType(type(module).forward, module))
+    refresh(module)
+
+
+def refresh(module: nn.Module) -> None:
+    """Have the next call recognise the module anew, and reach its class."""
+    vars(module).pop(KEPT, None)
+    hub.follow_class(module)
 
 
 def _is_class_forward(module: nn.Module, method: Any) -> bool:
     function = getattr(method, "__func__", None)
-    return function is not None and any(vars(cls).get("forward") is function for cls in type(module).__mro__)
+    return function is not None and any(
+        cls.__dict__.get("forward") is function for cls in type(module).__mro__
+    )
 
 
-def _parallel_holders(module: nn.Module) -> list[tuple[Any, str]]:
-    """Where Transformers' tensor and expert parallelism keep the class's forward, which they wrap.
+def _parallel_places(module: nn.Module) -> list[tuple[Any, str]]:
+    places = tensor_parallel.places_of_methods(module)
+    return [place for place in places if _is_class_forward(module, getattr(*place))]
 
-    Each is an object and one of its attributes: a wrapper's closure cell, or a helper that the wrapper calls.
-    """
-    holders, seen = [], set()
-    waiting: list[Any] = [vars(module).get("forward")]
-    while waiting:
-        value = waiting.pop()
-        package = value.__module__ if isinstance(value, FunctionType) else type(value).__module__
-        if id(value) in seen or not (package or "").startswith("transformers.distributed."):
-            continue
-        seen.add(id(value))
-        slots: list[tuple[Any, str]]
-        if isinstance(value, FunctionType):
-            slots = [(cell, "cell_contents") for cell in value.__closure__ or () if cell != CellType()]
-        else:
-            slots = [(value, name) for name in getattr(value, "__dict__", ())]
-        for slot in slots:
-            held = getattr(*slot)
-            if isinstance(held, MethodType) and held.__self__ is module and _is_class_forward(module, held):
-                holders.append(slot)
-            waiting.append(held)
-    return holders
+
+def _places_of_class_forward(module: nn.Module) -> list[tuple[Any, str]]:
+    """Each object and attribute in which another library keeps the module's bound forward, to call it."""
+    names = [name for name in accelerate.FORWARDS if _is_class_forward(module, vars(module).get(name))]
+    return [*((module, name) for name in names), *_parallel_places(module)]
 
 
 def instance_forward(module: nn.Module) -> Forward | None:
     """A forward set on the instance that hides the class's. Accelerate's device hooks hide nothing."""
-    method = vars(module).get("_old_forward", vars(module).get("forward"))
+    method = module.__dict__.get(accelerate.innermost_forward(module))
     return None if method is None or _is_class_forward(module, method) else method
 
 
-def is_shadowed(module: nn.Module, swap: Swap) -> bool:
-    """Whether calls of `module` would miss `swap`. A wrapper around our forward leads to its mark."""
+def hiding_forward(module: nn.Module) -> Forward | None:
+    """What calls of `module` reach in place of its patched class's forward. A wrapper around ours is fine."""
 
-    def is_marked(function: Any) -> bool:
-        return swap in swaps_of(module) and getattr(function, MARK, None) is swaps_of(module)
+    def is_ours(function: Any) -> bool:
+        return graft is not None and getattr(function, MARK, None) is graft
 
-    method = instance_forward(module)
-    if method is None or _parallel_holders(module):
-        return False
-    return not is_marked(inspect.unwrap(method, stop=is_marked))
+    graft, method = graft_of(module), instance_forward(module)
+    if method is None or _parallel_places(module):
+        if graft is None:
+            return None
+        method = type(module).forward
+    return None if is_ours(inspect.unwrap(method, stop=is_ours)) else method

@@ -5,25 +5,37 @@ sharded or quantised.
 """
 
 import contextlib
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..kernels.runtime.device import reference_only
-from ..patching.table import Forward, Mismatch
+from ..kernels.runtime.torch_private import (
+    CHILDREN,
+    COMPILED_CALL,
+    children_of,
+    parameters_of,
+    tree_leaves,
+    without_any_autocast,
+    without_dispatch_modes,
+)
 from .classes import upstream_class
+from .libraries import accelerate
+from .obstacles import Obstacle
+from .recognition import KEPT
 from .records import record_of
+from .swap import Forward
 
 WIDTH = 16
 
 # Float32 formulas that agree differ by about 1e-6; a changed formula differs by far more.
 TOLERANCE = 1e-4
 
-_ADDED_BY_OTHERS = ("forward", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl")
+_ADDED_BY_OTHERS = (*accelerate.ATTRIBUTES, COMPILED_CALL, KEPT)
 
 
 @contextlib.contextmanager
@@ -34,12 +46,33 @@ def isolated() -> Iterator[None]:
         torch.enable_grad(),
         torch.device("cpu"),
         # For every device: some modules ask about the GPU's autocast whatever their input.
-        torch._C._DisableAutocast(),
+        without_any_autocast(),
+        without_dispatch_modes(),
         torch.random.fork_rng(devices=[]),
         reference_only(),
     ):
         torch.default_generator.manual_seed(0)
         yield
+
+
+def built_otherwise(how: str) -> Obstacle:
+    return Obstacle(f"{how}; if it is remote code, load Transformers' own class, or turn this switch off")
+
+
+def obstacle_in(probe: Callable[[], None]) -> Obstacle | None:
+    """Run a probe in isolation. Whatever goes wrong in it is a reason not to swap."""
+    try:
+        with isolated():
+            probe()
+    except Obstacle as obstacle:
+        return obstacle.with_alarm(obstacle.alarm)
+    except Exception as error:
+        # A twin has only the parts of our formula, so either side may have asked for the attribute.
+        missing = isinstance(error, AttributeError) and re.search(r"has no attribute '(\w+)'", str(error))
+        if missing:
+            return built_otherwise(f"it and the kernel's formula differ in having {missing[1]}")
+        return built_otherwise(f"its forward fails on a small twin ({type(error).__name__}: {error})")
+    return None
 
 
 def noise(*shape: int) -> Tensor:
@@ -57,7 +90,7 @@ def bare(cls: type[nn.Module], parameters: Mapping[str, Tensor | None]) -> nn.Mo
     module = object.__new__(cls)
     nn.Module.__init__(module)
     for name, value in parameters.items():
-        module._parameters[name] = None if value is None else nn.Parameter(value)
+        parameters_of(module)[name] = None if value is None else nn.Parameter(value)
     return module
 
 
@@ -75,13 +108,13 @@ def twin_of(
     """A hook-free module of upstream's class with the settings of `module` and only the given parts."""
     for name in (*(parameters or ()), *(children or ())):
         if not hasattr(module, name):
-            raise Mismatch(f"it has no {name}")
-    absent = {name: None for name, value in module._parameters.items() if value is None}
+            raise built_otherwise(f"it has no {name}")
+    absent = {name: None for name, value in parameters_of(module).items() if value is None}
     twin = bare(upstream_class(module), {**(parameters or {}), **absent})
     for name, value in vars(module).items():
-        if name not in vars(twin) and name not in _ADDED_BY_OTHERS and name not in twin._parameters:
+        if name not in vars(twin) and name not in _ADDED_BY_OTHERS and name not in parameters_of(twin):
             vars(twin)[name] = value
-    twin._modules.update(children or {})
+    children_of(twin).update(children or {})
     return twin
 
 
@@ -91,7 +124,7 @@ def likeness(module: nn.Module) -> tuple[Any, ...]:
         (
             path,
             type(part),
-            *((name, _setting(value)) for name, value in vars(part).items() if name != "_modules"),
+            *((name, _setting(value)) for name, value in vars(part).items() if name not in (CHILDREN, KEPT)),
         )
         for path, part in module.named_modules()
     )
@@ -112,7 +145,7 @@ def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequen
     """Raise unless the two calls agree in their outputs, and in their gradients for `leaves`."""
     expected, actual = tree_leaves(upstream()), tree_leaves(ours())
     if [(y.shape, y.dtype) for y in expected] != [(y.shape, y.dtype) for y in actual]:
-        raise Mismatch("its output has another shape or dtype than the kernel's")
+        raise Obstacle("its output has another shape or dtype than the kernel's")
     if not leaves:
         return
     weights = [noise(*y.shape) for y in expected]
@@ -124,7 +157,7 @@ def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequen
         want, got = (y.flatten(2) if y.ndim > 2 else y.flatten() for y in (want, got))
         if not ((got - want).norm(dim=-1) <= TOLERANCE * want.norm(dim=-1) + 1e-12).all():
             part = "output" if position < len(weights) else "gradient"
-            raise Mismatch(f"it computes another formula than the kernel (the {part} differs)")
+            raise Obstacle(f"it computes another formula than the kernel (the {part} differs)")
 
 
 def compare_forwards(twin: nn.Module, upstream: Forward, ours: Forward, *args: Any, **kwargs: Any) -> None:
@@ -132,7 +165,6 @@ def compare_forwards(twin: nn.Module, upstream: Forward, ours: Forward, *args: A
     inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_floating_point()]
     leaves = [*(x.requires_grad_() for x in inputs), *twin.parameters()]
     exact = all(x.dtype == torch.float32 for x in leaves)
-    # A forward that steps aside would agree with upstream trivially, so make it raise.
     record_of(twin).probing = True
     compare(
         lambda: upstream(twin, *args, **kwargs), lambda: ours(twin, *args, **kwargs), leaves if exact else ()

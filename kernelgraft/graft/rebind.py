@@ -1,21 +1,21 @@
-"""Replace a helper for one forward, by cloning the function with a copy of its globals and closure."""
+"""Changing a forward by rebinding: a clone of it finds our helper, in a copy of its globals or closure."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from torch import nn
+from .libraries.hub import function_in
+from .obstacles import Obstacle
+from .swap import Forward
 
-from ..patching.table import Forward, Mismatch
 
-
-def _names(code: CodeType) -> set[str]:
-    nested = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+def names_in(code: CodeType) -> set[str]:
+    nested = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return set(code.co_names).union(*nested)
 
 
-def _wrapped_functions(function: FunctionType) -> dict[int, FunctionType]:
+def wrapped_functions(function: FunctionType) -> dict[int, FunctionType]:
     """The functions in the closure, by position. A decorator keeps the function that it wraps there."""
     found = {}
     for position, cell in enumerate(function.__closure__ or ()):
@@ -24,33 +24,29 @@ def _wrapped_functions(function: FunctionType) -> dict[int, FunctionType]:
     return found
 
 
-def _function_in(helper: Any) -> Any:
-    """Hugging Face's `kernels` package, if it is installed, turns a helper into a module around it."""
-    if isinstance(helper, nn.Module) and isinstance(type(helper).forward, FunctionType):
-        return inspect.getclosurevars(type(helper).forward).nonlocals.get("func", helper)
-    return helper
-
-
 def plain_function(helper: Any) -> Any:
     """A helper's own PyTorch code, beneath the decorators that may send its calls to another package."""
-    return inspect.unwrap(_function_in(helper))
+    return inspect.unwrap(function_in(helper))
 
 
 def _clone(
-    function: FunctionType, replacements: Mapping[str, Any], originals: dict[str, Any], helpers: bool,
+    function: FunctionType,
+    replacements: Mapping[str, Any],
+    originals: dict[str, Any],
+    helpers: bool,
     path: tuple[Any, ...] = (),
-) -> FunctionType:  # fmt: skip
+) -> FunctionType:
     """`function` itself if it never reaches a replaced name."""
     if function in path:
         return function
     path = (*path, function)
     namespace = function.__globals__
     changed = {}
-    for name in _names(function.__code__) & namespace.keys():
-        value = _function_in(namespace[name])
+    for name in names_in(function.__code__) & namespace.keys():
+        value = function_in(namespace[name])
         if name in replacements:
             originals[name], changed[name] = namespace[name], replacements[name]
-        elif helpers and isinstance(value, FunctionType) and value.__module__ == namespace.get("__name__"):
+        elif helpers and isinstance(value, FunctionType) and value.__module__ == function.__module__:
             helper = _clone(value, replacements, originals, helpers, path)
             if helper is not value:
                 changed[name] = helper
@@ -58,7 +54,7 @@ def _clone(
     for position, name in enumerate(function.__code__.co_freevars):
         if name in replacements:
             originals[name], cells[position] = cells[position].cell_contents, CellType(replacements[name])
-    for position, inner in _wrapped_functions(function).items():
+    for position, inner in wrapped_functions(function).items():
         cloned = _clone(inner, replacements, originals, helpers, path)
         if cloned is not inner:
             cells[position] = CellType(cloned)
@@ -89,16 +85,10 @@ def rebind(
         forward = _clone(forward, replacements, originals, helpers)
     missing = replacements.keys() - originals.keys()
     if missing:
-        raise Mismatch(f"its forward does not call {', '.join(sorted(missing))}")
+        raise Obstacle(f"its forward does not call {', '.join(sorted(missing))}")
     return forward, originals
 
 
 def helper_of(forward: Forward, name: str) -> Any:
     """What `forward` finds under `name`."""
     return rebind(forward, {name: None})[1][name]
-
-
-def argument_reader(forward: Forward, name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-    """Finds the argument `name` among those after `self`, be it given by position or by keyword."""
-    position = list(inspect.signature(forward).parameters).index(name) - 1
-    return lambda args, kwargs: args[position] if len(args) > position else kwargs.get(name)

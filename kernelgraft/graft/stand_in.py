@@ -1,18 +1,48 @@
-"""Upstream's forward can run on a stand-in for `self`, which answers differently for a few names."""
+"""Changing a forward by a stand-in: it runs on an object that finds other things under a few names."""
 
+from collections.abc import Callable
 from typing import Any
-
-from torch import nn
 
 
 class StandIn:
-    """`module` as upstream's forward sees it during one call. A subclass adds the differences."""
+    """`module` in every way but `own`. Other reads and all writes go to the module, which is never changed.
 
-    # Transformers looks here so as to checkpoint only the outermost forward, which is ours.
-    forward = None
+    With `call`, it stands for a child, and calling it calls that.
+    """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module: Any = module
+    _module: Any
+    _call: Any
+
+    def __init__(self, module: Any, call: Callable[..., Any] | None = None, /, **own: Any) -> None:
+        self.__dict__.update(own)
+        self.__dict__["_module"], self.__dict__["_call"] = module, module if call is None else call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__dict__.pop(name, None)
+        setattr(self._module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self.__dict__.pop(name, None)
+        delattr(self._module, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance` and `super`."""
+        return self._module.__class__
+
+    @property
+    def forward(self) -> Any:
+        """Transformers looks for it on the type, to checkpoint only the outermost forward, which is ours."""
+        return self._module.forward
+
+
+def real_module(module: Any) -> Any:
+    while type(module) is StandIn:
+        module = module._module
+    return module

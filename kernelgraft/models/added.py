@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from ..graft.probe import compare
 from ..graft.rebind import helper_of
+from ..graft.swap import Forward, Swap
 from ..kernels import rope
-from ..patching.table import Forward, Rule, Swap
+from ..patching.table import Rule
 from ..swaps.attention.projections import ProjectionsSwap
-from ..swaps.attention.rope import RopeSwap
+from ..swaps.attention.rope import RopeSwap, check_helper_is_reached
 from ..swaps.experts import ExpertsSwap
-from ..swaps.linear.adapters import LoRASwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mlp import ReLUSquaredSwap, SwiGLUMLPSwap
 from ..swaps.norm import RMSNormSwap
@@ -51,13 +51,14 @@ class AnyRopeSwap(RopeSwap):
         # A helper that cannot take shorter tables is never given any. One that can must agree on them too.
         with contextlib.suppress(RuntimeError):
             RopeSwap(partial=True).probe(module, upstream)
+        check_helper_is_reached(module, upstream, self.helper)
 
 
 KINDS: dict[str, tuple[Swap, ...]] = {
     "rms_norm": (AnyRMSNormSwap(),),
-    "swiglu_mlp": (SwiGLUMLPSwap(), LoRASwap()),
+    "swiglu_mlp": (SwiGLUMLPSwap(),),
     "relu_squared": (ReLUSquaredSwap(),),
-    "attention": (AnyRopeSwap(), ProjectionsSwap(), LoRASwap()),
+    "attention": (AnyRopeSwap(), ProjectionsSwap()),
     "experts": (ExpertsSwap(),),
     "causal_lm": (FusedLossSwap(),),
 }

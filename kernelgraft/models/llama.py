@@ -8,7 +8,6 @@ from ..patching.table import Architecture, Rule, register
 from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
-from ..swaps.linear.adapters import LoRASwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mlp import SwiGLUMLPSwap
 from ..swaps.norm import RMSNormSwap
@@ -26,7 +25,6 @@ def like_llama(prefix: str, experts: bool = False) -> tuple[Rule, ...]:
         Rule(f"{prefix}Experts", ExpertsSwap()),
         Rule(f"{prefix}Attention", RopeSwap()),
         Rule(f"{prefix}Attention", ProjectionsSwap()),
-        Rule(f"{prefix}Attention|{prefix}MLP", LoRASwap()),
         Rule(f"{prefix}ForCausalLM", FusedLossSwap()),
     )
 

@@ -8,7 +8,6 @@ from ..patching.table import Architecture, Rule, register
 from ..swaps.attention.rope import DeinterleavingRopeSwap, TrailingRopeSwap
 from ..swaps.attention.sinks import SinkAttentionSwap
 from ..swaps.experts import ExpertsSwap
-from ..swaps.linear.adapters import LoRASwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mhc.layer import HyperLayerSwap
 from ..swaps.mhc.site import HyperConnectionSwap, HyperHeadSwap
@@ -31,7 +30,6 @@ DEEPSEEK_V4 = (
     ),
     Rule("DeepseekV4Indexer", TrailingRopeSwap(), optional=True),
     Rule("DeepseekV4Attention", SinkAttentionSwap()),
-    Rule("DeepseekV4Attention|DeepseekV4MLP", LoRASwap()),
     Rule("DeepseekV4ForCausalLM", FusedLossSwap()),
 )
 
@@ -42,7 +40,6 @@ GLM5_NEXT = (
     Rule("Glm5NextTextRMSNorm", RMSNormSwap()),
     Rule("Glm5NextTextMLP", SwiGLUMLPSwap(limit="swiglu_limit")),
     Rule("Glm5NextTextExperts", ExpertsSwap(limit="swiglu_limit")),
-    Rule("Glm5NextTextAttention|Glm5NextTextMLP", LoRASwap()),
     Rule("Glm5NextForConditionalGeneration", FusedLossSwap()),
 )
 
@@ -57,7 +54,6 @@ def hy_v4(prefix: str, head: str) -> tuple[Rule, ...]:
         Rule(f"{prefix}Experts", ExpertsSwap(limit="swiglu_limit")),
         Rule(f"{prefix}Attention", DeinterleavingRopeSwap()),
         Rule(f"{prefix}Indexer", DeinterleavingRopeSwap(), optional=True),
-        Rule(f"{prefix}Attention|{prefix}MLP", LoRASwap()),
         Rule(f"{prefix}{head}", FusedLossSwap()),
     )
 

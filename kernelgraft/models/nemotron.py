@@ -8,7 +8,6 @@ from ..patching.table import Architecture, Rule, register
 from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
-from ..swaps.linear.adapters import LoRASwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mlp import ReLUSquaredSwap
 from ..swaps.norm import LayerNormSwap, RMSNormSwap
@@ -18,7 +17,6 @@ NEMOTRON = (
     Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
     Rule("NemotronAttention", RopeSwap(partial=True)),
     Rule("NemotronAttention", ProjectionsSwap()),
-    Rule("NemotronAttention|NemotronMLP", LoRASwap()),
     Rule("NemotronForCausalLM", FusedLossSwap()),
 )
 NEMOTRON_H = (
@@ -26,7 +24,6 @@ NEMOTRON_H = (
     Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
     Rule("NemotronHExperts", ExpertsSwap()),
     Rule("NemotronHAttention", ProjectionsSwap(), optional=True),
-    Rule("NemotronHAttention|NemotronHMLP", LoRASwap()),
     Rule("NemotronHForCausalLM", FusedLossSwap()),
 )
 

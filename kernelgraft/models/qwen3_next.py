@@ -9,10 +9,9 @@ from ..swaps.attention.output_gate import OutputGateSwap
 from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
-from ..swaps.linear.adapters import LoRASwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mixers.delta_net import DeltaNetSwap
-from ..swaps.mixers.documents import PositionsSwap
+from ..swaps.mixers.documents import ModelPositionsSwap, PositionsSwap
 from ..swaps.mlp import SwiGLUMLPSwap
 from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
 
@@ -25,12 +24,12 @@ def like_qwen3_next(prefix: str) -> tuple[Rule, ...]:
         Rule(f"{prefix}RMSNormGated", GatedRMSNormSwap(), optional=True),
         Rule(f"{prefix}GatedDeltaNet", DeltaNetSwap()),
         Rule(f"{prefix}DecoderLayer", PositionsSwap()),
+        Rule(f"{prefix}TextModel", ModelPositionsSwap(), optional=True),
         Rule(f"{prefix}MLP", SwiGLUMLPSwap()),
         Rule(f"{prefix}Experts", ExpertsSwap()),
         Rule(f"{prefix}Attention", OutputGateSwap(), optional=True),
         Rule(f"{prefix}Attention", RopeSwap(partial=True), optional=True),
         Rule(f"{prefix}Attention", ProjectionsSwap(), optional=True),
-        Rule(f"{prefix}Attention|{prefix}GatedDeltaNet|{prefix}MLP", LoRASwap()),
         Rule(f"{prefix}ForCausalLM|{prefix}ForConditionalGeneration", FusedLossSwap()),
     )
 

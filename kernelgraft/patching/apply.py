@@ -3,16 +3,20 @@
 import abc
 import functools
 import warnings
+import weakref
 from typing import Any
 
 from torch import nn
 
 from ..graft import probe
-from ..graft.classes import is_shadowed, own_class, patched_class, set_class, swaps_of, upstream_class
+from ..graft.classes import graft_of, own_class, patched_class, refresh, set_class, swaps_of, upstream_class
+from ..graft.libraries import hub
+from ..graft.obstacles import Alarm, Obstacle
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
-from .peers import taken_by_peer
-from .report import SHADOWED, report, rules_for
-from .table import Mismatch, Rule, Swap, matched_modules
+from ..graft.swap import Swap
+from .peers import hidden_by, taken_by_liger
+from .report import report, rules_for
+from .table import Rule, matched_modules
 
 
 class Patch(abc.ABC):
@@ -75,28 +79,35 @@ class ModelPatch(Patch):
         return str(report(self._before.model))
 
 
-def _choose_variant(module: nn.Module, rule: Rule) -> Swap | str:
+def _choose_variant(module: nn.Module, rule: Rule) -> Swap | Obstacle:
     """The form of the rule's swap that behaves as `module` does, or why there is none."""
-    if reason := taken_by_peer(module, rule.swap):
-        return reason
-    upstream = upstream_class(module)
-    named = next(cls for cls in upstream.__mro__ if cls.__name__ == rule.named_class(module).__name__)
+    # A Hub kernel comes off the module if any of its swaps displaces it, and the report says so if none does.
+    hidden = None if hub.has_kernel(module) else hidden_by(module, rule.swap)
+    if obstacle := taken_by_liger(module, rule.swap) or hidden:
+        return obstacle
+    upstream, named = upstream_class(module), rule.named_class(module)
     # A probe cannot see what a subclass does only sometimes.
     for cls in upstream.__mro__[: upstream.__mro__.index(named)]:
         if "forward" in vars(cls) and getattr(cls.forward, "__wrapped__", None) is not named.forward:  # type: ignore[attr-defined]
-            return f"it overrides the forward of {named.__name__}"
-    reasons = []
+            return Obstacle(f"it overrides the forward of {named.__name__}")
+    obstacles = []
     for variant in rule.swap.variants():
-        try:
-            with probe.isolated():
-                variant.probe(module, upstream.forward)
-        except Mismatch as mismatch:
-            reasons.append(str(mismatch))
-        except Exception as error:
-            reasons.append(f"it could not be probed ({type(error).__name__}: {error})")
-        else:
-            return SHADOWED if is_shadowed(module, variant) else variant
-    return reasons[0]
+        obstacle = probe.obstacle_in(functools.partial(variant.probe, module, upstream.forward))
+        if obstacle is None:
+            return variant
+        obstacles.append(obstacle)
+    return obstacles[0]
+
+
+def _raise_alarms(model: nn.Module, off: frozenset[str], strict: bool) -> None:
+    left = [
+        entry for entry in report(model).left if entry.switch not in off and entry.alarm is not Alarm.NONE
+    ]
+    text = "\n".join(map(str, left))
+    if strict and any(entry.alarm is Alarm.STRICT for entry in left):
+        raise RuntimeError(f"kernelgraft would leave kernels out of this model (strict=True):\n{text}")
+    if left:
+        warnings.warn(f"kernelgraft left kernels out of this model:\n{text}", stacklevel=5)
 
 
 def patch_model(model: nn.Module, off: frozenset[str], strict: bool) -> Patch:
@@ -104,9 +115,10 @@ def patch_model(model: nn.Module, off: frozenset[str], strict: bool) -> Patch:
     rules = rules_for(model)
     before = Snapshot(model)
     make_class: Any = functools.cache(patched_class)
-    probed: dict[tuple[Any, ...], Swap | str] = {}
+    parents = {child: weakref.ref(parent) for parent in model.modules() for child in parent.children()}
+    probed: dict[tuple[Any, ...], Swap | Obstacle] = {}
 
-    def choose(module: nn.Module, rule: Rule) -> Swap | str:
+    def choose(module: nn.Module, rule: Rule) -> Swap | Obstacle:
         # Layers are mostly alike, and a probe takes milliseconds.
         key = rule, probe.likeness(module)
         if key not in probed:
@@ -115,26 +127,24 @@ def patch_model(model: nn.Module, off: frozenset[str], strict: bool) -> Patch:
 
     try:
         for _, module, matching in matched_modules(model, rules):
-            current = {swap.switch: swap for swap in swaps_of(module)}
-            record, chosen = Record(strict=strict), []
+            graft = graft_of(module)
+            current = () if graft is None else graft.current_swaps(module)
+            kept = {swap.kernel: swap for swap in current}
+            record, chosen = Record(parent=parents.get(module), strict=strict), []
             for rule in matching:
-                switch = rule.swap.switch
-                choice = SWITCHED_OFF if switch in off else current.get(switch) or choose(module, rule)
-                if isinstance(choice, str):
-                    record.left_because[switch] = choice
+                kernel = rule.swap.kernel
+                choice = SWITCHED_OFF if rule.swap.switch in off else kept.get(kernel) or choose(module, rule)
+                if isinstance(choice, Obstacle):
+                    record.left_because[kernel] = choice
                 else:
                     chosen.append(choice)
-            if tuple(chosen) != swaps_of(module):
+            if not tuple(chosen) == current == swaps_of(module):
                 set_class(module, make_class(upstream_class(module), tuple(chosen)))
             elif module in RECORDS:
-                record.fallbacks, record.switch_of = RECORDS[module].fallbacks, RECORDS[module].switch_of
+                record.fallbacks = RECORDS[module].fallbacks
             RECORDS[module] = record
-
-        left = "\n".join(str(entry) for entry in report(model).left if entry.switch not in off)
-        if left and strict:
-            raise RuntimeError(f"kernelgraft would leave kernels out of this model (strict=True):\n{left}")
-        if left:
-            warnings.warn(f"kernelgraft left kernels out of this model:\n{left}", stacklevel=4)
+            refresh(module)
+        _raise_alarms(model, off, strict)
     except BaseException:
         before.restore()
         raise

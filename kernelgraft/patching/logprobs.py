@@ -7,12 +7,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..graft.classes import is_shadowed, swaps_of
+from ..graft.classes import swaps_of
+from ..graft.obstacles import Obstacle
 from ..graft.records import note_fallback
 from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, losses_from_logits, next_tokens
-from ..swaps.loss.head import head_obstacle, keeping_precision
+from ..swaps.loss.head import keeping_precision
 from ..swaps.mixers.documents import POSITIONS, document_starts
-from .report import SHADOWED
+from .peers import hidden_by
+from .report import recognise_now
 
 IGNORED = -100
 # Each would change which label a position stands for.
@@ -48,17 +50,23 @@ def _labels_of(batch: Mapping[str, Any]) -> Tensor:
     return labels
 
 
+def _obstacle(model: nn.Module, module: nn.Module, swap: FusedLossSwap) -> Obstacle | None:
+    if isinstance(model, nn.DataParallel):
+        return Obstacle("DataParallel runs it in several threads")
+    found = recognise_now(module)
+    obstacles = [] if found is None else found.obstacles_of(swap)
+    return hidden_by(module, swap) or next(iter(obstacles), None)
+
+
 def _will_fuse(model: nn.Module) -> bool:
     """Warns if not."""
     for module in model.modules():
         for swap in swaps_of(module):
             if isinstance(swap, FusedLossSwap):
-                reason = SHADOWED if is_shadowed(module, swap) else head_obstacle(module.lm_head)  # type: ignore[arg-type]
-                if isinstance(model, nn.DataParallel):
-                    reason = "DataParallel runs it in several threads"
-                if reason is not None:
-                    note_fallback(module, reason)
-                return reason is None
+                obstacle = _obstacle(model, module, swap)
+                if obstacle is not None:
+                    note_fallback(swap.kernel, obstacle, module)
+                return obstacle is None
     warnings.warn(
         "kernelgraft: token_logprobs holds all the logits, because the model has no fused loss. "
         "Call apply_kernels on it, with fused_loss on.",

@@ -1,79 +1,60 @@
-"""Recognise Liger's and the Hub's kernels on a model, so that the report can name them.
+"""Say who has taken a module from us, and what the user can do about it."""
 
-Neither package is imported. What either has taken stays theirs.
-"""
-
-import inspect
 import sys
 from typing import Any
 
 import torch.nn.functional as F
 from torch import nn
 
-from ..graft.classes import instance_forward, swaps_of, upstream_class
-from .table import Swap
-
-WITHOUT_LIGER = "to use ours, drop that Liger switch, or its call or use_liger_kernel"
-WITHOUT_HUB = "to use ours, load the model with use_kernels=False and do not kernelize it"
-
-
-def _is_ligers(code: Any) -> bool:
-    return (getattr(code, "__module__", None) or "").startswith("liger_kernel.")
+from ..graft.classes import hiding_forward, swaps_of, upstream_class
+from ..graft.code import homes_of
+from ..graft.libraries import accelerate, hub, liger, trl
+from ..graft.obstacles import Alarm, Obstacle
+from ..graft.swap import Swap
 
 
-def _has_hub_kernel(module: nn.Module) -> bool:
-    method = instance_forward(module)
-    if method is None or not hasattr(type(module), "kernel_layer_name"):
-        return False
-    # Older releases of `kernels` leave no mark, but keep a kernel's code in a folder named for its build.
-    code = getattr(method, "__code__", None)
-    return "_kernel_repo" in vars(module) or (code is not None and "/build/torch" in code.co_filename)
+def hidden_by(module: nn.Module, swap: Swap) -> Obstacle | None:
+    """Why calls of `module` miss its class's forward, if they do."""
+    forward = hiding_forward(module)
+    if forward is None:
+        return None
+    if trl.has_own_head(module):
+        return Obstacle(trl.OWN_HEAD, Alarm.NONE)
+    if hub.has_kernel(module):
+        return (
+            Obstacle(hub.HIDES_OURS, Alarm.WARNING) if swap.displaces_hub else Obstacle(hub.RUNS, Alarm.NONE)
+        )
+    if reason := liger.hides(forward):
+        return Obstacle(reason)
+    if accelerate.has_captured(module):
+        return Obstacle(accelerate.CAPTURED)
+    author = homes_of(forward)[0] or "someone"
+    if "forward" not in vars(module):
+        return Obstacle(f"{author} has replaced the forward of its patched class", Alarm.WARNING)
+    return Obstacle(
+        f"{author} has set a forward on the instance, which runs; if it only wraps, patch before it"
+    )
 
 
-def hidden_by_peer(module: nn.Module) -> str | None:
-    """Why calls of `module` miss its class, if a peer has set a forward on the instance."""
-    method = instance_forward(module)
-    if method is not None and _is_ligers(inspect.unwrap(method, stop=_is_ligers)):
-        return f"Liger has replaced its forward; {WITHOUT_LIGER}"
-    if _has_hub_kernel(module):
-        return f"a Hub kernel has replaced its forward; {WITHOUT_HUB}"
-    return None
-
-
-def taken_by_peer(module: nn.Module, swap: Swap) -> str | None:
-    """Why `swap` has nothing to replace. A probe would run the peer's kernel, and could not tell."""
+def taken_by_liger(module: nn.Module, swap: Swap) -> Obstacle | None:
+    """Why `swap` has nothing to replace. A probe would run Liger's kernel, and could not tell."""
     upstream = upstream_class(module)
     replaced: dict[str, Any] = {f"{upstream.__name__}.forward": upstream.forward}
     if helper := getattr(swap, "helper", None):
         replaced[helper] = getattr(sys.modules.get(upstream.__module__), helper, None)
     if swap.switch == "fused_loss":
         replaced["F.cross_entropy"] = F.cross_entropy
-    for name, code in replaced.items():
-        if _is_ligers(code):
-            return f"Liger has replaced {name} for the whole process; {WITHOUT_LIGER}"
-    return hidden_by_peer(module)
-
-
-def why_absent(model: nn.Module) -> str:
-    """The reason for a class that the architecture should have, and `model` lacks."""
-    ligers = sorted({type(module).__name__ for module in model.modules() if _is_ligers(type(module))})
-    reason = "the model has no module of this class"
-    return f"{reason}, but has Liger's {', '.join(ligers)}; {WITHOUT_LIGER}" if ligers else reason
+    reason = liger.has_replaced(replaced)
+    return None if reason is None else Obstacle(reason)
 
 
 def notes_on_peers(model: nn.Module) -> tuple[str, ...]:
     """What the entries of a report do not show."""
     notes = []
-    if any(vars(module).get("_use_kernels") for module in model.modules()):
-        notes.append(
-            "use_kernels is on, so Transformers may put Hub kernels in place of ours at any train() or "
-            f"eval(); {WITHOUT_HUB}"
-        )
+    if classes := sorted({type(module).__name__ for module in model.modules() if hub.has_kernel(module)}):
+        notes.append(f"Hub kernels are set for {', '.join(classes)}, and run wherever these are called")
     helpers = {
-        name
-        for module in filter(swaps_of, model.modules())
-        for name, helper in vars(module).get("_kernel_funcs", {}).items()
-        if _has_hub_kernel(helper)
+        name for module in filter(swaps_of, model.modules()) for name in hub.helpers_with_kernels(module)
     }
     if helpers:
         notes.append(

@@ -1,20 +1,25 @@
 """What is swapped in a model, what is left and why, and which calls fell back."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
-from ..graft.classes import is_shadowed, swaps_of, upstream_class
+from ..graft.classes import graft_of, upstream_class
+from ..graft.guard import Reader
+from ..graft.libraries import fsdp, liger
+from ..graft.obstacles import Alarm, Obstacle
+from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
+from ..graft.swap import Swap
 from ..kernels.runtime.device import INTERPRETED, has_kernels
-from .peers import hidden_by_peer, notes_on_peers, why_absent
+from .peers import hidden_by, notes_on_peers
 from .table import SWITCHES, Rule, architectures_in, matched_modules
 
-SHADOWED = (
-    "a forward set on the instance hides the class's; patch before `accelerator.prepare` or any wrapping"
-)
-NOT_PATCHED = "not patched"
+NOT_PATCHED = Obstacle("not patched")
+FLOAT64 = Obstacle("the model is in float64; cast it to float32 or to 16 bits", Alarm.NONE)
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Entry:
     reason: str | None
     modules: list[str] = field(default_factory=list)
     fallbacks: Counter[str] = field(default_factory=Counter)
+    alarm: Alarm = field(default=Alarm.NONE, repr=False)
 
     def __str__(self) -> str:
         subject = f"{self.module_class} x{len(self.modules)}" if self.modules else self.module_class
@@ -68,45 +74,74 @@ def _backend(model: nn.Module) -> str:
     return "; ".join(described)
 
 
-def _reason(module: nn.Module, record: Record, switch: str) -> str | None:
-    swap = next((swap for swap in swaps_of(module) if swap.switch == switch), None)
-    if swap is None:
-        return record.left_because.get(switch, NOT_PATCHED)
-    return (hidden_by_peer(module) or SHADOWED) if is_shadowed(module, swap) else swap.obstacle(module)
+class _BetweenCalls(Reader):
+    """Reads a module as its next call will find it."""
+
+    def parameter_kind(self, child: nn.Module, name: str) -> tuple[type, torch.dtype | None]:
+        kind, dtype = super().parameter_kind(child, name)
+        return nn.Parameter if fsdp.is_sharded(kind) and fsdp.gathers(child) else kind, dtype
+
+
+def recognise_now(module: nn.Module) -> Recognition | None:
+    """What a call of `module` would recognise, if it is patched."""
+    graft = graft_of(module)
+    return None if graft is None else Recognition(graft, module, _BetweenCalls())
+
+
+def _fates(module: nn.Module, wanted: Swap, found: Recognition | None) -> Iterator[Obstacle | None]:
+    """None if the swap runs, and an obstacle for each share of its work that does not."""
+    swap = next((swap for swap in found.swaps if swap.kernel == wanted.kernel), None) if found else None
+    if found is None or swap is None:
+        yield RECORDS.get(module, Record()).left_because.get(wanted.kernel, NOT_PATCHED)
+    elif hidden := hidden_by(module, swap):
+        yield hidden
+    else:
+        if found.runs(swap):
+            yield swap.bypass(module)
+        yield from found.obstacles_of(swap)
 
 
 def rules_for(model: nn.Module) -> list[Rule]:
     return [rule for architecture in architectures_in(model) for rule in architecture.rules]
 
 
+def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
+    """The classes that the architecture should have, and `model` lacks."""
+    for rule in rules:
+        if not rule.optional and (reason := rule.swap.absence(model)):
+            if ligers := liger.has_classes_in(model):
+                reason = f"the model has no module of this class, but {ligers}"
+            yield Entry(rule.swap.switch, rule.upstream, rule.swap.kernel, reason, alarm=Alarm.STRICT)
+
+
 def report(model: nn.Module) -> Report:
-    """What is swapped in `model` now, what is left alone and why, and how many calls fell back."""
+    """What runs in `model` now, what is left alone and why, and how many calls fell back."""
     rules = rules_for(model)
+    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
     entries: dict[tuple[str, str, str, str | None], Entry] = {}
     seen = set()
     for path, module, matching in matched_modules(model, rules):
-        record = RECORDS.get(module, Record())
-        for rule in matching:
-            switch = rule.swap.switch
-            if not rule.swap.has_work(module):
-                continue
-            key = switch, upstream_class(module).__name__, rule.swap.kernel, _reason(module, record, switch)
-            entry = entries.setdefault(key, Entry(*key))
-            entry.modules.append(path)
-            seen.add(rule.upstream)
-            for reason, count in record.fallbacks.items():
-                if record.switch_of.get(reason, matching[0].swap.switch) == switch:
-                    entry.fallbacks[reason] += count
-    off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF}
-    for rule in rules:
-        missing = rule.upstream not in seen and not rule.optional
-        if missing and rule.swap.switch not in off and rule.swap.expected_in(model):
-            key = rule.swap.switch, rule.upstream, rule.swap.kernel, why_absent(model)
-            entries[key] = Entry(*key)
+        found, record = recognise_now(module), RECORDS.get(module, Record())
+        seen.update(rule.upstream for rule in matching)
+        for swap in (rule.swap for rule in matching if rule.swap.has_work(module)):
+            own = []
+            for fate in _fates(module, swap, found):
+                obstacle = FLOAT64 if fate is None and dtypes == {torch.float64} else fate
+                key = swap.switch, upstream_class(module).__name__, swap.kernel, obstacle and obstacle.reason
+                own.append(
+                    entries.setdefault(key, Entry(*key, alarm=obstacle.alarm if obstacle else Alarm.NONE))
+                )
+                own[-1].modules.append(path)
+            for (kernel, reason), count in record.fallbacks.items():
+                if kernel == swap.kernel:
+                    own[0].fallbacks[reason] += count
+    off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF.reason}
+    unseen = [rule for rule in rules if rule.upstream not in seen and rule.swap.switch not in off]
+    listed = [*entries.values(), *_absent(model, unseen)]
     return Report(
         type(model).__name__,
         _backend(model),
-        swapped=tuple(entry for entry in entries.values() if entry.reason is None),
-        left=tuple(entry for entry in entries.values() if entry.reason is not None),
+        swapped=tuple(entry for entry in listed if entry.reason is None),
+        left=tuple(entry for entry in listed if entry.reason is not None),
         notes=notes_on_peers(model),
     )

@@ -1,13 +1,15 @@
 """The vocabulary of an architecture's table, and the registry of tables."""
 
-import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
-Forward = Callable[..., Any]
+from ..graft.classes import upstream_class
+from ..graft.swap import Swap
+from ..swaps.linear.adapters import AdaptersSwap, LinearChildrenSwap
+from ..swaps.mlp import SwiGLUMLPSwap
 
 SWITCHES = (
     "norm",
@@ -22,44 +24,9 @@ SWITCHES = (
 )
 
 
-class Mismatch(Exception):
-    """Upstream's module is not what a swap expects. The message becomes the reason in the report."""
-
-
-@dataclass(frozen=True)
-class Swap(abc.ABC):
-    """One way to run a kind of upstream module on our kernels."""
-
-    switch: ClassVar[str]
-    kernel: ClassVar[str]
-
-    @abc.abstractmethod
-    def build(self, upstream: Forward) -> Forward:
-        """The forward that replaces `upstream`."""
-
-    @abc.abstractmethod
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
-        """Raise unless the built forward does what `upstream` does, without touching `module`."""
-
-    def variants(self) -> "tuple[Swap, ...]":
-        """The forms to try, in order, where upstream's releases differ. The first to pass its probe wins."""
-        return (self,)
-
-    def baseline(self) -> "Swap | None":
-        """What `verify` runs in place of this swap, where upstream alone would be the wrong reference."""
-        return None
-
-    def obstacle(self, module: nn.Module) -> str | None:
-        """Why calls would go to upstream as `module` is now, for instance after PEFT has wrapped a child."""
-        return None
-
-    def has_work(self, module: nn.Module) -> bool:
-        """False while the swap only waits for something, such as an adapter. The report leaves it out."""
-        return True
-
-    def expected_in(self, model: nn.Module) -> bool:
-        """Whether it deserves a warning if `model` has no module for this swap."""
-        return True
+# Beside the modules whose linear layers we group, these have their adapters fused, outside a vision tower.
+ADAPTED_CLASSES = ("Attention", "MLP", "GatedDeltaNet")
+VISION_TOWERS = ("visual", "vision_tower")
 
 
 @dataclass(frozen=True)
@@ -83,16 +50,17 @@ class Rule:
         return self.named_class(module) is not None
 
     def named_class(self, module: nn.Module) -> Any:
-        """The class of `module` that has the name. Ours has it too, but comes earlier."""
+        """The base class of `module` that has the name: upstream's, and not our subclass of the same name."""
         names = self.upstream.split("|")
-        return next((cls for cls in reversed(type(module).__mro__) if cls.__name__ in names), None)
+        from_base_to_subclass = reversed(type(module).__mro__)
+        return next((cls for cls in from_base_to_subclass if cls.__name__ in names), None)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A Transformers model type. For each switch, the first rule that matches a module decides.
+    """A Transformers model type. For each kernel, the first rule that matches a module decides.
 
-    A module's swaps wrap each other in the order of their rules.
+    A module's swaps wrap each other in the order of their rules, from the outside in.
     """
 
     model_type: str
@@ -137,14 +105,32 @@ def architectures_in(model: nn.Module) -> list[Architecture]:
     return found
 
 
+def _adapters_rule(path: str, module: nn.Module, swaps: list[Swap], homes: set[str]) -> Rule | None:
+    """No table names the parents of LoRA layers: any may get them, before or after it is patched."""
+    grouped = any(isinstance(swap, LinearChildrenSwap | SwiGLUMLPSwap) for swap in swaps)
+    cls = upstream_class(module)
+    proposed = cls.__name__.endswith(ADAPTED_CLASSES) and cls.__module__ in homes
+    if grouped or (proposed and set(path.split(".")).isdisjoint(VISION_TOWERS)):
+        return Rule(cls.__name__, AdaptersSwap())
+    return None
+
+
 def matched_modules(model: nn.Module, rules: list[Rule]) -> Iterator[tuple[str, nn.Module, list[Rule]]]:
+    """Each module that has swaps, with its path and their rules."""
+    found: list[tuple[str, nn.Module, list[Rule]]] = []
     for path, module in model.named_modules():
-        by_switch: dict[str, Rule] = {}
+        by_kernel: dict[str, Rule] = {}
         for rule in rules:
             if rule.matches(path, module):
-                by_switch.setdefault(rule.swap.switch, rule)
-        if by_switch:
-            yield path, module, list(by_switch.values())
+                by_kernel.setdefault(rule.swap.kernel, rule)
+        found.append((path, module, list(by_kernel.values())))
+    # The files that define this architecture, as opposed to those of a model around it.
+    homes = {upstream_class(module).__module__ for _, module, matching in found if matching}
+    for path, module, matching in found:
+        if adapters := _adapters_rule(path, module, [rule.swap for rule in matching], homes):
+            matching.append(adapters)
+        if matching:
+            yield path, module, matching
 
 
 def switched_off(switches: dict[str, Any]) -> frozenset[str]:

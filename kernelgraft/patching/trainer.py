@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
+from ..graft.libraries import trl
 from ..swaps.loss.fused import loss_only
 from .api import apply_kernels
 from .apply import Patch
@@ -83,7 +84,7 @@ def install() -> None:
             if patch is not None:
                 patch._restore()
             raise
-        if self.args.use_liger_kernel or any(cls.__module__.startswith("trl.") for cls in type(self).__mro__):
+        if self.args.use_liger_kernel or trl.is_trainer(self):
             self.add_callback(_AfterSetUp(self))
         else:
             _log_report(self)

@@ -1,1 +1,1 @@
-"""The kinds of swap from which an architecture's table is written."""
+"""What runs in place of each kind of module."""

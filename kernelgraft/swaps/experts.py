@@ -1,6 +1,7 @@
 """The swap for a block of experts. It takes the place of `grouped_mm` in Transformers' experts interface."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -8,16 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graft.obstacles import silu_obstacle, tensor_obstacle
+from ..graft.code import REPLACED_AFTER, Code
+from ..graft.obstacles import Alarm, Obstacle, tensor_obstacle
 from ..graft.probe import WIDTH, compare_forwards, noise, rows_of_every_scale, twin_of
 from ..graft.rebind import helper_of, rebind
+from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
+from ..graft.swap import Forward, Swap
 from ..kernels import gather_by_expert, sort_by_expert, sum_from_experts, swiglu
 from ..kernels.runtime.device import autocast_dtype
 from ..kernels.runtime.recompute import recomputed
-from ..patching.table import Forward, Swap
+from ..kernels.runtime.torch_private import children_of
+from .children import check_silu
 
-INTERFACE = "experts_interface"
+INTERFACE, CHOICE = "experts_interface", "_experts_implementation"
 # Transformers' defaults. Whoever chooses another implementation keeps it.
 REPLACED = ("grouped_mm", "auto")
 
@@ -35,16 +40,34 @@ class ExpertsSwap(Swap):
 
     limit: str | None = None
 
-    def expected_in(self, model: nn.Module) -> bool:
-        return any("experts" in module._modules for module in model.modules())
+    def absence(self, model: nn.Module) -> str | None:
+        blocks = [children_of(module).get("experts") for module in model.modules()]
+        names = sorted({type(block).__name__ for block in blocks if block is not None})
+        if not names:
+            return None
+        return (
+            f"its experts are {', '.join(names)}, as those of a quantised checkpoint or of remote code are; "
+            "load plain weights into Transformers' own class, or pass experts=False"
+        )
 
-    def obstacle(self, module: Any) -> str | None:
-        chosen = module.config._experts_implementation
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        code.add(upstream)
+        for name in REPLACED:
+            code.add(helper_of(upstream, INTERFACE).get(name))
+
+    def recognise(self, module: Any, found: Recognition) -> None:
+        reader = found.reader
+        chosen = reader.attribute(reader.attribute(module, "config"), CHOICE)
         if chosen not in REPLACED:
-            return f"the model was set to experts_implementation={chosen!r}"
-        if module.has_bias or getattr(module, "has_post_expert_norm", False):
-            return "its experts have a bias or a norm"
-        return silu_obstacle(module.act_fn) if module.has_gate and hasattr(module, "act_fn") else None
+            raise Obstacle(f"the model was set to experts_implementation={chosen!r}")
+        if reader.attribute(module, "has_bias") or reader.attribute(module, "has_post_expert_norm"):
+            raise Obstacle("its experts have a bias or a norm")
+        if module.has_gate and hasattr(module, "act_fn"):
+            check_silu(reader.attribute(module, "act_fn"), reader)
+
+    def obstacle_for_call(self, obstacle: Obstacle, module: Any, given: Mapping[str, Any]) -> Obstacle:
+        # `generate` chooses another implementation while it decodes.
+        return obstacle if torch.is_grad_enabled() else obstacle.with_alarm(Alarm.NONE)
 
     def run(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor, matrices: list[Tensor]) -> Tensor:
         from transformers.integrations.moe import _grouped_linear
@@ -66,34 +89,28 @@ class ExpertsSwap(Swap):
             rows = project(module.act_fn(rows), matrices[1])
         return sum_from_experts(rows, slots, weights).to(x.dtype)
 
-    def build(self, upstream: Forward) -> Forward:
-        shared = helper_of(upstream, INTERFACE)
-        grouped = shared["grouped_mm"]
+    def rebound(self, forward: Forward) -> Forward:
+        shared = helper_of(forward, INTERFACE)
+        probed = {name: shared[name] for name in REPLACED if name in shared}
 
         def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
             # PEFT computes a weight each time that it is read.
             matrices = [getattr(module, name) for name in _weight_names(module)]
-            reason = tensor_obstacle(hidden_states, top_k_weights, *matrices)
-            if reason is None:
+            obstacle = tensor_obstacle(hidden_states, top_k_weights, *matrices)
+            chosen = getattr(module.config, CHOICE)
+            theirs = shared[chosen]
+            if theirs is not probed.get(chosen):
+                obstacle = Obstacle(REPLACED_AFTER.format(f"the experts' {chosen} function"), Alarm.WARNING)
+            if obstacle is None:
                 return self.run(module, hidden_states, top_k_index, top_k_weights, matrices)
-            note_fallback(module, reason)
-            return grouped(module, hidden_states, top_k_index, top_k_weights)
+            note_fallback(self.kernel, obstacle)
+            return theirs(module, hidden_states, top_k_index, top_k_weights)
 
         # An interface's own entries hide the shared ones, and no other model sees them.
         own = copy.deepcopy(shared)
         for name in REPLACED:
             own[name] = experts
-        rebound, _ = rebind(upstream, {INTERFACE: own})
-
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            reason = self.obstacle(module)
-            if reason is None:
-                return rebound(module, *args, **kwargs)
-            # `generate` chooses another implementation while it decodes.
-            note_fallback(module, reason, harmless=not torch.is_grad_enabled())
-            return upstream(module, *args, **kwargs)
-
-        return forward
+        return rebind(forward, {INTERFACE: own})[0]
 
     def probe(self, module: Any, upstream: Forward) -> None:
         first, second = _weight_names(module)
@@ -107,9 +124,9 @@ class ExpertsSwap(Swap):
             matrices,
             {name: twin_of(child) for name, child in module.named_children() if name == "act_fn"},
         )
-        config = SimpleNamespace(_experts_implementation="grouped_mm")
+        config = SimpleNamespace(**{CHOICE: "grouped_mm"})
         vars(twin).update(config=config, num_experts=3)
         choices = torch.tensor([[0, 2], [1, 0], [2, 1], [2, 0]])
         compare_forwards(
-            twin, upstream, self.build(upstream), rows_of_every_scale(WIDTH)[0], choices, noise(4, 2)
+            twin, upstream, forward_with(self), rows_of_every_scale(WIDTH)[0], choices, noise(4, 2)
         )

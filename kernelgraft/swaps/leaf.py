@@ -1,15 +1,37 @@
 """The base of swaps whose module takes only tensors, and whose whole forward is replaced."""
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ..graft.obstacles import tensor_obstacle
+from ..graft.obstacles import Obstacle, tensor_obstacle
 from ..graft.probe import WIDTH, compare_forwards, rows_of_every_scale, twin_of
+from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
-from ..patching.table import Forward, Swap
+from ..graft.swap import Forward, Part, Swap
+from ..kernels.runtime.torch_private import parameters_of
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """Runs `compute(module, *inputs)` on the calls that the kernels can take."""
+
+    kernel: str
+    inputs: int
+    compute: Callable[..., Any]
+
+    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != self.inputs:
+            obstacle: Obstacle | None = Obstacle("it was called with other arguments than usual")
+        else:
+            obstacle = tensor_obstacle(*args, *parameters_of(module).values())
+        if obstacle is None:
+            return self.compute(module, *args)
+        note_fallback(self.kernel, obstacle)
+        return inner(module, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -17,28 +39,17 @@ class LeafSwap(Swap):
     inputs: ClassVar[int] = 1
 
     @abc.abstractmethod
-    def run(self, module: Any, *inputs: Any, **named: Any) -> Any: ...
+    def formula(self, module: Any, found: Recognition) -> Callable[..., Any]:
+        """What computes the module's output from the module and its inputs."""
 
-    def twin(self, module: nn.Module) -> nn.Module:
+    def recognise(self, module: Any, found: Recognition) -> Part:
+        return Leaf(self.kernel, self.inputs, self.formula(module, found))
+
+    def twin(self, module: Any) -> nn.Module:
         return twin_of(module)
 
-    def probe_inputs(self, module: nn.Module) -> tuple[Tensor, ...]:
+    def probe_inputs(self, module: Any) -> tuple[Tensor, ...]:
         return (rows_of_every_scale(WIDTH),)
 
-    def call_obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if kwargs or len(args) != self.inputs:
-            return "it was called with other arguments than usual"
-        return self.obstacle(module) or tensor_obstacle(*args, *module._parameters.values())
-
-    def build(self, upstream: Forward) -> Forward:
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            reason = self.call_obstacle(module, args, kwargs)
-            if reason is None:
-                return self.run(module, *args)
-            note_fallback(module, reason)
-            return upstream(module, *args, **kwargs)
-
-        return forward
-
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
-        compare_forwards(self.twin(module), upstream, self.build(upstream), *self.probe_inputs(module))
+    def probe(self, module: Any, upstream: Forward) -> None:
+        compare_forwards(self.twin(module), upstream, forward_with(self), *self.probe_inputs(module))

@@ -1,22 +1,87 @@
 """Swaps for norms."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..graft.classes import upstream_class
+from ..graft.code import homes_of
+from ..graft.guard import Reader
+from ..graft.libraries import hub, transformers
+from ..graft.obstacles import Obstacle
 from ..graft.probe import WIDTH, compare_forwards, noise, twin_of
+from ..graft.recognition import Recognition, forward_with
+from ..graft.records import RECORDS
+from ..graft.swap import Forward, Swap
 from ..kernels import gated_rms_norm, layer_norm, rms_norm
 from ..kernels.runtime.device import autocast_dtype
-from ..patching.table import Forward, Mismatch, Swap
+from ..kernels.runtime.recompute import with_recipe
+from ..kernels.runtime.torch_private import children_of, parameters_of
+from .children import SHARDING, has_own_forward, keeping_values
 from .leaf import LeafSwap
-from .linear.recipes import with_recipe
 
 
 def epsilon_of(norm: Any) -> float:
     return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
+@dataclass(frozen=True)
+class Norm:
+    op: Callable[..., Tensor]
+    # The names of the parameters that `op` takes after the input.
+    parameters: tuple[str, ...]
+    zero_centered: bool
+    # Whether the output takes the autocast dtype, and otherwise whether a wider weight widens it.
+    follows_autocast: bool
+    promotes: bool
+    # Sharding's hooks release the weight after the call, so nothing may keep it for later.
+    hooked: bool
+
+    def __call__(self, module: Any, x: Tensor) -> Tensor:
+        parameters = [getattr(module, name) for name in self.parameters]
+        dtype = autocast_dtype(x) if self.follows_autocast else None
+        if dtype is None and self.promotes and parameters:
+            dtype = torch.promote_types(x.dtype, parameters[0].dtype)
+        options = {"eps": epsilon_of(module), "zero_centered": self.zero_centered, "output_dtype": dtype}
+        if self.hooked:
+            return self.op(x, *parameters, **options)
+        if self.zero_centered and parameters:
+            parameters[0] = keeping_values(parameters[0])
+        return with_recipe(self.op, x, *parameters, **options)
+
+
+def _has(module: nn.Module, name: str) -> bool:
+    """Without reading it, which would run a parametrisation."""
+    return (
+        parameters_of(module).get(name) is not None or name in module.__dict__ or hasattr(type(module), name)
+    )
+
+
+def _runs_upstreams_forward(module: nn.Module, reader: Reader) -> bool:
+    """Transformers decorates these forwards itself, so the whole chain of wrappers must be its own."""
+    forward = reader.attribute(upstream_class(module), "forward")
+    return all(home.startswith(("transformers.", hub.PACKAGE)) for home in homes_of(forward))
+
+
+def _only_matmuls_read(norm: nn.Module, reader: Reader) -> bool:
+    """Whether the layer still hands the norm's output to linear layers, under the same autocast."""
+    record = RECORDS.get(norm)
+    layer = None if record is None or record.parent is None else record.parent()
+    if layer is None:
+        return False
+    blocks = [
+        reader.attribute(layer, name) for name, child in children_of(layer).items() if children_of(child)
+    ]
+    readers = [*blocks, *(child for block in blocks for child in reader.children(block).values())]
+    blind = (*SHARDING, transformers.HOOKS)
+    if any(reader.is_hooked(module, blind) or has_own_forward(module, reader) for module in readers):
+        return False
+    upstreams = all(_runs_upstreams_forward(module, reader) for module in (layer, *blocks))
+    return upstreams and not reader.has_own(layer, "forward")
 
 
 @dataclass(frozen=True)
@@ -25,7 +90,7 @@ class RMSNormSwap(LeafSwap):
     kernel = "rms_norm"
 
     zero_centered: bool = False
-    # If so, the output takes the autocast dtype, which spares each matmul a cast and a saved copy.
+    # If so, the output may take the autocast dtype, which spares each matmul a cast and a saved copy.
     feeds_only_matmuls: bool = False
     # Whether a wider weight widens the output. The probe finds out.
     promotes: bool = True
@@ -33,20 +98,30 @@ class RMSNormSwap(LeafSwap):
     def variants(self) -> tuple[Swap, ...]:
         return self, dataclasses.replace(self, promotes=not self.promotes)
 
-    def run(self, module: Any, x: Tensor) -> Tensor:
-        weight = getattr(module, "weight", None)
-        dtype = autocast_dtype(x) if self.feeds_only_matmuls else None
-        if dtype is None and self.promotes and weight is not None:
-            dtype = torch.promote_types(x.dtype, weight.dtype)
-        options = {"eps": epsilon_of(module), "zero_centered": self.zero_centered, "output_dtype": dtype}
-        return with_recipe(module, rms_norm, x, weight, **options)
+    def formula(self, module: Any, found: Recognition) -> Norm:
+        reader = found.reader
+        hooked = reader.is_hooked(module)
+        narrows = (
+            self.feeds_only_matmuls
+            and not torch.compiler.is_compiling()
+            # In a 16-bit model the output has that dtype anyway, and the guard need not watch the layer.
+            and reader.parameter_kind(module, "weight")[1] == torch.float32
+            and not reader.is_hooked(module, besides=SHARDING)
+            and _only_matmuls_read(module, reader)
+        )
+        parameters = ("weight",) if _has(module, "weight") else ()
+        return Norm(rms_norm, parameters, self.zero_centered, narrows, self.promotes, hooked)
 
-    def twin(self, module: nn.Module) -> nn.Module:
-        return twin_of(module, {"weight": noise(WIDTH)} if hasattr(module, "weight") else {})
+    def twin(self, module: Any) -> nn.Module:
+        return twin_of(module, {"weight": noise(WIDTH)} if _has(module, "weight") else {})
 
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
+    def probe(self, module: Any, upstream: Forward) -> None:
         super().probe(module, upstream)
-        compare_forwards(self.twin(module), upstream, self.build(upstream), noise(2, WIDTH).bfloat16())
+        compare_forwards(self.twin(module), upstream, forward_with(self), noise(2, WIDTH).bfloat16())
+
+
+def _gated_norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return gated_rms_norm(x, gate, module.weight, epsilon_of(module))
 
 
 @dataclass(frozen=True)
@@ -55,13 +130,13 @@ class GatedRMSNormSwap(LeafSwap):
     kernel = "gated_rms_norm"
     inputs = 2
 
-    def run(self, module: Any, x: Tensor, gate: Tensor) -> Tensor:
-        return gated_rms_norm(x, gate, module.weight, epsilon_of(module))
+    def formula(self, module: Any, found: Recognition) -> Callable[..., Tensor]:
+        return _gated_norm
 
-    def twin(self, module: nn.Module) -> nn.Module:
+    def twin(self, module: Any) -> nn.Module:
         return twin_of(module, {"weight": noise(WIDTH)})
 
-    def probe_inputs(self, module: nn.Module) -> tuple[Tensor, ...]:
+    def probe_inputs(self, module: Any) -> tuple[Tensor, ...]:
         return *super().probe_inputs(module), noise(1, 4, WIDTH)
 
 
@@ -74,15 +149,16 @@ class LayerNormSwap(LeafSwap):
 
     zero_centered: bool = False
 
-    def run(self, module: Any, x: Tensor) -> Tensor:
-        return with_recipe(
-            module, layer_norm, x, module.weight, module.bias,
-            eps=module.eps, zero_centered=self.zero_centered, output_dtype=autocast_dtype(x),
-        )  # fmt: skip
+    def formula(self, module: Any, found: Recognition) -> Norm:
+        parameters = ("weight", "bias") if _has(module, "bias") else ("weight",)
+        hooked = found.reader.is_hooked(module)
+        return Norm(
+            layer_norm, parameters, self.zero_centered, follows_autocast=True, promotes=False, hooked=hooked
+        )
 
     def twin(self, module: Any) -> nn.Module:
         if len(module.normalized_shape) != 1:
-            raise Mismatch("it normalises over several dimensions")
+            raise Obstacle("it normalises over several dimensions")
         twin = twin_of(module, {"weight": noise(WIDTH), "bias": noise(WIDTH)})
         vars(twin)["normalized_shape"] = (WIDTH,)
         return twin

@@ -11,9 +11,13 @@ from kernelgraft.kernels.runtime.triton_private import describe_arguments
 def test_whatever_triton_specialises_on_changes_the_key():
     aligned = torch.zeros(8)
     different = [aligned, aligned[1:], aligned.half(), None, 1, 2, 16, 2**31, 2**31 + 1, 1.0, True]
-    kinds, values = describe_arguments(tuple(different))
-    assert len(set(kinds)) == len(different)
-    assert values[:2] == [aligned.data_ptr(), aligned.data_ptr() + 4]
+    different += [(1.0,), (1.0, 1.0), (aligned,), (aligned, aligned), (aligned, aligned[1:])]
+    assert len({tuple(describe_arguments((value,))[0]) for value in different}) == len(different)
+    address = aligned.data_ptr()
+    assert describe_arguments((aligned[1:], (aligned, aligned[1:])))[1] == [
+        address + 4,
+        (address, address + 4),
+    ]
     assert describe_arguments((3, 32, 0.5))[0] == describe_arguments((5, 4096, 2.0))[0]
 
 

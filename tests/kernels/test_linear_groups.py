@@ -12,12 +12,13 @@ from support.accuracy import assert_accurate, evaluate, needs_gradient
 from support.ops import Draw
 from torch.utils.checkpoint import checkpoint
 
-from kernelgraft.kernels.ops.linear.group import linear_group
-from kernelgraft.kernels.ops.linear.mlp import swiglu_mlp
-from kernelgraft.kernels.ops.linear.passes import Linear
+from kernelgraft.kernels.ops.linear.api import gated_mlp, linear_group
+from kernelgraft.kernels.ops.linear.parts import GatedMLP, Linear, LoRA
+from kernelgraft.kernels.ops.linear.weights import Dense
+from kernelgraft.kernels.ops.swiglu import Activation, silu
 from kernelgraft.kernels.runtime import device
 
-SCALE, WIDTH, INNER = 0.7, 48, 40
+SCALES, WIDTH, INNER = (0.7, 1.0, 2.5), 48, 40
 GROUP = ((INNER, WIDTH), (24, WIDTH), (24, WIDTH))
 MLP = ((INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER))
 
@@ -34,32 +35,43 @@ def inputs_for(shapes, draw, ranks=(8, 0, 3), adapter_dtype=None):
     return inputs
 
 
-def layers_of(named):
-    return [Linear(*(named.get(f"{field}{i}") for field in Linear._fields)) for i in range(3)]
+def layers_of(named, dropouts=(0, 0, 0), dtype=None):
+    def layer(i):
+        a, b = named.get(f"lora_a{i}"), named.get(f"lora_b{i}")
+        adapter = None if a is None else LoRA(a, b, SCALES[i], dropouts[i], dtype)
+        return Linear(Dense(named[f"weight{i}"]), named.get(f"bias{i}"), adapter)
+
+    # Every version draws the same masks.
+    torch.manual_seed(5)
+    return [layer(i) for i in range(3)]
 
 
-def plain_layer(layer, x, adapter_input=None):
-    y = F.linear(x, layer.weight, layer.bias)
-    if layer.lora_a is None:
+def plain_layer(layer, x):
+    y = F.linear(x, layer.weight.stored, layer.bias)
+    if layer.adapter is None:
         return y
-    a, b = layer.lora_a.to(x.dtype), layer.lora_b.to(x.dtype)
-    return y + F.linear(F.linear(x if adapter_input is None else adapter_input, a), b) * SCALE
+    a, b, scale, dropout, dtype = layer.adapter
+    if dropout:
+        kept = F.dropout(torch.ones_like(x, dtype=torch.float32), dropout) != 0
+        x = x * kept / (1 - dropout)
+    dtype = torch.promote_types(x.dtype, dtype or x.dtype)
+    return (y + F.linear(F.linear(x.to(dtype), a.to(dtype)), b.to(dtype)) * scale).to(y.dtype)
 
 
-def our_group(x, dropped=None, **named):
-    return linear_group(x, layers_of(named), SCALE, adapter_input=dropped)
+def our_group(x, options=(), **named):
+    return linear_group(x, layers_of(named, *options))
 
 
-def plain_group(x, dropped=None, **named):
-    return [plain_layer(layer, x, dropped) for layer in layers_of(named)]
+def plain_group(x, options=(), **named):
+    return [plain_layer(layer, x) for layer in layers_of(named, *options)]
 
 
-def our_mlp(x, **named):
-    return swiglu_mlp(x, layers_of(named), SCALE, None)
+def our_mlp(x, options=(), **named):
+    return gated_mlp(x, GatedMLP(*layers_of(named, *options), Activation(silu)))
 
 
-def plain_mlp(x, **named):
-    gate, up, down = layers_of(named)
+def plain_mlp(x, options=(), **named):
+    gate, up, down = layers_of(named, *options)
     return plain_layer(down, F.silu(plain_layer(gate, x)) * plain_layer(up, x))
 
 
@@ -97,10 +109,44 @@ def test_no_rows_give_zero_gradients(ours, plain, shapes):
     )
 
 
+@both
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)
-def test_adapters_with_an_input_of_their_own(dtype):
-    draw = Draw(dtype)
-    assert_accurate(our_group, plain_group, inputs_for(GROUP, draw) | {"dropped": draw.rows(WIDTH)})
+@pytest.mark.parametrize("dropouts", [(0.3, 0.5, 0.1), (0.3, 0, 0.1)], ids=["all", "some"])
+def test_dropout(ours, plain, shapes, dtype, dropouts):
+    inputs = inputs_for(shapes, Draw(dtype), (8, 4, 3), torch.float32) | {"options": (dropouts,)}
+    with launches() as launched:
+        assert_accurate(ours, plain, inputs)
+    if all(dropouts):
+        assert ("lora_parameter_gradient" in launched) == (dtype != torch.float32)
+
+
+@both
+def test_adapters_that_keep_their_own_precision(ours, plain, shapes):
+    inputs = inputs_for(shapes, Draw(torch.bfloat16), adapter_dtype=torch.float32)
+    with launches() as launched:
+        assert_accurate(ours, plain, inputs | {"options": ((0.2, 0, 0), torch.float32)})
+    assert "lora_forward" not in launched
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)
+def test_a_layer_whose_output_is_unused_gets_no_gradient(dtype):
+    inputs = inputs_for(GROUP, Draw(dtype))
+    found, expected = (
+        torch.autograd.grad(group(**inputs)[2].sum(), list(inputs.values()), allow_unused=True)
+        for group in (our_group, plain_group)
+    )
+    assert [gradient is None for gradient in found] == [gradient is None for gradient in expected]
+    last = {name: x.requires_grad_(name[-1] in "x2") for name, x in inputs_for(GROUP, Draw(dtype)).items()}
+    assert_accurate(lambda **n: our_group(**n)[2], lambda **n: plain_group(**n)[2], last)
+
+
+def test_a_checkpointed_graph_is_freed_unless_it_is_retained():
+    inputs = inputs_for(MLP, Draw())
+    total = checkpoint(our_mlp, use_reentrant=False, **inputs).sum()
+    first = torch.autograd.grad(total, inputs["x"], retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(total, inputs["x"]), first, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        torch.autograd.grad(total, inputs["x"])
 
 
 def test_an_output_may_be_changed_in_place():
@@ -109,9 +155,9 @@ def test_an_output_may_be_changed_in_place():
 
 def test_checkpointing_does_not_repeat_the_last_product():
     inputs = inputs_for(MLP, Draw(), ranks=(0, 0, 0))
-    with mock.patch.object(torch._C._nn, "linear", wraps=torch._C._nn.linear) as linear:
+    with mock.patch.object(Dense, "output", autospec=True, side_effect=Dense.output) as output:
         checkpoint(our_mlp, use_reentrant=False, **inputs).sum().backward()
-    assert linear.call_count == 3 + 2
+    assert output.call_count == 3 + 2
 
 
 @both
@@ -149,11 +195,11 @@ def test_a_small_device_loops_over_tiles_and_blocks(ours, plain, shapes, monkeyp
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", [16, 64])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_name)
-def test_a_size_that_fills_the_gpu(rank, dtype):
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_a_size_that_fills_the_gpu(rank, dtype, dropout):
     shapes = (2048, 2048), (512, 2048), (512, 2048)
-    assert_accurate(
-        our_group, plain_group, inputs_for(shapes, Draw(dtype, tokens=4100), (rank,) * 3, torch.float32)
-    )
+    inputs = inputs_for(shapes, Draw(dtype, tokens=4100), (rank,) * 3, torch.float32)
+    assert_accurate(our_group, plain_group, inputs | {"options": ((dropout,) * 3,)})
 
 
 def test_the_mlp_runs_each_kernel_once_and_refuses_a_double_backward():
@@ -170,7 +216,7 @@ def test_the_mlp_runs_each_kernel_once_and_refuses_a_double_backward():
     ("name", "change", "message"),
     [
         ("lora_a0", lambda a: a[:, 1:], "expected A of shape"),
-        ("lora_b2", lambda b: b[1:], "expected B of shape"),
+        ("lora_b2", lambda b: b[1:], "B of shape"),
         ("lora_b2", lambda b: b.to("meta"), "share a device"),
     ],
 )

@@ -26,9 +26,7 @@ def without_gradient(loss, inputs):
 
 
 @pytest.mark.parametrize("op", MAIN_OPS, ids=repr)
-def test_a_missing_gradient_passes_through(op, request):
-    if op.name.startswith("swiglu"):
-        request.applymarker(pytest.mark.xfail(reason="swiglu turns None into zeros", strict=True))
+def test_a_missing_gradient_passes_through(op):
     inputs = op.inputs(Draw(tokens=3))
     loss = sum(NoGradient.apply(y).sum() for y in outputs_of(op.ours, inputs))
     with launches() as launched:

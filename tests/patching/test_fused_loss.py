@@ -9,7 +9,7 @@ from support.models import LLAMA, VOCABULARY, with_lora
 from support.steps import a_batch, assert_same_step, step, unpatched_copy
 
 from kernelgraft import apply_kernels, report
-from kernelgraft.swaps.loss.lazy_logits import Recipe
+from kernelgraft.swaps.loss.lazy_logits import HeadInputs
 
 
 @pytest.fixture
@@ -67,9 +67,9 @@ def test_every_label_ignored(model, extra, expected):
 
 def test_looking_at_the_logits_does_not_compute_them(model):
     batch = a_batch()
-    with mock.patch.object(Recipe, "compute") as compute, torch.autocast(DEVICE, torch.bfloat16):
+    with mock.patch.object(HeadInputs, "compute") as compute, torch.autocast(DEVICE, torch.bfloat16):
         output = model(**batch)
-        logits = output.logits.float().clone().to(output.loss.device)
+        logits = output.logits.float().to(output.loss.device)
         assert (logits.shape, logits.dtype) == ((*batch["labels"].shape, VOCABULARY), torch.float32)
         assert logits.requires_grad
         assert "LazyLogits" in repr(output)
@@ -115,6 +115,15 @@ def test_logits_read_before_backward_stay_readable(model):
     before = output.logits.argmax(-1)
     output.loss.backward()
     assert torch.equal(output.logits.argmax(-1), before)
+
+
+def test_a_clone_of_the_logits_is_kept(model):
+    expected = unpatched_copy(model)(**a_batch()).logits
+    output = model(**a_batch())
+    kept = output.logits.clone()
+    output.loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1.0).step()
+    torch.testing.assert_close(kept, expected)
 
 
 def test_logits_are_never_stale_even_under_a_fused_optimizer(model):

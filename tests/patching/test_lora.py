@@ -8,12 +8,13 @@ from peft import LoraConfig
 from peft.tuners.lora import Linear
 from support import DEVICE, launches
 from support.models import LEADS, LLAMA, NEMOTRON, with_lora
+from support.runs import assert_same_runs
 from support.steps import a_batch, assert_bit_identical, assert_same_step, step, unpatched_copy
 
 from kernelgraft import apply_kernels, report
-from kernelgraft.swaps.linear import recipes
+from kernelgraft.kernels.runtime import recompute
 
-GROUP, MLP = "LinearGroupFunctionBackward", "SwiGLUMLPFunctionBackward"
+GROUP, MLP = "LinearGroupFunctionBackward", "GatedMLPFunctionBackward"
 
 
 def fused_steps(model):
@@ -29,7 +30,10 @@ def fused_steps(model):
 
 
 def reasons(model):
-    return [reason for entry in report(model).swapped if entry.switch == "lora" for reason in entry.fallbacks]
+    found = report(model)
+    return [
+        reason for entry in found.swapped + found.left if entry.switch == "lora" for reason in entry.fallbacks
+    ]
 
 
 def adapted_llama(**options):
@@ -72,14 +76,30 @@ def test_the_switches():
 )
 def test_uneven_adapters(options):
     model = adapted_llama(**options)
-    assert fused_steps(model)[0]
+    assert fused_steps(model)[1] == 1
     assert_same_step(model, autocast=torch.bfloat16)
 
 
-def test_dropout_drops_what_peft_drops():
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["kept", "checkpointed", "reentrant"])
+def test_dropout_drops_what_peft_drops_and_breaks_up_no_group(reentrant):
     model = adapted_llama(lora_dropout=0.4)
-    assert fused_steps(model) == (7, 0)
+    assert fused_steps(model) == (2, 1)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.testing.assert_close(step(model), step(unpatched_copy(model)))
+
+
+@pytest.mark.parametrize("autocast", [torch.bfloat16, None], ids=["autocast", "no-autocast"])
+def test_float32_adapters_with_dropout_on_bf16_weights(autocast):
+    def run(version):
+        model = with_lora(version.build(LLAMA, dtype=torch.bfloat16), lora_dropout=0.4)
+        with launches() as launched:
+            results = step(version.patch(model), autocast=autocast)
+        assert launched["lora_forward"] == (4 if version.patched and autocast else 0)
+        assert not version.patched or not reasons(model)
+        return results
+
+    assert_same_runs(LLAMA, run, torch.bfloat16)
 
 
 def second_adapter(model):
@@ -133,7 +153,8 @@ def test_a_replaced_linear_function_is_still_called(monkeypatch):
     model, stock = adapted_llama(), torch.nn.functional.linear
     expected = step(model)["loss"]
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *args: stock(*args))
-    assert fused_steps(model) == (0, 0)
+    with pytest.warns(UserWarning, match="F.linear"):
+        assert fused_steps(model) == (0, 0)
     torch.testing.assert_close(step(model)["loss"], expected)
 
 
@@ -150,7 +171,8 @@ def test_a_large_norm_output_is_made_again_instead_of_saved(row, monkeypatch):
     model = row.build()
     apply_kernels(model, strict=True)
     saving = step(copy.deepcopy(model))
-    monkeypatch.setattr(recipes, "MIN_BYTES", 0)
+    monkeypatch.setattr(recompute, "MIN_BYTES", 0)
     with launches() as launched:
         assert_bit_identical(step(model), saving)
-    assert launched["norm_forward"] == row.forward["norm_forward"] + 2
+    # Before the projections, and before a gated MLP.
+    assert launched["norm_forward"] == row.forward["norm_forward"] + (4 if row is LLAMA else 2)

@@ -1,19 +1,21 @@
 """Liger, or kernels from the Hub, on the same model. Put either package on the path to run its tests."""
 
-import contextlib
 import functools
+from types import MethodType
 from unittest import mock
 
 import pytest
+import torch
 import torch.nn.functional as F
 import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module
 from support import DEVICE, ON_GPU, launches
-from support.models import LLAMA
-from support.steps import assert_same_step, step
+from support.models import GLM5_NEXT, LLAMA
+from support.steps import a_batch, assert_same_step, step
 from support.training import arguments, logged_losses, make_trainer
 from transformers.models.llama import modeling_llama
 
-from kernelgraft import apply_kernels, report
+from kernelgraft import apply_kernels, apply_kernels_to_llama, report
 
 
 @pytest.fixture
@@ -76,7 +78,7 @@ def test_ligers_plain_cross_entropy(apply_liger):
 def test_liger_second_on_the_instance(apply_liger):
     expected = step(LLAMA.build())
     apply_kernels(model := LLAMA.build())
-    apply_liger(model=model, rms_norm=False, fused_linear_cross_entropy=False)
+    apply_liger(model=model, rope=False, rms_norm=False, fused_linear_cross_entropy=False)
     assert left_to("Liger", model) == {"activation"}
     with launches() as launched:
         found = step(model)
@@ -84,16 +86,13 @@ def test_liger_second_on_the_instance(apply_liger):
     for name, value in expected.items():
         assert (found[name] - value).norm() <= 1e-4 * value.norm(), name
     apply_liger(model=model)
-    assert left_to("Liger", model) == {"norm", "activation", "fused_loss"}
+    assert left_to("Liger", model) == {"norm", "activation", "rope", "attention", "fused_loss"}
 
 
-def test_liger_second_on_the_classes_does_not_reach_a_patched_model(apply_liger):
+def test_liger_second_on_the_classes_wins_where_it_reaches_the_model(apply_liger):
     apply_kernels(model := LLAMA.build())
     apply_liger()
-    assert not report(model).left
-    with launches() as launched:
-        step(model)
-    LLAMA.assert_kernels_ran(launched)
+    assert left_to("Liger", model) == {"rope", "attention", "fused_loss"}
 
 
 @pytest.mark.usefixtures("apply_liger")
@@ -102,7 +101,7 @@ def test_both_trainer_flags(tmp_path, capsys):
     plain.train()
     theirs = {
         "use_liger_kernel": True,
-        "liger_kernel_config": {"rms_norm": False, "fused_linear_cross_entropy": False},
+        "liger_kernel_config": {"rope": False, "rms_norm": False, "fused_linear_cross_entropy": False},
     }
     both = make_trainer(LLAMA.build(), arguments(tmp_path, **theirs))
     strict = make_trainer(LLAMA.build(), arguments(tmp_path, kernelgraft_config={"strict": True}, **theirs))
@@ -123,6 +122,10 @@ class RMSNorm(torch.nn.Module):
     def forward(self, hidden_states):
         mean_square = hidden_states.square().mean(-1, keepdim=True)
         return self.weight * hidden_states / (mean_square + self.variance_epsilon).sqrt()
+
+class SiLU(torch.nn.Module):
+    def forward(self, input):
+        return input * input.sigmoid()
 
 class Rotary(torch.nn.Module):
     def forward(self, q, k, cos, sin, unsqueeze_dim=1):
@@ -153,19 +156,74 @@ def kernelize(tmp_path):
     return run
 
 
+def hub_norms(model):
+    return sum("_kernel_repo" in vars(module) for module in model.modules())
+
+
+def assert_all_ours_run(model):
+    assert not report(model).left
+    with launches() as launched:
+        model(**a_batch())
+    assert launched == LLAMA.forward
+
+
 @pytest.mark.parametrize("hub_first", [False, True])
-def test_hub_kernels_in_either_order(kernelize, hub_first):
+def test_ours_stay_beside_hub_kernels_in_either_order(kernelize, hub_first):
     model = LLAMA.build()
     if hub_first:
         kernelize(model, RMSNorm="RMSNorm")
-    with warns_of("use_kernels=False") if hub_first else contextlib.nullcontext():
-        apply_kernels(model)
-    if not hub_first:
+    apply_kernels(model, strict=True)
+    assert_all_ours_run(model)
+    kernelize(model, RMSNorm="RMSNorm")
+    assert_all_ours_run(model)
+    assert_same_step(model)
+
+
+def test_the_hubs_come_back_where_ours_go(kernelize):
+    kernelize(model := LLAMA.build(), RMSNorm="RMSNorm")
+    with apply_kernels(model):
+        assert hub_norms(model) == 0
+    assert hub_norms(model) == 5
+    apply_kernels(model)
+    assert "Hub kernels are set for LlamaRMSNorm" in str(apply_kernels(model, norm=False))
+    assert hub_norms(model) == 5
+
+
+def test_the_hubs_stay_where_we_have_none(kernelize):
+    model = GLM5_NEXT.build()
+    kernelize(model, RMSNorm="RMSNorm")
+    apply_kernels(model, strict=True)
+    kernelize(model, RMSNorm="RMSNorm")
+    theirs = {type(module).__name__ for module in model.modules() if "_kernel_repo" in vars(module)}
+    assert theirs == {"Glm5NextRMSNorm"}
+
+
+def test_a_hub_activation_does_not_stop_the_mlp(kernelize):
+    kernelize(model := LLAMA.build(), SiLU="SiLU")
+    assert hub_norms(model) == 2
+    apply_kernels(model, strict=True)
+    assert_all_ours_run(model)
+
+
+@pytest.mark.parametrize("hub_first", [False, True])
+def test_a_hub_kernel_beneath_a_device_hook(kernelize, hub_first):
+    model, hook = LLAMA.build(), ModelHook()
+    hook.pre_forward = mock.Mock(wraps=hook.pre_forward)
+    if hub_first:
         kernelize(model, RMSNorm="RMSNorm")
-    assert left_to("a Hub kernel", model) == {"norm"}
-    with launches() as launched:
-        assert_same_step(model)
-    assert {"rope", "swiglu_backward", "cross_entropy"} <= set(launched) and "norm_forward" not in launched
+    add_hook_to_module(model.model.norm, hook)
+    apply_kernels(model, strict=True)
+    kernelize(model, RMSNorm="RMSNorm")
+    assert_all_ours_run(model)
+    assert hook.pre_forward.call_count == 1
+
+
+def test_a_users_forward_on_top_of_a_hub_kernel_is_not_taken_for_it(kernelize):
+    kernelize(model := LLAMA.build(), RMSNorm="RMSNorm")
+    model.model.norm.forward = MethodType(lambda self, x: 2 * x, model.model.norm)
+    with pytest.warns(UserWarning, match="has set a forward on the instance"):
+        apply_kernels(model)
+    assert model.model.norm(torch.ones(1)) == 2
 
 
 def test_our_rope_runs_in_place_of_the_hubs(kernelize):
@@ -179,10 +237,15 @@ def test_our_rope_runs_in_place_of_the_hubs(kernelize):
 
 @pytest.mark.usefixtures("kernelize")
 @pytest.mark.skipif(ON_GPU, reason="for a GPU, Transformers would download kernels")
-def test_use_kernels_is_noted():
-    model = LLAMA.build()
-    model.set_use_kernels(True)
-    assert "note: use_kernels is on" in str(apply_kernels(model))
-    with launches() as launched:
-        step(model.eval().train())
-    LLAMA.assert_kernels_ran(launched)
+def test_ours_survive_loading_and_changes_of_mode(kernelize, tmp_path, monkeypatch):
+    LLAMA.build().save_pretrained(tmp_path)
+    calls = []
+
+    def from_the_file(model, **_):
+        calls.append(kernelize(model, RMSNorm="RMSNorm"))
+
+    monkeypatch.setattr(transformers.integrations.hub_kernels, "_kernels_kernelize", from_the_file)
+    with apply_kernels_to_llama(strict=True):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=True)
+    assert_all_ours_run(model.train().eval().train())
+    assert len(calls) > 2

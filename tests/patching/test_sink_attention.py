@@ -37,5 +37,5 @@ def test_a_hook_still_sees_the_weights():
 def test_dropout_stays_upstreams():
     model = patched(attention_dropout=0.3)
     torch.testing.assert_close(step(model), step(unpatched_copy(model)))
-    (entry,) = (entry for entry in report(model).swapped if entry.switch == "attention")
+    (entry,) = (entry for entry in report(model).left if entry.switch == "attention")
     assert entry.fallbacks == {"it has attention dropout": 1}

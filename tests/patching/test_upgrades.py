@@ -9,8 +9,8 @@ from torch import nn
 from transformers.models.llama import modeling_llama as upstream
 
 from kernelgraft import apply_kernels, report
+from kernelgraft.graft.obstacles import Obstacle
 from kernelgraft.graft.rebind import rebind
-from kernelgraft.patching.table import Mismatch
 from kernelgraft.swaps.mlp import SwiGLUMLPSwap
 
 
@@ -154,7 +154,7 @@ def forward():
 def test_rebinding_reaches_through_decorators_and_helpers_and_changes_no_original():
     rebound, originals = rebind(forward, {"helper": lambda: "ours"})
     assert (rebound(), forward(), originals) == ("ours", "upstream", {"helper": helper})
-    with pytest.raises(Mismatch, match="does not call absent"):
+    with pytest.raises(Obstacle, match="does not call absent"):
         rebind(forward, {"absent": None})
 
 

@@ -6,8 +6,7 @@ from support.models import LLAMA, NEMOTRON, with_lora
 from support.steps import a_batch, assert_bit_identical
 
 from kernelgraft import apply_kernels, report, verify
-from kernelgraft.kernels.ops.linear.group import LinearGroupFunction
-from kernelgraft.kernels.ops.linear.mlp import SwiGLUMLPFunction
+from kernelgraft.kernels.ops.linear.autograd import GatedMLPFunction, LinearGroupFunction
 from kernelgraft.kernels.ops.loss.autograd import LinearCrossEntropyFunction
 from kernelgraft.kernels.ops.rope import RopeFunction
 from kernelgraft.patching.verify import verdict as verification
@@ -16,8 +15,8 @@ from kernelgraft.patching.verify import verdict as verification
 @pytest.mark.parametrize(
     ("function", "position", "module", "switch"),
     [
-        (SwiGLUMLPFunction, 4, "model.layers.0.mlp", "activation"),
-        (LinearGroupFunction, 5, "model.layers.0.self_attn", "attention"),
+        (GatedMLPFunction, 4, "model.layers.0.mlp", "activation"),
+        (LinearGroupFunction, 2, "model.layers.0.self_attn", "attention"),
         (RopeFunction, 1, "model.layers.0.self_attn", "rope"),
         (LinearCrossEntropyFunction, 1, "LlamaForCausalLM", "fused_loss"),
     ],

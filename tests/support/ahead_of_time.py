@@ -15,8 +15,9 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
-from kernelgraft.kernels.ops.linear.group import linear_group
-from kernelgraft.kernels.ops.linear.passes import Linear
+from kernelgraft.kernels.ops.linear.api import linear_group
+from kernelgraft.kernels.ops.linear.parts import Linear, LoRA
+from kernelgraft.kernels.ops.linear.weights import Dense
 from kernelgraft.kernels.runtime import device
 from support import SMALL_NPU
 from support.accuracy import evaluate
@@ -72,7 +73,8 @@ def compile_instead_of_launching(name):
     """Returns a list that fills with a description of each launch."""
     target, device.assumed = TARGETS[name]
     triton.runtime.driver.set_active(AbsentDriver(target))
-    device.has_kernels = lambda _: True
+    device.KERNEL_DEVICES += ("cpu",)
+    device.is_current = lambda _: True
     launched, lowered, run = [], {}, JITFunction.run
     if name == "ascend":
         triton.knobs.compilation.always_compile = True
@@ -101,10 +103,11 @@ def main(name, *flags):
         inputs = serving_inputs(Draw(torch.bfloat16, device="cpu", **shape))
         our_serving(**inputs, output_scale=torch.ones(()), output_dtype=dtype, update_residual=True)
 
-    def adapt(rank, tokens, width=4096, outputs=256):
+    def adapt(rank, tokens, width=4096, outputs=256, dropout=0.0):
         x = torch.zeros(tokens, width, dtype=torch.bfloat16, requires_grad=True)
         a, b = (torch.zeros(shape, requires_grad=True) for shape in ((rank, width), (outputs, rank)))
-        sum(linear_group(x, [Linear(x.new_zeros(outputs, width), None, a, b)] * 3)).sum().backward()
+        layer = Linear(Dense(x.new_zeros(outputs, width)), None, LoRA(a, b, 1.0, dropout))
+        sum(linear_group(x, [layer] * 3)).sum().backward()
 
     recompiled = []
     for op in MAIN_OPS:
@@ -124,10 +127,12 @@ def main(name, *flags):
                 run(op, torch.float32, width=width)
     # The widest rank needs the most memory.
     for rank in (16, 64) if slow or name == "ascend" else (16 if name == "sm_90" else 64,):
-        adapt(rank, 200 if name == "ascend" else 2)
+        for dropout in (0.0, 0.1):
+            adapt(rank, 200 if name == "ascend" else 2, dropout=dropout)
     if slow or name == "sm_90":
         # Loops of one trip are compiled differently.
-        adapt(4, 2, width=48, outputs=128)
+        for dropout in (0.0, 0.1):
+            adapt(4, 2, width=48, outputs=128, dropout=dropout)
     for dtype in FP8 if slow else FP8[:1]:
         serve(dtype, width=4096)
     if slow:

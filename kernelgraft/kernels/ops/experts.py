@@ -21,6 +21,7 @@ from ..runtime.jit import load, locate_block, store, tile_rows
 from ..runtime.launch import launch, opaque, refuse_double_backward
 from ..runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
 from ..runtime.rows import as_rows, check_shape, dense, empty_rows, widened
+from ..runtime.torch_private import assert_on_device, version_of
 
 SPREAD = Tuning(tile_elements=512, per_thread=16, max_block=512)
 COLLECT = Tuning(tile_elements=1024, per_thread=8, max_block=1024)
@@ -171,7 +172,7 @@ def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     slots = torch.empty_like(places).scatter_(0, order, torch.where(keys < experts, places, ~places))
     names = torch.arange(experts, dtype=dtype, device=flat.device)
     slots = slots.view(choices.shape)
-    setattr(slots, SORTED, True)
+    setattr(slots, SORTED, _edits(slots))
     return slots, torch.searchsorted(keys, names, right=True, out_int32=True)
 
 
@@ -183,26 +184,31 @@ def _check(op: str, name: str, tensor: Tensor, slots: Tensor, one_row_per_slot: 
         raise ValueError(f"{op}: expected {name} of shape [{rows}, width], but got {tuple(tensor.shape)}")
 
 
+def _edits(slots: Tensor) -> int:
+    """How often `slots` has been changed in place, where PyTorch counts that."""
+    return 0 if torch.compiler.is_compiling() or slots.is_inference() else version_of(slots)
+
+
 def _each_row_once(op: str, slots: Tensor) -> Tensor:
     """`slots`, if they name every row once. Others would leave rows unwritten, or reach beyond them.
 
     On an accelerator and under `torch.compile` the device does the check, so the host never waits.
     """
-    if getattr(slots, SORTED, False):
+    if getattr(slots, SORTED, None) == _edits(slots):
         return slots
-    n_tokens, n_rows = slots.shape[0], slots.numel()
+    n_rows = slots.numel()
     places = torch.where(slots < 0, ~slots, slots).flatten().long().clamp(max=n_rows)
     # There are as many slots as rows, so no row is named twice if none is left out.
     valid = slots.new_zeros(n_rows + 1).index_fill(0, places, 1)[:n_rows].all()
-    if slots.is_cpu and not torch.compiler.is_compiling():
-        if not valid:
-            raise ValueError(
-                f"{op}: the slots must name each of the {n_rows} rows once. "
-                "Pass what sort_by_expert returns, not the experts' indices"
-            )
-        return slots
-    # Bad slots push these indices out of range, which fails PyTorch's own assertion before a kernel runs.
-    return slots.index_select(0, torch.arange(n_tokens, device=slots.device) + n_tokens * ~valid)
+    message = (
+        f"{op}: the slots must name each of the rows once. "
+        "Pass what sort_by_expert returns, not the experts' indices"
+    )
+    if not slots.is_cpu or torch.compiler.is_compiling():
+        assert_on_device(valid, message)
+    elif not valid:
+        raise ValueError(message)
+    return slots
 
 
 def gather_by_expert(x: Tensor, slots: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
-"""SwiGLU: y = silu(min(gate, limit)) · clamp(up, −limit, limit), where the limit is optional."""
+"""SwiGLU: y = silu(min(gate, limit)) · clamp(up, −limit, limit), where the limit is optional.
 
-from typing import Any
+The kernels take the activation as a jit function, so that they serve any gated MLP.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +46,29 @@ def reference(gate: Tensor, up: Tensor | None = None, *, limit: float | None = N
 
 
 @triton.jit
+def silu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    s = sigmoid(x)
+    return x * s, s * (1.0 + x * (1.0 - s))
+
+
+class Activation(NamedTuple):
+    """`function` is a jit function that returns its value and its derivative. `limit` is the clamp's."""
+
+    function: Any
+    limit: float | None = None
+
+    def forward(self, gate: Tensor, up: Tensor, y: Tensor) -> None:
+        launch_pointwise(swiglu_forward_kernel, gate, up, y, limit=self.limit, ACTIVATION=self.function)
+
+    def backward(
+        self, gate: Tensor, up: Tensor, dy: Tensor, dgate: Tensor | None, dup: Tensor | None, y: Tensor | None
+    ) -> None:
+        """`y`, if given, gets the forward pass's output again."""
+        tensors = gate, up, dy, dgate, dup, y
+        launch_pointwise(swiglu_backward_kernel, *tensors, limit=self.limit, ACTIVATION=self.function)
+
+
+@triton.jit
 def _clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     # Comparisons keep a NaN, where minimum and maximum would drop it.
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
@@ -55,7 +81,7 @@ def swiglu_forward_kernel(
     up_ptr: tl.tensor, up_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
     n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, limit: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
@@ -63,7 +89,8 @@ def swiglu_forward_kernel(
         up = load(up_ptr + rows * up_stride + columns, mask)
         if limit is not None:
             gate, up = _clamped(gate, up, limit)
-        store(y_ptr + rows * y_stride + columns, gate * sigmoid(gate) * up, mask)
+        activated, _ = ACTIVATION(gate)
+        store(y_ptr + rows * y_stride + columns, activated * up, mask)
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_tiles"])
@@ -75,7 +102,7 @@ def swiglu_backward_kernel(
     dup_ptr: tl.tensor, dup_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
     n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, limit: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
@@ -86,11 +113,11 @@ def swiglu_backward_kernel(
             gate_cut = gate > limit if GRADIENT_AT_LIMIT else gate >= limit
             up_cut = tl.abs(up) > limit if GRADIENT_AT_LIMIT else tl.abs(up) >= limit
             gate, up = _clamped(gate, up, limit)
-        opening = sigmoid(gate)
+        activated, derivative = ACTIVATION(gate)
         if y_ptr is not None:
-            store(y_ptr + rows * y_stride + columns, gate * opening * up, mask)
-        dgate = dy * up * opening * (1.0 + gate * (1.0 - opening))
-        dup = dy * gate * opening
+            store(y_ptr + rows * y_stride + columns, activated * up, mask)
+        dgate = dy * up * derivative
+        dup = dy * activated
         if limit is not None:
             dgate = tl.where(gate_cut, 0.0, dgate)
             dup = tl.where(up_cut, 0.0, dup)
@@ -102,18 +129,16 @@ def swiglu_backward_kernel(
 
 @opaque("y")
 def swiglu_forward(gate: Tensor, up: Tensor | None, y: Tensor, limit: float | None) -> None:
-    launch_pointwise(swiglu_forward_kernel, *_halves(gate, up), y, limit=limit)
+    Activation(silu, limit).forward(*_halves(gate, up), y)
 
 
-@opaque("dgate", "dup", "y")
+@opaque("dgate", "dup")
 def swiglu_backward(
-    gate: Tensor, up: Tensor | None, dy: Tensor, dgate: Tensor | None, dup: Tensor | None,
-    limit: float | None, y: Tensor | None,
-) -> None:  # fmt: skip
-    """`y`, if given, gets the forward pass's output again."""
+    gate: Tensor, up: Tensor | None, dy: Tensor, dgate: Tensor | None, dup: Tensor | None, limit: float | None
+) -> None:
     if up is None and dgate is not None:
         dgate, dup = _halves(dgate, None)
-    launch_pointwise(swiglu_backward_kernel, *_halves(gate, up), dy, dgate, dup, y, limit=limit)
+    Activation(silu, limit).backward(*_halves(gate, up), dy, dgate, dup, None)
 
 
 class SwiGLUFunction(torch.autograd.Function):
@@ -125,16 +150,18 @@ class SwiGLUFunction(torch.autograd.Function):
             y = empty_rows(gate, torch.promote_types(gate.dtype, up.dtype))
         swiglu_forward(gate, up, y, limit)
         ctx.save_for_backward(gate, up)
-        ctx.limit = limit
+        ctx.limit, ctx.materialize_grads = limit, False
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward("swiglu")
+        if dy is None:
+            return None, None, None
         gate, up = ctx.saved_tensors
         dgate = empty_rows(gate) if ctx.needs_input_grad[0] else None
         dup = empty_rows(up) if ctx.needs_input_grad[1] else None
-        swiglu_backward(gate, up, dy, dgate, dup, ctx.limit, None)
+        swiglu_backward(gate, up, dy, dgate, dup, ctx.limit)
         return dgate, dup, None
 
 

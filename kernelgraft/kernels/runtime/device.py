@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-import triton
 from torch import Tensor
-from triton.backends import backends
 
-# Triton reads this when a kernel is defined, so a later change to the environment has no effect.
-INTERPRETED: bool = bool(triton.knobs.runtime.interpret)
+from .torch_private import under_torch_func
+from .triton_private import HAS_ASCEND_BACKEND, INTERPRETED, npu_cores
 
 # PyTorch calls an AMD GPU "cuda" too.
 CUDA_IS_NVIDIA = torch.version.hip is None
 
+# Whether a CUDA launch may skip Triton's dispatch.
+STARTS_BINARIES = CUDA_IS_NVIDIA and not INTERPRETED
+
 # An NPU needs the Triton of `triton-ascend`.
-KERNEL_DEVICES = ("cuda", "npu") if "ascend" in backends else ("cuda",)
+KERNEL_DEVICES = ("cuda", "npu") if HAS_ASCEND_BACKEND else ("cuda",)
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -85,8 +86,7 @@ def describe(device: torch.device) -> Device:
 @functools.cache
 def _measured(device: torch.device) -> Device:
     if device.type == "npu":
-        counts = triton.runtime.driver.active.utils.get_device_properties(device.index)
-        return ascend(counts["num_vectorcore"], counts["num_aicore"])
+        return ascend(*npu_cores(device.index))
     found = torch.cuda.get_device_properties(device)
     return Device(
         cores=found.multi_processor_count,
@@ -137,6 +137,8 @@ def uses_kernels(op: str, first: Tensor, *others: Tensor | None) -> bool:
     """`has_kernels` for one call of `op`, after checking that the kernels can take its tensors."""
     device = first.device
     launches = first.is_cuda or has_kernels(device)
+    if launches and under_torch_func():
+        raise RuntimeError(f"kernelgraft's {op} cannot run under torch.func; use PyTorch's own ops there")
     for tensor in (first, *others):
         if tensor is None:
             continue
@@ -173,19 +175,8 @@ def may_synchronize(tensor: Tensor) -> bool:
     return kind not in KERNEL_DEVICES or not getattr(torch, kind).is_current_stream_capturing()
 
 
-def is_nvidia(device: torch.device) -> bool:
-    return CUDA_IS_NVIDIA and device.type == "cuda"
-
-
 def is_current(device: torch.device) -> bool:
-    kind = device.type
-    if kind == "cuda":
-        return device.index == torch._C._cuda_getDevice()
-    return kind not in KERNEL_DEVICES or device.index == getattr(torch, kind).current_device()
-
-
-def current_stream(index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(index)
+    return device.type not in KERNEL_DEVICES or device.index == getattr(torch, device.type).current_device()
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:

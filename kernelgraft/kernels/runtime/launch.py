@@ -10,37 +10,46 @@ import torch
 
 from . import device as hardware
 from . import triton_private
+from .torch_private import (
+    current_cuda_device,
+    dispatch_mode_count,
+    ops_are_replayed,
+    under_legacy_vmap,
+    under_torch_func,
+)
 
 P = ParamSpec("P")
 
 # Launches by kernel name, so that a test can prove that the kernels ran.
 launch_counts: Counter[str] = Counter()
 
+WAY_OUT = "It is kernelgraft's: undo the patch for this pass, or call PyTorch's own op."
+
 
 def launch(kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: Any) -> None:
     """Run `kernel` on the device of its first argument and on that device's current stream."""
     if programs == 0:
         return
-    device = arguments[0].device
-    if not hardware.is_current(device):
-        with hardware.made_current(device):
+    first = arguments[0]
+    if hardware.STARTS_BINARIES and first.is_cuda and (index := first.get_device()) == current_cuda_device():
+        triton_private.start(kernel, programs, warps, index, arguments, named)
+    elif not hardware.is_current(first.device):
+        with hardware.made_current(first.device):
             return launch(kernel, programs, warps, *arguments, **named)
-    launch_counts[kernel.__name__] += 1
-    if hardware.INTERPRETED:
+    elif hardware.INTERPRETED:
         # Masked lanes overflow and divide by zero. A GPU says nothing of it, and NumPy would warn.
         with numpy.errstate(all="ignore"):
-            kernel.run(*arguments, grid=(programs,), warmup=False, **named)
-    elif hardware.is_nvidia(device):
-        triton_private.run(kernel, programs, warps, device.index, arguments, named)
+            kernel[programs,](*arguments, **named)
     else:
-        kernel.run(*arguments, grid=(programs,), warmup=False, num_warps=warps, **named)
+        kernel[programs,](*arguments, num_warps=warps, **named)
+    launch_counts[kernel.__name__] += 1
 
 
 def opaque(*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Register a launcher, which fills the tensors named in `outputs`, as a custom op for the compiler.
+    """Register a launcher, which fills the tensors named in `outputs`, as a custom op.
 
-    Eager calls go straight to the launcher and skip the dispatcher. The caller allocates the outputs, so the
-    op needs no shape function.
+    The compiler, tracers and selective checkpointing would otherwise miss its writes. Other calls go straight
+    to the launcher and skip the dispatcher. The caller allocates the outputs, so it needs no shape function.
     """
 
     def register(launcher: Callable[P, None]) -> Callable[P, None]:
@@ -50,7 +59,7 @@ def opaque(*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
 
         @functools.wraps(launcher)
         def call(*arguments: P.args, **named: P.kwargs) -> None:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or (dispatch_mode_count() and ops_are_replayed()):
                 op(*arguments, **named)
             else:
                 launcher(*arguments, **named)
@@ -61,15 +70,14 @@ def opaque(*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
 
 
 def refuse_double_backward(op: str) -> None:
-    """Call first in a backward pass.
+    """Call first in a backward pass, which can be neither differentiated nor batched.
 
     `once_differentiable` stays silent when the incoming gradient is a constant, and a gradient penalty would
     then lose its second-order term.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise RuntimeError(f"{op} has no double backward, so it cannot run with create_graph=True")
-
-
-def saved_tensors_are_hooked() -> bool:
-    """Whether checkpointing, an offloader or anything else handles the tensors that are saved now."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        raise RuntimeError(f"{op} has no double backward, so it cannot run with create_graph=True. {WAY_OUT}")
+    if under_torch_func() or under_legacy_vmap():
+        raise RuntimeError(f"{op} cannot take batched gradients, as from is_grads_batched or vmap. {WAY_OUT}")

@@ -40,8 +40,11 @@ class Plan:
     def programs(self, tiles: int) -> int:
         return min(tiles, self.max_programs)
 
+    def programs_for_rows(self, rows: int) -> int:
+        return min(-(-rows // self.rows), self.max_programs)
+
     def row_tiles(self, rows: int) -> int:
-        return ceil_div(rows, self.rows)
+        return -(-rows // self.rows)
 
 
 def ceil_div(a: int, b: int) -> int:

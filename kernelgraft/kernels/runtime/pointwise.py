@@ -27,7 +27,7 @@ def launch_pointwise(kernel: Any, *tensors: Tensor | None, **named: Any) -> None
     tiles = plan.row_tiles(n_rows) * ceil_div(width, plan.block)
     strided: list[Any] = []
     for tensor in tensors:
-        strided += (tensor, width) if tensor is not None and tensor.is_contiguous() else as_rows(tensor)
+        strided += (tensor, width) if tensor is None or tensor.is_contiguous() else as_rows(tensor)
     launch(
         kernel, plan.programs(tiles), plan.warps, *strided, n_rows, width, tiles,
         ROWS=plan.rows, BLOCK=plan.block, **named,

@@ -1,21 +1,38 @@
-"""Start a kernel that has run before without Triton's dispatch, which costs more than the launch itself.
+"""Every use of Triton's private API.
 
+`start` runs a kernel that has run before without Triton's dispatch, which costs more than the launch itself.
 A binary is remembered under a key that tells apart at least what Triton specialises on for NVIDIA: each
 tensor's dtype and alignment, each integer's size, divisibility and whether it is one, and named arguments.
 """
 
 from typing import Any
 
+import triton
 from torch import Tensor
+from triton.backends import backends
 
-from .device import current_stream
+from .torch_private import current_cuda_stream
 
-# Each binary, and the values of the parameters that follow the positional arguments.
-_binaries: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
+# Triton reads this when a kernel is defined, so a later change to the environment has no effect.
+INTERPRETED: bool = bool(triton.knobs.runtime.interpret)
+
+HAS_ASCEND_BACKEND = "ascend" in backends
+
+# Each binary's launcher, its handles, and the values of the parameters that follow the positional arguments.
+_binaries: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], tuple[Any, ...]]] = {}
+
+
+def npu_cores(index: int) -> tuple[int, int]:
+    """The numbers of vector cores and of cube cores."""
+    counts = triton.runtime.driver.active.utils.get_device_properties(index)
+    return counts["num_vectorcore"], counts["num_aicore"]
 
 
 def describe_arguments(arguments: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
-    """What the binary may depend on, and the arguments with addresses in place of tensors."""
+    """What the binary may depend on, and the arguments with addresses in place of tensors.
+
+    A tuple holds either tensors or floats.
+    """
     # Every launch passes through here, so the commonest kinds come first and build no tuples.
     kinds: list[Any] = []
     values = list(arguments)
@@ -28,24 +45,31 @@ def describe_arguments(arguments: tuple[Any, ...]) -> tuple[list[Any], list[Any]
         elif isinstance(value, Tensor):
             values[position] = address = value.data_ptr()
             kinds.append((value.dtype, "unaligned") if address & 15 else value.dtype)
-        else:
+        elif type(value) is not tuple:
             kinds.append(type(value))
+        elif type(value[0]) is float:
+            kinds.append((float, len(value)))
+        else:
+            values[position] = addresses = tuple(map(Tensor.data_ptr, value))
+            kinds.append((Tensor, len(value)))
+            for tensor, address in zip(value, addresses, strict=True):
+                kinds.append((tensor.dtype, "unaligned") if address & 15 else tensor.dtype)
     return kinds, values
 
 
-def run(
+def start(
     kernel: Any, programs: int, warps: int, index: int, arguments: tuple[Any, ...], named: dict[str, Any]
 ) -> None:
-    """Launch on the GPU numbered `index`, which is current. Compile-time arguments must be named."""
+    """Launch on the NVIDIA GPU numbered `index`, which is current. Compile-time arguments must be named."""
     kinds, values = describe_arguments(arguments)
     key = (kernel.fn, index, warps, *kinds, *named, *named.values())
     known = _binaries.get(key)
     if known is None:
-        binary = kernel.run(*arguments, grid=(programs,), warmup=False, num_warps=warps, **named)
+        binary = kernel[programs,](*arguments, num_warps=warps, **named)
         if any(parameter.is_constexpr for parameter in kernel.params[: len(arguments)]):
             raise TypeError(f"{kernel.__name__} was given a compile-time argument by position")
-        _binaries[key] = binary, tuple(named[name] for name in kernel.arg_names[len(arguments) :])
+        rest = tuple(named[name] for name in kernel.arg_names[len(arguments) :])
+        _binaries[key] = binary.run, (binary.function, binary.packed_metadata), rest
     else:
-        binary, rest = known
-        target = current_stream(index), binary.function, binary.packed_metadata
-        binary.run(programs, 1, 1, *target, None, None, None, *values, *rest)
+        launcher, handles, rest = known
+        launcher(programs, 1, 1, current_cuda_stream(index), *handles, None, None, None, *values, *rest)

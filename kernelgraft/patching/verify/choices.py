@@ -10,12 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...swaps.mhc.layer import SITES
-
 Choices = dict[tuple[Any, ...], Tensor]
 
 
-class _Replay(TorchFunctionMode):
+class _SameChoices(TorchFunctionMode):
     def __init__(self, choices: Choices, path: str) -> None:
         super().__init__()
         self.choices, self.path, self.calls = choices, path, 0
@@ -47,12 +45,10 @@ def same_choices(model: nn.Module, choices: Choices) -> contextlib.ExitStack:
     for path, layer in model.named_modules():
         if not isinstance(layer, GradientCheckpointingLayer):
             continue
-        # The children's hooks also fire when a checkpointed layer runs again, where an outer mode is off.
+        # One mode around the whole pass would be off when the backward pass recomputes a checkpointed layer.
+        # The hooks of the layer's children fire then too, so each turns on a mode of its own.
         for name, child in layer.named_children():
-            # A hook would change how a hyper-connection runs, and one chooses nothing.
-            if name in SITES:
-                continue
-            replay = _Replay(choices, f"{path}.{name}")
-            hooks.enter_context(child.register_forward_pre_hook(replay.start, prepend=True))
-            hooks.enter_context(child.register_forward_hook(replay.stop, always_call=True))
+            mode = _SameChoices(choices, f"{path}.{name}")
+            hooks.enter_context(child.register_forward_pre_hook(mode.start, prepend=True))
+            hooks.enter_context(child.register_forward_hook(mode.stop, always_call=True))
     return hooks

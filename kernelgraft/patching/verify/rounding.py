@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from ...kernels.runtime.device import autocast_dtype
+from ...kernels.runtime.torch_private import parameters_of, tree_map_only
 
 # Kernels and PyTorch sum in different orders and use different exponentials, which costs a few float32 steps.
 FLOAT32_UNIT = 4 * torch.finfo(torch.float32).eps
@@ -40,7 +40,7 @@ class RoundingNoise(contextlib.ExitStack):
         super().__init__()
         # The coarsest relative step that was met.
         self.unit = FLOAT32_UNIT
-        owners = [module for module in model.modules() if module._parameters]
+        owners = [module for module in model.modules() if parameters_of(module)]
         self._seeds = {module: 2 * (seed * len(owners) + position) for position, module in enumerate(owners)}
         for module in owners:
             self.enter_context(module.register_forward_hook(self._disturb))

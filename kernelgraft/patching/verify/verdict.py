@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.classes import patched_class, set_class, swaps_of, upstream_class
+from ...graft.classes import graft_of, patched_class, set_class, upstream_class
+from ...graft.swap import Swap
 from ..apply import Snapshot, patch_model
 from ..report import report
-from ..table import Swap
 from .choices import Choices, same_choices
 from .rounding import FLOAT32_UNIT, ExactCrossEntropy, RoundingNoise
 
@@ -176,7 +176,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
         if not before.classes:
             patch_model(model, frozenset(), strict=False)
         backend = report(model).backend
-        swaps = {module: swaps_of(module) for module in model.modules() if swaps_of(module)}
+        grafts = {module: graft_of(module) for module in model.modules()}
+        swaps = {module: graft.current_swaps(module) for module, graft in grafts.items() if graft is not None}
         make_class: Any = functools.cache(patched_class)
 
         def keep_only(kept: Sequence[tuple[nn.Module, Swap]]) -> None:

@@ -1,5 +1,6 @@
 """The swap for `output * torch.sigmoid(gate)` inside attention, whose forward keeps running."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.obstacles import tensor_obstacle
+from ...graft.obstacles import Obstacle, tensor_obstacle
 from ...graft.probe import WIDTH, compare_forwards, noise, small_linear, twin_of
 from ...graft.rebind import rebind
-from ...graft.records import announcing, note_fallback
+from ...graft.recognition import forward_with
+from ...graft.records import note_fallback
+from ...graft.swap import Forward, Swap
 from ...kernels import sigmoid_gate
-from ...patching.table import Forward, Mismatch, Swap
 
 
 class _Gate:
@@ -23,16 +25,16 @@ class _Gate:
         self.logits = logits
 
     def __rmul__(self, x: Tensor) -> Tensor:
-        reason = tensor_obstacle(x, self.logits)
-        if reason is None:
+        obstacle = tensor_obstacle(x, self.logits)
+        if obstacle is None:
             return sigmoid_gate(x, self.logits)
-        note_fallback(None, reason)
+        note_fallback(OutputGateSwap.kernel, obstacle)
         return x * self.logits.sigmoid()
 
 
 def _with_sigmoid(upstream: Forward, sigmoid: Callable[[Tensor], Any]) -> Forward:
     changed = ModuleType("torch")
-    vars(changed).update(vars(torch), sigmoid=sigmoid)
+    vars(changed).update(sigmoid=sigmoid, __getattr__=functools.partial(getattr, torch))
     return rebind(upstream, {"torch": changed}, helpers=False)[0]
 
 
@@ -40,15 +42,10 @@ def _with_sigmoid(upstream: Forward, sigmoid: Callable[[Tensor], Any]) -> Forwar
 class OutputGateSwap(Swap):
     switch = "activation"
     kernel = "sigmoid_gate"
+    compiles = False
 
-    def build(self, upstream: Forward) -> Forward:
-        gated = announcing(_with_sigmoid(upstream, _Gate))
-
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            # The compiler fuses a gate by itself.
-            return (upstream if torch.compiler.is_compiling() else gated)(module, *args, **kwargs)
-
-        return forward
+    def rebound(self, forward: Forward) -> Forward:
+        return _with_sigmoid(forward, _Gate)
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         children = {name: small_linear(WIDTH, WIDTH) for name in ("k_proj", "v_proj", "o_proj")}
@@ -61,7 +58,7 @@ class OutputGateSwap(Swap):
         config = SimpleNamespace(_attn_implementation="eager")
         vars(twin).update(config=config, head_dim=WIDTH, num_key_value_groups=1, attention_dropout=0.0)
         inputs = noise(1, 4, WIDTH), (noise(1, 4, WIDTH // 2), noise(1, 4, WIDTH // 2)), None
-        compare_forwards(twin, upstream, self.build(upstream), *inputs)
+        compare_forwards(twin, upstream, forward_with(self), *inputs)
         gates: list[Tensor] = []
 
         def noted(logits: Tensor) -> Tensor:
@@ -70,4 +67,4 @@ class OutputGateSwap(Swap):
 
         _with_sigmoid(upstream, noted)(twin, *inputs)
         if not gates:
-            raise Mismatch("its forward does not call torch.sigmoid")
+            raise Obstacle("its forward does not call torch.sigmoid")

@@ -1,58 +1,73 @@
 """The swap that makes attention's queries, keys and values in one step of autograd."""
 
 import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...graft.records import note_fallback
-from ...kernels.ops.linear.group import linear_group
-from ...patching.table import Forward, Swap
-from ..linear.layers import Shadow, Unfusable, as_operand, call_with_shadows, common_form, worth_grouping
-from ..linear.recipes import recipe_for
+from ...graft.recognition import Recognition
+from ...graft.stand_in import StandIn
+from ...graft.swap import Forward
+from ...kernels.ops.linear.api import linear_group
+from ...kernels.runtime.torch_private import version_of
+from ..linear.adapters import LinearChildrenSwap
+from ..linear.layers import Layers, adapted_children, recognise_layers
 
 NAMES = ("q_proj", "k_proj", "v_proj")
 
 
-def _shadows(module: nn.Module, x: Tensor) -> dict[str, Shadow]:
-    children = [getattr(module, name, None) for name in NAMES]
-    layers, scale = common_form(children)
-    operand, version = as_operand(x, layers), x._version
-    made: dict[int, Tensor] = {}
+class _Outputs:
+    """One call's projections. The first that the forward asks for makes all three.
 
-    def project(position: int, *args: Any, **kwargs: Any) -> Tensor:
-        if not kwargs and len(args) == 1 and args[0] is x and x._version == version:
-            if position == 0 and not made:
-                made.update(enumerate(linear_group(operand, layers, scale, recipe=recipe_for(operand))))
-            if position in made:
-                return made.pop(position)
-        return children[position](*args, **kwargs)  # type: ignore[misc]
+    Each is handed out once, and only for the input that it was made from. Any other call of a projection runs
+    that layer alone, so the forward may be any.
+    """
 
-    return {name: Shadow(children[i], functools.partial(project, i)) for i, name in enumerate(NAMES)}
+    def __init__(self, layers: Layers) -> None:
+        self.layers = layers
+        self.waiting: dict[str, Tensor] | None = None
+
+    def project(self, name: str, alone: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if self.waiting is None and x is not None:
+            operands = self.layers.read(x, ProjectionsSwap.kernel)
+            # Nothing tells whether an inference tensor has changed in place.
+            usable = operands is not None and not torch.is_inference(x)
+            self.waiting = (
+                dict(zip(NAMES, linear_group(*operands), strict=True)) if operands and usable else {}
+            )
+            self.x, self.version = x, usable and version_of(x)
+        if self.waiting and name in self.waiting and x is self.x and version_of(x) == self.version:
+            return self.waiting.pop(name)
+        return alone(*args, **kwargs)
 
 
 @dataclass(frozen=True)
-class ProjectionsSwap(Swap):
-    """Any call but the usual one goes to the layer itself, so the forward may be any."""
+class Projections:
+    layers: Layers
+    # What runs a child alone: the three projections, and any other whose adapter is fused.
+    children: Mapping[str, Callable[..., Tensor]]
 
+    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        children = dict(self.children)
+        if self.layers.pay():
+            outputs = _Outputs(self.layers)
+            for name in NAMES:
+                children[name] = StandIn(
+                    children[name], functools.partial(outputs.project, name, children[name])
+                )
+        return inner(StandIn(module, **children), *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class ProjectionsSwap(LinearChildrenSwap):
     switch = "attention"
     kernel = "grouped projections"
 
-    def build(self, upstream: Forward) -> Forward:
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            x: Any = args[0] if args else kwargs.get("hidden_states")
-            if not worth_grouping(x) or torch.is_inference(x):
-                return upstream(module, *args, **kwargs)
-            try:
-                shadows = _shadows(module, x)
-            except Unfusable as reason:
-                note_fallback(module, str(reason), harmless=True, switch=self.switch)
-                shadows = {}
-            return call_with_shadows(shadows, upstream, module, *args, **kwargs)
-
-        return forward
-
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
-        """No formula is assumed."""
+    def recognise(self, module: Any, found: Recognition) -> Projections:
+        layers = recognise_layers(module, NAMES, found)
+        plain = {name: found.reader.child(module, name) for name in NAMES}
+        return Projections(layers, plain | adapted_children(module, found))

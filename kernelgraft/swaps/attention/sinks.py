@@ -7,26 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graft.obstacles import SHARDING_PACKAGES, all_from, tensor_obstacle
+from ...graft.code import Code
+from ...graft.libraries import transformers
+from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
 from ...graft.probe import WIDTH, compare_forwards, noise, twin_of
 from ...graft.rebind import helper_of, rebind
+from ...graft.recognition import Recognition
 from ...graft.records import note_fallback
+from ...graft.swap import Forward, Swap
 from ...kernels.ops.attention.api import sink_attention
 from ...kernels.runtime.device import autocast_dtype
-from ...patching.table import Forward, Swap
+from ..children import SHARDING
 
 EAGER = "eager_attention_forward"
-# Their hooks do not read the attention weights, unless `output_attentions` says so.
-_BLIND_HOOKS = ("transformers.", "kernelgraft.", *SHARDING_PACKAGES)
+HAS_DROPOUT = "it has attention dropout"
 
 
-def _wants_weights(module: Any, options: dict[str, Any]) -> bool:
-    if options.get("output_attentions", getattr(module.config, "output_attentions", False)):
-        return True
-    return not all_from(_BLIND_HOOKS, module._forward_hooks.values())
-
-
-def _obstacle(q: Tensor, key: Tensor, value: Tensor, sinks: Tensor, mask: Any) -> str | None:
+def _reason(q: Tensor, key: Tensor, value: Tensor, sinks: Tensor, mask: Any) -> str | None:
     if key is not value or key.shape[1] != 1:
         return "its keys and values are not one shared head"
     usual = isinstance(mask, Tensor) and mask.shape[1:] == (1, q.shape[2], key.shape[2])
@@ -34,26 +31,34 @@ def _obstacle(q: Tensor, key: Tensor, value: Tensor, sinks: Tensor, mask: Any) -
         return "its mask is not one additive constant for all heads"
     if autocast_dtype(q) is None and q.dtype != key.dtype:
         return "its queries and keys differ in dtype"
-    return tensor_obstacle(q, key, sinks, mask)
+    obstacle = tensor_obstacle(q, key, sinks, mask)
+    return None if obstacle is None else obstacle.reason
 
 
 def _replacement(eager: Callable[..., Any]) -> Callable[..., Any]:
     def attend(
-        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, scaling: float,
-        dropout: float = 0.0, **kwargs: Any,
-    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any,
+        scaling: float,
+        dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        sinks = module.sinks
         if dropout and module.training:
-            reason: str | None = "it has attention dropout"
-        elif _wants_weights(module, kwargs):
-            reason = "its attention weights are asked for, or it has a hook"
+            reason: str | None = HAS_DROPOUT
+        elif kwargs.get("output_attentions", getattr(module.config, "output_attentions", False)):
+            reason = "its attention weights are asked for"
         else:
-            reason = _obstacle(query, key, value, module.sinks, attention_mask)
+            reason = _reason(query, key, value, sinks, attention_mask)
         if reason is not None:
-            note_fallback(module, reason, harmless=True, switch=SinkAttentionSwap.switch)
+            note_fallback(SinkAttentionSwap.kernel, Obstacle(reason, Alarm.NONE))
             return eager(module, query, key, value, attention_mask, scaling, dropout, **kwargs)
         dtype = autocast_dtype(query) or query.dtype
         q, kv = query.transpose(1, 2).to(dtype), key.squeeze(1).to(dtype)
-        return sink_attention(q, kv, module.sinks, attention_mask.squeeze(1), scaling), None
+        return sink_attention(q, kv, sinks, attention_mask.squeeze(1), scaling), None
 
     return attend
 
@@ -63,8 +68,22 @@ class SinkAttentionSwap(Swap):
     switch = "attention"
     kernel = "sink_attention"
 
-    def build(self, upstream: Forward) -> Forward:
-        return rebind(upstream, {EAGER: _replacement(helper_of(upstream, EAGER))})[0]
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        code.add(helper_of(upstream, EAGER), given_keywords=True)
+        code.add(upstream)
+
+    def rebound(self, forward: Forward) -> Forward:
+        return rebind(forward, {EAGER: _replacement(helper_of(forward, EAGER))})[0]
+
+    def recognise(self, module: Any, found: Recognition) -> None:
+        reader = found.reader
+        chosen = reader.attribute(reader.attribute(module, "config"), "_attn_implementation")
+        if chosen not in (None, "eager"):
+            raise Obstacle(f"the model was set to attn_implementation={chosen!r}", Alarm.NONE)
+        if reader.attribute(module, "attention_dropout") and reader.attribute(module, "training"):
+            raise Obstacle(HAS_DROPOUT, Alarm.NONE)
+        if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
+            raise Obstacle("it has a hook, which may read the attention weights", Alarm.NONE)
 
     def probe(self, module: Any, upstream: Forward) -> None:
         eager, heads = helper_of(upstream, EAGER), 3

@@ -6,8 +6,7 @@ real head with its matmul turned into the fused loss.
 
 import contextlib
 import copy
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,25 +14,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.obstacles import hooks_of, tensor_obstacle
-from ...graft.probe import WIDTH, compare_forwards, noise, small_linear, twin_of
-from ...graft.rebind import argument_reader
+from ...graft.classes import MARK
+from ...graft.code import Code
+from ...graft.libraries import trl
+from ...graft.obstacles import Alarm, Obstacle
+from ...graft.probe import WIDTH, built_otherwise, compare_forwards, noise, small_linear, twin_of
+from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
 from ...graft.stand_in import StandIn
+from ...graft.swap import Forward, Swap
 from ...kernels import linear_cross_entropy
 from ...kernels.runtime.rows import widened
-from ...patching.table import Forward, Swap
-from .head import call_head, head_obstacle, linear_in
-from .lazy_logits import LazyLogits, UnreadableLogits, lazy_linear
+from ...kernels.runtime.torch_private import children_of
+from .head import Head, recognise_head
+from .lazy_logits import LazyLogits, UnreadableLogits
 
-_LOSS_ONLY = "_kernelgraft_loss_only"
+_LOSS_ONLY = f"{MARK}_loss_only"
 PER_TOKEN = "_kernelgraft_per_token"
+WITHOUT_LABELS = "it was called without labels"
 
 
 @contextlib.contextmanager
 def loss_only(model: nn.Module) -> Iterator[None]:
     """Fuse the loss in evaluation too, for a caller that will not read the logits."""
-    owners = [module for module in model.modules() if "lm_head" in module._modules]
+    owners = [module for module in model.modules() if "lm_head" in children_of(module)]
     for module in owners:
         vars(module)[_LOSS_ONLY] = True
     try:
@@ -59,41 +63,27 @@ def losses_from_logits(logits: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(rows, target.to(rows.device).flatten(), reduction="none").view(target.shape)
 
 
-class _Model(StandIn):
-    def __init__(self, model: nn.Module, per_token: TokenLosses | None) -> None:
-        super().__init__(model)
-        self._per_token = per_token
-        self._hidden: Any = None
-        self._logits: Any = None
+class _Call:
+    """One forward pass: the head and the loss function that upstream's forward finds."""
 
-    @property
-    def lm_head(self) -> "_DeferredHead":
-        return _DeferredHead(self._module.lm_head, self._defer)
+    def __init__(self, model: Any, head: Head, per_token: TokenLosses | None) -> None:
+        self.model, self.head, self.per_token = model, head, per_token
+        self.hidden: Any = None
+        self.logits: Any = None
 
-    def _defer(self, hidden: Tensor) -> Any:
-        head = self._module.lm_head
-        linear = linear_in(head)
-        self._hidden = hidden
-        if torch.compiler.is_compiling():
-            self._logits = UnreadableLogits("they cannot be made later under torch.compile")
-        elif (
-            hooks_of(head)
-            or hooks_of(linear)
-            or tensor_obstacle(hidden, linear.weight)
-            or linear.weight.is_meta
-        ):
-            self._logits = UnreadableLogits("they cannot be made later from a sharded or offloaded head")
-        else:
-            self._logits = lazy_linear(hidden.to(linear.weight.device), linear.weight, linear.bias)
-        return self._logits
+    def stand_in(self) -> StandIn:
+        head = StandIn(self.head.module, self.defer)
+        return StandIn(self.model, lm_head=head, loss_function=self.loss_function)
+
+    def defer(self, hidden: Tensor) -> Any:
+        self.hidden, self.logits = hidden, self.head.lazy_logits(hidden)
+        return self.logits
 
     def _is_untouched(self, logits: Any) -> bool:
-        if isinstance(self._logits, UnreadableLogits):
-            return logits is self._logits
+        if isinstance(self.logits, UnreadableLogits):
+            return logits is self.logits
         return (
-            isinstance(logits, LazyLogits)
-            and logits.recipe is self._logits.recipe
-            and logits.computed is None
+            isinstance(logits, LazyLogits) and logits.inputs is self.logits.inputs and logits.computed is None
         )
 
     def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
@@ -103,48 +93,70 @@ class _Model(StandIn):
             rows = target.to(hidden.device).flatten()
             return linear_cross_entropy(hidden.flatten(0, -2), weight, rows, bias, **options)
 
-        reason: str | None = "its forward changes the logits before the loss"
-        result = logits
         if self._is_untouched(logits):
-            result, reason = call_head(self._module.lm_head, self._hidden, matmul)
-        if reason is not None:
-            note_fallback(self._module, reason)
+            result, obstacle = self.head.call(self.hidden, matmul)
+        else:
+            result, obstacle = logits, Obstacle("its forward changes the logits before the loss")
+        if obstacle is not None:
+            note_fallback(FusedLossSwap.kernel, obstacle)
         elif isinstance(logits, LazyLogits) and result.requires_grad:
-            result.register_hook(logits.recipe.expire)
-        return result, reason is None
+            result.register_hook(logits.inputs.expire)
+        return result, obstacle is None
 
     def loss_function(
-        self, logits: Any, labels: Tensor, vocab_size: int, num_items_in_batch: Any = None,
-        ignore_index: int = -100, shift_labels: Tensor | None = None, **kwargs: Any,
-    ) -> Tensor:  # fmt: skip
+        self,
+        logits: Any,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
         target = next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
-        if self._per_token is not None:
+        if self.per_token is not None:
             result, fused = self._fused(logits, target, reduction="none")
-            self._per_token.values = (
-                result.view(target.shape) if fused else losses_from_logits(result, target)
-            )
+            self.per_token.values = result.view(target.shape) if fused else losses_from_logits(result, target)
             # The model adds its router loss in place.
-            return self._per_token.values.clone()
+            return self.per_token.values.clone()
         result, fused = self._fused(logits, target, ignore_index=ignore_index, divisor=num_items_in_batch)
         if fused:
             return result.reshape(num_items_in_batch.shape) if _has_dimensions(num_items_in_batch) else result
-        return self._module.loss_function(
-            result, labels, vocab_size, num_items_in_batch=num_items_in_batch, ignore_index=ignore_index,
-            shift_labels=shift_labels, **kwargs,
-        )  # fmt: skip
+        named = {"num_items_in_batch": num_items_in_batch, "ignore_index": ignore_index, **kwargs}
+        return self.model.loss_function(result, labels, vocab_size, shift_labels=shift_labels, **named)
 
 
 def _has_dimensions(count: Any) -> bool:
     return isinstance(count, Tensor) and count.ndim > 0
 
 
-class _DeferredHead(StandIn):
-    def __init__(self, head: nn.Module, defer: Callable[[Tensor], Any]) -> None:
-        super().__init__(head)
-        self._defer = defer
+def _wants_only_the_loss(model: nn.Module) -> bool:
+    return (model.training and torch.is_grad_enabled()) or _LOSS_ONLY in model.__dict__
 
-    def __call__(self, hidden: Tensor) -> Any:
-        return self._defer(hidden)
+
+def _custom_loss(model: Any) -> Obstacle | None:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return None if model.loss_function is ForCausalLMLoss else Obstacle("it has a custom loss function")
+
+
+@dataclass(frozen=True)
+class FusedLoss:
+    head: Head
+    # The position of the labels among the forward's arguments.
+    labels_at: int
+
+    def __call__(self, inner: Forward, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        per_token = kwargs.pop(PER_TOKEN, None)
+        if per_token is None:
+            if not _wants_only_the_loss(model):
+                return inner(model, *args, **kwargs)
+            labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
+            obstacle = Obstacle(WITHOUT_LABELS, Alarm.NONE) if labels is None else _custom_loss(model)
+            if obstacle is not None:
+                note_fallback(FusedLossSwap.kernel, obstacle)
+                return inner(model, *args, **kwargs)
+        return inner(_Call(model, self.head, per_token).stand_in(), *args, **kwargs)
 
 
 class _ProbeOutput:
@@ -165,57 +177,38 @@ class _ProbeBody(nn.Module):
         return _ProbeOutput(inputs_embeds)
 
 
-def _has_trls_head(module: nn.Module) -> bool:
-    """TRL's trainers wrap the model's forward, and pass a keyword that keeps it from being called."""
-
-    def is_trls(function: Any) -> bool:
-        return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
-
-    forward = vars(module).get("forward")
-    return forward is not None and is_trls(inspect.unwrap(forward, stop=is_trls))
-
-
 @dataclass(frozen=True)
 class FusedLossSwap(Swap):
     switch = "fused_loss"
     kernel = "linear_cross_entropy"
+    own_keywords = (PER_TOKEN,)
 
-    def expected_in(self, model: nn.Module) -> bool:
-        return any("lm_head" in module._modules for module in model.modules())
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        from transformers.loss import loss_utils
 
-    def obstacle(self, module: Any) -> str | None:
-        if _has_trls_head(module):
-            return "TRL computes the loss with a chunked head of its own, which holds no logits either"
-        return self.call_obstacle(module)
+        for name in ("fixed_cross_entropy", "ForCausalLMLoss"):
+            code.add(code.bind(loss_utils, name), given_keywords=True)
 
-    def call_obstacle(self, module: Any) -> str | None:
-        from transformers.loss.loss_utils import ForCausalLMLoss
+    def recognise(self, module: Any, found: Recognition) -> FusedLoss:
+        head = recognise_head(found.reader.child(module, "lm_head"), found.reader)
+        return FusedLoss(head, found.parameters.index("labels"))
 
-        reason = head_obstacle(module.lm_head)
-        if reason is None and module.loss_function is not ForCausalLMLoss:
-            return "it has a custom loss function"
-        return reason
+    def obstacle_for_call(self, obstacle: Obstacle, module: Any, given: Mapping[str, Any]) -> Obstacle | None:
+        if not _wants_only_the_loss(module):
+            return None
+        return Obstacle(WITHOUT_LABELS, Alarm.NONE) if given.get("labels") is None else obstacle
 
-    def build(self, upstream: Forward) -> Forward:
-        labels_in = argument_reader(upstream, "labels")
+    def bypass(self, module: Any) -> Obstacle | None:
+        return Obstacle(trl.OWN_HEAD, Alarm.NONE) if trl.has_own_head(module) else _custom_loss(module)
 
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            per_token = kwargs.pop(PER_TOKEN, None)
-            if per_token is not None:
-                return upstream(_Model(module, per_token), *args, **kwargs)
-            training = module.training and torch.is_grad_enabled()
-            if not training and not getattr(module, _LOSS_ONLY, False):
-                return upstream(module, *args, **kwargs)
-            labels = labels_in(args, kwargs)
-            reason = "it was called without labels" if labels is None else self.call_obstacle(module)
-            if reason is None:
-                return upstream(_Model(module, None), *args, **kwargs)
-            note_fallback(module, reason, harmless=labels is None)
-            return upstream(module, *args, **kwargs)
-
-        return forward
+    def absence(self, model: nn.Module) -> str | None:
+        has_head = any("lm_head" in children_of(module) for module in model.modules())
+        return super().absence(model) if has_head else None
 
     def probe(self, module: Any, upstream: Forward) -> None:
+        if "model" not in children_of(module):
+            bodies = ", ".join(name for name in children_of(module) if name != "lm_head")
+            raise built_otherwise(f"its decoder is named {bodies}, and the fused loss needs one named model")
         # A float32 sum over a real vocabulary is off by as much as a probe tolerates.
         config = copy.deepcopy(module.config)
         config.get_text_config().vocab_size = vocabulary = WIDTH
@@ -239,5 +232,5 @@ class FusedLossSwap(Swap):
         for kwargs in (common, {**common, **others}):
             hidden = noise(1, 4, WIDTH // 4) * 4
             compare_forwards(
-                twin, results(upstream), results(self.build(upstream)), inputs_embeds=hidden, **kwargs
+                twin, results(upstream), results(forward_with(self)), inputs_embeds=hidden, **kwargs
             )

@@ -1,56 +1,22 @@
-"""Call a model's head as a module, with another function in place of its matmul.
-
-The call makes sharding and offloading hooks fire, so the function gets the whole weight on the right device.
-"""
+"""A model's head, which is called as a module with another function in place of its matmul."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ...graft.classes import instance_forward, own_class
-from ...graft.obstacles import has_user_hook, hooks_of, tensor_obstacle
-
-# Takes the input, the weight and the bias.
-Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-
-# `F.linear` itself, which DeepSpeed replaces for the whole process.
-STOCK_LINEAR = torch._C._nn.linear
-
-
-def linear_in(head: Any) -> Any:
-    """The module that computes the logits: the head, or the copy that PEFT's `modules_to_save` calls now."""
-    if type(head) is nn.Linear or own_class(head).__name__ != "ModulesToSaveWrapper":
-        return head
-    active = [] if head.disable_adapters else head.active_adapters
-    if active and all(name in head.modules_to_save for name in active):
-        return head.modules_to_save[active[0]]
-    return head.original_module
-
-
-def head_obstacle(head: nn.Module) -> str | None:
-    """Why the head's result may be more than one matmul's, if it may."""
-    linear = linear_in(head)
-    if type(linear) is not nn.Linear and own_class(linear) is not nn.Linear:
-        return (
-            f"its head is a {own_class(linear).__module__}.{own_class(linear).__name__}, not a plain Linear"
-        )
-    for module in (head,) if linear is head else (head, linear):
-        if has_user_hook(module):
-            return "its head has a hook"
-        forward = None if torch.compiler.is_compiling() else instance_forward(module)
-        if forward is not None:
-            if "tensor_parallel" in (getattr(forward, "__module__", None) or ""):
-                return "its head is split by tensor parallelism"
-            return "its head's forward has been replaced"
-    # A sharded weight is whole only during a call, which checks it then.
-    if hooks_of(linear) or type(linear.weight).__name__ == "DTensor":
-        return None
-    return tensor_obstacle(linear.weight)
+from ...graft.code import is_stock
+from ...graft.guard import Reader
+from ...graft.intercept import InterceptedLinear, Matmul
+from ...graft.libraries import deepspeed, fsdp, peft, tensor_parallel
+from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
+from ...kernels.runtime.torch_private import STOCK_LINEAR
+from ..children import SHARDING, has_own_forward, keeping_values
+from .lazy_logits import UnreadableLogits, lazy_linear
 
 
 def keeping_precision(exact: Tensor, returned: Tensor) -> Tensor:
@@ -62,42 +28,66 @@ def keeping_precision(exact: Tensor, returned: Tensor) -> Tensor:
     return torch.where(chosen, exact.to(returned.device), returned)
 
 
-class _Replacing(TorchFunctionMode):
-    def __init__(self, matmul: Matmul) -> None:
-        super().__init__()
-        self.matmul = matmul
-        self.result: Tensor | None = None
-        self.obstacle: str | None = "the head did not call F.linear"
+@dataclass(frozen=True)
+class Head:
+    """A head whose result is one matmul's."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is STOCK_LINEAR and len(args) == 3:
-            self.obstacle = tensor_obstacle(*args)
-            if self.obstacle is None:
-                self.result = self.matmul(*args)
-                return self.result
-        return func(*args, **(kwargs or {}))
+    # What the model calls, and the stock linear layer that this reaches.
+    module: nn.Module
+    linear: Any
+    # Whether hooks gather its weight for each call.
+    sharded: bool
+
+    def lazy_logits(self, hidden: Tensor) -> Any:
+        if torch.compiler.is_compiling():
+            return UnreadableLogits("they cannot be made later under torch.compile")
+        weight = self.linear.weight
+        if self.sharded or tensor_obstacle(hidden, weight) or weight.is_meta:
+            return UnreadableLogits("they cannot be made later from a sharded or offloaded head")
+        return lazy_linear(hidden.to(weight.device), weight, self.linear.bias)
+
+    def call(self, hidden: Tensor, matmul: Matmul) -> tuple[Tensor, Obstacle | None]:
+        """The result of `matmul` and None, or else the logits and why `matmul` could not run."""
+
+        def on_these_values(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return matmul(hidden, keeping_values(weight), bias)
+
+        mode = InterceptedLinear(matmul if self.sharded else on_these_values)
+        under_zero = deepspeed.would_call_its_linear(self.linear)
+        with deepspeed.on_stock_linear(self.linear) if under_zero else contextlib.nullcontext(), mode:
+            returned = self.module(hidden)
+        if mode.result is None:
+            return returned, mode.obstacle or Obstacle("the head did not call F.linear")
+        if returned.dtype != mode.result.dtype:
+            returned = keeping_precision(mode.result, returned)
+        return returned, None
 
 
-@contextlib.contextmanager
-def _on_pytorchs_linear(linear: Any) -> Iterator[None]:
-    """ZeRO-3's `F.linear` is an autograd function of the same formula, which a mode cannot intercept."""
-    vars(linear)["forward"] = lambda hidden: STOCK_LINEAR(hidden, linear.weight, linear.bias)
-    try:
-        yield
-    finally:
-        del vars(linear)["forward"]
-
-
-def call_head(head: nn.Module, hidden: Tensor, matmul: Matmul) -> tuple[Tensor, str | None]:
-    """The result of `matmul` and None, or else the logits and why `matmul` could not run."""
-    mode, linear = _Replacing(matmul), linear_in(head)
-    under_zero = F.linear is not STOCK_LINEAR and F.linear.__name__ == "zero3_linear_wrap"
-    if under_zero and "forward" not in vars(linear):
-        with _on_pytorchs_linear(linear), mode:
-            returned = head(hidden)
-    else:
-        with mode:
-            returned = head(hidden)
-    if mode.result is not None and returned.dtype != mode.result.dtype:
-        returned = keeping_precision(mode.result, returned)
-    return returned, mode.obstacle
+def recognise_head(head: Any, reader: Reader) -> Head:
+    """Raises `Obstacle` if the head's result may be more than one matmul's."""
+    linear = peft.called_copy(head, reader)
+    if reader.attribute(linear, "__class__") is not nn.Linear and own_class(linear) is not nn.Linear:
+        cls = own_class(linear)
+        raise Obstacle(f"its head is a {cls.__module__}.{cls.__name__}, not a plain Linear")
+    for module in (head, linear):
+        if reader.is_hooked(module, besides=SHARDING):
+            raise Obstacle("its head has a hook")
+        if has_own_forward(module, reader):
+            if tensor_parallel.has_wrapped(instance_forward(module)):
+                raise Obstacle("its head is split by tensor parallelism")
+            raise Obstacle("its head's forward has been replaced")
+    if reader.child(linear, "parametrizations") is not None:
+        raise Obstacle("its head's weight is computed at each call, by a parametrisation", Alarm.WARNING)
+    function = reader.attribute(F, "linear")
+    known = function is STOCK_LINEAR or deepspeed.is_its_linear(function)
+    if not known or not is_stock(reader.attribute(nn.Linear, "forward"), nn.Linear.__module__):
+        raise Obstacle(
+            "F.linear or Linear.forward has been replaced, and the replacement runs", Alarm.WARNING
+        )
+    sharded = reader.is_hooked(head) or reader.is_hooked(linear)
+    kind, _ = reader.parameter_kind(linear, "weight")
+    # A sharded weight is whole only during a call, which checks it then.
+    obstacle = None if sharded or fsdp.is_sharded(kind) else tensor_obstacle(linear.weight)
+    if obstacle is not None:
+        raise obstacle
+    return Head(head, linear, sharded)

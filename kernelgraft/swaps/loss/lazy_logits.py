@@ -6,10 +6,17 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...kernels.runtime.device import autocast_dtype, without_autocast
 from ...kernels.runtime.launch import refuse_double_backward
+from ...kernels.runtime.recompute import Held
+from ...kernels.runtime.torch_private import (
+    in_autograd_function,
+    tensor_without_storage,
+    tree_map_only,
+    version_of,
+    without_subclass_dispatch,
+)
 
 ADVICE = "Patch the model with fused_loss=False to keep its logits, or call it without labels."
 
@@ -56,7 +63,7 @@ class UnreadableLogits:
         raise LogitsUnavailable("they cannot be made later")
 
 
-class Recipe:
+class HeadInputs:
     """The head's input and parameters, for as long as they still give the forward pass's logits."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -64,18 +71,15 @@ class Recipe:
         self.dtype = autocast_dtype(hidden) or hidden.dtype
         self.device = hidden.device
         self.tensors = [t for t in (hidden.detach(), weight, bias) if t is not None]
-        self.versions = self._versions()
+        self.held = Held([tensor for tensor in self.tensors if not tensor.is_inference()])
         # Fused optimizers do not bump versions, so one value per vocabulary entry is remembered as well.
         self.samples = [sample.clone() for sample in self._samples()]
-
-    def _versions(self) -> list[int]:
-        return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]
 
     def _samples(self) -> list[Tensor]:
         return [parameter.detach().view(len(parameter), -1)[:, 0] for parameter in self.tensors[1:]]
 
     def expire(self, _gradient: Tensor | None = None) -> None:
-        self.tensors, self.samples = [], []
+        self.tensors, self.samples, self.held = [], [], Held([])
 
     def compute(self) -> Tensor:
         if not self.tensors:
@@ -87,7 +91,7 @@ class Recipe:
             now.device == then.device and torch.allclose(now.to(then.dtype), then, 0, 0, equal_nan=True)
             for now, then in pairs
         )
-        if self._versions() != self.versions or not unchanged:
+        if self.held.have_changed() or not unchanged:
             raise LogitsUnavailable("the head's weight or input has changed since the forward pass")
         with torch.no_grad(), without_autocast(self.tensors[0]):
             return F.linear(*(tensor.to(self.dtype) for tensor in self.tensors))
@@ -106,28 +110,30 @@ class LazyLogits(Tensor):
     It has a real `grad_fn`, so a gradient reaches the model even through a user's own autograd function.
     """
 
-    recipe: Recipe
+    inputs: HeadInputs
     computed: Tensor | None
 
     @staticmethod
-    def __new__(cls, recipe: Recipe, dtype: torch.dtype) -> "LazyLogits":  # type: ignore[no-untyped-def]
-        lazy = Tensor._make_wrapper_subclass(cls, recipe.shape, dtype=dtype, device=recipe.device)
-        lazy.recipe, lazy.computed = recipe, None
+    def __new__(cls, inputs: HeadInputs, dtype: torch.dtype) -> "LazyLogits":  # type: ignore[no-untyped-def]
+        lazy = tensor_without_storage(cls, inputs.shape, dtype=dtype, device=inputs.device)
+        lazy.inputs, lazy.computed = inputs, None
         return lazy
 
     def read(self) -> Tensor:
         if self.computed is None:
             with torch.inference_mode(False), torch.enable_grad():
                 self.computed = _Read.apply(self)
-        # Forward-mode gradients are off only in inference mode and inside an autograd function.
-        in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        if in_function and self.computed._version and self.requires_grad:
+        if in_autograd_function() and self.requires_grad and version_of(self.computed):
             raise LogitsUnavailable("an autograd function would miss the in-place change made to them")
         return self.computed
 
     def _lazy_cast(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """Accelerate and DDP cast, move or clone every output, which must not count as reading it."""
-        if self.computed is not None or name not in ("float", "clone", "to", "contiguous"):
+        """Accelerate casts and moves every output, and DDP clones it in an autograd function.
+
+        Neither counts as reading it. Anyone else clones it in order to keep it.
+        """
+        unread = name in ("float", "to", "contiguous") or (name == "clone" and in_autograd_function())
+        if self.computed is not None or not unread or kwargs.get("copy"):
             return None
         sample = torch.empty(0, dtype=self.dtype, device=self.device)
         result = getattr(sample, name)(*args, **kwargs)
@@ -142,7 +148,7 @@ class LazyLogits(Tensor):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         is_getter = name == "__get__" and getattr(func.__self__, "__name__", "") not in _VALUE_PROPERTIES  # type: ignore[attr-defined]
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_dispatch():
             if is_getter or name in _METADATA_METHODS:
                 return func(*args, **kwargs)
             if args and isinstance(args[0], cls):
@@ -157,7 +163,7 @@ class LazyLogits(Tensor):
         """Reached from C++ callers. Autograd has already recorded the call against the lazy tensor."""
 
         def values(lazy: LazyLogits) -> Tensor:
-            return lazy.recipe.compute().to(lazy.dtype) if lazy.computed is None else lazy.computed
+            return lazy.inputs.compute().to(lazy.dtype) if lazy.computed is None else lazy.computed
 
         args, kwargs = tree_map_only(cls, values, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -172,9 +178,10 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight)
-        recipe = Recipe(hidden, weight, bias)
-        return LazyLogits(recipe, recipe.dtype)
+        # An alias keeps its values if the weight's `.data` is replaced before the backward pass.
+        ctx.save_for_backward(hidden, weight.detach())
+        inputs = HeadInputs(hidden, weight, bias)
+        return LazyLogits(inputs, inputs.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -194,7 +201,7 @@ class _Cast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lazy: LazyLogits, dtype: torch.dtype) -> Tensor:
         ctx.set_materialize_grads(False)
-        return LazyLogits(lazy.recipe, dtype)
+        return LazyLogits(lazy.inputs, dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
@@ -205,7 +212,7 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lazy: LazyLogits) -> Tensor:
         # Detached, so that it does not count as a view made inside this function and may be edited in place.
-        return lazy.recipe.compute().to(lazy.dtype).detach()
+        return lazy.inputs.compute().to(lazy.dtype).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:

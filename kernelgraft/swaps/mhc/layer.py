@@ -1,8 +1,15 @@
 """The swap for a decoder layer that mixes its streams inline, without a copy of its forward.
 
-That forward runs on a stand-in for `self`. It still calls the norms and sub-layers, with whatever arguments
-it likes. But the streams, coefficients and sub-layer outputs that it sees hold no tokens, so its own mixing
-costs nothing and only tells us the result's dtype, while the stand-in mixes the real ones.
+For each sub-layer, upstream's forward does this:
+
+    post, res, x = self.attn_hc(streams)
+    f = self.self_attn(norm(x), ...)
+    streams = post * f + res @ streams
+
+We want the first two lines with whatever arguments it likes, and the third from our kernel. So it runs on a
+stand-in whose sites and sub-layers do the real work, but hand back `post`, `res` and `f` with no tokens in
+them. It starts from streams with no tokens too. Its third line then costs nothing, and only tells us the
+result's dtype. `_Mixing` keeps the real tensors, and mixes them when the next site, or the caller, asks.
 """
 
 import functools
@@ -11,14 +18,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...graft.obstacles import tensor_obstacle
+from ...graft.obstacles import Obstacle, tensor_obstacle
 from ...graft.probe import WIDTH, compare_forwards, noise, small_linear, twin_of
+from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
 from ...graft.stand_in import StandIn
+from ...graft.swap import Forward, Swap
 from ...kernels.ops.mhc import reference
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, close_site
-from ...patching.table import Forward, Mismatch, Swap
-from .site import call_site
+from .site import call_site, is_private
 
 SITES = ("attn_hc", "ffn_hc")
 SUBLAYERS = ("self_attn", "mlp")
@@ -38,42 +46,63 @@ def _with_first(result: Any, first: Tensor) -> Any:
     return (first, *result[1:]) if isinstance(result, tuple) else first
 
 
-class _Layer(StandIn):
-    def __init__(self, layer: nn.Module, streams: Tensor, transposed: bool) -> None:
-        super().__init__(layer)
-        self._streams, self._transposed = streams, transposed
-        self._site: OpenSite | None = None
-        self._output: Tensor | None = None
+class _Mixing:
+    """One call's real streams, the site that is open on them, and its sub-layer's output."""
 
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._module, name)
-        if name in SITES:
-            return functools.partial(self._open, value)
-        return functools.partial(self._run, value) if name in SUBLAYERS else value
+    def __init__(self, streams: Tensor, transposed: bool) -> None:
+        self.streams, self.transposed = streams, transposed
+        self.site: OpenSite | None = None
+        self.output: Tensor | None = None
 
-    def _open(self, module: nn.Module, placeholder: Tensor) -> tuple[Tensor, ...]:
-        collapsed, site = call_site(module, self.streams_for(placeholder), self._transposed)
-        self._site = site
+    def open(self, module: nn.Module, private: bool, placeholder: Tensor) -> tuple[Tensor, ...]:
+        collapsed, site = call_site(module, self.close(placeholder), self.transposed, private)
+        self.site = site
         coefficients = (site.post,) if site.res is None else (site.post, site.res)
         return *(_without_tokens(tensor) for tensor in coefficients), collapsed
 
-    def _run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def run_sublayer(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = module(*args, **kwargs)
-        self._output = output = _first(result)
+        self.output = output = _first(result)
         return _with_first(result, _without_tokens(output))
 
-    def streams_for(self, placeholder: Tensor) -> Tensor:
-        """The real streams, after closing the site that is open."""
-        site, f, self._site, self._output = self._site, self._output, None, None
+    def close(self, placeholder: Tensor) -> Tensor:
+        """The real streams for which upstream's `placeholder` stands."""
+        site, f, self.site, self.output = self.site, self.output, None, None
         if site is not None and f is not None:
-            reason = tensor_obstacle(f, site.post, site.res)
-            if reason is None:
-                self._streams = close_site("mhc", site, f, self._transposed, placeholder.dtype)
+            obstacle = tensor_obstacle(f, site.post, site.res)
+            if obstacle is None:
+                self.streams = close_site("mhc", site, f, self.transposed, placeholder.dtype)
             else:
-                note_fallback(self._module, reason)
-                mixed = reference.post_residual(self._streams, f, site.post, site.res, self._transposed)
-                self._streams = mixed.to(placeholder.dtype)
-        return self._streams
+                note_fallback(HyperLayerSwap.kernel, obstacle)
+                mixed = reference.post_residual(self.streams, f, site.post, site.res, self.transposed)
+                self.streams = mixed.to(placeholder.dtype)
+        return self.streams
+
+
+@dataclass(frozen=True)
+class HyperLayer:
+    transposed: bool
+    # For each of `SITES`.
+    private: tuple[bool, ...]
+
+    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        streams = args[0] if args else kwargs[STREAMS]
+        obstacle = tensor_obstacle(streams)
+        if obstacle is None and streams.shape[-2] > MAX_STREAMS:
+            obstacle = Obstacle(f"it has more than {MAX_STREAMS} streams")
+        if obstacle is not None:
+            note_fallback(HyperLayerSwap.kernel, obstacle)
+            return inner(module, *args, **kwargs)
+        kwargs.pop(STREAMS, None)
+        mixing, children = _Mixing(streams, self.transposed), {}
+        for name, private in zip(SITES, self.private, strict=True):
+            site = getattr(module, name)
+            children[name] = StandIn(site, functools.partial(mixing.open, site, private))
+        for name in SUBLAYERS:
+            sublayer = getattr(module, name)
+            children[name] = StandIn(sublayer, functools.partial(mixing.run_sublayer, sublayer))
+        result = inner(StandIn(module, **children), _without_tokens(streams), *args[1:], **kwargs)
+        return _with_first(result, mixing.close(_first(result)))
 
 
 class _ProbeSite(nn.Module):
@@ -103,21 +132,9 @@ class HyperLayerSwap(Swap):
     has_res: bool = True
     transposed: bool = True
 
-    def build(self, upstream: Forward) -> Forward:
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            streams = args[0] if args else kwargs[STREAMS]
-            reason = tensor_obstacle(streams)
-            if reason is None and streams.shape[-2] > MAX_STREAMS:
-                reason = f"it has more than {MAX_STREAMS} streams"
-            if reason is not None:
-                note_fallback(module, reason)
-                return upstream(module, *args, **kwargs)
-            kwargs.pop(STREAMS, None)
-            stand_in = _Layer(module, streams, self.transposed)
-            result = upstream(stand_in, _without_tokens(streams), *args[1:], **kwargs)
-            return _with_first(result, stand_in.streams_for(_first(result)))
-
-        return forward
+    def recognise(self, module: Any, found: Recognition) -> HyperLayer:
+        private = [is_private(found.reader.child(module, name), found.reader) for name in SITES]
+        return HyperLayer(self.transposed, tuple(private))
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         children: dict[str, nn.Module] = {name: _ProbeSite(self.has_res) for name in SITES}
@@ -138,6 +155,6 @@ class HyperLayerSwap(Swap):
                 failures.append(str(error))
             else:
                 return compare_forwards(
-                    twin, streams_from(upstream), streams_from(self.build(upstream)), streams
+                    twin, streams_from(upstream), streams_from(forward_with(self)), streams
                 )
-        raise Mismatch(f"its forward does not run on the usual sub-modules ({'; '.join(failures)})")
+        raise Obstacle(f"its forward does not run on the usual sub-modules ({'; '.join(failures)})")

@@ -3,22 +3,57 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ...graft.classes import instance_forward, swaps_of
-from ...graft.obstacles import has_user_hook
+from ...graft.classes import swaps_of, upstream_class
+from ...graft.guard import Reader
+from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
 from ...graft.probe import WIDTH, noise, rows_of_every_scale, twin_of
+from ...graft.recognition import Recognition
+from ...graft.swap import Forward, Part
 from ...kernels.ops.mhc.reference import Settings, part_sizes
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, enter, open_site
-from ...patching.table import Forward
-from ..leaf import LeafSwap
+from ...kernels.runtime.torch_private import parameters_of
+from ..children import SHARDING, check_skippable, has_own_forward, keeping_values
+from ..leaf import Leaf, LeafSwap
 from ..norm import epsilon_of
 
 # The keyword by which a layer asks our forward for an `OpenSite`. Its value says whether res is transposed.
 _OPEN = "_kernelgraft_open"
 # A model's own epsilon is too small for a probe to see where it is added.
 PROBE_EPS = 0.05
+
+
+@dataclass(frozen=True)
+class Site:
+    """Returns the collapsed streams, after post and res where the module has them."""
+
+    swap: "HyperHeadSwap"
+    hooked: bool
+
+    def arguments(self, module: Any) -> tuple[Tensor, Tensor, Tensor, Settings]:
+        weight, bias, scale = (getattr(module, name) for name in self.swap.parameters)
+        if not self.hooked:
+            weight, scale = keeping_values(weight), keeping_values(scale)
+        return weight, bias, scale, self.swap.settings(module)
+
+    def __call__(self, module: Any, x: Tensor) -> Any:
+        collapsed, *coefficients = enter("mhc", x, *self.arguments(module), collapses=True)
+        return (*coefficients, collapsed) if coefficients else collapsed
+
+
+@dataclass(frozen=True)
+class OpeningSite:
+    """A site that a layer of ours may ask for an `OpenSite`."""
+
+    site: Site
+    plain: Leaf
+
+    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        transposed = kwargs.pop(_OPEN, None)
+        if transposed is None or tensor_obstacle(*args, *parameters_of(module).values()) is not None:
+            return self.plain(inner, module, *args, **kwargs)
+        return open_site(args[0], *self.site.arguments(module), transposed)
 
 
 @dataclass(frozen=True)
@@ -35,17 +70,14 @@ class HyperHeadSwap(LeafSwap):
     def settings(self, module: Any) -> Settings:
         return Settings(float(epsilon_of(module.input_norm)), float(getattr(module, self.eps)))
 
-    def arguments(self, module: Any) -> tuple[Tensor, Tensor, Tensor, Settings]:
-        weight, bias, scale = (getattr(module, name) for name in self.parameters)
-        return weight, bias, scale, self.settings(module)
-
-    def obstacle(self, module: Any) -> str | None:
+    def formula(self, module: Any, found: Recognition) -> Site:
         if module.hc_mult > MAX_STREAMS:
-            return f"it has more than {MAX_STREAMS} streams"
-        return "its norm has a hook" if has_user_hook(module.input_norm) else None
-
-    def run(self, module: Any, x: Tensor) -> Any:
-        return enter("mhc", x, *self.arguments(module), collapses=True)[0]
+            raise Obstacle(f"it has more than {MAX_STREAMS} streams")
+        norm = found.reader.child(module, "input_norm")
+        check_skippable(norm, "norm", found.reader)
+        if upstream_class(norm).__module__ != upstream_class(module).__module__ or parameters_of(norm):
+            raise Obstacle(f"its norm is now a {type(norm).__name__}, which runs", Alarm.WARNING)
+        return Site(self, found.reader.is_hooked(module))
 
     def twin(self, module: Any) -> nn.Module:
         outputs = sum(part_sizes(module.hc_mult, self.parts))
@@ -64,6 +96,7 @@ class HyperConnectionSwap(HyperHeadSwap):
     """Returns post, res and the collapsed streams. Two `parts` mean no res, and an epsilon in post."""
 
     kernel = "mhc_site"
+    own_keywords = (_OPEN,)
 
     parameters: tuple[str, str, str] = ("fn", "base", "scale")
     eps: str = "hc_eps"
@@ -75,34 +108,22 @@ class HyperConnectionSwap(HyperHeadSwap):
             return settings._replace(post_mult=float(module.hc_post_magnitude), post_eps=settings.pre_eps)
         return settings._replace(sinkhorn_eps=settings.pre_eps, iterations=module.hc_sinkhorn_iters)
 
-    def run(self, module: Any, x: Tensor) -> Any:
-        collapsed, *coefficients = enter("mhc", x, *self.arguments(module), collapses=True)
-        return *coefficients, collapsed
-
-    def build(self, upstream: Forward) -> Forward:
-        plain = super().build(upstream)
-
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            transposed = kwargs.pop(_OPEN, None)
-            if transposed is None or self.call_obstacle(module, args, kwargs):
-                return plain(module, *args, **kwargs)
-            return open_site(args[0], *self.arguments(module), transposed)
-
-        return forward
+    def recognise(self, module: Any, found: Recognition) -> Part:
+        site = self.formula(module, found)
+        return OpeningSite(site, Leaf(self.kernel, self.inputs, site))
 
 
-def call_site(module: nn.Module, streams: Tensor, transposed: bool) -> tuple[Tensor, OpenSite]:
-    """Call a hyper-connection module, whatever has become of it: the sub-layer's input, and the site.
+def is_private(site: nn.Module, reader: Reader) -> bool:
+    """Whether `site` is ours, and nobody else can see or change its results. Only then is it linked."""
+    reader.attribute(site, "__class__")
+    ours = any(isinstance(swap, HyperConnectionSwap) for swap in swaps_of(site))
+    return ours and not reader.is_hooked(site, besides=SHARDING) and not has_own_forward(site, reader)
 
-    Only a site whose results nobody else can see or change is linked to its streams.
-    """
-    private = any(isinstance(swap, HyperConnectionSwap) for swap in swaps_of(module)) and not has_user_hook(
-        module
-    )
-    if private and (torch.compiler.is_compiling() or instance_forward(module) is None):
-        result = module(streams, **{_OPEN: transposed})
-    else:
-        result = module(streams)
+
+def call_site(site: nn.Module, streams: Tensor, transposed: bool, private: bool) -> tuple[Tensor, OpenSite]:
+    """Call a hyper-connection module, whatever has become of it: the sub-layer's input, and the site."""
+    result = site(streams, **{_OPEN: transposed}) if private else site(streams)
     if isinstance(result[-1], OpenSite):
         return result
-    return result[-1], OpenSite(streams, result[0], result[1] if len(result) > 2 else None)
+    post, *res, collapsed = result
+    return collapsed, OpenSite(streams, post, res[0] if res else None)

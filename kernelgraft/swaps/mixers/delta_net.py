@@ -8,16 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.obstacles import tensor_obstacle
+from ...graft.code import Code
+from ...graft.obstacles import Obstacle, tensor_obstacle
 from ...graft.probe import WIDTH, bare, compare_forwards, noise, small_linear, twin_of
 from ...graft.rebind import plain_function, rebind
-from ...graft.records import announcing, note_fallback
+from ...graft.recognition import Recognition, forward_with
+from ...graft.records import note_fallback
 from ...graft.stand_in import StandIn
+from ...graft.swap import Forward, Part, Swap
 from ...kernels import causal_conv1d, gated_delta_rule
 from ...kernels.ops.conv import api as conv
 from ...kernels.ops.delta_rule.layout import MAX_KEY_SIZE
 from ...kernels.ops.delta_rule.reference import reference as delta_rule_reference
-from ...patching.table import Forward, Swap
+from ...kernels.runtime.torch_private import children_of
 from .documents import MIXER, POSITIONS, document_starts
 
 STARTS = "_kernelgraft_starts"
@@ -31,10 +34,10 @@ def _convolve(
     x, starts, silu = x.mT, kwargs.get(STARTS), activation is not None
     if starts is not None and starts.shape[1] != x.shape[1]:
         starts = F.pad(starts, (x.shape[1] - starts.shape[1], 0))
-    reason = tensor_obstacle(x, weight, bias)
-    if reason is None:
+    obstacle = tensor_obstacle(x, weight, bias)
+    if obstacle is None:
         return causal_conv1d(x, weight, bias, silu=silu, document_starts=starts).mT
-    note_fallback(None, reason)
+    note_fallback(DeltaNetSwap.kernel, obstacle)
     return conv.reference(x, weight, bias, starts, silu).mT
 
 
@@ -46,21 +49,26 @@ def _convolve_next(x: Tensor, earlier: Tensor, *args: Any, **kwargs: Any) -> Ten
 
 
 def _apply_rule(
-    q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, initial_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False, **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    starts, tensors, normalize = (
-        kwargs.get(STARTS),
-        (q, k, v, g, beta, initial_state),
-        use_qk_l2norm_in_kernel,
-    )
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    tensors = q, k, v, g, beta, initial_state
+    starts, normalize = kwargs.get(STARTS), use_qk_l2norm_in_kernel
     if starts is not None:
         starts = starts[:, : v.shape[1]]
-    reason = tensor_obstacle(*tensors)
-    if reason is None:
+    obstacle = tensor_obstacle(*tensors)
+    if obstacle is None:
         output, state = gated_delta_rule(*tensors, normalize=normalize, document_starts=starts)
     else:
-        note_fallback(None, reason)
+        note_fallback(DeltaNetSwap.kernel, obstacle)
         output, state = delta_rule_reference(*tensors, starts, k.shape[3] ** -0.5, normalize)
     return output, state if output_final_state else None
 
@@ -78,18 +86,24 @@ HELPERS = {
 }
 
 
-class _Ungrouped(StandIn):
-    """Some releases repeat the key heads when they see fewer than value heads. Our kernels share them."""
-
-    @property
-    def num_k_heads(self) -> int:
-        return self._module.num_v_heads
-
-
 def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
     """The input, and the keywords with the mask among them."""
     named = {"attention_mask": args[2]} if len(args) > 2 else {}
     return args[0] if args else kwargs["hidden_states"], named | kwargs
+
+
+def _each_document_alone(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    x, named = _by_name(args, kwargs)
+    starts, mask = document_starts(x, named), named.get("attention_mask")
+    if starts is None or not starts[:, 1:].any():
+        return inner(module, *args, **{k: v for k, v in kwargs.items() if k not in BOUNDARIES})
+    rows = []
+    for row, flags in enumerate(starts):
+        edges = [0, *(flags[1:].nonzero()[:, 0] + 1).tolist(), len(flags)]
+        spans = [(slice(row, row + 1), slice(*pair)) for pair in itertools.pairwise(edges)]
+        pieces = [inner(module, x[s], attention_mask=None if mask is None else mask[s]) for s in spans]
+        rows.append(torch.cat(pieces, 1))
+    return torch.cat(rows)
 
 
 @dataclass(frozen=True)
@@ -99,29 +113,21 @@ class SeparateDocumentsSwap(Swap):
     switch = "linear_attention"
     kernel = "none"
 
-    def build(self, upstream: Forward) -> Forward:
-        helpers = rebind(upstream, HELPERS)[1]
-        plain, _ = rebind(upstream, {name: plain_function(helper) for name, helper in helpers.items()})
+    def rebound(self, forward: Forward) -> Forward:
+        helpers = rebind(forward, HELPERS)[1]
+        return rebind(forward, {name: plain_function(helper) for name, helper in helpers.items()})[0]
 
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            x, named = _by_name(args, kwargs)
-            starts, mask = document_starts(x, named), named.get("attention_mask")
-            if starts is None or not starts[:, 1:].any():
-                return plain(module, *args, **{k: v for k, v in kwargs.items() if k not in BOUNDARIES})
-            rows = []
-            for row, flags in enumerate(starts):
-                edges = [0, *(flags[1:].nonzero()[:, 0] + 1).tolist(), len(flags)]
-                spans = [(slice(row, row + 1), slice(*pair)) for pair in itertools.pairwise(edges)]
-                pieces = [
-                    plain(module, x[s], attention_mask=None if mask is None else mask[s]) for s in spans
-                ]
-                rows.append(torch.cat(pieces, 1))
-            return torch.cat(rows)
-
-        return forward
+    def recognise(self, module: Any, found: Recognition) -> Part:
+        return _each_document_alone
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         raise NotImplementedError("a baseline is what others are compared with")
+
+
+def _with_starts(inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    kwargs[STARTS] = document_starts(*_by_name(args, kwargs))
+    # Some releases repeat the key heads when they see fewer than value heads. Our kernels share them.
+    return inner(StandIn(module, num_k_heads=module.num_v_heads), *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -132,31 +138,27 @@ class DeltaNetSwap(Swap):
     def baseline(self) -> Swap:
         return SeparateDocumentsSwap()
 
-    def expected_in(self, model: nn.Module) -> bool:
-        return any(MIXER in module._modules for module in model.modules())
+    def absence(self, model: nn.Module) -> str | None:
+        has_mixer = any(MIXER in children_of(module) for module in model.modules())
+        return super().absence(model) if has_mixer else None
 
-    def obstacle(self, module: Any) -> str | None:
-        if module.activation not in ("silu", "swish"):
-            return f"its activation is {module.activation}, not SiLU"
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        for helper in rebind(upstream, HELPERS)[1].values():
+            code.add(helper, given_keywords=True)
+        code.add(upstream)
+
+    def rebound(self, forward: Forward) -> Forward:
+        return rebind(forward, HELPERS)[0]
+
+    def recognise(self, module: Any, found: Recognition) -> Part:
+        activation = found.reader.attribute(module, "activation")
+        if activation not in ("silu", "swish"):
+            raise Obstacle(f"its activation is {activation}, not SiLU")
         if module.head_k_dim > MAX_KEY_SIZE or module.conv_kernel_size > conv.MAX_TAPS:
-            return (
+            raise Obstacle(
                 f"its keys have more than {MAX_KEY_SIZE} elements, or its filters more than {conv.MAX_TAPS}"
             )
-        return None
-
-    def build(self, upstream: Forward) -> Forward:
-        rebound, _ = rebind(upstream, HELPERS)
-
-        @announcing
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            reason = self.obstacle(module)
-            if reason is not None:
-                note_fallback(module, reason)
-                return upstream(module, *args, **kwargs)
-            kwargs[STARTS] = document_starts(*_by_name(args, kwargs))
-            return rebound(_Ungrouped(module), *args, **kwargs)
-
-        return forward
+        return _with_starts
 
     def twin(self, module: Any) -> nn.Module:
         size, key_heads, heads = 4, 2, 4
@@ -172,20 +174,18 @@ class DeltaNetSwap(Swap):
         }
         children = {
             name: small_linear(WIDTH, outputs[name.removeprefix("in_proj_")])
-            for name in module._modules
+            for name in children_of(module)
             if name.startswith("in_proj_")
         }
         children["conv1d"] = bare(nn.Conv1d, {"weight": noise(channels, 1, 3), "bias": None})
         children |= {"out_proj": small_linear(values, WIDTH), "norm": _ProbeNorm()}
         twin = twin_of(module, {"dt_bias": noise(heads), "A_log": noise(heads) - 1}, children)
-        vars(twin).update(
-            num_k_heads=key_heads, num_v_heads=heads, head_k_dim=size, head_v_dim=size,
-            key_dim=keys, value_dim=values, conv_dim=channels, conv_kernel_size=3,
-        )  # fmt: skip
+        vars(twin).update(num_k_heads=key_heads, num_v_heads=heads, head_k_dim=size, head_v_dim=size)
+        vars(twin).update(key_dim=keys, value_dim=values, conv_dim=channels, conv_kernel_size=3)
         return twin
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        forwards = self.baseline().build(upstream), self.build(upstream)
+        forwards = forward_with(self.baseline()), forward_with(self)
         packed: dict[str, Any] = {POSITIONS: torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0]])}
         x, mask = noise(1, 8, WIDTH), torch.tensor([[1] * 7 + [0]])
         compare_forwards(self.twin(module), *forwards, x, attention_mask=mask, **packed)

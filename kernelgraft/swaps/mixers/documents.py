@@ -1,5 +1,6 @@
-"""Where the documents of a packed batch begin. A decoder layer knows the positions; its mixer does not."""
+"""Where the documents of a packed batch begin. The model knows the positions; a mixer does not."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...graft.code import Code
+from ...graft.obstacles import Alarm, Obstacle
 from ...graft.probe import WIDTH, noise, twin_of
-from ...graft.rebind import argument_reader
-from ...patching.table import Forward, Mismatch, Swap
+from ...graft.recognition import Recognition, forward_with
+from ...graft.swap import Forward, Swap
+from ...kernels.runtime.torch_private import children_of
 
 POSITIONS = "_kernelgraft_positions"
 MIXER = "linear_attn"
+
+
+def _restarts(positions: Tensor) -> Tensor:
+    """True where the positions, [batch, tokens] or [axes, batch, tokens], do not move on.
+
+    An image's tokens share their time and count up its rows and columns, so the axes compare as digits do.
+    """
+    axes = positions if positions.ndim == 3 else positions[None]
+    steps = axes.diff()
+    moved = steps[-1]
+    for axis in reversed(range(len(steps) - 1)):
+        moved = torch.where(steps[axis] != 0, steps[axis], moved)
+    # A first token at a later position goes on from a cache.
+    return torch.cat(((axes[..., :1] == 0).all(0), moved <= 0), -1)
 
 
 def document_starts(x: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
@@ -29,8 +47,8 @@ def document_starts(x: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
         return F.pad(documents.diff() != 0, (1, 0)).to(x.device)
     if positions is None:
         return None
-    starts, mask = positions.to(x.device) == 0, arguments.get("attention_mask")
-    # Padding often has position zero too.
+    starts, mask = _restarts(positions.to(x.device)), arguments.get("attention_mask")
+    # Padding often has one position throughout.
     return starts.expand(batch, tokens) if mask is None else starts & mask.bool()
 
 
@@ -43,32 +61,60 @@ class _ProbeMixer(nn.Module):
 
 
 @dataclass(frozen=True)
+class Positions:
+    """Adds `position_ids` to the keywords that a module passes on, where a mixer beneath it will get them."""
+
+    positions_at: int
+    feeds_mixer: bool
+
+    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        own = args[self.positions_at] if len(args) > self.positions_at else kwargs.get("position_ids")
+        from_above = kwargs.pop(POSITIONS, None)
+        if self.feeds_mixer:
+            kwargs[POSITIONS] = from_above if own is None else own
+        return inner(module, *args, **kwargs)
+
+
+@dataclass(frozen=True)
 class PositionsSwap(Swap):
-    """Hands `position_ids` to a layer's linear attention, among the keywords that the layer passes on."""
+    """For a decoder layer."""
 
     switch = "linear_attention"
     kernel = "document boundaries"
+    own_keywords = (POSITIONS,)
 
     def baseline(self) -> Swap:
         return self
 
-    def build(self, upstream: Forward) -> Forward:
-        positions_in = argument_reader(upstream, "position_ids")
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        """The forward runs as it is."""
 
-        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if MIXER in module._modules:
-                kwargs[POSITIONS] = positions_in(args, kwargs)
-            return upstream(module, *args, **kwargs)
+    def feeds_mixer(self, module: nn.Module, found: Recognition) -> bool:
+        return found.reader.child(module, MIXER) is not None
 
-        return forward
+    def recognise(self, module: Any, found: Recognition) -> Positions:
+        return Positions(found.parameters.index("position_ids"), self.feeds_mixer(module, found))
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        if MIXER not in module._modules:
+        if MIXER not in children_of(module):
             return
         mixer, positions = _ProbeMixer(), torch.arange(4)[None]
         twin = twin_of(
-            module, children={name: mixer if name == MIXER else nn.Identity() for name in module._modules}
+            module, children={name: mixer if name == MIXER else nn.Identity() for name in children_of(module)}
         )
-        self.build(upstream)(twin, noise(1, 4, WIDTH), position_embeddings=None, position_ids=positions)
+        forward_with(self)(twin, noise(1, 4, WIDTH), position_embeddings=None, position_ids=positions)
         if mixer.told is not positions:
-            raise Mismatch("it does not pass its keywords on to its linear attention")
+            raise Obstacle("it does not pass its keywords on to its linear attention")
+
+
+@dataclass(frozen=True)
+class ModelPositionsSwap(PositionsSwap):
+    """For a decoder that gives its layers no positions when it has only M-RoPE's three axes."""
+
+    def feeds_mixer(self, module: nn.Module, found: Recognition) -> bool:
+        return True
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        parameters = inspect.signature(upstream).parameters
+        if "position_ids" not in parameters or "kwargs" not in parameters:
+            raise Obstacle("it takes no position_ids, or no further keywords", Alarm.WARNING)

@@ -1,8 +1,9 @@
 """Linear layers that read one input, each with an optional LoRA adapter, as one step of autograd.
 
-low = scale · x · Aᵀ
+low = scale · dropout(x) · Aᵀ
 y   = low · Bᵀ + bias + x · Wᵀ
 
-The large products are PyTorch's. Sums happen inside them, so nothing as large as `x` or `y` is cast, scaled
-or added. A step with adapters waits for the host, so a group's small products are three launches in all.
+The products with W are the weight's own (`weights.py`). Each adds onto its output, so no pass of its own
+casts, scales or adds anything as large as `x` or `y`. The products with A and B are small, and launching
+them costs more than running them, so a whole group's take one launch forward and two backward.
 """

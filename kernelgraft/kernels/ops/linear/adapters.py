@@ -1,127 +1,192 @@
-"""The small products of a group's adapters: by our kernels, or by PyTorch where they are not small.
+"""The products of a group's adapters: by our kernels, or by their PyTorch twin where they are not small.
 
-Rows are contiguous and two-dimensional, except that `ys` and `dx` may have any leading dimensions.
+Every tensor is contiguous. Inputs and outputs may have any leading dimensions, and gradients of outputs have
+one. A forward pass fills the outputs, and `input_gradient` fills `dx`.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...runtime.device import Device, describe, matmul_into, uses_kernels
+from ...runtime.device import KERNEL_DTYPES, Device, describe, has_kernels, matmul_into, without_autocast
 from ...runtime.launch import launch
 from ...runtime.plan import MIN_DOT, DotTuning, Plan, ceil_div, plan_dot_tiles, power_of_two
-from ...runtime.rows import check_shape
 from . import kernels
+from .parts import LoRA, Saved
+from .weights import empty_gradients
 
 FORWARD = DotTuning(rows=64, block=128, warps=4, stages=4, live_tiles=24)
 INPUT_GRADIENT = DotTuning(rows=64, block=128, warps=4, stages=4, live_tiles=24)
 PARAMETER_GRADIENT = DotTuning(rows=128, block=64, warps=4, stages=5, live_tiles=24)
 OP = "a LoRA layer"
-MAX_RANK, SLOTS = 64, 3
+MAX_RANK, MAX_ADAPTERS = 64, 3
 
 Tensors = Sequence[Tensor]
 
 
+class Launch(NamedTuple):
+    plan: Plan
+    # The kernel's compile-time arguments.
+    sizes: dict[str, Any]
+
+
+class Layout(NamedTuple):
+    """How the three kernels run for one group's sizes."""
+
+    forward: Launch
+    input_gradient: Launch
+    parameter_gradient: Launch
+    low_width: int
+    # The blocks of columns in all the As, and in all the Bs.
+    a_blocks: int
+    b_blocks: int
+
+
 class ByKernels(NamedTuple):
-    device: Device
-    width: int
-    outputs: tuple[int, ...]
-    ranks: tuple[int, ...]
-    rank: int
+    layout: Layout
+    scales: tuple[float, ...]
 
-    def _launch(self, kernel: Any, tuning: DotTuning, items: int | None, *arguments: Any) -> None:
-        plan, sizes = _plan(self, tuning)
-        programs = plan.programs(plan.row_tiles(arguments[0].shape[0]) if items is None else items)
-        launch(kernel, programs, plan.warps, *arguments, **sizes)
+    def forward(self, saved: Saved, x: Tensor, ys: Tensors) -> list[Tensor]:
+        (plan, sizes), n_rows = self.layout.forward, x.numel() // x.shape[-1]
+        low = x.new_empty((n_rows, self.layout.low_width))
+        tensors = x, low, tuple(ys), tuple(saved.lora_as), tuple(saved.lora_bs), tuple(saved.masks) or None
+        programs = plan.programs_for_rows(n_rows)
+        launch(kernels.lora_forward_kernel, programs, plan.warps, *tensors, self.scales, n_rows, **sizes)
+        return [low]
 
-    def forward(self, x: Tensor, ys: Tensors, lora_as: Tensors, lora_bs: Tensors, scale: float) -> Tensor:
-        n_rows = x.shape[0]
-        low = x.new_empty((n_rows, len(ys) * self.rank))
-        self._launch(
-            kernels.lora_forward_kernel, FORWARD, None, x, low, n_rows, scale, *_slots(ys, lora_as, lora_bs)
-        )
-        return low
-
-    def input_gradient(
-        self, low: Tensor, dx: Tensor | None, dys: Tensors, lora_as: Tensors, lora_bs: Tensors, scale: float
-    ) -> Tensor:
-        dlow = torch.empty_like(low)
-        self._launch(
-            kernels.lora_input_gradient_kernel, INPUT_GRADIENT, None, dlow, dx, low.shape[0], scale,
-            *_slots(dys, lora_as, lora_bs),
-        )  # fmt: skip
-        return dlow
+    def input_gradient(self, saved: Saved, dys: Tensors, dx: Tensor | None) -> list[Tensor]:
+        (plan, sizes), dlow = self.layout.input_gradient, torch.empty_like(saved.lows[0])
+        tensors = dlow, dx, tuple(dys), tuple(saved.lora_as), tuple(saved.lora_bs), tuple(saved.masks) or None
+        kernel, n_rows = kernels.lora_input_gradient_kernel, dlow.shape[0]
+        launch(kernel, plan.programs_for_rows(n_rows), plan.warps, *tensors, self.scales, n_rows, **sizes)
+        return [dlow]
 
     def parameter_gradients(
-        self, low: Tensor, dlow: Tensor, x: Tensor | None, dys: Tensors, das: Any, dbs: Tensors
-    ) -> None:
-        block = _plan(self, PARAMETER_GRADIENT)[0].block
-        items = sum(ceil_div(n, block) + (x is not None) * ceil_div(self.width, block) for n in self.outputs)
-        self._launch(
-            kernels.lora_parameter_gradient_kernel, PARAMETER_GRADIENT, items, low, dlow, x,
-            low.shape[0], items,
-            *_slots(dys, das, dbs),
-        )  # fmt: skip
-
-
-def _slots(*columns: Sequence[Any]) -> list[Any]:
-    filled = [tensor for slot in zip(*columns, strict=True) for tensor in slot]
-    return filled + [None] * (3 * SLOTS - len(filled))
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(form: ByKernels, tuning: DotTuning) -> tuple[Plan, dict[str, Any]]:
-    parameter_bytes = 0 if tuning is PARAMETER_GRADIENT else 4 * form.rank * len(form.ranks)
-    # A parameter's tile is staged in float32, and again once it is rounded. Narrower blocks make room.
-    widest = max(form.width, *form.outputs) if form.rank == MIN_DOT else 64
-    plan = plan_dot_tiles(
-        form.device, tuning, widest, 4 if tuning is PARAMETER_GRADIENT else 2, parameter_bytes
-    )
-    sizes = {"WIDTH": form.width, "OUTPUTS": form.outputs, "RANKS": form.ranks, "RANK": form.rank}
-    return plan, sizes | {"ROWS": plan.rows, "BLOCK": plan.block, "STAGES": plan.stages}
+        self, saved: Saved, x: Tensor | None, dys: Tensors, dlows: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        """The gradients of the As, if there is an `x`, and of the Bs."""
+        (plan, sizes), (low,) = self.layout.parameter_gradient, saved.lows
+        gradients = empty_gradients([*saved.lora_bs, *(() if x is None else saved.lora_as)], low.dtype)
+        dbs, das = gradients[: len(dys)], gradients[len(dys) :]
+        items = self.layout.b_blocks + (0 if x is None else self.layout.a_blocks)
+        tensors = low, dlows[0], x, tuple(dys), das or None, dbs, tuple(saved.masks) or None
+        kernel, programs = kernels.lora_parameter_gradient_kernel, min(items, plan.max_programs)
+        launch(kernel, programs, plan.warps, *tensors, low.shape[0], items, **sizes)
+        return das, dbs
 
 
 class ByPyTorch(NamedTuple):
-    ranks: tuple[int, ...]
+    scales: tuple[float, ...]
+    dtypes: tuple[torch.dtype, ...]
 
-    def forward(self, x: Tensor, ys: Tensors, lora_as: Tensors, lora_bs: Tensors, scale: float) -> Tensor:
-        low = x.new_empty((x.shape[0], sum(self.ranks)))
-        for own, y, a, b in zip(low.split(self.ranks, 1), ys, lora_as, lora_bs, strict=True):
-            own.addmm_(x, a.to(x.dtype).t(), beta=0, alpha=scale)
-            torch.mm(own, b.to(x.dtype).t(), out=y.view(-1, y.shape[-1]))
-        return low
+    def _input(self, saved: Saved, index: int, x: Tensor) -> Tensor:
+        mask, x = _mask(saved, index), x.to(self.dtypes[index])
+        return (x if mask is None else x * mask.view(x.shape)).view(-1, x.shape[-1])
 
-    def input_gradient(
-        self, low: Tensor, dx: Tensor | None, dys: Tensors, lora_as: Tensors, lora_bs: Tensors, scale: float
-    ) -> Tensor:
-        dlow = torch.empty_like(low)
-        for i, (own, dy, a, b) in enumerate(
-            zip(dlow.split(self.ranks, 1), dys, lora_as, lora_bs, strict=True)
-        ):
-            own.addmm_(dy, b.to(dy.dtype), beta=0, alpha=scale)
+    def _scaled(self, index: int, left: Tensor, right: Tensor) -> Tensor:
+        product = left.new_empty((left.shape[0], right.shape[1]))
+        return product.addmm_(left, right.to(left.dtype), beta=0, alpha=self.scales[index])
+
+    def forward(self, saved: Saved, x: Tensor, ys: Tensors) -> list[Tensor]:
+        lows = []
+        for index, (y, a, b) in enumerate(zip(ys, saved.lora_as, saved.lora_bs, strict=True)):
+            lows.append(low := self._scaled(index, self._input(saved, index, x), a.t()))
+            _product_into(y.view(-1, y.shape[-1]), low, b.to(low.dtype).t())
+        return lows
+
+    def input_gradient(self, saved: Saved, dys: Tensors, dx: Tensor | None) -> list[Tensor]:
+        dlows = []
+        for index, (dy, a, b) in enumerate(zip(dys, saved.lora_as, saved.lora_bs, strict=True)):
+            dlows.append(dlow := self._scaled(index, dy.to(self.dtypes[index]), b))
             if dx is not None:
-                dx.view(-1, dx.shape[-1]).addmm_(own, a.to(dy.dtype), beta=min(i, 1))
-        return dlow
+                rows = dx.view(-1, dx.shape[-1])
+                _product_into(rows, dlow, a.to(dlow.dtype), _mask(saved, index), accumulate=index > 0)
+        return dlows
 
     def parameter_gradients(
-        self, low: Tensor, dlow: Tensor, x: Tensor | None, dys: Tensors, das: Any, dbs: Tensors
-    ) -> None:
-        for own, down, dy, da, db in zip(
-            low.split(self.ranks, 1), dlow.split(self.ranks, 1), dys, das, dbs, strict=True
-        ):
-            matmul_into(db, dy.t(), own)
+        self, saved: Saved, x: Tensor | None, dys: Tensors, dlows: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        das: list[Tensor] = []
+        dbs: list[Tensor] = []
+        for index, dtype in enumerate(self.dtypes):
+            da, db = empty_gradients((saved.lora_as[index], saved.lora_bs[index]), dtype)
+            matmul_into(db, dys[index].to(dtype).t(), saved.lows[index])
+            dbs.append(db)
             if x is not None:
-                matmul_into(da, down.t(), x)
+                matmul_into(da, dlows[index].t(), self._input(saved, index, x))
+                das.append(da)
+        return das, dbs
 
 
-def adapter_products(x: Tensor, ys: Tensors, lora_as: Tensors, lora_bs: Tensors) -> ByKernels | ByPyTorch:
-    outputs, ranks = zip(*[b.shape for b in lora_bs], strict=True)
-    for y, a, b, rank in zip(ys, lora_as, lora_bs, ranks, strict=True):
-        check_shape(OP, "A", a, (rank, x.shape[1]))
-        check_shape(OP, "B", b, (y.shape[-1], rank))
-    if not uses_kernels(OP, x, *lora_as, *lora_bs) or x.dtype == torch.float32 or max(ranks) > MAX_RANK:
-        return ByPyTorch(ranks)
-    return ByKernels(describe(x.device), x.shape[1], outputs, ranks, max(power_of_two(max(ranks)), MIN_DOT))
+def _mask(saved: Saved, index: int) -> Tensor | None:
+    return saved.masks[index] if saved.masks else None
+
+
+def _product_into(
+    out: Tensor, left: Tensor, right: Tensor, mask: Tensor | None = None, accumulate: bool = False
+) -> None:
+    if mask is None and out.dtype == left.dtype:
+        return matmul_into(out, left, right, accumulate=accumulate)
+    with without_autocast(left):
+        product = left @ right if mask is None else (left @ right).mul_(mask.view(out.shape))
+    (out.add_ if accumulate else out.copy_)(product)
+
+
+def products_for(x: Tensor, adapters: Iterable[LoRA], ys: Tensors) -> ByKernels | ByPyTorch:
+    """The kernels take 16-bit products of a small rank, with dropout on all adapters or on none."""
+    device, dtype, width = x.device, x.dtype, x.shape[-1]
+    outputs, ranks, scales, dtypes, dropped = [], [], [], [], set()
+    for (a, b, scale, dropout, own_dtype), y in zip(adapters, ys, strict=True):
+        rank, height = b.shape[-1], y.shape[-1]
+        if a.shape != (rank, width) or b.shape != (height, rank):
+            raise ValueError(
+                f"{OP}: expected A of shape {(rank, width)} and B of shape {(height, rank)}, "
+                f"but got {tuple(a.shape)} and {tuple(b.shape)}"
+            )
+        if a.device != device or b.device != device:
+            raise ValueError(
+                f"{OP}: the tensors must share a device, but got {device}, {a.device}, {b.device}"
+            )
+        if a.dtype not in KERNEL_DTYPES or b.dtype not in KERNEL_DTYPES:
+            raise TypeError(f"{OP}: expected float32, bfloat16 or float16, but got {a.dtype} and {b.dtype}")
+        outputs.append(height)
+        ranks.append(rank)
+        scales.append(scale / (1.0 - dropout))
+        dtypes.append(own_dtype or dtype)
+        dropped.add(dropout > 0)
+    alike = len(dropped) == 1 and set(dtypes) == {dtype}
+    small = dtype.itemsize == 2 and max(ranks) <= MAX_RANK and len(ranks) <= MAX_ADAPTERS
+    if not (alike and small and has_kernels(device)):
+        return ByPyTorch(tuple(scales), tuple(dtypes))
+    tunings = FORWARD, INPUT_GRADIENT, PARAMETER_GRADIENT
+    layout = _layout(describe(device), tunings, width, tuple(outputs), tuple(ranks), True in dropped)
+    return ByKernels(layout, tuple(scales))
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(
+    device: Device,
+    tunings: tuple[DotTuning, DotTuning, DotTuning],
+    width: int,
+    outputs: tuple[int, ...],
+    ranks: tuple[int, ...],
+    dropped: bool,
+) -> Layout:
+    rank, count = max(power_of_two(max(ranks)), MIN_DOT), len(ranks)
+    # A parameter's tile is staged in float32, and again once it is rounded. Narrower blocks make room.
+    widest = max(width, *outputs) if rank == MIN_DOT else 64
+
+    def planned(tuning: DotTuning, element_bytes: int, column_bytes: int) -> Launch:
+        plan = plan_dot_tiles(device, tuning, widest, element_bytes, column_bytes)
+        sizes = {"WIDTH": width, "OUTPUTS": outputs, "RANKS": ranks, "RANK": rank}
+        return Launch(plan, sizes | {"ROWS": plan.rows, "BLOCK": plan.block, "STAGES": plan.stages})
+
+    # The first two kernels stage every adapter's mask and parameters, and the third one mask.
+    forward, input_gradient = (planned(t, 2 + dropped * count, 4 * rank * count) for t in tunings[:2])
+    parameter_gradient = planned(tunings[2], 4 + dropped, 0)
+    block = parameter_gradient.plan.block
+    blocks = count * ceil_div(width, block), sum(ceil_div(height, block) for height in outputs)
+    return Layout(forward, input_gradient, parameter_gradient, count * rank, *blocks)

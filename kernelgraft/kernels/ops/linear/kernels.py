@@ -1,6 +1,7 @@
-"""The small products of up to three adapters, for 16-bit rows. Parameters are rounded as they are loaded.
+"""The small products of a group's adapters, for 16-bit rows. Parameters are rounded as they are loaded.
 
-`low` and its gradient are [rows, adapters, RANK], padded with zeros. A slot beyond `len(OUTPUTS)` is unused.
+A tuple has an entry for each adapter, and `masks` is None without dropout. `low` and its gradient are
+[rows, adapters, RANK], padded with zeros.
 The outer loops have one stage: around an inner loop of one trip, the compiler would pipeline every load.
 """
 
@@ -38,11 +39,20 @@ def _write(
     store(pointers, values, mask)
 
 
+@triton.jit
+def _kept(
+    values: tl.tensor, mask_ptr: tl.tensor, rows: tl.tensor, n_rows: tl.tensor, columns: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile with zeros where dropout's mask is False."""
+    pointers, in_range = _tile(mask_ptr, rows, n_rows, columns, WIDTH)
+    return tl.where(tl.load(pointers, mask=in_range, other=0) != 0, values, tl.zeros_like(values))
+
+
 @triton.jit(do_not_specialize=["n_rows"])
 def lora_forward_kernel(
-    x_ptr: tl.tensor, low_ptr: tl.tensor, n_rows: tl.tensor, scale: tl.tensor,
-    y0: tl.tensor, a0: tl.tensor, b0: tl.tensor, y1: tl.tensor, a1: tl.tensor, b1: tl.tensor,
-    y2: tl.tensor, a2: tl.tensor, b2: tl.tensor,
+    x_ptr: tl.tensor, low_ptr: tl.tensor, ys: tl.tuple, lora_as: tl.tuple, lora_bs: tl.tuple,
+    masks: tl.tuple, scales: tl.tuple, n_rows: tl.tensor,
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -54,35 +64,28 @@ def lora_forward_kernel(
         for _ in tl.static_range(len(OUTPUTS)):
             lows += (tl.zeros((ROWS, RANK), tl.float32),)
         for start in tl.range(0, WIDTH, BLOCK, num_stages=STAGES):
-            x = _read(x_ptr, rows, n_rows, start + within[None, :], WIDTH, dtype)
+            columns = start + within
+            x = _read(x_ptr, rows, n_rows, columns[None, :], WIDTH, dtype)
             summed: tl.tuple = ()
             for i in tl.static_range(len(OUTPUTS)):
-                a_ptr = a0 if i == 0 else a1 if i == 1 else a2
-                a = _read(a_ptr, ranks[None, :], RANKS[i], start + within[:, None], WIDTH, dtype)
-                summed += (dot(x, a, lows[i], 1),)
+                kept = x if masks is None else _kept(x, masks[i], rows, n_rows, columns[None, :], WIDTH)
+                a = _read(lora_as[i], ranks[None, :], RANKS[i], columns[:, None], WIDTH, dtype)
+                summed += (dot(kept, a, lows[i], 1),)
             lows = summed
         for i in tl.static_range(len(OUTPUTS)):
-            low = rounded(lows[i] * scale, dtype)
+            low = rounded(lows[i] * scales[i], dtype)
             tl.store(low_ptr + (rows * len(OUTPUTS) + i) * RANK + ranks[None, :], low, rows < n_rows)
             for start in tl.range(0, OUTPUTS[i], BLOCK, num_stages=STAGES):
-                columns = start + within[None, :]
-                b = _read(
-                    b0 if i == 0 else b1 if i == 1 else b2,
-                    columns,
-                    OUTPUTS[i],
-                    ranks[:, None],
-                    RANKS[i],
-                    dtype,
-                )
+                outputs = start + within[None, :]
+                b = _read(lora_bs[i], outputs, OUTPUTS[i], ranks[:, None], RANKS[i], dtype)
                 y = dot(low, b, tl.zeros((ROWS, BLOCK), tl.float32), 1)
-                _write(y0 if i == 0 else y1 if i == 1 else y2, rows, n_rows, columns, OUTPUTS[i], y)
+                _write(ys[i], rows, n_rows, outputs, OUTPUTS[i], y)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def lora_input_gradient_kernel(
-    dlow_ptr: tl.tensor, dx_ptr: tl.tensor, n_rows: tl.tensor, scale: tl.tensor,
-    dy0: tl.tensor, a0: tl.tensor, b0: tl.tensor, dy1: tl.tensor, a1: tl.tensor, b1: tl.tensor,
-    dy2: tl.tensor, a2: tl.tensor, b2: tl.tensor,
+    dlow_ptr: tl.tensor, dx_ptr: tl.tensor, dys: tl.tuple, lora_as: tl.tuple, lora_bs: tl.tuple,
+    masks: tl.tuple, scales: tl.tuple, n_rows: tl.tensor,
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -94,34 +97,30 @@ def lora_input_gradient_kernel(
         for i in tl.static_range(len(OUTPUTS)):
             total = tl.zeros((ROWS, RANK), tl.float32)
             for start in tl.range(0, OUTPUTS[i], BLOCK, num_stages=STAGES):
-                columns = start + within
-                dy = _read(
-                    dy0 if i == 0 else dy1 if i == 1 else dy2,
-                    rows,
-                    n_rows,
-                    columns[None, :],
-                    OUTPUTS[i],
-                    dtype,
-                )
-                b_ptr = b0 if i == 0 else b1 if i == 1 else b2
-                total = dot(
-                    dy, _read(b_ptr, columns[:, None], OUTPUTS[i], ranks[None, :], RANKS[i], dtype), total, 1
-                )
-            dlows += (rounded(total * scale, dtype),)
+                outputs = start + within
+                dy = _read(dys[i], rows, n_rows, outputs[None, :], OUTPUTS[i], dtype)
+                b = _read(lora_bs[i], outputs[:, None], OUTPUTS[i], ranks[None, :], RANKS[i], dtype)
+                total = dot(dy, b, total, 1)
+            dlows += (rounded(total * scales[i], dtype),)
             tl.store(dlow_ptr + (rows * len(OUTPUTS) + i) * RANK + ranks[None, :], dlows[i], rows < n_rows)
         if dx_ptr is not None:
             for start in tl.range(0, WIDTH, BLOCK, num_stages=STAGES):
+                columns = start + within[None, :]
                 dx = tl.zeros((ROWS, BLOCK), tl.float32)
                 for i in tl.static_range(len(OUTPUTS)):
-                    a_ptr = a0 if i == 0 else a1 if i == 1 else a2
-                    a = _read(a_ptr, ranks[:, None], RANKS[i], start + within[None, :], WIDTH, dtype)
-                    dx = dot(dlows[i], a, dx, 1)
-                _write(dx_ptr, rows, n_rows, start + within[None, :], WIDTH, dx)
+                    a = _read(lora_as[i], ranks[:, None], RANKS[i], columns, WIDTH, dtype)
+                    if masks is None:
+                        dx = dot(dlows[i], a, dx, 1)
+                    else:
+                        dx += _kept(
+                            dot(dlows[i], a, tl.zeros_like(dx), 1), masks[i], rows, n_rows, columns, WIDTH
+                        )
+                _write(dx_ptr, rows, n_rows, columns, WIDTH, dx)
 
 
 @triton.jit
 def _sum_over_rows(
-    wide_ptr: tl.tensor, columns: tl.tensor, low_ptr: tl.tensor, n_rows: tl.tensor,
+    wide_ptr: tl.tensor, mask_ptr: tl.tensor, columns: tl.tensor, low_ptr: tl.tensor, n_rows: tl.tensor,
     WIDTH: tl.constexpr, COUNT: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """wideᵀ · low, for a block of `columns`."""
@@ -129,51 +128,41 @@ def _sum_over_rows(
     rows, ranks = tl.arange(0, ROWS)[:, None], tl.arange(0, RANK)[None, :]
     for start in tl.range(0, n_rows, ROWS, num_stages=STAGES):
         # Only the tile's start needs 64 bits. Wide offsets for every element would spill.
-        first = tl.cast(start, tl.int64)
-        wide = _read(
-            wide_ptr + first * WIDTH, rows, n_rows - start, columns[None, :], WIDTH, low_ptr.dtype.element_ty
-        )
-        low = tl.load(
-            low_ptr + first * (COUNT * RANK) + (rows * (COUNT * RANK) + ranks),
-            mask=rows < n_rows - start,
-            other=0.0,
-        )
-        total = dot(tl.trans(wide), low, total, 1)
+        first, left = tl.cast(start, tl.int64), n_rows - start
+        wide = _read(wide_ptr + first * WIDTH, rows, left, columns[None, :], WIDTH, low_ptr.dtype.element_ty)
+        if mask_ptr is not None:
+            wide = _kept(wide, mask_ptr + first * WIDTH, rows, left, columns[None, :], WIDTH)
+        lows = low_ptr + first * (COUNT * RANK) + (rows * (COUNT * RANK) + ranks)
+        total = dot(tl.trans(wide), tl.load(lows, mask=rows < left, other=0.0), total, 1)
     return total
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_items"])
 def lora_parameter_gradient_kernel(
-    low_ptr: tl.tensor, dlow_ptr: tl.tensor, x_ptr: tl.tensor, n_rows: tl.tensor, n_items: tl.tensor,
-    dy0: tl.tensor, da0: tl.tensor, db0: tl.tensor, dy1: tl.tensor, da1: tl.tensor, db1: tl.tensor,
-    dy2: tl.tensor, da2: tl.tensor, db2: tl.tensor,
+    low_ptr: tl.tensor, dlow_ptr: tl.tensor, x_ptr: tl.tensor, dys: tl.tuple, das: tl.tuple, dbs: tl.tuple,
+    masks: tl.tuple, n_rows: tl.tensor, n_items: tl.tensor,
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     # An item is a block of columns of one gradient, summed over all rows. Each A has its blocks, then its B.
+    count: tl.constexpr = len(OUTPUTS)
     ranks = tl.arange(0, RANK)[None, :]
     for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), disable_licm=True):
         block = item
-        for i in tl.static_range(len(OUTPUTS)):
-            da_ptr, db_ptr = (
-                da0 if i == 0 else da1 if i == 1 else da2,
-                db0 if i == 0 else db1 if i == 1 else db2,
-            )
+        for i in tl.static_range(count):
             if x_ptr is not None:
                 if (block >= 0) & (block * BLOCK < WIDTH):
                     columns = block * BLOCK + tl.arange(0, BLOCK)
                     da = _sum_over_rows(
-                        x_ptr, columns, dlow_ptr + i * RANK, n_rows, WIDTH, len(OUTPUTS), RANK, ROWS, STAGES
-                    )
-                    _write(da_ptr, ranks, RANKS[i], columns[:, None], WIDTH, da)
+                        x_ptr, None if masks is None else masks[i], columns, dlow_ptr + i * RANK, n_rows,
+                        WIDTH, count, RANK, ROWS, STAGES,
+                    )  # fmt: skip
+                    _write(das[i], ranks, RANKS[i], columns[:, None], WIDTH, da)
                 block -= (WIDTH + BLOCK - 1) // BLOCK
             if (block >= 0) & (block * BLOCK < OUTPUTS[i]):
-                columns, dy_ptr = (
-                    block * BLOCK + tl.arange(0, BLOCK),
-                    dy0 if i == 0 else dy1 if i == 1 else dy2,
-                )
+                columns = block * BLOCK + tl.arange(0, BLOCK)
                 db = _sum_over_rows(
-                    dy_ptr, columns, low_ptr + i * RANK, n_rows, OUTPUTS[i], len(OUTPUTS), RANK, ROWS, STAGES
+                    dys[i], None, columns, low_ptr + i * RANK, n_rows, OUTPUTS[i], count, RANK, ROWS, STAGES
                 )
-                _write(db_ptr, columns[:, None], OUTPUTS[i], ranks, RANKS[i], db)
+                _write(dbs[i], columns[:, None], OUTPUTS[i], ranks, RANKS[i], db)
             block -= (OUTPUTS[i] + BLOCK - 1) // BLOCK

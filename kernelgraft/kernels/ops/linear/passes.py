@@ -1,122 +1,127 @@
-"""The forward and backward pass of a group of layers, outside autograd.
-
-A group's tensors are one flat sequence, a `Linear` after another. This is a small step's hottest host code,
-so it makes as few calls to PyTorch as it can.
-"""
+"""The forward and backward pass of a group of layers, outside autograd."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...runtime.device import matmul_into, without_autocast
-from .adapters import adapter_products
+from ...runtime.recompute import Recipe
+from .adapters import ByKernels, ByPyTorch, products_for
+from .parts import Linear, LoRA, Saved
 
-
-class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None = None
-    lora_a: Tensor | None = None
-    lora_b: Tensor | None = None
-
-
-FIELDS = len(Linear._fields)
-
-
-def flat_rows(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1, tensor.shape[-1])
+# A layer's position in its group, and "weight", "bias", "a" or "b".
+Place = tuple[int, str]
 
 
 class Group:
-    """What one call keeps between its passes, apart from tensors."""
+    """One call of layers that read one input. Between its passes it holds no activation."""
 
-    def __init__(self, parameters: Sequence[Any], needed: Sequence[bool], scale: float) -> None:
-        self.needed, self.scale = needed, scale
-        self.weight_dtypes = [weight.dtype for weight in parameters[::FIELDS]]
-        self.adapted = [i for i, a in enumerate(parameters[2::FIELDS]) if a is not None]
-        self.trains_weights, self.trains_as = True in needed[::FIELDS], True in needed[2::FIELDS]
+    def __init__(self, layers: Sequence[Linear], recipe: Recipe | None = None) -> None:
+        self.layers, self.recipe = layers, recipe
+        # Inside an autograd function, gradients are always off.
+        self.grad_enabled = torch.is_grad_enabled()
+        self.adapters: dict[int, LoRA] = {}
+        self.trained: dict[Place, Tensor] = {}
+        self.reads_input = self.trains_adapters = self.drops = False
+        for position, (weight, bias, adapter) in enumerate(layers):
+            tensors = {"weight": weight.stored, "bias": bias}
+            if adapter is not None:
+                self.adapters[position] = adapter
+                self.drops |= adapter.dropout > 0
+                tensors["a"], tensors["b"] = adapter.a, adapter.b
+            for name, tensor in tensors.items():
+                if tensor is not None and tensor.requires_grad:
+                    self.trained[position, name] = tensor
+                    self.reads_input |= name in ("weight", "a")
+                    self.trains_adapters |= name in ("a", "b")
 
-    def forward(
-        self, x: Tensor, leading: Sequence[int], parameters: Sequence[Any], adapter_input: Tensor
-    ) -> tuple[list[Tensor], list[Any], Callable[[], None]]:
-        """The outputs, what to save for the backward pass, and the call that completes the outputs."""
-        dtype, biases = x.dtype, parameters[1::FIELDS]
-        weights = [weight if weight.dtype == dtype else weight.to(dtype) for weight in parameters[::FIELDS]]
-        ys = [x.new_empty((*leading, weight.shape[0])) for weight in weights]
-        saved: list[Any] = [*weights]
-        if self.adapted:
-            lora_as = [parameters[i * FIELDS + 2].contiguous() for i in self.adapted]
-            lora_bs = [parameters[i * FIELDS + 3].contiguous() for i in self.adapted]
-            own = [ys[i] for i in self.adapted]
-            self.products = adapter_products(x, own, lora_as, lora_bs)
-            # The small products go first, so that the large ones hide the cost of reading them back.
-            low = self.products.forward(adapter_input, own, lora_as, lora_bs, self.scale)
-            saved += low, *lora_as, *lora_bs
+    def start(self, x: Tensor, saves_input: bool = True) -> tuple[list[Tensor], Saved]:
+        """The first half of the forward pass: the outputs with their adapters' terms, and what to save."""
+        self.shape, self.dtype, self.device = x.shape, x.dtype, x.device
+        self.widths: list[int] = []
+        ys, saved = [], Saved([], [], [], [], [], [])
+        for weight, _, _ in self.layers:
+            self.widths.append(weight.outputs)
+            ys.append(x.new_empty((*self.shape[:-1], self.widths[-1])))
+            saved.operands.append(weight.operand(self.dtype))
 
-        def complete() -> None:
-            for i, y in enumerate(ys):
-                rows, bias = y if y.ndim == 2 else y.view(-1, y.shape[-1]), biases[i]
-                if i in self.adapted:
-                    (rows if bias is None else rows.add_(bias)).addmm_(x, weights[i].t())
-                else:
-                    torch._C._nn.linear(x, weights[i], bias if bias is None else bias.to(dtype), out=rows)  # type: ignore[call-arg]
+        recipe, self.recipe = self.recipe, None
+        self.remake: Callable[..., Tensor] | None = None if recipe is None else recipe.op
+        if saves_input and self.reads_input:
+            saved.sources.extend([x] if recipe is None else recipe.inputs.tensors)
 
-        return ys, saved, complete
+        if self.adapters:
+            for adapter in self.adapters.values():
+                saved.lora_as.append(adapter.a.contiguous())
+                saved.lora_bs.append(adapter.b.contiguous())
+                if self.drops:
+                    saved.masks.append(_draw_mask(x, adapter) if adapter.dropout else None)
+            own = list(map(ys.__getitem__, self.adapters))
+            self.products: ByKernels | ByPyTorch = products_for(x, self.adapters.values(), own)
+            saved.lows.extend(self.products.forward(saved, x.contiguous(), own))
+        return ys, saved
 
-    def input_gradients(
-        self, saved: Sequence[Tensor], dys: Sequence[Tensor], needs_dx: bool, dadapter_input: Any = False
-    ) -> tuple[Any, Tensor | None]:
-        """The gradients of `x` and of `low`. Adapters with their own input fill `dadapter_input`."""
-        dx = dlow = None
-        if self.adapted:
-            low, *matrices = saved[len(dys) :]
-            if dadapter_input is False:
-                dx = dadapter_input = low.new_empty((low.shape[0], saved[0].shape[1])) if needs_dx else None
-            count, own = len(self.adapted), [dys[i] for i in self.adapted]
-            dlow = self.products.input_gradient(
-                low, dadapter_input, own, matrices[:count], matrices[count:], self.scale
-            )
-        if needs_dx:
-            for dy, weight in zip(dys, saved, strict=False):
-                dx = _product(dy, weight) if dx is None else dx.addmm_(dy, weight)
-        return dx, dlow
+    def finish(self, x: Tensor, ys: Sequence[Tensor], saved: Saved) -> None:
+        """The second half: the large products, which add onto the adapters' terms as they write."""
+        rows = x.reshape(-1, self.shape[-1])
+        for position, (weight, bias, adapter) in enumerate(self.layers):
+            y = ys[position].view(-1, self.widths[position])
+            weight.output(saved.operands[position], rows, bias, y, adapter is not None)
+
+    def as_rows(self, incoming: Sequence[Tensor | None]) -> list[Tensor]:
+        """The outputs' gradients. An output that no loss used has zeros, and is missing from `used`."""
+        dys, self.used = [], []
+        for position, (dy, width) in enumerate(zip(incoming, self.widths, strict=True)):
+            if dy is None:
+                dy = torch.zeros((*self.shape[:-1], width), dtype=self.dtype, device=self.device)
+            else:
+                self.used.append(position)
+            dys.append(dy.contiguous().view(-1, width))
+        return dys
+
+    def input_gradient(self, saved: Saved, dys: Sequence[Tensor], needed: bool) -> tuple[Any, list[Tensor]]:
+        """The gradients of the input, if it is `needed`, and of the adapters' `lows`."""
+        dx = dys[0].new_empty(self.shape) if needed else None
+        dlows = []
+        if self.adapters:
+            dlows = self.products.input_gradient(saved, list(map(dys.__getitem__, self.adapters)), dx)
+        if dx is not None:
+            rows, written = dx.view(-1, self.shape[-1]), bool(self.adapters)
+            for position in self.used:
+                self.layers[position].weight.input_gradient(
+                    saved.operands[position], dys[position], rows, written
+                )
+                written = True
+        return dx, dlows
 
     def parameter_gradients(
-        self, saved: Sequence[Tensor], dys: Sequence[Tensor], dlow: Any, x: Any, adapter_input: Any
+        self, saved: Saved, dys: Sequence[Tensor], dlows: Sequence[Tensor], x: Any = None
     ) -> list[Tensor | None]:
-        needed = self.needed
-        gradients: list[Tensor | None] = [None] * len(needed)
-        for i, dy in enumerate(dys):
-            if needed[i * FIELDS] and self.weight_dtypes[i] != torch.float32:
-                gradients[i * FIELDS] = _product(dy.t(), x)
-            elif needed[i * FIELDS]:
-                gradients[i * FIELDS] = wide = dy.new_empty(saved[i].shape, dtype=torch.float32)
-                matmul_into(wide, dy.t(), x)
-            if needed[i * FIELDS + 1]:
-                gradients[i * FIELDS + 1] = dy.sum(0, dtype=torch.float32)
-        if self.trains_as or True in needed[3::FIELDS]:
-            (low, *matrices), count = saved[len(dys) :], len(self.adapted)
-            das = [_gradient_for(a, low) if self.trains_as else None for a in matrices[:count]]
-            dbs = [_gradient_for(b, low) for b in matrices[count:]]
-            own, adapter_input = [dys[i] for i in self.adapted], adapter_input if self.trains_as else None
-            self.products.parameter_gradients(low, dlow, adapter_input, own, das, dbs)
-            for i, da, db in zip(self.adapted, das, dbs, strict=True):
-                gradients[i * FIELDS + 2] = da if needed[i * FIELDS + 2] else None
-                gradients[i * FIELDS + 3] = db if needed[i * FIELDS + 3] else None
+        """One for each tensor in `trained`. Give `x` if it was not saved."""
+        if saved.sources:
+            x = saved.sources[0] if self.remake is None else self.remake(*saved.sources)
+        rows: Any = None if x is None else x.contiguous().view(-1, self.shape[-1])
+        found: dict[Place, Tensor | None] = {}
+        if self.trains_adapters:
+            own = list(map(dys.__getitem__, self.adapters))
+            das, dbs = self.products.parameter_gradients(saved, rows, own, dlows)
+            for index, position in enumerate(self.adapters):
+                found[position, "a"], found[position, "b"] = das[index] if das else None, dbs[index]
+        gradients: list[Tensor | None] = []
+        for position, name in self.trained:
+            if position not in self.used:
+                gradients.append(None)
+            elif name == "weight":
+                gradients.append(self.layers[position].weight.gradient(dys[position], rows))
+            elif name == "bias":
+                gradients.append(dys[position].sum(0, dtype=torch.float32))
+            else:
+                gradients.append(found[position, name])
         return gradients
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    # The backward pass may run under an autocast that the forward pass did not.
-    if not torch._C._is_any_autocast_enabled():
-        return left.mm(right)
-    with without_autocast(left):
-        return left.mm(right)
-
-
-def _gradient_for(parameter: Tensor, rows: Tensor) -> Tensor:
-    """A float32 parameter's gradient is never rounded to 16 bits."""
-    return torch.empty_like(
-        parameter, dtype=torch.float32 if parameter.dtype == torch.float32 else rows.dtype
-    )
+def _draw_mask(x: Tensor, adapter: LoRA) -> Tensor:
+    """True where `F.dropout` would keep an element. That depends on the dtype and layout, not on values."""
+    like = x if x.dtype == adapter.a.dtype else torch.empty_like(x, dtype=adapter.a.dtype)
+    return torch.native_dropout(like, adapter.dropout, True)[1].contiguous()

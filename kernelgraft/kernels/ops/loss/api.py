@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...runtime.device import autocast_dtype, may_synchronize, uses_kernels
 from ...runtime.rows import check_shape
+from ...runtime.torch_private import assert_on_device
 from .autograd import LinearCrossEntropyFunction
 from .reference import Options, reference
 
@@ -47,7 +48,7 @@ def _rows_to_keep(target: Tensor, counted: Tensor, vocabulary: int) -> Tensor | 
     """
     unknown = counted & ((target < 0) | (target >= vocabulary))
     if target.is_meta or not may_synchronize(target):
-        torch._assert_async(~unknown.any(), f"{OP}: a target is outside the vocabulary")
+        assert_on_device(~unknown.any(), f"{OP}: a target is outside the vocabulary")
         return None
     n_counted, n_unknown = torch.stack((counted, unknown)).sum(1).tolist()
     if n_unknown:

@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ...runtime.device import KERNEL_DTYPES, describe, uses_kernels
 from ...runtime.fp8 import FORMATS, as_target, store_any
@@ -19,6 +18,7 @@ from ...runtime.jit import store, tile_rows
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import Tuning, plan_tiles
 from ...runtime.rows import as_rows, check_shape, dense, empty_rows, row_count, widened
+from ...runtime.torch_private import under_forward_ad
 from .api import check_arguments
 from .kernels import NARROW, NARROW_FORWARD, load_gain, load_sum, row_mean
 from .reference import Kind, reference
@@ -179,7 +179,7 @@ def _output_dtype(op: str, x: Tensor, dtype: torch.dtype | None, out: Tensor | N
 
 def _refuse_gradients(op: str, **tensors: Tensor | None) -> None:
     what = f"{op}: scales, fp8 output, out and update_residual are forward only"
-    if forward_ad._current_level >= 0:
+    if under_forward_ad():
         raise RuntimeError(f"{what}, and would lose the tangents of forward-mode differentiation")
     if torch.is_grad_enabled():
         for name, tensor in tensors.items():

@@ -1,0 +1,31 @@
+"""DeepSpeed's ZeRO-3."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch.nn.functional as F
+
+from ...kernels.runtime.torch_private import STOCK_LINEAR
+
+# Its hooks gather and release parameters around a call, and do not look at what the module returns.
+HOOKS = "deepspeed."
+
+
+def is_its_linear(function: Any) -> bool:
+    """It replaces `F.linear` for the whole process, with an autograd function of the same formula."""
+    return function is not STOCK_LINEAR and getattr(function, "__name__", "") == "zero3_linear_wrap"
+
+
+def would_call_its_linear(linear: Any) -> bool:
+    return is_its_linear(F.linear) and "forward" not in vars(linear)
+
+
+@contextlib.contextmanager
+def on_stock_linear(linear: Any) -> Iterator[None]:
+    """An autograd function cannot be intercepted, so the layer calls PyTorch's own `linear` meanwhile."""
+    vars(linear)["forward"] = lambda hidden: STOCK_LINEAR(hidden, linear.weight, linear.bias)
+    try:
+        yield
+    finally:
+        del vars(linear)["forward"]

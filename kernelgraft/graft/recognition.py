@@ -1,0 +1,154 @@
+"""Recognise a module's parts once, and run them for as long as their guard holds."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..kernels.runtime.torch_private import saved_tensor_hooks, transform_in_use
+from .code import Code
+from .guard import Guard, Reader
+from .obstacles import Alarm, Obstacle
+from .records import note_fallback, running
+from .swap import Forward, Part, Swap
+
+# Where a module keeps its recognition. A table beside the model could keep the model alive: through its
+# children's hooks, a recognition may refer back to it.
+KEPT = "_kernelgraft_recognition"
+
+
+class Graft:
+    """A class of upstream's, its swaps from the outside in, and the code that they rely on."""
+
+    def __init__(self, upstream: type[nn.Module], swaps: Sequence[Swap]) -> None:
+        self.upstream, self.swaps, self.original = upstream, tuple(swaps), upstream.forward
+        self.parameters = tuple(inspect.signature(self.original).parameters)[1:]
+        self.codes = [Code(upstream) for _ in swaps]
+        for swap, code in zip(swaps, self.codes, strict=True):
+            swap.relies_on(self.original, code)
+        self._clones: dict[tuple[int, ...], Forward] = {}
+        # Dynamo cannot make a clone while it traces.
+        self.compiled = self.rebound(tuple(i for i, swap in enumerate(swaps) if swap.compiles))
+
+    def rebound(self, positions: tuple[int, ...]) -> Forward:
+        """Upstream's forward with the helpers of the swaps at `positions`."""
+        if positions not in self._clones:
+            forward = self.original
+            for position in positions:
+                forward = self.swaps[position].rebound(forward)
+            self._clones[positions] = forward
+        return self._clones[positions]
+
+    def current_swaps(self, module: nn.Module) -> tuple[Swap, ...]:
+        """Those whose code nobody has replaced since they were probed."""
+        pairs = zip(self.swaps, self.codes, strict=True)
+        return tuple(swap for swap, code in pairs if code.obstacle(module, Reader()) is None)
+
+    def upstream_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """What the class has now, be it someone's replacement."""
+        for swap in self.swaps:
+            for name in swap.own_keywords:
+                kwargs.pop(name, None)
+        return self.upstream.forward(module, *args, **kwargs)
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():
+            return Recognition(self, module, Reader(), compiling=True).forward(module, *args, **kwargs)
+        found = self._recognition(module)
+        outer, running.module = running.module, module
+        try:
+            for swap, standing in found.obstacles:
+                given = dict(zip(self.parameters, args, strict=False)) | kwargs
+                if obstacle := swap.obstacle_for_call(standing, module, given):
+                    note_fallback(swap.kernel, obstacle)
+            for swap, code in found.keyword_readers:
+                if obstacle := code.keyword_obstacle(kwargs, self.parameters):
+                    note_fallback(swap.kernel, obstacle)
+                    return self.upstream_forward(module, *args, **kwargs)
+            return found.forward(module, *args, **kwargs)
+        finally:
+            running.module = outer
+
+    def _recognition(self, module: nn.Module) -> "Recognition":
+        hooks = saved_tensor_hooks()
+        notes = None if hooks is None else hooks.notes
+        # A recomputation must save what the forward pass saved, whatever has changed in between.
+        if hooks is not None and hooks.recomputing and notes and notes.get(id(module)):
+            return notes[id(module)]
+        own = module.__dict__
+        kept: _Kept | None = own.get(KEPT)
+        # DataParallel's replicas start with their original's attributes. A new attribute may hide a method.
+        if kept is None or kept.owner() is not module or kept.size != len(own) or not kept.guard.holds():
+            own[KEPT] = kept = _Kept(self, module)
+            kept.size = len(own)
+        if notes is not None and notes.setdefault(id(module), kept.found) is not kept.found:
+            # One region calls the module in two states, so its recomputation must look again too.
+            notes[id(module)] = None
+        return kept.found
+
+
+class Recognition:
+    """What runs for one module as it is now, and what stands in the way of the rest."""
+
+    def __init__(self, graft: Graft, module: nn.Module, reader: Reader, compiling: bool = False) -> None:
+        self.reader, self.swaps, self.parameters = reader, graft.swaps, graft.parameters
+        self.parts: list[tuple[Swap, Part | None]] = []
+        self.obstacles: list[tuple[Swap, Obstacle]] = []
+        self.keyword_readers: list[tuple[Swap, Code]] = []
+        transform = None if compiling else reader.result(transform_in_use)
+        positions, wanted = [], 0
+        for position, swap in enumerate(graft.swaps):
+            if compiling and not swap.compiles:
+                continue
+            wanted += 1
+            code = graft.codes[position]
+            try:
+                if transform is not None:
+                    raise Obstacle(f"{transform} cannot follow a Triton kernel", Alarm.WARNING)
+                obstacle = code.obstacle(module, reader)
+                if obstacle is not None:
+                    raise obstacle
+                self.parts.append((swap, swap.recognise(module, self)))
+            except Obstacle as obstacle:
+                if not compiling and swap.has_work(module):
+                    self.leave(swap, obstacle)
+            else:
+                positions.append(position)
+                if code.reads_keywords:
+                    self.keyword_readers.append((swap, code))
+
+        self.forward: Forward = graft.upstream_forward
+        if positions and (not compiling or len(positions) == wanted):
+            self.forward = graft.compiled if compiling else graft.rebound(tuple(positions))
+            for _, part in reversed(self.parts):
+                if part is not None:
+                    self.forward = functools.partial(part, self.forward)
+
+    def runs(self, swap: Swap) -> bool:
+        return any(known is swap for known, _ in self.parts)
+
+    def obstacles_of(self, swap: Swap) -> list[Obstacle]:
+        return [obstacle for known, obstacle in self.obstacles if known is swap]
+
+    def leave(self, swap: Swap, obstacle: Obstacle) -> None:
+        """Say that some or all of a swap's work is left to upstream."""
+        if all(known.reason != obstacle.reason for known in self.obstacles_of(swap)):
+            self.obstacles.append((swap, obstacle.with_alarm(obstacle.alarm)))
+
+
+class _Kept:
+    def __init__(self, graft: Graft, module: nn.Module) -> None:
+        self.owner, self.guard, self.size = weakref.ref(module), Guard(), 0
+        self.found = Recognition(graft, module, self.guard)
+
+    def __deepcopy__(self, memo: Any) -> None:
+        """A copy of the module is recognised anew."""
+
+
+def forward_with(swap: Swap) -> Forward:
+    """For a probe: a forward that runs `swap` alone, on a module of any class."""
+    return lambda module, *args, **kwargs: Graft(type(module), [swap]).run(module, args, kwargs)

@@ -1,0 +1,24 @@
+"""A group of layers, and a gated MLP, as functions. They compute in the dtype of their input."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ...runtime.recompute import recipe_of
+from .autograd import GatedMLPFunction, LinearGroupFunction
+from .parts import GatedMLP, Linear
+from .passes import Group
+
+
+def linear_group(x: Tensor, layers: Sequence[Linear]) -> tuple[Tensor, ...]:
+    """Each layer's output."""
+    # A lone layer is seldom the only reader of its input, which the others would save anyway.
+    group = Group(layers, recipe_of(x) if len(layers) > 1 else None)
+    return LinearGroupFunction.apply(x, group, *group.trained.values())
+
+
+def gated_mlp(x: Tensor, mlp: GatedMLP) -> Tensor:
+    """The device must run the kernels."""
+    inner, outer = Group((mlp.gate, mlp.up), recipe_of(x)), Group((mlp.down,))
+    trained = *inner.trained.values(), *outer.trained.values()
+    return GatedMLPFunction.apply(x, inner, mlp.activation, outer, *trained)

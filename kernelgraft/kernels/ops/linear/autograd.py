@@ -1,0 +1,82 @@
+"""The autograd functions. Each is given its trained tensors a second time, so that autograd sees them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime.launch import refuse_double_backward
+from ...runtime.recompute import restore, save
+from ...runtime.rows import check_shape
+from ..swiglu import Activation
+from .passes import Group
+
+
+class LinearGroupFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, *trained: Tensor) -> tuple[Tensor, ...]:
+        ys, saved = group.start(x)
+        if group.grad_enabled and True in ctx.needs_input_grad:
+            save(ctx, saved)
+        group.finish(x, ys, saved)
+        ctx.group, ctx.materialize_grads = group, False
+        if not ctx.needs_input_grad[0]:
+            layers = {position for position, _ in group.trained}
+            ctx.mark_non_differentiable(*(y for position, y in enumerate(ys) if position not in layers))
+        return tuple(ys)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("a fused linear layer")
+        group, (saved,) = ctx.group, restore(ctx)
+        dys = group.as_rows(incoming)
+        if not group.used:
+            return (None,) * len(ctx.needs_input_grad)
+        dx, dlows = group.input_gradient(saved, dys, ctx.needs_input_grad[0])
+        return dx, None, *group.parameter_gradients(saved, dys, dlows)
+
+
+class Halves(NamedTuple):
+    gate: Tensor
+    up: Tensor
+
+
+class GatedMLPFunction(torch.autograd.Function):
+    """The activation's output is not saved. Its backward kernel makes it again on the way."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, inner: Group, activation: Activation, outer: Group, *trained: Tensor
+    ) -> Tensor:
+        halves, inner_saved = inner.start(x)
+        inner.finish(x, halves, inner_saved)
+        gate, up = halves
+        check_shape("a gated MLP", "up", up, gate.shape)
+        hidden = torch.empty_like(gate)
+        activation.forward(gate, up, hidden)
+        ys, outer_saved = outer.start(hidden, saves_input=False)
+        if inner.grad_enabled and True in ctx.needs_input_grad:
+            save(ctx, inner_saved, Halves(gate, up), outer_saved)
+        outer.finish(hidden, ys, outer_saved)
+        ctx.parts, ctx.materialize_grads = (inner, activation, outer), False
+        return ys[0]
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("a gated MLP")
+        if incoming is None:
+            return (None,) * len(ctx.needs_input_grad)
+        inner, activation, outer = ctx.parts
+        inner_saved, (gate, up), outer_saved = restore(ctx)
+
+        dys = outer.as_rows([incoming])
+        dhidden, dlows = outer.input_gradient(outer_saved, dys, True)
+        hidden = torch.empty_like(gate) if outer.reads_input else None
+        dgate, dup = torch.empty_like(gate), torch.empty_like(up)
+        activation.backward(gate, up, dhidden, dgate, dup, hidden)
+        outer_gradients = outer.parameter_gradients(outer_saved, dys, dlows, hidden)
+        del dhidden, hidden
+
+        dys = inner.as_rows([dgate, dup])
+        dx, dlows = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0])
+        return dx, None, None, None, *inner.parameter_gradients(inner_saved, dys, dlows), *outer_gradients

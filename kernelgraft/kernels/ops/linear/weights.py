@@ -1,0 +1,73 @@
+"""The formats in which a layer's weight is stored. Each knows the three products with it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ...runtime.device import matmul_into
+
+
+class Weight(Protocol):
+    """W, of shape [outputs, inputs]. Rows have two dimensions, and no product follows autocast."""
+
+    @property
+    def stored(self) -> Tensor:
+        """The tensor that the model holds, and that may be trained."""
+
+    @property
+    def outputs(self) -> int: ...
+
+    def operand(self, dtype: torch.dtype) -> Tensor:
+        """What the next two products read, and so what is kept for the backward pass."""
+
+    def output(self, operand: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
+        """y = x · Wᵀ + bias, or y += the same."""
+
+    def input_gradient(self, operand: Tensor, dy: Tensor, dx: Tensor, accumulate: bool) -> None:
+        """dx = dy · W, or dx += the same."""
+
+    def gradient(self, dy: Tensor, x: Tensor) -> Tensor:
+        """dyᵀ · x."""
+
+
+class Dense(NamedTuple):
+    """A matrix in float32 or 16 bits. Its products are PyTorch's."""
+
+    stored: Tensor
+
+    @property
+    def outputs(self) -> int:
+        return self.stored.shape[0]
+
+    def operand(self, dtype: torch.dtype) -> Tensor:
+        return self.stored if self.stored.dtype == dtype else self.stored.to(dtype)
+
+    def output(self, operand: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
+        if accumulate:
+            (y if bias is None else y.add_(bias)).addmm_(x, operand.t())
+        elif bias is None:
+            torch.mm(x, operand.t(), out=y)
+        else:
+            torch.addmm(bias.to(y.dtype), x, operand.t(), out=y)
+
+    def input_gradient(self, operand: Tensor, dy: Tensor, dx: Tensor, accumulate: bool) -> None:
+        if accumulate:
+            dx.addmm_(dy, operand)
+        else:
+            torch.mm(dy, operand, out=dx)
+
+    def gradient(self, dy: Tensor, x: Tensor) -> Tensor:
+        (gradient,) = empty_gradients([self.stored], dy.dtype)
+        matmul_into(gradient, dy.t(), x)
+        return gradient
+
+
+def empty_gradients(parameters: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """For products in `dtype`. A float32 parameter's gradient is never rounded to 16 bits."""
+    gradients: tuple[Tensor, ...] = ()
+    for parameter in parameters:
+        own = torch.float32 if parameter.dtype == torch.float32 else dtype
+        gradients += (torch.empty_like(parameter, dtype=own, memory_format=torch.contiguous_format),)
+    return gradients

@@ -1,0 +1,142 @@
+"""Every use of PyTorch's private API, each under a name that says what it is for."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as module_globals
+from torch.utils import _python_dispatch, _pytree
+
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+# Modules
+
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOK_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
+GLOBAL_HOOKS = module_globals
+CHILDREN, COMPILED_CALL = "_modules", "_compiled_call_impl"
+
+# `F.linear` itself, which DeepSpeed replaces for the whole process.
+STOCK_LINEAR = torch._C._nn.linear
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike an attribute, an entry of this table is never computed."""
+    return module._parameters
+
+
+# Tensors
+
+
+# Counts the in-place changes. An inference tensor has no count.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+tensor_without_storage = Tensor._make_wrapper_subclass
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail unless `condition` holds, without making the host wait for it."""
+    torch._assert_async(condition, message)
+
+
+# Devices. The public forms build Python objects, and every launch asks. A CPU build has neither.
+
+
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+without_any_autocast = torch._C._DisableAutocast
+
+# Modes and transforms
+
+
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+without_dispatch_modes = _python_dispatch._disable_current_modes
+under_torch_func = torch._C._are_functorch_transforms_active
+# The older vmap, with which autograd batches gradients.
+under_legacy_vmap = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch._C._dispatch_key_parse("VmapMode")
+)
+
+
+def ops_are_replayed() -> bool:
+    """Whether a tracer or selective checkpointing stores ops' results, and so must see every write."""
+    return dispatch_mode_count() > 0 and any(
+        mode.is_infra_mode() or type(mode).__module__ == "torch.utils.checkpoint"
+        for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+def under_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def transform_in_use() -> str | None:
+    """The name of whatever now rewrites or records a forward pass, apart from `torch.compile`."""
+    if under_torch_func():
+        return "torch.func"
+    if under_forward_ad():
+        return "forward-mode AD"
+    if torch._C._is_tracing():
+        return "torch.jit.trace"
+    if dispatch_mode_count() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        return "make_fx"
+    return None
+
+
+# Autograd
+
+
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+saved_tensor_hooks_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+
+
+def in_autograd_function() -> bool:
+    # Forward-mode gradients are off only there and in inference mode.
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+class SavedTensorHooks(NamedTuple):
+    pack: Callable[[Tensor], Any]
+    unpack: Callable[[Any], Tensor]
+    # For checkpointing's hooks: a dict that one region's forward pass shares with its recomputation.
+    notes: dict[Any, Any] | None = None
+    recomputing: bool = False
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """Those of checkpointing, an offloader or whatever else handles the tensors that are saved now."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None:
+        return None
+    pack, unpack = hooks
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return SavedTensorHooks(pack, unpack)
+    # Reading a closure is slow, and each pass through a region has a new `pack`.
+    if "kernelgraft" not in vars(pack):
+        pack.kernelgraft = _checkpointed_region(pack)
+    return SavedTensorHooks(pack, unpack, *pack.kernelgraft)
+
+
+def _checkpointed_region(pack: Any) -> tuple[dict[Any, Any] | None, bool]:
+    inner = inspect.unwrap(pack)
+    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
+    recomputing = "target_frame_ref" in cells
+    if not recomputing and "frame" not in cells:
+        return None, False
+    frame = cells["target_frame_ref"].cell_contents() if recomputing else cells["frame"].cell_contents
+    return vars(frame).setdefault("kernelgraft", {}), recomputing

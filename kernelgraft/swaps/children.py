@@ -1,0 +1,54 @@
+"""Children whose work a kernel does, so that they are never called, and parameters that a kernel saves."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..graft.classes import instance_forward, upstream_class
+from ..graft.code import is_stock
+from ..graft.guard import Reader
+from ..graft.libraries import accelerate, deepspeed, fsdp, hub
+from ..graft.obstacles import Alarm, Obstacle
+
+# Their hooks must fire, and need no result.
+SHARDING = (fsdp.HOOKS, deepspeed.HOOKS)
+
+
+def has_own_forward(child: nn.Module, reader: Reader) -> bool:
+    """Whether someone has set a forward on the instance, other than a device hook or a Hub kernel."""
+    forwards = [reader.own(child, name) for name in accelerate.FORWARDS]
+    return forwards[0] is not None and instance_forward(child) is not None and not hub.has_kernel(child)
+
+
+def has_stock_forward(child: nn.Module, reader: Reader) -> bool:
+    """Whether the child's class has the forward that was written with it."""
+    reader.attribute(child, "__class__")
+    cls = upstream_class(child)
+    return is_stock(reader.attribute(cls, "forward"), cls.__module__)
+
+
+def check_skippable(child: nn.Module, what: str, reader: Reader) -> None:
+    """Raise if someone would notice that `child` is not called."""
+    if reader.is_hooked(child, besides=SHARDING):
+        raise Obstacle(f"its {what} has a hook")
+    if has_own_forward(child, reader) or not has_stock_forward(child, reader):
+        raise Obstacle(f"its {what}'s forward has been replaced, and the replacement runs", Alarm.WARNING)
+
+
+def check_silu(activation: Any, reader: Reader) -> None:
+    name = type(activation).__name__
+    if name not in ("SiLU", "SiLUActivation"):
+        raise Obstacle(f"its activation is {name}, not SiLU")
+    check_skippable(activation, "activation", reader)
+    if not is_stock(reader.attribute(F, "silu"), F.__name__):
+        raise Obstacle("F.silu has been replaced, and the replacement runs", Alarm.WARNING)
+
+
+def keeping_values(parameter: Tensor) -> Tensor:
+    """A view, which keeps these values if the parameter's `.data` is replaced before the backward pass.
+
+    Upstream saves such a view wherever it transposes or shifts a parameter. It is not for a module with
+    hooks: ZeRO-3 replaces the data in order to gather it again.
+    """
+    return parameter.view_as(parameter)

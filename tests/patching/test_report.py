@@ -1,0 +1,159 @@
+"""Before the first step, the report names what will run, and gives reasons that a user can act on."""
+
+import types
+from unittest import mock
+
+import pytest
+import torch
+from support import DEVICE, launches
+from support.guards import layer_of
+from support.models import DEEPSEEK_V4, LLAMA, QWEN3_NEXT, Model, with_lora
+from support.steps import a_batch
+from torch import nn
+
+from kernelgraft import apply_kernels, report
+from kernelgraft.extend import add_architecture
+from kernelgraft.patching.table import ARCHITECTURES
+
+
+@pytest.fixture(autouse=True)
+def _added_architectures_are_forgotten():
+    with mock.patch.dict(ARCHITECTURES):
+        yield
+
+
+def llama(**changes):
+    return LLAMA.build(**LLAMA.shallow, **changes)
+
+
+def fates(entries):
+    return {(entry.switch, entry.module_class) for entry in entries}
+
+
+def only_reason(model):
+    with pytest.warns(UserWarning, match="kernelgraft left kernels out"):
+        apply_kernels(model)
+    (reason,) = {entry.reason for entry in report(model).left}
+    return reason
+
+
+class Quantised(nn.Linear):
+    """As bitsandbytes' layers are: a subclass with a forward of its own."""
+
+    def forward(self, x):
+        return super().forward(x)
+
+
+def quantised():
+    model = llama()
+    for module in layer_of(model).modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Quantised
+    return with_lora(model)
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"), [(lambda: with_lora(llama(), use_dora=True), "Dora"), (quantised, "Quantised")]
+)
+def test_layers_that_will_be_called_are_not_named_as_fused(build, cause):
+    model = build()
+    apply_kernels(model, strict=True)
+    before = report(model)
+    unfused = {("attention", "LlamaAttention"), ("lora", "LlamaAttention"), ("lora", "LlamaMLP")}
+    assert fates(before.left) == unfused | {("activation", "LlamaMLP")}
+    assert fates(before.swapped).isdisjoint(unfused) and ("activation", "LlamaMLP") in fates(before.swapped)
+    assert all(cause in entry.reason for entry in before.left)
+
+    with launches() as launched, torch.autocast(DEVICE, torch.bfloat16):
+        model(**a_batch(1))
+    assert set(launched) == set(LLAMA.forward)
+    after = report(model)
+    counted = {
+        (e.switch, e.module_class): e.fallbacks.total() for e in after.swapped + after.left if e.fallbacks
+    }
+    assert counted == dict.fromkeys(fates(before.left), 1)
+
+
+def test_a_module_with_one_hooked_adapter_is_listed_on_both_sides():
+    model = with_lora(llama())
+    layer_of(model).self_attn.o_proj.register_forward_hook(lambda *_: None)
+    apply_kernels(model, strict=True)
+    assert fates(report(model).left) == {("lora", "LlamaAttention")}
+    assert fates(report(model).swapped) >= {("lora", "LlamaAttention"), ("attention", "LlamaAttention")}
+
+
+def test_a_float64_model_runs_no_kernel():
+    model = llama(dtype=torch.float64)
+    with pytest.warns(UserWarning, match="float64"):
+        assert "no kernel is in use" in str(apply_kernels(model))
+    assert all("float64" in entry.reason for entry in report(model).left)
+
+
+def test_attention_dropout_is_known_before_the_first_step():
+    model = DEEPSEEK_V4.build(**DEEPSEEK_V4.shallow, attention_dropout=0.1)
+    apply_kernels(model, strict=True)
+    assert [entry.reason for entry in report(model).left] == ["it has attention dropout"]
+    assert not report(model.eval()).left
+
+
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16}
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_is_named_only_if_the_forward_reaches_it(interleaved):
+    add_architecture("deepseek_v3", attention="DeepseekV3Attention")
+    config = LATENT | {"rope_interleave": interleaved, "num_hidden_layers": 1}
+    model = Model("deepseek_v3", "added", {}, (), config).build()
+    apply_kernels(model, strict=True)
+    with launches() as launched:
+        model(**a_batch(1))
+    assert ("rope" in launched) == (not interleaved) == ("rope" in {e.switch for e in report(model).swapped})
+    reasons = {entry.switch: entry.reason for entry in report(model).left}
+    assert reasons["attention"] == "it has no q_proj to group with the other projections"
+
+
+def test_a_norm_whose_epsilon_has_another_name():
+    class LlamaRMSNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.epsilon = nn.Parameter(torch.ones(48)), 1e-6
+
+        def forward(self, x):
+            return nn.functional.rms_norm(x, x.shape[-1:], self.weight, self.epsilon)
+
+    model = llama()
+    model.model.norm = LlamaRMSNorm()
+    reason = only_reason(model)
+    assert "eps" in reason and "turn this switch off" in reason and "AttributeError" not in reason
+
+
+def test_a_decoder_under_another_name():
+    model = llama()
+    model.backbone = model._modules.pop("model")
+    assert "named backbone" in only_reason(model)
+
+
+def test_experts_of_another_class():
+    model = QWEN3_NEXT.build()
+    for layer in model.model.layers:
+        layer.mlp.experts = type("FP8Experts", (nn.Module,), {})()
+    assert "its experts are FP8Experts" in only_reason(model)
+
+
+def forward_from(package, model):
+    namespace = {"__name__": package}
+    exec("def forward(self, *args, **kwargs): ...", namespace)
+    model.forward = types.MethodType(namespace["forward"], model)
+    return model
+
+
+def test_a_forward_on_the_instance_is_traced_to_its_package():
+    assert only_reason(forward_from("someones.trainer", llama())).startswith("someones.trainer has set")
+    apply_kernels(model := forward_from("trl.trainer.sft_trainer", llama()), strict=True)
+    assert [entry.reason[:21] for entry in report(model).left] == ["TRL computes the loss"]
+
+
+def test_a_forward_set_on_the_patched_class():
+    apply_kernels(model := llama())
+    type(model.model.norm).forward = lambda self, x: x
+    assert "replaced the forward of its patched class" in report(model).left[0].reason

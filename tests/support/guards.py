@@ -1,0 +1,33 @@
+"""A patched model whose parts are already recognised, beside its unpatched copy."""
+
+import functools
+
+import pytest
+
+from kernelgraft import apply_kernels
+from support.models import LLAMA, with_lora
+from support.steps import a_batch, unpatched_copy
+
+steps_aside = functools.partial(pytest.warns, UserWarning, match="kernelgraft: .* cannot use its kernel")
+
+
+def warmed(row=LLAMA, lora=None, eager=False, **changes):
+    """A strictly patched model whose parts are recognised, and its unpatched copy."""
+    model = row.build(**row.shallow | changes, use_cache=False)
+    if eager:
+        model.set_attn_implementation("eager")
+    model = model if lora is None else with_lora(model, **lora)
+    apply_kernels(model, strict=True)
+    model(**a_batch(1))
+    return model, unpatched_copy(model)
+
+
+def assert_alike(found, expected):
+    """These faults are off by tenths. The convergence tests hold the kernels to their rounding."""
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        assert (found[name] - value).norm() <= 1e-3 * value.norm() + 1e-7, name
+
+
+def layer_of(model):
+    return model.get_decoder().layers[0]
