@@ -63,7 +63,7 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
         state = {name: value for name, value in self.__getstate__().items() if not name.startswith(MARK)}
         return _Blank(patched), (), state
 
-    members = {
+    members: dict[str, Any] = {
         "__module__": upstream.__module__,
         "__qualname__": upstream.__qualname__,
         "__doc__": upstream.__doc__,

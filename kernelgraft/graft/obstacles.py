@@ -21,8 +21,11 @@ class Obstacle(Exception):
     """Upstream's code must run in place of ours. The reason says what the user can change."""
 
     def __init__(self, reason: str, alarm: Alarm = Alarm.STRICT) -> None:
-        super().__init__(reason)
+        # Dynamo cannot trace `super().__init__` here, and an exception has its `args` without it.
         self.reason, self.alarm = reason, alarm
+
+    def __str__(self) -> str:
+        return self.reason
 
     def with_alarm(self, alarm: Alarm) -> "Obstacle":
         """A copy. It has no traceback, so keeping it keeps no module alive."""

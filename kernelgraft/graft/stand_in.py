@@ -10,12 +10,14 @@ class StandIn:
     With `call`, it stands for a child, and calling it calls that.
     """
 
-    _module: Any
-    _call: Any
+    # Dynamo looks at an instance before `__init__` has run.
+    _module: Any = None
+    _call: Any = None
 
     def __init__(self, module: Any, call: Callable[..., Any] | None = None, /, **own: Any) -> None:
-        self.__dict__.update(own)
-        self.__dict__["_module"], self.__dict__["_call"] = module, module if call is None else call
+        own["_module"], own["_call"] = module, module if call is None else call
+        for name, value in own.items():
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)

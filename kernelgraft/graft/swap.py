@@ -17,7 +17,10 @@ Forward = Callable[..., Any]
 
 
 class Part(Protocol):
-    """What runs for one recognised module. It checks only its inputs, and reads its tensors at each call."""
+    """What runs for one recognised module. It checks only its inputs, and reads its tensors at each call.
+
+    It is hashed by identity, since Dynamo hashes an object before its fields are set.
+    """
 
     def __call__(self, inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`inner` is what would run without this part."""

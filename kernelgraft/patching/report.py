@@ -119,7 +119,7 @@ def report(model: nn.Module) -> Report:
     rules = rules_for(model)
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
     entries: dict[tuple[str, str, str, str | None], Entry] = {}
-    seen = set()
+    seen: set[str] = set()
     for path, module, matching in matched_modules(model, rules):
         found, record = recognise_now(module), RECORDS.get(module, Record())
         seen.update(rule.upstream for rule in matching)
@@ -127,10 +127,9 @@ def report(model: nn.Module) -> Report:
             own = []
             for fate in _fates(module, swap, found):
                 obstacle = FLOAT64 if fate is None and dtypes == {torch.float64} else fate
-                key = swap.switch, upstream_class(module).__name__, swap.kernel, obstacle and obstacle.reason
-                own.append(
-                    entries.setdefault(key, Entry(*key, alarm=obstacle.alarm if obstacle else Alarm.NONE))
-                )
+                reason, alarm = (None, Alarm.NONE) if obstacle is None else (obstacle.reason, obstacle.alarm)
+                key = swap.switch, upstream_class(module).__name__, swap.kernel, reason
+                own.append(entries.setdefault(key, Entry(*key, alarm=alarm)))
                 own[-1].modules.append(path)
             for (kernel, reason), count in record.fallbacks.items():
                 if kernel == swap.kernel:

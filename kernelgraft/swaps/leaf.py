@@ -15,7 +15,7 @@ from ..graft.swap import Forward, Part, Swap
 from ..kernels.runtime.torch_private import parameters_of
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Leaf:
     """Runs `compute(module, *inputs)` on the calls that the kernels can take."""
 

@@ -41,7 +41,7 @@ class ReLUSquaredSwap(LeafSwap):
         return _relu_squared
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class MLP:
     """down(silu(gate(x)) · up(x)), which never saves the input of `down`."""
 

@@ -29,7 +29,7 @@ def epsilon_of(norm: Any) -> float:
     return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Norm:
     op: Callable[..., Tensor]
     # The names of the parameters that `op` takes after the input.

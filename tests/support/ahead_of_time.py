@@ -73,8 +73,7 @@ def compile_instead_of_launching(name):
     """Returns a list that fills with a description of each launch."""
     target, device.assumed = TARGETS[name]
     triton.runtime.driver.set_active(AbsentDriver(target))
-    device.KERNEL_DEVICES += ("cpu",)
-    device.is_current = lambda _: True
+    device.has_kernels = lambda _: True
     launched, lowered, run = [], {}, JITFunction.run
     if name == "ascend":
         triton.knobs.compilation.always_compile = True

@@ -68,9 +68,9 @@ def with_recipe(op: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> T
 def recipe_of(y: Tensor) -> Recipe | None:
     """The recipe that `with_recipe` gave `y`, if it still holds."""
     node: Any = y.grad_fn
-    if node is None or y.nbytes < MIN_BYTES:
+    if node is None or y.nbytes < MIN_BYTES or node.metadata.get(RECIPE) is None:
         return None
-    recipe, version = node.metadata.get(RECIPE) or (None, None)
+    recipe, version = node.metadata[RECIPE]
     return recipe if version == version_of(y) and not recipe.inputs.have_changed() else None
 
 

@@ -45,7 +45,7 @@ class _Outputs:
         return alone(*args, **kwargs)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Projections:
     layers: Layers
     # What runs a child alone: the three projections, and any other whose adapter is fused.

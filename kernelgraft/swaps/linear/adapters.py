@@ -20,7 +20,7 @@ from .layers import LORA, fuse_adapter
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Adapted:
     """Runs the forward on a stand-in whose children have their adapters fused."""
 

@@ -32,7 +32,7 @@ def _unfused(reason: str) -> Obstacle:
     return Obstacle(reason, Alarm.NONE)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Layer:
     """Where a layer's tensors are. Sharding replaces them, so they are read at each call."""
 
@@ -50,7 +50,7 @@ class Layer:
         return Linear(Dense(own["weight"]), own["bias"], lora)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Layers:
     """Layers that run as one step of autograd."""
 
@@ -199,13 +199,14 @@ def _compare_with_peft(layer: nn.Module) -> None:
     a, b = (
         probe.bare(nn.Linear, {"weight": probe.noise(*shape), "bias": None}) for shape in ((3, 8), (5, 3))
     )
-    base, adapter = probe.small_linear(8, 5), peft.Adapter("probe", a, b, nn.Dropout(0.4), 0.7)
+    base, dropout = probe.small_linear(8, 5), nn.Dropout(0.4)
+    adapter = peft.Adapter("probe", a, b, dropout, 0.7)
     children, settings = peft.twin_parts(base, adapter)
     twin, x = probe.twin_of(layer, children=children), probe.noise(4, 8)
     vars(twin).update(settings)
-    results = []
-    for call in (twin.forward, lambda x: linear_group(x, [Layer(base, adapter, 0.4).read(False)])[0]):
-        torch.default_generator.manual_seed(0)
-        results.append(call(x))
-    if not torch.allclose(*results, probe.TOLERANCE, probe.TOLERANCE):
+    torch.default_generator.manual_seed(0)
+    theirs = twin.forward(x)
+    torch.default_generator.manual_seed(0)
+    (ours,) = linear_group(x, [Layer(base, adapter, dropout.p).read(autocast=False)])
+    if not torch.allclose(ours, theirs, probe.TOLERANCE, probe.TOLERANCE):
         raise Obstacle("it computes another formula than the fused one")

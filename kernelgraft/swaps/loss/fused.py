@@ -140,7 +140,7 @@ def _custom_loss(model: Any) -> Obstacle | None:
     return None if model.loss_function is ForCausalLMLoss else Obstacle("it has a custom loss function")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class FusedLoss:
     head: Head
     # The position of the labels among the forward's arguments.

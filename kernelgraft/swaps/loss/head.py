@@ -28,7 +28,7 @@ def keeping_precision(exact: Tensor, returned: Tensor) -> Tensor:
     return torch.where(chosen, exact.to(returned.device), returned)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Head:
     """A head whose result is one matmul's."""
 

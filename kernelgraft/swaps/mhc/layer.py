@@ -79,7 +79,7 @@ class _Mixing:
         return self.streams
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class HyperLayer:
     transposed: bool
     # For each of `SITES`.

@@ -24,7 +24,7 @@ _OPEN = "_kernelgraft_open"
 PROBE_EPS = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Site:
     """Returns the collapsed streams, after post and res where the module has them."""
 
@@ -42,7 +42,7 @@ class Site:
         return (*coefficients, collapsed) if coefficients else collapsed
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class OpeningSite:
     """A site that a layer of ours may ask for an `OpenSite`."""
 

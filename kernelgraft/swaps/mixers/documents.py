@@ -60,7 +60,7 @@ class _ProbeMixer(nn.Module):
         return hidden_states
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Positions:
     """Adds `position_ids` to the keywords that a module passes on, where a mixer beneath it will get them."""
 

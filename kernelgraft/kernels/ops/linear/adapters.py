@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.device import KERNEL_DTYPES, Device, describe, has_kernels, matmul_into, without_autocast
+from ...runtime.device import KERNEL_DTYPES, Device, describe, matmul_into, uses_kernels, without_autocast
 from ...runtime.launch import launch
 from ...runtime.plan import MIN_DOT, DotTuning, Plan, ceil_div, plan_dot_tiles, power_of_two
 from . import kernels
@@ -159,7 +159,7 @@ def products_for(x: Tensor, adapters: Iterable[LoRA], ys: Tensors) -> ByKernels 
         dropped.add(dropout > 0)
     alike = len(dropped) == 1 and set(dtypes) == {dtype}
     small = dtype.itemsize == 2 and max(ranks) <= MAX_RANK and len(ranks) <= MAX_ADAPTERS
-    if not (alike and small and has_kernels(device)):
+    if not (alike and small and uses_kernels(OP, x)):
         return ByPyTorch(tuple(scales), tuple(dtypes))
     tunings = FORWARD, INPUT_GRADIENT, PARAMETER_GRADIENT
     layout = _layout(describe(device), tunings, width, tuple(outputs), tuple(ranks), True in dropped)
