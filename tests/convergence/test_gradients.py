@@ -5,10 +5,10 @@ import itertools
 import pytest
 import torch
 from support import launches
-from support.accuracy import assert_accurate
-from support.faults import gradients_made_by, one_percent_off
+from support.accuracy import needs_gradient
+from support.faults import gradients_made_by, one_percent_off, one_percent_off_in, scaled_by
 from support.models import LEADS, MODELS, slow_unless
-from support.ops import MAIN_OPS, Draw
+from support.ops import MAIN_OPS, OPS, Draw
 from support.steps import Expected, assert_same_step
 
 from kernelgraft import apply_kernels
@@ -52,11 +52,21 @@ def test_a_gradient_one_percent_off_fails_the_model_check(row):
 
 @pytest.mark.parametrize("op", MAIN_OPS, ids=repr)
 def test_a_gradient_one_percent_off_fails_the_op_check(op):
-    def check():
-        assert_accurate(op.ours, op.plain, op.inputs(Draw(tokens=3)))
-
-    gradients = gradients_made_by(check)
-    assert gradients
+    """Also one that passes between an op's autograd functions, and is only a share of an input's."""
+    inputs = op.inputs(Draw(tokens=3))
+    gradients = gradients_made_by(lambda: op.assert_accurate(inputs))
+    assert len(gradients) >= sum(map(needs_gradient, inputs.values()))
     for function, position in gradients:
         with one_percent_off(function, position), pytest.raises(AssertionError, match="is off by"):
-            check()
+            op.assert_accurate(inputs)
+
+
+@pytest.mark.parametrize("op", [slow_unless(op.main, op) for op in OPS], ids=repr)
+def test_a_gradient_one_percent_off_fails_the_op_check_in_bfloat16(op):
+    """`test_values_and_gradients` passes these same inputs without the fault."""
+    inputs = op.inputs(Draw(torch.bfloat16))
+    with launches() as launched:
+        for name in [name for name, x in inputs.items() if needs_gradient(x)]:
+            with pytest.raises(AssertionError, match=f"gradient of {name} is off by"):
+                one_percent_off_in(op, name).assert_accurate(inputs)
+    assert {*op.kernels, *op.kernels_in_16_bits} <= set(launched)

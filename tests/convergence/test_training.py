@@ -5,14 +5,16 @@ the same precision is, times the allowance for whole models.
 """
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import pytest
 import torch
 from support import launches
-from support.accuracy import nudged, relative_error
+from support.accuracy import nudged
 from support.models import LEADS, LLAMA, MODELS, NEMOTRON, slow_unless
-from support.steps import MODEL_ALLOWANCE, a_batch, in_float64
+from support.steps import a_batch, in_float64, model_bound
+from support.tolerance import Error, assert_within, errors_of
 from support.training import arguments, logged_losses, make_trainer
 
 from kernelgraft.patching.verify.choices import same_choices
@@ -83,9 +85,14 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=N
 
 
 def errors(run, truth):
-    """The largest in any step's loss, and the relative ones in the rest."""
-    found = {quantity: relative_error(run[quantity], exact) for quantity, exact in truth.items()}
-    return found | {"losses": float((run["losses"] - truth["losses"]).abs().max())}
+    """Of the losses, the largest in any step."""
+    gaps = (run["losses"] - truth["losses"]).abs()
+    return errors_of(run, truth) | {"losses": Error(float(gaps.max() / truth["losses"].min()))}
+
+
+def bound(quantity, plain_error):
+    # Trainer logs its losses in float32.
+    return model_bound(quantity, plain_error) + (quantity == "losses") * torch.finfo(torch.float32).eps
 
 
 def is_quick(row, name):
@@ -104,19 +111,10 @@ def test_training_follows_the_unpatched_model(row, name, tmp_path):
     with launches() as launched:
         ours = run(patched=True)
     row.assert_kernels_ran(launched)
-    losses, found = ours["losses"], errors(ours, truth)
+    losses = ours["losses"]
     assert len(losses) == STEPS
     assert losses[-5:].mean() < losses[:5].mean() - 0.1
 
-    def too_far():
-        slack = {"losses": torch.finfo(torch.float32).eps * float(losses.min())}
-        return {
-            q: (found[q], own[q]) for q in found if not found[q] <= MODEL_ALLOWANCE * own[q] + slack.get(q, 0)
-        }
-
-    # One run may stay close by chance, so nearly the same unpatched model gets to show its error too.
-    for seed in range(3):
-        if too_far():
-            further = errors(run(nudge=seed), run(nudge=seed, exact=True))
-            own = {quantity: max(error, further[quantity]) for quantity, error in own.items()}
-    assert not too_far()
+    further = (errors(run(nudge=seed), run(nudge=seed, exact=True)) for seed in range(3))
+    precision = torch.bfloat16 if SCENARIOS[name].bf16 else torch.float32
+    assert_within(errors(ours, truth), itertools.chain([own], further), bound, precision)

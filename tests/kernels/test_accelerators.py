@@ -10,7 +10,6 @@ import pytest
 import torch
 import triton
 from support import SMALL_NPU, launches
-from support.accuracy import assert_accurate
 from support.models import slow_unless
 from support.ops import MAIN_OPS, Draw
 
@@ -49,7 +48,7 @@ def test_values_and_gradients_under_an_npus_plan(op, monkeypatch):
     # Wider than a block, with more tiles than programs.
     shape = {"tokens": 20, "width": 70} if op.name.startswith(("mhc", "gated_delta")) else {"width": 2100}
     with launches() as launched:
-        assert_accurate(op.ours, op.plain, op.inputs(Draw(**shape)))
+        op.assert_accurate(op.inputs(Draw(**shape)))
     assert set(op.kernels) <= set(launched)
 
 

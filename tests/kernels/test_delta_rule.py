@@ -10,6 +10,7 @@ from support.ops import Draw
 from support.ops.linear_attention import (
     OUR_RULE,
     PLAIN_RULE,
+    RULE_ROUNDINGS,
     conv_inputs,
     delta_inputs,
     plain_conv,
@@ -31,17 +32,21 @@ def plain(**inputs):
     return (PLAIN_RULE if inputs["v"].dtype == torch.float64 else chunked_in_pytorch)(**inputs)
 
 
+def assert_rule_is_accurate(inputs):
+    assert_accurate(OUR_RULE, plain, inputs, roundings=RULE_ROUNDINGS)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_name)
 @pytest.mark.parametrize("size", [64, 100, 128])
 def test_every_gradient_at_the_sizes_that_hopper_miscompiles(size, dtype):
     draw = Draw(dtype, batch=2, tokens=200 if ON_GPU else 70)
-    assert_accurate(OUR_RULE, plain, delta_inputs(draw, everything=size == 100, key=size, value=size))
+    assert_rule_is_accurate(delta_inputs(draw, everything=size == 100, key=size, value=size))
 
 
 @pytest.mark.parametrize(("key", "value", "group"), [(256, 40, 1), (24, 300, 3)])
 def test_other_head_sizes_and_groups(key, value, group):
     inputs = delta_inputs(Draw(torch.bfloat16, batch=1, tokens=70), key=key, value=value, group=group)
-    assert_accurate(OUR_RULE, plain, inputs)
+    assert_rule_is_accurate(inputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_name)
@@ -51,7 +56,7 @@ def test_gate_extremes(gates, dtype):
     inputs["document_starts"].zero_()
     inputs["g"].data[:] = 0
     inputs["g"].data[:, : {"no decay": 0, "strong decay": 65, "strong, then none": 30}[gates]] = -20
-    assert_accurate(OUR_RULE, plain, inputs)
+    assert_rule_is_accurate(inputs)
 
 
 def test_a_strong_decay_keeps_its_tiny_gradient():
@@ -73,7 +78,7 @@ def test_repeated_keys_without_decay(beta, dtype):
     inputs["k"].data[:] = inputs["k"].data[:, :1].clone()
     inputs["g"].data[:] = 0
     inputs["beta"].data[:] = beta
-    assert_accurate(OUR_RULE, plain, inputs)
+    assert_rule_is_accurate(inputs)
 
 
 def test_without_the_norm():
@@ -97,7 +102,7 @@ def test_zero_keys_and_queries_as_padding_gives():
     for name in "qkv":
         inputs[name].data[:, :5] = 0
     inputs["initial_state"].data.zero_()
-    assert_accurate(OUR_RULE, plain, inputs)
+    assert_rule_is_accurate(inputs)
 
 
 def test_a_sequence_in_two_pieces():

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DEVICE, DTYPES, ON_GPU, launches, short_name
 from support.accuracy import (
-    assert_accurate,
     evaluate,
     in_float64,
     incoming_gradient,
@@ -37,8 +36,10 @@ def assert_identical(first, second):
 @pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
 def test_values_and_gradients(op, dtype):
     with launches() as launched:
-        assert_accurate(op.ours, op.plain, op.inputs(Draw(dtype)))
+        op.assert_accurate(op.inputs(Draw(dtype)))
     assert set(op.kernels) <= set(launched)
+    for kernel in op.kernels_in_16_bits:
+        assert (kernel in launched) == (dtype != torch.float32), kernel
 
 
 @every_op
@@ -51,19 +52,19 @@ def test_the_cpu_reference(op):
 
 @pytest.mark.parametrize(("op", "width"), [(op, w) for op in OPS for w in (3, 257, *op.widths)], ids=repr)
 def test_awkward_widths(op, width):
-    assert_accurate(op.ours, op.plain, op.inputs(Draw(tokens=5, width=width)))
+    op.assert_accurate(op.inputs(Draw(tokens=5, width=width)))
 
 
 @pytest.mark.gpu
 @every_op
 def test_a_size_that_fills_the_gpu(op):
-    assert_accurate(op.ours, op.plain, op.inputs(Draw(torch.bfloat16, tokens=op.many_tokens, width=2048)))
+    op.assert_accurate(op.inputs(Draw(torch.bfloat16, tokens=op.many_tokens, width=2048)))
 
 
 @main_ops
 @given(batch=st.integers(1, 3), tokens=st.integers(2, 40))
 def test_any_number_of_rows(op, batch, tokens):
-    assert_accurate(op.ours, op.plain, op.inputs(Draw(batch=batch, tokens=tokens)))
+    op.assert_accurate(op.inputs(Draw(batch=batch, tokens=tokens)))
 
 
 @main_ops
@@ -79,7 +80,7 @@ def test_a_small_device_loops_over_tiles_and_blocks(op, monkeypatch):
         real, cores=2, max_programs=3, max_block=32, tile_elements=256, buffer_bytes=None
     )
     monkeypatch.setattr(device, "assumed", small)
-    assert_accurate(op.ours, op.plain, op.inputs(Draw(tokens=13)))
+    op.assert_accurate(op.inputs(Draw(tokens=13)))
 
 
 def every_other_column(x):
@@ -105,7 +106,7 @@ def test_views(op, layout):
     def gradient(y, position):
         return layout(incoming_gradient(y, position)) if y.ndim else incoming_gradient(y, position)
 
-    assert_accurate(op.ours, op.plain, inputs, gradient)
+    op.assert_accurate(inputs, gradient)
 
 
 @main_ops
@@ -115,7 +116,7 @@ def test_an_expanded_gradient(op):
     def gradient(y, position):
         return incoming_gradient(y[(0,) * (y.ndim - 1)], position).expand(y.shape)
 
-    assert_accurate(op.ours, op.plain, op.inputs(Draw()), gradient)
+    op.assert_accurate(op.inputs(Draw()), gradient)
 
 
 @main_ops
@@ -152,7 +153,7 @@ def test_each_gradient_alone(op):
         inputs = op.inputs(Draw())
         for name in names:
             inputs[name].requires_grad_(name == wanted)
-        assert_accurate(op.ours, op.plain, inputs)
+        op.assert_accurate(inputs)
 
 
 @main_ops
@@ -181,14 +182,14 @@ def test_nan_stays_nan(op):
         assert got.isnan()[expected.isnan()].all()
 
 
-@main_ops
+@pytest.mark.parametrize("op", [op for op in MAIN_OPS if op.compiles], ids=repr)
 def test_compile_traces_through(op):
     torch.compiler.reset()
     inputs = op.inputs(Draw())
     backend = "inductor" if DEVICE == "cuda" else "aot_eager"
     compiled = torch.compile(lambda **named: op.ours(**named), fullgraph=True, backend=backend)
     with launches() as launched:
-        assert_accurate(compiled, op.plain, inputs)
+        dataclasses.replace(op, ours=compiled).assert_accurate(inputs)
     assert op.kernels[0] in launched
 
 
@@ -214,4 +215,4 @@ def test_a_side_stream(op):
 @main_ops
 def test_a_tensor_on_a_gpu_that_is_not_current(op):
     with torch.cuda.device(0):
-        assert_accurate(op.ours, op.plain, op.inputs(Draw(device="cuda:1")))
+        op.assert_accurate(op.inputs(Draw(device="cuda:1")))

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from support import DEVICE
-from support.accuracy import assert_accurate
 from support.ops import MAIN_OPS, Draw
 
 from kernelgraft import kernels
@@ -16,7 +15,7 @@ def test_three_rows_with_a_stride_of_2_to_the_30(op):
     # On a CPU, the pages between the rows are never touched and cost nothing.
     spread = torch.empty_strided(x.shape, (2**30, *x.stride()[1:]), dtype=x.dtype, device=DEVICE)
     inputs[name] = spread.copy_(x.detach()).requires_grad_()
-    assert_accurate(op.ours, op.plain, inputs)
+    op.assert_accurate(inputs)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support.accuracy import assert_accurate
 from support.ops import MAIN_OPS, Draw
 
 from kernelgraft.kernels.runtime.triton_private import describe_arguments
@@ -29,4 +28,4 @@ def test_a_misaligned_input_between_aligned_ones(op):
         name, x = next(iter(inputs.items()))
         moved = x.new_empty(x.numel() + 1)[shift:].as_strided(x.shape, x.stride())
         inputs[name] = moved.copy_(x.detach()).requires_grad_()
-        assert_accurate(op.ours, op.plain, inputs)
+        op.assert_accurate(inputs)

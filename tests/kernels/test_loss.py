@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 from support import DEVICE, ON_GPU
-from support.accuracy import assert_accurate, evaluate, in_float64, relative_error
+from support.accuracy import allowed_error, assert_accurate, evaluate, in_float64, relative_error
 from support.ops import Draw
 from support.ops.layers import loss_inputs, plain_loss
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -81,7 +81,7 @@ def test_float32_parameters_get_float32_gradients_under_autocast(dtype):
     )
     for name, exact in truth.items():
         assert ours[name].dtype == torch.float32
-        allowed = 1.5 * relative_error(plain[name], exact) + torch.finfo(torch.float32).eps
+        allowed = allowed_error(relative_error(plain[name], exact), torch.float32)
         assert relative_error(ours[name], exact) <= allowed, name
 
 

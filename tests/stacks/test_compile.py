@@ -112,7 +112,7 @@ def serving(draw, residual, **options):
 
 
 # Each makes inputs, and returns the work to do on them. The forward-only forms are no rows of the table.
-USES = {op.name: functools.partial(a_row, op) for op in OPS} | {
+USES = {op.name: functools.partial(a_row, op) for op in OPS if op.compiles} | {
     "serving": functools.partial(serving, residual=False),
     "serving-in-place": functools.partial(serving, residual=True, update_residual=True),
 }

@@ -1,15 +1,36 @@
-"""The accuracy contract: against float64, at most 1.5 times plain PyTorch's own error, plus one rounding."""
+"""The accuracy contract of an op: its error against float64 is bounded by plain PyTorch's own."""
+
+import math
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-# With so few, plain PyTorch may be accurate by chance, and its own error is the largest of several draws.
-FEW_ELEMENTS = 100
+from support.tolerance import FEW_ELEMENTS, assert_within, coarsest, error_of, errors_of
+
+ALLOWANCE = 1.5
+# In float32 the error is that of the sums, whose order each processor and library chooses for itself. A sum
+# of n terms one by one is off by √(n / (2 log₂ n)) times as much as by pairs: 4 times for a tile of 256.
+ANY_ORDER_OF_SUMS = 4
+# A processor's exponential and reciprocal root may each be off by two steps, and a sigmoid takes both.
+APPROXIMATE_FUNCTIONS = 4 * torch.finfo(torch.float32).eps
+FURTHER_DRAWS = 12
+
+
+def one_rounding(dtype):
+    """The RMS relative error. It is uniform within half a step, and a step is at most eps of the value."""
+    return torch.finfo(dtype).eps / math.sqrt(12)
+
+
+def allowed_error(plain_error, dtype, roundings=1):
+    """For a result in `dtype`. Independent roundings add up as the root of their number."""
+    in_float32 = ANY_ORDER_OF_SUMS * plain_error + APPROXIMATE_FUNCTIONS
+    # An error as large as a 16-bit rounding does not come from the order of float32 sums.
+    in_float32 = min(in_float32, one_rounding(torch.float16))
+    return max(ALLOWANCE * plain_error + math.sqrt(roundings) * one_rounding(dtype), in_float32)
 
 
 def relative_error(value, truth):
-    gap = (value.to(truth.device).double() - truth.double()).norm()
-    return float(gap / truth.double().norm()) if gap != 0 else 0.0
+    return error_of(value, truth).distance
 
 
 def needs_gradient(value):
@@ -51,9 +72,8 @@ def in_float64(inputs):
     return {name: widen(x) for name, x in inputs.items()}
 
 
-def own_errors(plain, inputs, gradient):
-    found, truth = evaluate(plain, inputs, gradient), evaluate(plain, in_float64(inputs), gradient)
-    return found, truth, {name: relative_error(found[name], exact) for name, exact in truth.items()}
+def plain_and_true(plain, inputs, gradient):
+    return evaluate(plain, inputs, gradient), evaluate(plain, in_float64(inputs), gradient)
 
 
 def nudged(inputs, seed):
@@ -69,15 +89,23 @@ def nudged(inputs, seed):
     return {name: nudge(x) for name, x in inputs.items()}
 
 
-def assert_accurate(ours, plain, inputs, gradient=incoming_gradient):
-    expected, truth, errors = own_errors(plain, inputs, gradient)
+def assert_accurate(ours, plain, inputs, gradient=incoming_gradient, roundings=1):
+    """`roundings` counts those to the result's dtype that `ours` makes in a row, and `plain` need not."""
+    expected, truth = plain_and_true(plain, inputs, gradient)
     found = evaluate(ours, inputs, gradient)
     assert found.keys() == truth.keys()
-    for name, exact in truth.items():
-        assert (found[name].shape, found[name].dtype) == (expected[name].shape, expected[name].dtype), name
-        error, rounding = relative_error(found[name], exact), torch.finfo(expected[name].dtype).eps
-        if error > 1.5 * errors[name] + rounding and exact.numel() <= FEW_ELEMENTS:
-            draws = (own_errors(plain, nudged(inputs, seed), gradient)[2][name] for seed in range(12))
-            errors[name] = max(errors[name], *draws)
-        allowed = 1.5 * errors[name] + rounding
-        assert error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed"
+    for name, value in expected.items():
+        assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
+
+    def draws():
+        yield errors_of(expected, truth)
+        small = [name for name, exact in truth.items() if exact.numel() <= FEW_ELEMENTS]
+        for seed in range(FURTHER_DRAWS if small else 0):
+            errors = errors_of(*plain_and_true(plain, nudged(inputs, seed), gradient))
+            yield {name: errors[name] for name in small}
+
+    def bound(name, plain_error):
+        return allowed_error(plain_error, expected[name].dtype, roundings)
+
+    tensors = [x for x in (*inputs.values(), *expected.values()) if isinstance(x, torch.Tensor)]
+    assert_within(errors_of(found, truth), draws(), bound, coarsest(*(x.dtype for x in tensors)))

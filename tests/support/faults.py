@@ -1,6 +1,7 @@
 """Plants a small fault in a kernel's gradient, to show that a check can fail."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import torch
@@ -39,5 +40,20 @@ def gradients_made_by(run):
     return list(made)
 
 
+def scaled_by(factor, function, position):
+    return _gradients_through(function, lambda at, found: found * factor if at == position else found)
+
+
 def one_percent_off(function, position):
-    return _gradients_through(function, lambda at, gradient: gradient * 1.01 if at == position else gradient)
+    return scaled_by(1.01, function, position)
+
+
+def one_percent_off_in(op, name):
+    """The row `op`, with a fault in the gradient of its input `name`."""
+
+    def ours(**inputs):
+        alias = inputs[name].view_as(inputs[name])
+        alias.register_hook(lambda gradient: gradient * 1.01)
+        return op.ours(**inputs | {name: alias})
+
+    return dataclasses.replace(op, ours=ours)

@@ -6,7 +6,6 @@ by about a rounding, which makes every later rounding fall differently.
 
 import contextlib
 import functools
-import statistics
 from dataclasses import dataclass
 
 import pytest
@@ -14,9 +13,9 @@ import torch
 
 from kernelgraft import apply_kernels
 from support import launches
-from support.accuracy import relative_error
 from support.models import EXPERTS, LEADS, LLAMA, slow_unless
-from support.steps import MODEL_ALLOWANCE
+from support.steps import model_bound
+from support.tolerance import assert_within, errors_of
 from support.training import arguments, logged_losses
 
 # In units of the dtype's epsilon: `accuracy.nudged` for float32, and one rounding for 16 bits.
@@ -118,23 +117,8 @@ def assert_same_runs(row, run, precision=torch.float32, without=(), backward=Tru
         assert value.isfinite().all(), f"the unpatched {name} is not finite"
         assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
 
-    errors = {name: relative_error(found[name], value) for name, value in plain.items()}
-    own = dict.fromkeys(plain, 0.0)
-    # One draw may be small by chance, so a mismatch is believed only after several.
-    for seed in range(DRAWS):
-        nudged = run(Version(seed=seed, precision=precision))
-        own = {name: max(own[name], relative_error(nudged[name], value)) for name, value in plain.items()}
-        typical = statistics.median([error for error in own.values() if error] or [0.0])
-        assert typical < torch.finfo(precision).eps ** 0.5, "the unpatched runs differ too much to judge by"
-        allowed = {name: MODEL_ALLOWANCE * max(error, typical) for name, error in own.items()}
-        failed = [name for name, error in errors.items() if not error <= allowed[name]]
-        if not failed:
-            return
-    raise AssertionError(
-        "\n".join(
-            f"{name} is off by {errors[name]:.2e}, where {allowed[name]:.2e} is allowed" for name in failed
-        )
-    )
+    draws = (errors_of(run(Version(seed=seed, precision=precision)), plain) for seed in range(DRAWS))
+    assert_within(errors_of(found, plain), draws, model_bound, precision, alike=True)
 
 
 def logprobs_from_logits(model, batch):

@@ -12,11 +12,17 @@ from torch.nn.utils.rnn import pad_sequence
 from kernelgraft.patching.apply import unpatch
 from kernelgraft.patching.verify.choices import same_choices
 from support import DEVICE
-from support.accuracy import nudged, relative_error
+from support.accuracy import nudged
 from support.models import PAD
+from support.tolerance import assert_within, coarsest, errors_of
 
 # A whole model's error is a sum of many roundings, so two equally good versions differ more than two ops do.
 MODEL_ALLOWANCE = 3
+FURTHER_DRAWS = 6
+
+
+def model_bound(name, plain_error):
+    return MODEL_ALLOWANCE * plain_error
 
 
 @functools.cache
@@ -86,34 +92,28 @@ class Expected:
             # Of Transformers' implementations only this one follows autocast, as our experts do.
             self.model.set_experts_implementation("eager")
         self.run = functools.partial(step, batch=batch, objective=objective, autocast=autocast, choices={})
-        self.plain, self.truth, errors = self.measure(self.model)
-        # A value may be accurate by chance, so none is held below the typical error.
-        typical = sorted(errors.values())[len(errors) // 2]
-        self.errors = {name: max(error, typical) for name, error in errors.items()}
+        self.precision = coarsest(autocast, *(parameter.dtype for parameter in model.parameters()))
+        self.plain, self.truth = self.plain_and_true(self.model)
+        self.drawn = [errors_of(self.plain, self.truth)]
 
-    def measure(self, model):
-        plain, truth = self.run(model), self.run(in_float64(copy.deepcopy(model)), autocast=None)
-        return plain, truth, {name: relative_error(plain[name], exact) for name, exact in truth.items()}
+    def plain_and_true(self, model):
+        return self.run(model), self.run(in_float64(copy.deepcopy(model)), autocast=None)
 
-    @functools.cached_property
-    def further_errors(self):
-        """The errors of nearly the same model. A clamp or a cancelling sum makes them vary tenfold."""
-        found = []
-        for seed in range(6):
+    def draws(self):
+        """Then the errors of nearly the same model. A clamp or a cancelling sum makes them vary tenfold."""
+        yield from self.drawn
+        for seed in range(len(self.drawn) - 1, FURTHER_DRAWS):
             model = copy.deepcopy(self.model)
             model.load_state_dict(nudged(model.state_dict(), seed))
-            found.append(self.measure(model)[2])
-        return found
+            self.drawn.append(errors_of(*self.plain_and_true(model)))
+            yield self.drawn[-1]
 
     def assert_met_by(self, model):
         found = self.run(model)
         assert found.keys() == self.truth.keys()
-        for name, exact in self.truth.items():
-            assert found[name].dtype == self.plain[name].dtype, name
-            error, allowed = relative_error(found[name], exact), MODEL_ALLOWANCE * self.errors[name]
-            if error > allowed:
-                allowed = max(allowed, *(MODEL_ALLOWANCE * errors[name] for errors in self.further_errors))
-            assert error <= allowed, f"{name} is off by {error:.2e}, where {allowed:.2e} is allowed"
+        for name, value in self.plain.items():
+            assert found[name].dtype == value.dtype, name
+        assert_within(errors_of(found, self.truth), self.draws(), model_bound, self.precision, alike=True)
 
 
 def assert_same_step(model, batch=None, objective=own_loss, autocast=None):

@@ -102,6 +102,9 @@ DELTA_RULE = (
     "delta_prepare", "delta_scan_forward", "delta_scan_backward",
     "delta_pair_gradients", "delta_query_gradients", "delta_key_gradients",
 )  # fmt: skip
+# The recurrence rounds only its results. The kernels round each operand of a product, and a key's gradient
+# passes through nine: S, R, T and U, then the gradients of S and U, T again, and the gradients of R and K Kᵀ.
+RULE_ROUNDINGS = 9
 OUR_RULE, PLAIN_RULE = with_rounded_state(kernels.gated_delta_rule), with_rounded_state(recurrence)
 
 OPS = [
@@ -122,6 +125,6 @@ OPS = [
     ),
     row(
         "gated_delta_rule", OUR_RULE, PLAIN_RULE, delta_inputs, DELTA_RULE,
-        many_tokens=300, slow_in_float32=True,
+        roundings=RULE_ROUNDINGS, many_tokens=300, slow_in_float32=True,
     ),
 ]  # fmt: skip

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from support import DEVICE
+from support.accuracy import assert_accurate, incoming_gradient
 
 
 class Draw:
@@ -39,6 +40,12 @@ class Op:
     inputs: Callable[[Draw], dict]
     # The kernels that a forward and backward pass must launch.
     kernels: tuple[str, ...]
+    # Those that it must launch too, unless its inputs are float32.
+    kernels_in_16_bits: tuple[str, ...] = ()
+    # False for an op that steps aside under `torch.compile`, and so has no custom op.
+    compiles: bool = True
+    # The 16-bit roundings in a row that a result may have beyond plain PyTorch's.
+    roundings: int = 1
     # Widths beside the usual ones that take another path through the op.
     widths: tuple[int, ...] = ()
     # False for a second form of an op, which skips the checks that would only repeat the first form's.
@@ -50,6 +57,9 @@ class Op:
 
     def __repr__(self):
         return self.name
+
+    def assert_accurate(self, inputs, gradient=incoming_gradient):
+        assert_accurate(self.ours, self.plain, inputs, gradient, self.roundings)
 
 
 def wide(x):
