@@ -7,7 +7,7 @@ import torch
 from support import launches
 from support.accuracy import needs_gradient
 from support.faults import gradients_made_by, one_percent_off, one_percent_off_in, scaled_by
-from support.models import LEADS, MODELS, slow_unless
+from support.models import LEADS, LLAMA, MODELS, slow_unless
 from support.ops import MAIN_OPS, OPS, Draw
 from support.steps import Expected, assert_same_step
 
@@ -47,6 +47,22 @@ def test_a_gradient_one_percent_off_fails_the_model_check(row):
     assert len(gradients) > len(row.backward)
     for function, position in gradients:
         with one_percent_off(function, position), pytest.raises(AssertionError, match="is off by"):
+            expected.assert_met_by(model)
+
+
+@pytest.mark.parametrize(("tuning", "factor"), [("full", 1.02), ("lora", 1.03)])
+def test_a_gradient_a_few_percent_off_fails_the_model_check_in_bfloat16(tuning, factor):
+    """Plain PyTorch's own gradients are off by about 1% here, and by 2% with LoRA."""
+    model = LLAMA.build(dtype=torch.bfloat16, lora=tuning == "lora", **LLAMA.shallow)
+    apply_kernels(model, strict=True)
+    # Without autocast, float32 adapters are left to PEFT.
+    expected = Expected(model, autocast=torch.bfloat16)
+    with launches() as launched:
+        gradients = gradients_made_by(lambda: expected.assert_met_by(model))
+    assert ("lora_parameter_gradient" in launched) == (tuning == "lora")
+    assert len(gradients) > len(LLAMA.backward)
+    for function, position in gradients:
+        with scaled_by(factor, function, position), pytest.raises(AssertionError, match="is off by"):
             expected.assert_met_by(model)
 
 
