@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import launches
-from support.models import LLAMA
+from support.models import DEEPSEEK_V4, LLAMA
 from support.processes import CAPTURE_FAILED, run_script
 from support.runs import (
     LOSS_KERNELS,
@@ -32,7 +32,7 @@ def generated(model, **options):
 def test_generate(row, cache):
     options = {"cache_implementation": cache, "disable_compile": True}
     if cache == "static" and row is not LLAMA:
-        with skipped_if_unpatched_fails("use a static cache"):
+        with skipped_if_unpatched_fails(row, "use a static cache"):
             generated(Version().build(row, shallow=False), **options)
 
     def run(version):
@@ -80,7 +80,7 @@ def test_training_after_inference_mode(row):
 def test_a_cuda_graph_of_a_forward_pass_and_of_a_training_step(row):
     """In processes of their own, since a capture that fails can leave CUDA unusable."""
     ours = run_script("cuda_graphs", row.model_type, "patched")
-    if ours.returncode:
+    if ours.returncode and row is DEEPSEEK_V4:
         plain = run_script("cuda_graphs", row.model_type, "unpatched")
         as_far = ours.stdout.count("was captured") >= plain.stdout.count("was captured")
         if ours.returncode == plain.returncode == CAPTURE_FAILED and as_far:

@@ -168,6 +168,15 @@ def test_qlora(row, precision, tmp_path):
         model = row.auto.from_pretrained(tmp_path, quantization_config=quantization, device_map={"": DEVICE})
         assert any(type(module).__name__ == "Linear4bit" for module in model.modules())
         model = version.patch(with_lora(peft.prepare_model_for_kbit_training(version.nudged(model))).train())
-        return step(model, autocast=None if precision == torch.float32 else precision)
+        with launches() as launched:
+            results = step(model, autocast=None if precision == torch.float32 else precision)
+        # PEFT computes the adapted 4-bit layers. That every other kernel runs is checked for each run.
+        assert [kernel for kernel in launched if kernel.startswith("lora_")] == []
+        assert any(gradient.any() for name, gradient in results.items() if "lora_A" in name)
+        if version.patched and row is LLAMA:
+            # One layer, whose forward pass checkpointing repeats.
+            forward = {"norm_forward": 5, "rope": 3, "swiglu_forward": 2, "cross_entropy": 1}
+            assert {kernel: launched[kernel] for kernel in forward} == forward
+        return results
 
     assert_same_runs(row, run, precision)

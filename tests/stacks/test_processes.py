@@ -10,7 +10,7 @@ from accelerate.big_modeling import _attach_context_parallel_hooks
 from support import DEVICE, ON_GPU
 from support.models import DEEPSEEK_V4, LEADS, LLAMA, NEMOTRON, QWEN3_NEXT
 from support.processes import accelerate_launch, run_script
-from support.runs import Version, assert_same_runs
+from support.runs import Version, assert_same_runs, skipped_if_unpatched_fails
 from support.steps import a_batch, step
 
 needs_deepspeed = pytest.mark.skipif(
@@ -22,23 +22,53 @@ on_cpus = pytest.mark.skipif(
 )
 
 
+# The cases that the unpatched model cannot run, in some versions of Transformers.
+MAY_SKIP = {
+    "ddp": ("deepseek_v4-resuming",),
+    "fsdp2": (),
+    "zero3": ("deepseek_v4-bfloat16-checkpointing", "deepseek_v4-token_logprobs-bfloat16"),
+    "split": ("nemotron-tensors-patched-first", "nemotron-tensors-loaded-first"),
+}
+
+
+def assert_cases_passed(verdicts, stack, processes, rows):
+    assert {case.split("-")[0] for case in verdicts} == {row.model_type for row in rows}
+    failed = []
+    for case, verdict in verdicts.items():
+        may_skip = case in MAY_SKIP[stack] or (processes == 1 and case.endswith("idle-rank"))
+        if may_skip and verdict.startswith("skipped"):
+            warnings.warn(f"{stack} {case} was {verdict}", stacklevel=1)
+        elif verdict != "passed":
+            failed.append(f"{case}: {verdict}")
+    assert not failed, "\n".join(failed)
+
+
 def assert_launch_passes(stack, processes, folder, rows=LEADS):
     launcher = accelerate_launch("ddp" if stack == "split" else stack, processes)
     launch = run_script("ranks", stack, folder, *(row.model_type for row in rows), launcher=launcher)
     assert launch.returncode == 0, launch.stdout[-8000:]
-    verdicts = {
-        f"{case} on rank {rank}": verdict
-        for rank in range(processes)
-        for case, verdict in json.loads((folder / f"rank-{rank}.json").read_text()).items()
-    }
-    for case, verdict in verdicts.items():
-        if verdict.startswith("skipped") and case.endswith("rank 0"):
-            warnings.warn(f"{stack} {case} was {verdict}", stacklevel=1)
-    failed = [
-        f"{case}: {text}" for case, text in verdicts.items() if not text.startswith(("passed", "skipped"))
-    ]
-    assert not failed, "\n".join(failed)
-    assert "passed" in verdicts.values()
+    for rank in range(processes):
+        assert_cases_passed(json.loads((folder / f"rank-{rank}.json").read_text()), stack, processes, rows)
+
+
+def test_a_case_that_skips_unexpectedly_fails_the_launch():
+    with pytest.raises(AssertionError, match="llama-resuming: skipped"):
+        assert_cases_passed({"llama-tied": "passed", "llama-resuming": "skipped: no disk"}, "ddp", 2, [LLAMA])
+
+
+@pytest.mark.parametrize(
+    ("row", "message", "outcome"),
+    [
+        (NEMOTRON, "it has no plan", pytest.skip.Exception),
+        (NEMOTRON, "a typo", ValueError),
+        (LLAMA, "it has no plan", ValueError),
+    ],
+    ids=["known", "another error", "another model"],
+)
+def test_only_a_known_failure_of_the_unpatched_model_skips(row, message, outcome):
+    with pytest.raises(BaseException, match=message) as raised, skipped_if_unpatched_fails(row, "be split"):
+        raise ValueError(message)
+    assert raised.type is outcome
 
 
 @pytest.mark.slow

@@ -128,7 +128,7 @@ def test_resuming_continues_the_run(row, tmp_path):
         )
 
     if has_experts(row):
-        with skipped_if_unpatched_fails("resume"):
+        with skipped_if_unpatched_fails(row, "resume"):
             run(Version(), resumes=True)
     assert_same_runs(row, run)
 

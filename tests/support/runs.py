@@ -95,12 +95,25 @@ def outcome_of(trainer):
     return {"losses": torch.tensor(logged_losses(trainer), dtype=torch.float64), **gradients}
 
 
+# What Transformers itself cannot do, in some of its versions, and the words of its error.
+UPSTREAM_FAILURES = {
+    ("deepseek_v4", "resume"): "The `mlp_layer_types` entries must be in",
+    ("deepseek_v4", "use a static cache"): "KeyError('compressed_sparse_attention')",
+    ("deepseek_v4", "run in bfloat16"): "to have the same dtype",
+    ("nemotron", "be split"): "it has no plan",
+}
+
+
 @contextlib.contextmanager
-def skipped_if_unpatched_fails(what):
+def skipped_if_unpatched_fails(row, what):
+    """Only the failure that is known for `row` skips. Any other is raised."""
+    known = UPSTREAM_FAILURES.get((row.model_type, what))
     try:
         yield
     except Exception as error:
-        pytest.skip(f"the unpatched model cannot {what}: {' '.join(repr(error).split()):.250}")
+        if known is None or known not in repr(error):
+            raise
+        pytest.skip(f"the unpatched {row} cannot {what}: {known}")
 
 
 def assert_same_runs(row, run, precision=torch.float32, without=(), backward=True):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import PartialState
 from support import ON_GPU
-from support.models import DEEPSEEK_V4, LEADS, LLAMA, with_lora
+from support.models import LEADS, LLAMA, with_lora
 from support.runs import (
     LOSS_KERNELS,
     Version,
@@ -93,8 +93,8 @@ def trained(trainer, **options):
 def assert_same_in(precision, row, run):
     def guarded(version):
         # Transformers keeps some of its modules in float32, which a stack's bfloat16 may not expect.
-        doubtful = row is DEEPSEEK_V4 and precision == torch.bfloat16 and not version.patched
-        with skipped_if_unpatched_fails("run in bfloat16") if doubtful else contextlib.nullcontext():
+        doubtful = precision == torch.bfloat16 and not version.patched
+        with skipped_if_unpatched_fails(row, "run in bfloat16") if doubtful else contextlib.nullcontext():
             return run(version)
 
     assert_same_runs(row, guarded, precision)
@@ -147,7 +147,7 @@ def resuming(row, folder):
         return of_every_rank(trained(trainer, resume_from_checkpoint=str(checkpoint)))
 
     if has_experts(row):
-        with skipped_if_unpatched_fails("resume"):
+        with skipped_if_unpatched_fails(row, "resume"):
             run(Version(), resumes=True)
     assert_same_runs(row, run)
 
@@ -189,7 +189,7 @@ def split_model(row, folder, experts, patched_first):
         assert any(hasattr(parameter, "placements") for parameter in model.parameters()), "it has no plan"
         return model if patched_first else version.patch(model, strict=False)
 
-    with skipped_if_unpatched_fails("be split"):
+    with skipped_if_unpatched_fails(row, "be split"):
         step(loaded(Version()))
 
     model = loaded(Version(patched=True))
