@@ -42,7 +42,7 @@ def test_values_and_gradients(op, dtype):
         assert (kernel in launched) == (dtype != torch.float32), kernel
 
 
-@every_op
+@pytest.mark.parametrize("op", [op for op in OPS if op.has_reference], ids=repr)
 def test_the_cpu_reference(op):
     inputs = in_float64(op.inputs(Draw(device="cpu")))
     with device.reference_only(), launches() as launched:

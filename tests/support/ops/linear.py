@@ -87,5 +87,5 @@ OPS = [
         "linear_group-float32-adapters", our_group, plain_group, partial(group_inputs, **AS_IN_PEFT), (),
         main=False,
     ),
-    linear_row("swiglu_mlp", our_mlp, plain_mlp, mlp_inputs, SWIGLU),
+    linear_row("swiglu_mlp", our_mlp, plain_mlp, mlp_inputs, SWIGLU, has_reference=False),
 ]  # fmt: skip

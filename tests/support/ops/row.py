@@ -44,6 +44,8 @@ class Op:
     kernels_in_16_bits: tuple[str, ...] = ()
     # False for an op that steps aside under `torch.compile`, and so has no custom op.
     compiles: bool = True
+    # False for an op that is only called where the kernels run.
+    has_reference: bool = True
     # The 16-bit roundings in a row that a result may have beyond plain PyTorch's.
     roundings: int = 1
     # Widths beside the usual ones that take another path through the op.
