@@ -28,6 +28,11 @@ if not torch.accelerator.is_available():
     from support.interpreter import speed_up
 
     speed_up()
+else:
+    from benchmarks.rehearsal import settle_cache_keys
+
+    # So that the workers find each other's compiled kernels.
+    settle_cache_keys()
 
 
 @pytest.fixture(autouse=True)

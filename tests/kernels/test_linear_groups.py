@@ -6,73 +6,18 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import DEVICE, DTYPES, launches, short_name
 from support.accuracy import assert_accurate, evaluate, needs_gradient
 from support.ops import Draw
+from support.ops.linear import INNER, layer_inputs, our_group, our_mlp, plain_group, plain_mlp
 from torch.utils.checkpoint import checkpoint
 
-from kernelgraft.kernels.ops.linear.api import gated_mlp, linear_group
-from kernelgraft.kernels.ops.linear.parts import GatedMLP, Linear, LoRA
 from kernelgraft.kernels.ops.linear.weights import Dense
-from kernelgraft.kernels.ops.swiglu import Activation, silu
 from kernelgraft.kernels.runtime import device
 
-SCALES, WIDTH, INNER = (0.7, 1.0, 2.5), 48, 40
+WIDTH = 48
 GROUP = ((INNER, WIDTH), (24, WIDTH), (24, WIDTH))
 MLP = ((INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER))
-
-
-def inputs_for(shapes, draw, ranks=(8, 0, 3), adapter_dtype=None):
-    inputs = {"x": draw.rows(shapes[0][1])}
-    for i, ((outputs, width), rank) in enumerate(zip(shapes, ranks, strict=True)):
-        inputs[f"weight{i}"] = draw.leaf(outputs, width, scale=width**-0.5)
-        if i < 2:
-            inputs[f"bias{i}"] = draw.leaf(outputs)
-        if rank:
-            inputs[f"lora_a{i}"] = draw.leaf(rank, width, scale=width**-0.5, dtype=adapter_dtype)
-            inputs[f"lora_b{i}"] = draw.leaf(outputs, rank, scale=0.3, dtype=adapter_dtype)
-    return inputs
-
-
-def layers_of(named, dropouts=(0, 0, 0), dtype=None):
-    def layer(i):
-        a, b = named.get(f"lora_a{i}"), named.get(f"lora_b{i}")
-        adapter = None if a is None else LoRA(a, b, SCALES[i], dropouts[i], dtype)
-        return Linear(Dense(named[f"weight{i}"]), named.get(f"bias{i}"), adapter)
-
-    # Every version draws the same masks.
-    torch.manual_seed(5)
-    return [layer(i) for i in range(3)]
-
-
-def plain_layer(layer, x):
-    y = F.linear(x, layer.weight.stored, layer.bias)
-    if layer.adapter is None:
-        return y
-    a, b, scale, dropout, dtype = layer.adapter
-    if dropout:
-        kept = F.dropout(torch.ones_like(x, dtype=torch.float32), dropout) != 0
-        x = x * kept / (1 - dropout)
-    dtype = torch.promote_types(x.dtype, dtype or x.dtype)
-    return (y + F.linear(F.linear(x.to(dtype), a.to(dtype)), b.to(dtype)) * scale).to(y.dtype)
-
-
-def our_group(x, options=(), **named):
-    return linear_group(x, layers_of(named, *options))
-
-
-def plain_group(x, options=(), **named):
-    return [plain_layer(layer, x) for layer in layers_of(named, *options)]
-
-
-def our_mlp(x, options=(), **named):
-    return gated_mlp(x, GatedMLP(*layers_of(named, *options), Activation(silu)))
-
-
-def plain_mlp(x, options=(), **named):
-    gate, up, down = layers_of(named, *options)
-    return plain_layer(down, F.silu(plain_layer(gate, x)) * plain_layer(up, x))
 
 
 both = pytest.mark.parametrize(
@@ -87,7 +32,7 @@ both = pytest.mark.parametrize(
 @pytest.mark.parametrize("ranks", [(0, 0, 0), (8, 0, 3), (16, 16, 16), (72, 8, 8)], ids=str)
 def test_values_and_gradients(ours, plain, shapes, dtype, ranks):
     with launches() as launched:
-        assert_accurate(ours, plain, inputs_for(shapes, Draw(dtype), ranks, torch.float32))
+        assert_accurate(ours, plain, layer_inputs(shapes, Draw(dtype), ranks, torch.float32))
     if ranks[0] != 72:
         assert ("lora_parameter_gradient" in launched) == (dtype != torch.float32 and any(ranks))
 
@@ -95,9 +40,9 @@ def test_values_and_gradients(ours, plain, shapes, dtype, ranks):
 @both
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)
 def test_each_gradient_alone(ours, plain, shapes, dtype):
-    for wanted in inputs_for(shapes, Draw()):
+    for wanted in layer_inputs(shapes, Draw()):
         inputs = {
-            name: x.requires_grad_(name == wanted) for name, x in inputs_for(shapes, Draw(dtype)).items()
+            name: x.requires_grad_(name == wanted) for name, x in layer_inputs(shapes, Draw(dtype)).items()
         }
         assert_accurate(ours, plain, inputs)
 
@@ -105,7 +50,7 @@ def test_each_gradient_alone(ours, plain, shapes, dtype):
 @both
 def test_no_rows_give_zero_gradients(ours, plain, shapes):
     assert_accurate(
-        ours, plain, inputs_for(shapes, Draw(torch.bfloat16, tokens=0), adapter_dtype=torch.float32)
+        ours, plain, layer_inputs(shapes, Draw(torch.bfloat16, tokens=0), adapter_dtype=torch.float32)
     )
 
 
@@ -113,7 +58,7 @@ def test_no_rows_give_zero_gradients(ours, plain, shapes):
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)
 @pytest.mark.parametrize("dropouts", [(0.3, 0.5, 0.1), (0.3, 0, 0.1)], ids=["all", "some"])
 def test_dropout(ours, plain, shapes, dtype, dropouts):
-    inputs = inputs_for(shapes, Draw(dtype), (8, 4, 3), torch.float32) | {"options": (dropouts,)}
+    inputs = layer_inputs(shapes, Draw(dtype), (8, 4, 3), torch.float32) | {"options": (dropouts,)}
     with launches() as launched:
         assert_accurate(ours, plain, inputs)
     if all(dropouts):
@@ -122,7 +67,7 @@ def test_dropout(ours, plain, shapes, dtype, dropouts):
 
 @both
 def test_adapters_that_keep_their_own_precision(ours, plain, shapes):
-    inputs = inputs_for(shapes, Draw(torch.bfloat16), adapter_dtype=torch.float32)
+    inputs = layer_inputs(shapes, Draw(torch.bfloat16), adapter_dtype=torch.float32)
     with launches() as launched:
         assert_accurate(ours, plain, inputs | {"options": ((0.2, 0, 0), torch.float32)})
     assert "lora_forward" not in launched
@@ -130,18 +75,18 @@ def test_adapters_that_keep_their_own_precision(ours, plain, shapes):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)
 def test_a_layer_whose_output_is_unused_gets_no_gradient(dtype):
-    inputs = inputs_for(GROUP, Draw(dtype))
+    inputs = layer_inputs(GROUP, Draw(dtype))
     found, expected = (
         torch.autograd.grad(group(**inputs)[2].sum(), list(inputs.values()), allow_unused=True)
         for group in (our_group, plain_group)
     )
     assert [gradient is None for gradient in found] == [gradient is None for gradient in expected]
-    last = {name: x.requires_grad_(name[-1] in "x2") for name, x in inputs_for(GROUP, Draw(dtype)).items()}
+    last = {name: x.requires_grad_(name[-1] in "x2") for name, x in layer_inputs(GROUP, Draw(dtype)).items()}
     assert_accurate(lambda **n: our_group(**n)[2], lambda **n: plain_group(**n)[2], last)
 
 
 def test_a_checkpointed_graph_is_freed_unless_it_is_retained():
-    inputs = inputs_for(MLP, Draw())
+    inputs = layer_inputs(MLP, Draw())
     total = checkpoint(our_mlp, use_reentrant=False, **inputs).sum()
     first = torch.autograd.grad(total, inputs["x"], retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(total, inputs["x"]), first, rtol=0, atol=0)
@@ -150,11 +95,13 @@ def test_a_checkpointed_graph_is_freed_unless_it_is_retained():
 
 
 def test_an_output_may_be_changed_in_place():
-    assert_accurate(lambda **n: our_mlp(**n).mul_(2), lambda **n: plain_mlp(**n) * 2, inputs_for(MLP, Draw()))
+    assert_accurate(
+        lambda **n: our_mlp(**n).mul_(2), lambda **n: plain_mlp(**n) * 2, layer_inputs(MLP, Draw())
+    )
 
 
 def test_checkpointing_does_not_repeat_the_last_product():
-    inputs = inputs_for(MLP, Draw(), ranks=(0, 0, 0))
+    inputs = layer_inputs(MLP, Draw(), ranks=(0, 0, 0))
     with mock.patch.object(Dense, "output", autospec=True, side_effect=Dense.output) as output:
         checkpoint(our_mlp, use_reentrant=False, **inputs).sum().backward()
     assert output.call_count == 3 + 2
@@ -163,12 +110,12 @@ def test_checkpointing_does_not_repeat_the_last_product():
 @both
 def test_checkpointed_values(ours, plain, shapes):
     assert_accurate(
-        partial(checkpoint, ours, use_reentrant=False), plain, inputs_for(shapes, Draw(torch.bfloat16))
+        partial(checkpoint, ours, use_reentrant=False), plain, layer_inputs(shapes, Draw(torch.bfloat16))
     )
 
 
 def test_a_parameter_changed_after_a_checkpointed_forward_is_an_error():
-    inputs = {name: torch.nn.Parameter(x) for name, x in inputs_for(MLP, Draw()).items()}
+    inputs = {name: torch.nn.Parameter(x) for name, x in layer_inputs(MLP, Draw()).items()}
     expected = evaluate(our_mlp, inputs)
     torch.testing.assert_close(evaluate(partial(checkpoint, our_mlp, use_reentrant=False), inputs), expected)
     y = checkpoint(our_mlp, use_reentrant=False, **inputs)
@@ -179,7 +126,7 @@ def test_a_parameter_changed_after_a_checkpointed_forward_is_an_error():
 
 @both
 def test_a_backward_pass_under_autocast(ours, plain, shapes):
-    inputs = inputs_for(shapes, Draw(), ranks=(0, 0, 0))
+    inputs = layer_inputs(shapes, Draw(), ranks=(0, 0, 0))
     expected = evaluate(ours, inputs)
     with torch.autocast(DEVICE, torch.bfloat16):
         torch.testing.assert_close(evaluate(ours, inputs), expected, rtol=0, atol=0)
@@ -189,7 +136,7 @@ def test_a_backward_pass_under_autocast(ours, plain, shapes):
 def test_a_small_device_loops_over_tiles_and_blocks(ours, plain, shapes, monkeypatch):
     small = dataclasses.replace(device.describe(torch.device(DEVICE)), max_programs=3, tile_elements=256)
     monkeypatch.setattr(device, "assumed", small)
-    assert_accurate(ours, plain, inputs_for(shapes, Draw(torch.bfloat16, tokens=13)))
+    assert_accurate(ours, plain, layer_inputs(shapes, Draw(torch.bfloat16, tokens=13)))
 
 
 @pytest.mark.gpu
@@ -198,12 +145,12 @@ def test_a_small_device_loops_over_tiles_and_blocks(ours, plain, shapes, monkeyp
 @pytest.mark.parametrize("dropout", [0, 0.1])
 def test_a_size_that_fills_the_gpu(rank, dtype, dropout):
     shapes = (2048, 2048), (512, 2048), (512, 2048)
-    inputs = inputs_for(shapes, Draw(dtype, tokens=4100), (rank,) * 3, torch.float32)
+    inputs = layer_inputs(shapes, Draw(dtype, tokens=4100), (rank,) * 3, torch.float32)
     assert_accurate(our_group, plain_group, inputs | {"options": ((dropout,) * 3,)})
 
 
 def test_the_mlp_runs_each_kernel_once_and_refuses_a_double_backward():
-    inputs = inputs_for(MLP, Draw())
+    inputs = layer_inputs(MLP, Draw())
     leaves = [x for x in inputs.values() if needs_gradient(x)]
     with launches() as launched, torch.autocast(DEVICE, torch.bfloat16):
         torch.autograd.grad(our_mlp(**inputs).sum(), leaves)
@@ -221,6 +168,6 @@ def test_the_mlp_runs_each_kernel_once_and_refuses_a_double_backward():
     ],
 )
 def test_the_kernels_are_never_given_an_adapter_that_does_not_fit(name, change, message):
-    inputs = inputs_for(GROUP, Draw(torch.bfloat16))
+    inputs = layer_inputs(GROUP, Draw(torch.bfloat16))
     with pytest.raises(ValueError, match=message):
         our_group(**inputs | {name: change(inputs[name])})

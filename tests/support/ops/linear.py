@@ -1,61 +1,67 @@
 """Groups of linear layers with LoRA adapters, and the MLP that is made of them."""
 
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from kernelgraft.kernels.ops.linear.group import linear_group
-from kernelgraft.kernels.ops.linear.mlp import swiglu_mlp
-from kernelgraft.kernels.ops.linear.passes import Linear
+from kernelgraft.kernels.ops.linear.api import gated_mlp, linear_group
+from kernelgraft.kernels.ops.linear.parts import GatedMLP, Linear, LoRA
+from kernelgraft.kernels.ops.linear.weights import Dense
+from kernelgraft.kernels.ops.swiglu import Activation, silu
 
 from .layers import SWIGLU, plain_swiglu
 from .row import row
 
-SCALE = 0.7
+SCALES = (0.7, 1.0, 1.5)
 # More than a block of the kernels, and enough elements to judge a bias by one draw.
 INNER = 136
 
 
-class Layer(NamedTuple):
-    """One layer's tensors. An op's inputs are flat, so there they are `weight0`, `bias0` and so on."""
+def layers_of(named, dropouts=(0, 0, 0), adapter_dtype=None):
+    """An op's inputs are flat, so the layers' tensors are `weight0`, `bias0` and so on."""
 
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-    lora_a: torch.Tensor | None
-    lora_b: torch.Tensor | None
+    def layer(i):
+        a, b = named.get(f"lora_a{i}"), named.get(f"lora_b{i}")
+        adapter = None if a is None else LoRA(a, b, SCALES[i], dropouts[i], adapter_dtype)
+        return Linear(Dense(named[f"weight{i}"]), named.get(f"bias{i}"), adapter)
 
-
-def layers_of(named):
-    return [Layer(*(named.get(f"{field}{i}") for field in Layer._fields)) for i in range(3)]
-
-
-def our_group(x, **named):
-    return linear_group(x, [Linear(*layer) for layer in layers_of(named)], SCALE)
+    if any(dropouts):
+        # Every version draws the same masks.
+        torch.manual_seed(5)
+    return [layer(i) for i in range(3)]
 
 
-def our_mlp(x, **named):
-    return swiglu_mlp(x, [Linear(*layer) for layer in layers_of(named)], SCALE, None)
+def our_group(x, options=(), **named):
+    return linear_group(x, layers_of(named, *options))
+
+
+def our_mlp(x, options=(), **named):
+    return gated_mlp(x, GatedMLP(*layers_of(named, *options), Activation(silu)))
 
 
 def plain_layer(layer, x):
-    y = F.linear(x, layer.weight, layer.bias)
-    if layer.lora_a is None:
+    y = F.linear(x, layer.weight.stored, layer.bias)
+    if layer.adapter is None:
         return y
-    return y + F.linear(F.linear(x, layer.lora_a.to(x.dtype)), layer.lora_b.to(x.dtype)) * SCALE
+    a, b, scale, dropout, dtype = layer.adapter
+    if dropout:
+        kept = F.dropout(torch.ones(x.shape, device=x.device), dropout) != 0
+        x = x * kept / (1 - dropout)
+    dtype = torch.promote_types(x.dtype, dtype or x.dtype)
+    return (y + F.linear(F.linear(x.to(dtype), a.to(dtype)), b.to(dtype)) * scale).to(y.dtype)
 
 
-def plain_group(x, **named):
-    return [plain_layer(layer, x) for layer in layers_of(named)]
+def plain_group(x, options=(), **named):
+    return [plain_layer(layer, x) for layer in layers_of(named, *options)]
 
 
-def plain_mlp(x, **named):
-    gate, up, down = layers_of(named)
+def plain_mlp(x, options=(), **named):
+    gate, up, down = layers_of(named, *options)
     return plain_layer(down, plain_swiglu(plain_layer(gate, x), plain_layer(up, x)))
 
 
-def layer_inputs(draw, shapes, ranks=(8, 0, 3), adapter_dtype=None):
+def layer_inputs(shapes, draw, ranks=(8, 0, 3), adapter_dtype=None):
     """`shapes` are the weights'. A rank of zero is no adapter, and the last layer has no bias."""
     inputs = {"x": draw.rows(shapes[0][1])}
     for i, ((outputs, width), rank) in enumerate(zip(shapes, ranks, strict=True)):
@@ -69,11 +75,11 @@ def layer_inputs(draw, shapes, ranks=(8, 0, 3), adapter_dtype=None):
 
 
 def group_inputs(draw, **options):
-    return layer_inputs(draw, [(outputs, draw.width) for outputs in (INNER, 24, 24)], **options)
+    return layer_inputs([(outputs, draw.width) for outputs in (INNER, 24, 24)], draw, **options)
 
 
 def mlp_inputs(draw, **options):
-    return layer_inputs(draw, [(INNER, draw.width), (INNER, draw.width), (draw.width, INNER)], **options)
+    return layer_inputs([(INNER, draw.width), (INNER, draw.width), (draw.width, INNER)], draw, **options)
 
 
 LORA = ("lora_forward", "lora_input_gradient", "lora_parameter_gradient")
