@@ -65,9 +65,10 @@ def findings(name, error, plain, bound, precision):
     yield Finding(name, error.distance, plain.distance, allowed)
     if precision.itemsize == 2:
         # In 16 bits, a wrong factor of a few percent hides in the noise. But noise that is spread over d
-        # directions has only 1/√d of itself along the reference. Five times that is allowed, of a noise that
-        # is a third of the distance allowed.
-        by_chance = 5 / math.sqrt(min(error.spread, DIRECTIONS)) * allowed / 3
+        # directions has only 1/√d of itself along the reference, and five times that is allowed. The noise is
+        # what lies across the reference, or if that is little by chance, a third of the distance allowed.
+        across = math.sqrt(max(error.distance**2 - error.scale**2, 0.0))
+        by_chance = 5 / math.sqrt(min(error.spread, DIRECTIONS)) * max(across, allowed / 3)
         one_rounded_factor = torch.finfo(precision).eps / 2
         as_in_plain = bound(name, plain.scale) - bound(name, 0.0)
         allowed = max(by_chance, one_rounded_factor, as_in_plain)
