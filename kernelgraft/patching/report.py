@@ -15,10 +15,12 @@ from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
 from ..kernels.runtime.device import INTERPRETED, has_kernels
+from ..kernels.runtime.torch_private import is_compiled
 from .peers import hidden_by, notes_on_peers
 from .table import SWITCHES, Rule, architectures_in, matched_modules
 
 NOT_PATCHED = Obstacle("not patched")
+COMPILED = Obstacle("torch.compile fuses this by itself", Alarm.NONE)
 FLOAT64 = Obstacle("the model is in float64; cast it to float32 or to 16 bits", Alarm.NONE)
 
 
@@ -88,13 +90,21 @@ def recognise_now(module: nn.Module) -> Recognition | None:
     return None if graft is None else Recognition(graft, module, _BetweenCalls())
 
 
-def _fates(module: nn.Module, wanted: Swap, found: Recognition | None) -> Iterator[Obstacle | None]:
+def _compiled_modules(model: nn.Module) -> set[nn.Module]:
+    return {inner for outer in model.modules() if is_compiled(outer) for inner in outer.modules()}
+
+
+def _fates(
+    module: nn.Module, wanted: Swap, found: Recognition | None, compiled: bool
+) -> Iterator[Obstacle | None]:
     """None if the swap runs, and an obstacle for each share of its work that does not."""
     swap = next((swap for swap in found.swaps if swap.kernel == wanted.kernel), None) if found else None
     if found is None or swap is None:
         yield RECORDS.get(module, Record()).left_because.get(wanted.kernel, NOT_PATCHED)
     elif hidden := hidden_by(module, swap):
         yield hidden
+    elif compiled and not swap.compiles:
+        yield COMPILED
     else:
         if found.runs(swap):
             yield swap.bypass(module)
@@ -120,12 +130,13 @@ def report(model: nn.Module) -> Report:
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
     entries: dict[tuple[str, str, str, str | None], Entry] = {}
     seen: set[str] = set()
+    compiled = _compiled_modules(model)
     for path, module, matching in matched_modules(model, rules):
         found, record = recognise_now(module), RECORDS.get(module, Record())
         seen.update(rule.upstream for rule in matching)
         for swap in (rule.swap for rule in matching if rule.swap.has_work(module)):
             own = []
-            for fate in _fates(module, swap, found):
+            for fate in _fates(module, swap, found, module in compiled):
                 obstacle = FLOAT64 if fate is None and dtypes == {torch.float64} else fate
                 reason, alarm = (None, Alarm.NONE) if obstacle is None else (obstacle.reason, obstacle.alarm)
                 key = swap.switch, upstream_class(module).__name__, swap.kernel, reason

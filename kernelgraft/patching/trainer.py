@@ -5,6 +5,7 @@ import inspect
 import logging
 import sys
 import weakref
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -15,7 +16,7 @@ from ..swaps.loss.fused import loss_only
 from .api import apply_kernels
 from .apply import Patch
 from .future import is_supported
-from .report import report
+from .report import Report, report
 
 logger = logging.getLogger("kernelgraft")
 
@@ -28,10 +29,22 @@ def _patch(model: nn.Module, args: Any) -> Patch:
     return apply_kernels(model, **(args.kernelgraft_config or {}))
 
 
-def _log_report(trainer: Trainer) -> None:
-    if trainer.model is None or not trainer.is_world_process_zero():
-        return
-    text = str(report(trainer.model))
+def _report_of(trainer: Trainer) -> Report:
+    """The model's report, with what only Trainer knows."""
+    model: Any = trainer.model_wrapped if trainer.args.torch_compile else trainer.model
+    found = report(model)
+    if trainer.label_smoother is None and trainer.compute_loss_func is None:
+        return found
+    reason = "Trainer computes the loss from the logits, for label_smoothing_factor or compute_loss_func"
+    losses = [entry for entry in found.swapped if entry.switch == "fused_loss"]
+    return replace(
+        found,
+        swapped=tuple(entry for entry in found.swapped if entry not in losses),
+        left=(*found.left, *(replace(entry, reason=reason) for entry in losses)),
+    )
+
+
+def _show(text: str) -> None:
     if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
         logger.info(text)
     elif logger.level == logging.NOTSET:
@@ -40,11 +53,22 @@ def _log_report(trainer: Trainer) -> None:
 
 
 class _AfterSetUp(TrainerCallback):
-    """TRL's head and reference model, and Liger's kernels, come after `Trainer.__init__` has returned."""
+    """Sharding, compiling, Liger, and TRL's head and reference model all come after `Trainer.__init__`."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = weakref.ref(trainer)
         self.done = False
+        self.shown: list[tuple[str, str, str, str | None]] | None = None
+
+    def show_report(self, trainer: Trainer) -> None:
+        """Unless the last one said the same of every module."""
+        if trainer.model is None or not trainer.is_world_process_zero():
+            return
+        found = _report_of(trainer)
+        fates = [(e.switch, e.module_class, e.kernel, e.reason) for e in (*found.swapped, *found.left)]
+        if fates != self.shown:
+            self.shown = fates
+            _show(str(found))
 
     def on_train_begin(self, args: Any, *_: Any, **kwargs: Any) -> None:
         trainer = self.trainer()
@@ -55,11 +79,11 @@ class _AfterSetUp(TrainerCallback):
             # Patching again warns of what Liger has taken, or raises under `strict`.
             _patch(trainer.model, args)
         # With the same kernels, the policy and its reference round alike, so that they start out equal.
-        reference: Any = getattr(trainer, "ref_model", None)
+        reference: Any = getattr(trainer, "ref_model", None) if trl.is_trainer(trainer) else None
         parts = reference.modules() if isinstance(reference, nn.Module) else ()
         if any(isinstance(part, PreTrainedModel) and is_supported(part) for part in parts):
             apply_kernels(reference, **(args.kernelgraft_config or {}) | {"fused_loss": False})
-        _log_report(trainer)
+        self.show_report(trainer)
 
 
 @functools.cache
@@ -84,10 +108,10 @@ def install() -> None:
             if patch is not None:
                 patch._restore()
             raise
-        if self.args.use_liger_kernel or trl.is_trainer(self):
-            self.add_callback(_AfterSetUp(self))
-        else:
-            _log_report(self)
+        callback = _AfterSetUp(self)
+        self.add_callback(callback)
+        if not self.args.use_liger_kernel and not trl.is_trainer(self):
+            callback.show_report(self)
 
     @functools.wraps(call_model_init)
     def patched_call_model_init(self: Trainer, *args: Any, **kwargs: Any) -> nn.Module:

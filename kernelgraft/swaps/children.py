@@ -1,7 +1,5 @@
 """Children whose work a kernel does, so that they are never called, and parameters that a kernel saves."""
 
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -36,7 +34,7 @@ def check_skippable(child: nn.Module, what: str, reader: Reader) -> None:
         raise Obstacle(f"its {what}'s forward has been replaced, and the replacement runs", Alarm.WARNING)
 
 
-def check_silu(activation: Any, reader: Reader) -> None:
+def check_silu(activation: nn.Module, reader: Reader) -> None:
     name = type(activation).__name__
     if name not in ("SiLU", "SiLUActivation"):
         raise Obstacle(f"its activation is {name}, not SiLU")

@@ -21,13 +21,14 @@ from ..kernels.runtime.device import autocast_dtype
 from ..kernels.runtime.recompute import recomputed
 from ..kernels.runtime.torch_private import children_of
 from .children import check_silu
+from .modules import ExpertsModule
 
 INTERFACE, CHOICE = "experts_interface", "_experts_implementation"
 # Transformers' defaults. Whoever chooses another implementation keeps it.
 REPLACED = ("grouped_mm", "auto")
 
 
-def _weight_names(module: Any) -> tuple[str, str]:
+def _weight_names(module: ExpertsModule) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
@@ -55,7 +56,7 @@ class ExpertsSwap(Swap):
         for name in REPLACED:
             code.add(helper_of(upstream, INTERFACE).get(name))
 
-    def recognise(self, module: Any, found: Recognition) -> None:
+    def recognise(self, module: ExpertsModule, found: Recognition) -> None:
         reader = found.reader
         chosen = reader.attribute(reader.attribute(module, "config"), CHOICE)
         if chosen not in REPLACED:
@@ -65,11 +66,15 @@ class ExpertsSwap(Swap):
         if module.has_gate and hasattr(module, "act_fn"):
             check_silu(reader.attribute(module, "act_fn"), reader)
 
-    def obstacle_for_call(self, obstacle: Obstacle, module: Any, given: Mapping[str, Any]) -> Obstacle:
+    def obstacle_for_call(
+        self, obstacle: Obstacle, module: ExpertsModule, given: Mapping[str, Any]
+    ) -> Obstacle:
         # `generate` chooses another implementation while it decodes.
         return obstacle if torch.is_grad_enabled() else obstacle.with_alarm(Alarm.NONE)
 
-    def run(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor, matrices: list[Tensor]) -> Tensor:
+    def run(
+        self, module: ExpertsModule, x: Tensor, choices: Tensor, weights: Tensor, matrices: list[Tensor]
+    ) -> Tensor:
         from transformers.integrations.moe import _grouped_linear
 
         # Autocast does not know the grouped matmul, which is slow in float32.
@@ -93,7 +98,9 @@ class ExpertsSwap(Swap):
         shared = helper_of(forward, INTERFACE)
         probed = {name: shared[name] for name in REPLACED if name in shared}
 
-        def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        def experts(
+            module: ExpertsModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+        ) -> Tensor:
             # PEFT computes a weight each time that it is read.
             matrices = [getattr(module, name) for name in _weight_names(module)]
             obstacle = tensor_obstacle(hidden_states, top_k_weights, *matrices)
@@ -112,7 +119,7 @@ class ExpertsSwap(Swap):
             own[name] = experts
         return rebind(forward, {INTERFACE: own})[0]
 
-    def probe(self, module: Any, upstream: Forward) -> None:
+    def probe(self, module: ExpertsModule, upstream: Forward) -> None:
         first, second = _weight_names(module)
         inner = noise(3, WIDTH * (1 + module.has_gate), WIDTH) / 4
         matrices = {

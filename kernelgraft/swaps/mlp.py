@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from ..kernels.runtime.recompute import recomputed
 from .children import check_silu
 from .leaf import LeafSwap
 from .linear.layers import Layers, one_by_one, recognise_layers
+from .modules import MLPModule
 
 NAMES = ("gate_proj", "up_proj", "down_proj")
 ONE_BY_ONE = "the grouping of its layers, as {}"
@@ -37,7 +37,7 @@ class ReLUSquaredSwap(LeafSwap):
     switch = "activation"
     kernel = "relu_squared"
 
-    def formula(self, module: Any, found: Recognition) -> Callable[..., Tensor]:
+    def formula(self, module: nn.Module, found: Recognition) -> Callable[..., Tensor]:
         return _relu_squared
 
 
@@ -77,7 +77,7 @@ class SwiGLUMLPSwap(LeafSwap):
     # The attribute that holds the clamp's limit.
     limit: str | None = None
 
-    def formula(self, module: Any, found: Recognition) -> MLP:
+    def formula(self, module: MLPModule, found: Recognition) -> MLP:
         check_silu(found.reader.child(module, "act_fn"), found.reader)
         if torch.compiler.is_compiling():
             return MLP(None, module.gate_proj, module.up_proj, module.down_proj, self.limit)
@@ -89,6 +89,6 @@ class SwiGLUMLPSwap(LeafSwap):
         gate, up, down = (one_by_one(found.reader.child(module, name), found) for name in NAMES)
         return MLP(layers, gate, up, down, self.limit)
 
-    def twin(self, module: Any) -> nn.Module:
+    def twin(self, module: MLPModule) -> nn.Module:
         children = {name: small_linear(WIDTH, WIDTH) for name in NAMES}
         return twin_of(module, children={**children, "act_fn": twin_of(module.act_fn)})

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,19 +19,20 @@ from ..graft.swap import Forward, Swap
 from ..kernels import gated_rms_norm, layer_norm, rms_norm
 from ..kernels.runtime.device import autocast_dtype
 from ..kernels.runtime.recompute import with_recipe
-from ..kernels.runtime.torch_private import children_of, parameters_of
+from ..kernels.runtime.torch_private import children_of
 from .children import SHARDING, has_own_forward, keeping_values
 from .leaf import LeafSwap
+from .modules import NormModule
 
 
-def epsilon_of(norm: Any) -> float:
+def epsilon_of(norm: NormModule) -> float:
     return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
 
 
 @dataclass(eq=False)
 class Norm:
     op: Callable[..., Tensor]
-    # The names of the parameters that `op` takes after the input.
+    # The names of the parameters that `op` takes after the input, as far as the module has them.
     parameters: tuple[str, ...]
     zero_centered: bool
     # Whether the output takes the autocast dtype, and otherwise whether a wider weight widens it.
@@ -41,8 +41,8 @@ class Norm:
     # Sharding's hooks release the weight after the call, so nothing may keep it for later.
     hooked: bool
 
-    def __call__(self, module: Any, x: Tensor) -> Tensor:
-        parameters = [getattr(module, name) for name in self.parameters]
+    def __call__(self, module: NormModule, x: Tensor) -> Tensor:
+        parameters = [p for name in self.parameters if (p := getattr(module, name, None)) is not None]
         dtype = autocast_dtype(x) if self.follows_autocast else None
         if dtype is None and self.promotes and parameters:
             dtype = torch.promote_types(x.dtype, parameters[0].dtype)
@@ -52,13 +52,6 @@ class Norm:
         if self.zero_centered and parameters:
             parameters[0] = keeping_values(parameters[0])
         return with_recipe(self.op, x, *parameters, **options)
-
-
-def _has(module: nn.Module, name: str) -> bool:
-    """Without reading it, which would run a parametrisation."""
-    return (
-        parameters_of(module).get(name) is not None or name in module.__dict__ or hasattr(type(module), name)
-    )
 
 
 def _runs_upstreams_forward(module: nn.Module, reader: Reader) -> bool:
@@ -98,7 +91,7 @@ class RMSNormSwap(LeafSwap):
     def variants(self) -> tuple[Swap, ...]:
         return self, dataclasses.replace(self, promotes=not self.promotes)
 
-    def formula(self, module: Any, found: Recognition) -> Norm:
+    def formula(self, module: NormModule, found: Recognition) -> Norm:
         reader = found.reader
         hooked = reader.is_hooked(module)
         narrows = (
@@ -109,18 +102,17 @@ class RMSNormSwap(LeafSwap):
             and not reader.is_hooked(module, besides=SHARDING)
             and _only_matmuls_read(module, reader)
         )
-        parameters = ("weight",) if _has(module, "weight") else ()
-        return Norm(rms_norm, parameters, self.zero_centered, narrows, self.promotes, hooked)
+        return Norm(rms_norm, ("weight",), self.zero_centered, narrows, self.promotes, hooked)
 
-    def twin(self, module: Any) -> nn.Module:
-        return twin_of(module, {"weight": noise(WIDTH)} if _has(module, "weight") else {})
+    def twin(self, module: NormModule) -> nn.Module:
+        return twin_of(module, {"weight": noise(WIDTH)} if hasattr(module, "weight") else {})
 
-    def probe(self, module: Any, upstream: Forward) -> None:
+    def probe(self, module: NormModule, upstream: Forward) -> None:
         super().probe(module, upstream)
         compare_forwards(self.twin(module), upstream, forward_with(self), noise(2, WIDTH).bfloat16())
 
 
-def _gated_norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
+def _gated_norm(module: NormModule, x: Tensor, gate: Tensor) -> Tensor:
     return gated_rms_norm(x, gate, module.weight, epsilon_of(module))
 
 
@@ -130,13 +122,13 @@ class GatedRMSNormSwap(LeafSwap):
     kernel = "gated_rms_norm"
     inputs = 2
 
-    def formula(self, module: Any, found: Recognition) -> Callable[..., Tensor]:
+    def formula(self, module: NormModule, found: Recognition) -> Callable[..., Tensor]:
         return _gated_norm
 
-    def twin(self, module: Any) -> nn.Module:
+    def twin(self, module: NormModule) -> nn.Module:
         return twin_of(module, {"weight": noise(WIDTH)})
 
-    def probe_inputs(self, module: Any) -> tuple[Tensor, ...]:
+    def probe_inputs(self, module: NormModule) -> tuple[Tensor, ...]:
         return *super().probe_inputs(module), noise(1, 4, WIDTH)
 
 
@@ -149,14 +141,14 @@ class LayerNormSwap(LeafSwap):
 
     zero_centered: bool = False
 
-    def formula(self, module: Any, found: Recognition) -> Norm:
-        parameters = ("weight", "bias") if _has(module, "bias") else ("weight",)
+    def formula(self, module: NormModule, found: Recognition) -> Norm:
+        parameters = "weight", "bias"
         hooked = found.reader.is_hooked(module)
         return Norm(
             layer_norm, parameters, self.zero_centered, follows_autocast=True, promotes=False, hooked=hooked
         )
 
-    def twin(self, module: Any) -> nn.Module:
+    def twin(self, module: NormModule) -> nn.Module:
         if len(module.normalized_shape) != 1:
             raise Obstacle("it normalises over several dimensions")
         twin = twin_of(module, {"weight": noise(WIDTH), "bias": noise(WIDTH)})

@@ -80,7 +80,7 @@ def compiled(function):
 @pytest.mark.parametrize("op", [gather, add_up])
 @pytest.mark.parametrize("slots", BAD_SLOTS.values(), ids=BAD_SLOTS)
 def test_slots_must_name_each_row_once(op, slots):
-    with pytest.raises(ValueError, match="each of the 6 rows once"):
+    with pytest.raises(ValueError, match="each of the rows once"):
         op(torch.tensor(slots, dtype=torch.int32))
 
 

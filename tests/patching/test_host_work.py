@@ -6,13 +6,13 @@ from collections import Counter
 
 import pytest
 import torch
-from support import DEVICE, ON_GPU, launches
+from support import DEVICE, launches
 from support.models import LLAMA, with_lora
 
 from kernelgraft import apply_kernels
 
 # A launch's frames inside these are the interpreter's on a CPU, and not ours anywhere. Without them, a launch
-# has two frames on a CPU, and three on a GPU.
+# has as many frames on a CPU as on a GPU.
 UNCOUNTED = ("triton", "numpy")
 
 
@@ -30,13 +30,11 @@ def frames():
             else:
                 counted[f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"] += 1
 
-    with launches() as launched:
-        sys.setprofile(note)
-        try:
-            yield counted
-        finally:
-            sys.setprofile(None)
-    counted["the frame that a launch adds on a GPU"] = 0 if ON_GPU else launched.total()
+    sys.setprofile(note)
+    try:
+        yield counted
+    finally:
+        sys.setprofile(None)
 
 
 def frames_of_a_layer(dropout):

@@ -14,6 +14,7 @@ from kernelgraft import apply_kernels, apply_kernels_to_qwen3_next, report, veri
 from kernelgraft.kernels.ops.delta_rule.autograd import DeltaRuleFunction
 from kernelgraft.kernels.ops.sigmoid_gate import SigmoidGateFunction
 from kernelgraft.swaps.mixers import delta_net
+from kernelgraft.swaps.mixers.documents import POSITIONS, document_starts
 
 LENGTHS = [1, 3, 65]
 
@@ -185,3 +186,31 @@ def test_a_compiled_layer():
     with launches() as launched:
         torch.testing.assert_close(step(model), expected)
     assert {"delta_key_gradients", "conv_backward", "rope"} <= set(launched)
+
+
+def along_three_axes(text):
+    return text.expand(3, *text.shape)
+
+
+@pytest.mark.parametrize("form", [along_three_axes, lambda text: text + 1], ids=["three-axes", "from-one"])
+def test_other_forms_of_positions_keep_documents_apart(form):
+    rope = {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    model = QWEN3_5.build(rope_parameters=rope, use_cache=False).eval()
+    apply_kernels(model, strict=True)
+    tokens, positions = (
+        a_batch()["input_ids"][:1, :9],
+        torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]], device=DEVICE),
+    )
+    sample = (positions[0] == 0).cumsum(0)
+    blocks = (sample[:, None] == sample).tril()[None, None]
+    packed = model(tokens, position_ids=form(positions), attention_mask=blocks).logits
+    torch.testing.assert_close(packed[:, 4:], model(tokens[:, 4:]).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_an_image_stays_in_its_document():
+    # An image of two by two and a word, then a word, the same image and a word.
+    time = [0, 0, 0, 0, 2, 0, 1, 1, 1, 1, 3]
+    height = [0, 0, 1, 1, 2, 0, 1, 1, 2, 2, 3]
+    width = [0, 1, 0, 1, 2, 0, 1, 2, 1, 2, 3]
+    starts = document_starts(torch.zeros(1, 11), {POSITIONS: torch.tensor([[time], [height], [width]])})
+    assert starts[0].nonzero().flatten().tolist() == [0, 5]

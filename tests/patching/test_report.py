@@ -157,3 +157,15 @@ def test_a_forward_set_on_the_patched_class():
     apply_kernels(model := llama())
     type(model.model.norm).forward = lambda self, x: x
     assert "replaced the forward of its patched class" in report(model).left[0].reason
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_what_is_left_to_the_compiler(in_place):
+    apply_kernels(model := with_lora(llama()), strict=True)
+    if in_place:
+        layer_of(model).compile()
+    left = report(model if in_place else torch.compile(model)).left
+    assert {(entry.switch, entry.reason[:13]) for entry in left} == {
+        ("attention", "torch.compile"),
+        ("lora", "torch.compile"),
+    }

@@ -108,3 +108,16 @@ def test_compute_metrics_gets_real_logits(tmp_path):
     trainer.evaluate()
     assert isinstance(seen[0].predictions, np.ndarray)
     assert seen[0].predictions.shape[-1] == VOCABULARY
+
+
+def test_the_report_is_shown_again_if_something_has_changed_by_the_first_step(tmp_path, capsys):
+    trainer = make_trainer(model := LLAMA.build(num_hidden_layers=1), arguments(tmp_path))
+    assert "left alone" not in capsys.readouterr().err
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None)
+    trainer.train()
+    assert "LlamaAttention x1 left alone: a linear layer has a hook" in capsys.readouterr().err
+
+
+def test_the_report_knows_that_label_smoothing_needs_the_logits(tmp_path, capsys):
+    make_trainer(LLAMA.build(num_hidden_layers=1), arguments(tmp_path, label_smoothing_factor=0.1))
+    assert "LlamaForCausalLM x1 left alone: Trainer computes the loss" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 from support import ON_GPU
+from support.guards import left_besides_linear_layers
 from support.memory import Allocations
 from support.models import LLAMA
 from support.runs import (
@@ -96,7 +97,7 @@ def test_training_the_layers_that_are_not_offloaded(row, patched_first, tmp_path
         model = offloaded(version, row, tmp_path, patched_first).train()
         results = step(model)
         assert "model.embed_tokens.weight" in results
-        assert not (version.patched and kernelgraft.report(model).left)
+        assert not (version.patched and left_besides_linear_layers(model))
         return results
 
     assert_same_runs(row, run)

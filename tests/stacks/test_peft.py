@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, launches
+from support.guards import left_besides_linear_layers
 from support.models import LEADS, LLAMA, slow_unless, with_lora
 from support.runs import LOSS_KERNELS, assert_same_runs, has_experts, llama_first, slow_leads
 from support.steps import a_batch, step
@@ -71,7 +72,9 @@ def test_an_adapter_trains_as_it_does_unpatched(row, adapter, patched_first):
         model = adapted(version, row, ADAPTERS[adapter], patched_first)
         results = step(model)
         assert len(results) > 1
-        assert not (version.patched and report(model).left)
+        if version.patched:
+            assert not left_besides_linear_layers(model)
+            assert bool(report(model).left) == (adapter == "dora")
         return results
 
     # Nothing before the experts is trained, so the first layer's other kernels may have no backward pass.
@@ -173,6 +176,9 @@ def test_qlora(row, precision, tmp_path):
         # PEFT computes the adapted 4-bit layers. That every other kernel runs is checked for each run.
         assert [kernel for kernel in launched if kernel.startswith("lora_")] == []
         assert any(gradient.any() for name, gradient in results.items() if "lora_A" in name)
+        if version.patched:
+            assert "lora" not in {entry.switch for entry in report(model).swapped}
+            assert not left_besides_linear_layers(model)
         if version.patched and row is LLAMA:
             # One layer, whose forward pass checkpointing repeats.
             forward = {"norm_forward": 5, "rope": 3, "swiglu_forward": 2, "cross_entropy": 1}

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from kernelgraft import apply_kernels
+from kernelgraft import apply_kernels, report
 from support.models import LLAMA, with_lora
 from support.steps import a_batch, unpatched_copy
 
@@ -31,3 +31,9 @@ def assert_alike(found, expected):
 
 def layer_of(model):
     return model.get_decoder().layers[0]
+
+
+def left_besides_linear_layers(model):
+    """By switch, why a kernel is left out, other than that linear layers are called one by one."""
+    left = [entry for entry in report(model).left if entry.switch not in ("attention", "lora")]
+    return {entry.switch: entry.reason for entry in left if not entry.reason.startswith("the grouping")}

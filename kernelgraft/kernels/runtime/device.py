@@ -15,9 +15,6 @@ from .triton_private import HAS_ASCEND_BACKEND, INTERPRETED, npu_cores
 # PyTorch calls an AMD GPU "cuda" too.
 CUDA_IS_NVIDIA = torch.version.hip is None
 
-# Whether a CUDA launch may skip Triton's dispatch.
-STARTS_BINARIES = CUDA_IS_NVIDIA and not INTERPRETED
-
 # An NPU needs the Triton of `triton-ascend`.
 KERNEL_DEVICES = ("cuda", "npu") if HAS_ASCEND_BACKEND else ("cuda",)
 

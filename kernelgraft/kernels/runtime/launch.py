@@ -11,7 +11,6 @@ import torch
 from . import device as hardware
 from . import triton_private
 from .torch_private import (
-    current_cuda_device,
     dispatch_mode_count,
     ops_are_replayed,
     under_legacy_vmap,
@@ -30,18 +29,17 @@ def launch(kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: 
     """Run `kernel` on the device of its first argument and on that device's current stream."""
     if programs == 0:
         return
-    first = arguments[0]
-    if hardware.STARTS_BINARIES and first.is_cuda and (index := first.get_device()) == current_cuda_device():
-        triton_private.start(kernel, programs, warps, index, arguments, named)
-    elif not hardware.is_current(first.device):
-        with hardware.made_current(first.device):
-            return launch(kernel, programs, warps, *arguments, **named)
-    elif hardware.INTERPRETED:
-        # Masked lanes overflow and divide by zero. A GPU says nothing of it, and NumPy would warn.
-        with numpy.errstate(all="ignore"):
-            kernel[programs,](*arguments, **named)
-    else:
-        kernel[programs,](*arguments, num_warps=warps, **named)
+    if not triton_private.start(kernel, programs, warps, arguments, named):
+        device = arguments[0].device
+        if not hardware.is_current(device):
+            with hardware.made_current(device):
+                return launch(kernel, programs, warps, *arguments, **named)
+        if hardware.INTERPRETED:
+            # Masked lanes overflow and divide by zero. A GPU says nothing of it, and NumPy would warn.
+            with numpy.errstate(all="ignore"):
+                kernel[programs,](*arguments, **named)
+        else:
+            kernel[programs,](*arguments, num_warps=warps, **named)
     launch_counts[kernel.__name__] += 1
 
 

@@ -36,6 +36,11 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it is the wrapper that `torch.compile` returns, or has been compiled in place."""
+    return "_orig_mod" in module._modules or vars(module).get(COMPILED_CALL) is not None
+
+
 # Tensors
 
 

@@ -7,15 +7,17 @@ tensor's dtype and alignment, each integer's size, divisibility and whether it i
 
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 from triton.backends import backends
 
-from .torch_private import current_cuda_stream
+from .torch_private import current_cuda_device, current_cuda_stream
 
 # Triton reads this when a kernel is defined, so a later change to the environment has no effect.
 INTERPRETED: bool = bool(triton.knobs.runtime.interpret)
 
+_COMPILES_FOR_NVIDIA = torch.version.hip is None and not INTERPRETED
 HAS_ASCEND_BACKEND = "ascend" in backends
 
 # Each binary's launcher, its handles, and the values of the parameters that follow the positional arguments.
@@ -57,10 +59,13 @@ def describe_arguments(arguments: tuple[Any, ...]) -> tuple[list[Any], list[Any]
     return kinds, values
 
 
-def start(
-    kernel: Any, programs: int, warps: int, index: int, arguments: tuple[Any, ...], named: dict[str, Any]
-) -> None:
-    """Launch on the NVIDIA GPU numbered `index`, which is current. Compile-time arguments must be named."""
+def start(kernel: Any, programs: int, warps: int, arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:
+    """Launch, if the first argument is on the current NVIDIA GPU. Compile-time arguments must be named."""
+    first = arguments[0]
+    if not (
+        _COMPILES_FOR_NVIDIA and first.is_cuda and (index := first.get_device()) == current_cuda_device()
+    ):
+        return False
     kinds, values = describe_arguments(arguments)
     key = (kernel.fn, index, warps, *kinds, *named, *named.values())
     known = _binaries.get(key)
@@ -73,3 +78,4 @@ def start(
     else:
         launcher, handles, rest = known
         launcher(programs, 1, 1, current_cuda_stream(index), *handles, None, None, None, *values, *rest)
+    return True

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...graft.recognition import Recognition
@@ -28,21 +27,25 @@ class _Outputs:
 
     def __init__(self, layers: Layers) -> None:
         self.layers = layers
-        self.waiting: dict[str, Tensor] | None = None
+        self.waiting: dict[str, Tensor] = {}
+        self.x: Any = None
+        self.version = 0
 
     def project(self, name: str, alone: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        x = args[0] if len(args) == 1 and not kwargs else None
-        if self.waiting is None and x is not None:
-            operands = self.layers.read(x, ProjectionsSwap.kernel)
+        if kwargs or len(args) != 1:
+            return alone(*args, **kwargs)
+        (x,) = args
+        if self.x is None:
+            self.x, operands = x, self.layers.read(x, ProjectionsSwap.kernel)
             # Nothing tells whether an inference tensor has changed in place.
-            usable = operands is not None and not torch.is_inference(x)
-            self.waiting = (
-                dict(zip(NAMES, linear_group(*operands), strict=True)) if operands and usable else {}
-            )
-            self.x, self.version = x, usable and version_of(x)
-        if self.waiting and name in self.waiting and x is self.x and version_of(x) == self.version:
+            if operands is not None and not x.is_inference():
+                self.waiting, self.version = (
+                    dict(zip(NAMES, linear_group(*operands), strict=True)),
+                    version_of(x),
+                )
+        if name in self.waiting and x is self.x and version_of(x) == self.version:
             return self.waiting.pop(name)
-        return alone(*args, **kwargs)
+        return alone(x)
 
 
 @dataclass(eq=False)
@@ -67,7 +70,7 @@ class ProjectionsSwap(LinearChildrenSwap):
     switch = "attention"
     kernel = "grouped projections"
 
-    def recognise(self, module: Any, found: Recognition) -> Projections:
+    def recognise(self, module: nn.Module, found: Recognition) -> Projections:
         layers = recognise_layers(module, NAMES, found)
         plain = {name: found.reader.child(module, name) for name in NAMES}
         return Projections(layers, plain | adapted_children(module, found))

@@ -57,7 +57,7 @@ class RopeSwap(Swap):
     def rebound(self, forward: Forward) -> Forward:
         return rebind(forward, {self.helper: self.replacement(helper_of(forward, self.helper))})[0]
 
-    def probe(self, module: Any, upstream: Forward) -> None:
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
         settings = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
         if settings.get("partial_rotary_factor") == 0:
             raise Obstacle(NOTHING_ROTATED, Alarm.NONE)
@@ -141,12 +141,14 @@ def _shape_only(outputs: int, x: Tensor) -> Tensor:
     return x.new_empty((*x.shape[:-1], outputs))
 
 
-def check_helper_is_reached(attention: Any, upstream: Forward, helper: str) -> None:
+def check_helper_is_reached(attention: nn.Module, upstream: Forward, helper: str) -> None:
     """Raise if this module's settings send its forward to another RoPE helper, or past all of them.
 
     The forward runs on shapes alone. Where that fails, the helper is taken to be called.
     """
-    linears = {name: child for name, child in attention.named_children() if hasattr(child, "out_features")}
+    linears: dict[str, Any] = {
+        name: child for name, child in attention.named_children() if hasattr(child, "out_features")
+    }
     twin = twin_of(attention, children={name: nn.Identity() for name, _ in attention.named_children()})
     calls = {name: functools.partial(_shape_only, child.out_features) for name, child in linears.items()}
     found = inspect.unwrap(upstream)

@@ -18,6 +18,7 @@ from ...graft.swap import Forward, Swap
 from ...kernels.ops.attention.api import sink_attention
 from ...kernels.runtime.device import autocast_dtype
 from ..children import SHARDING
+from ..modules import SinkAttentionModule
 
 EAGER = "eager_attention_forward"
 HAS_DROPOUT = "it has attention dropout"
@@ -37,7 +38,7 @@ def _reason(q: Tensor, key: Tensor, value: Tensor, sinks: Tensor, mask: Any) -> 
 
 def _replacement(eager: Callable[..., Any]) -> Callable[..., Any]:
     def attend(
-        module: Any,
+        module: SinkAttentionModule,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -75,7 +76,7 @@ class SinkAttentionSwap(Swap):
     def rebound(self, forward: Forward) -> Forward:
         return rebind(forward, {EAGER: _replacement(helper_of(forward, EAGER))})[0]
 
-    def recognise(self, module: Any, found: Recognition) -> None:
+    def recognise(self, module: SinkAttentionModule, found: Recognition) -> None:
         reader = found.reader
         chosen = reader.attribute(reader.attribute(module, "config"), "_attn_implementation")
         if chosen not in (None, "eager"):
@@ -85,7 +86,7 @@ class SinkAttentionSwap(Swap):
         if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
             raise Obstacle("it has a hook, which may read the attention weights", Alarm.NONE)
 
-    def probe(self, module: Any, upstream: Forward) -> None:
+    def probe(self, module: SinkAttentionModule, upstream: Forward) -> None:
         eager, heads = helper_of(upstream, EAGER), 3
         twin = twin_of(module, {"sinks": noise(heads)})
         vars(twin).update(num_key_value_groups=heads, config=None)

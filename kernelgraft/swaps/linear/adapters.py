@@ -44,7 +44,7 @@ class LinearChildrenSwap(Swap):
     compiles = False
     displaces_hub = False
 
-    def probe(self, module: Any, upstream: Forward) -> None:
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
         """There is nothing to compare. PEFT's own formula is probed when an adapter is first met."""
 
     def relies_on(self, upstream: Forward, code: Code) -> None:
@@ -78,7 +78,7 @@ class AdaptersSwap(LinearChildrenSwap):
     def has_work(self, module: nn.Module) -> bool:
         return any(map(peft.is_lora, module.children()))
 
-    def recognise(self, module: Any, found: Recognition) -> Part | None:
+    def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
         calls, obstacles = {}, []
         for name, child in found.reader.children(module).items():
             if peft.is_lora(child):

@@ -112,7 +112,7 @@ def _dropout_of(dropout: nn.Module, reader: Reader) -> float:
     return float(share)
 
 
-def _recognise_layer(child: Any, found: Recognition) -> tuple[Layer, set[torch.dtype | None]]:
+def _recognise_layer(child: nn.Module, found: Recognition) -> tuple[Layer, set[torch.dtype | None]]:
     """The layer, and the dtypes that its input must have outside autocast."""
     reader = found.reader
     if not peft.is_lora(child):
@@ -121,8 +121,8 @@ def _recognise_layer(child: Any, found: Recognition) -> tuple[Layer, set[torch.d
         raise _unfused("it has adapters, and the lora switch is off")
     base, adapter = peft.active_adapter(child, reader)
     _check_unwatched(child, reader)
-    _check_peft(child, reader.attribute(type(child), "forward"))
     dtypes = set(_dtypes_of(base, reader))
+    _check_peft(child, reader)
     if adapter is None:
         return Layer(base), dtypes
     of_a, of_b = _dtypes_of(adapter.a, reader), _dtypes_of(adapter.b, reader)
@@ -132,7 +132,7 @@ def _recognise_layer(child: Any, found: Recognition) -> tuple[Layer, set[torch.d
     return layer, dtypes if of_a == of_b else {None}
 
 
-def _recognise(children: Sequence[Any], found: Recognition) -> Layers:
+def _recognise(children: Sequence[nn.Module], found: Recognition) -> Layers:
     linear = found.reader.attribute(F, "linear")
     if linear is not STOCK_LINEAR:
         who = "ZeRO-3" if deepspeed.is_its_linear(linear) else "someone"
@@ -166,7 +166,7 @@ def fuse_adapter(child: nn.Module, found: Recognition) -> Callable[..., Tensor]:
     return StandIn(child, functools.partial(_call_fused, layers, child)) if layers.adapted else child
 
 
-def one_by_one(child: Any, found: Recognition) -> Callable[..., Tensor]:
+def one_by_one(child: nn.Module, found: Recognition) -> Callable[..., Tensor]:
     """What to call for `child` outside a group. The `lora` switch reports why an adapter is not fused."""
     try:
         return fuse_adapter(child, found) if peft.is_lora(child) else child
@@ -184,7 +184,8 @@ def adapted_children(module: nn.Module, found: Recognition) -> dict[str, Callabl
 _probed: dict[Any, Obstacle | None] = {}
 
 
-def _check_peft(layer: nn.Module, forward: Any) -> None:
+def _check_peft(layer: nn.Module, reader: Reader) -> None:
+    forward = reader.attribute(type(layer), "forward")
     if forward not in _probed:
         _probed[forward] = probe.obstacle_in(functools.partial(_compare_with_peft, layer))
     if obstacle := _probed[forward]:

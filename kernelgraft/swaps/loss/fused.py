@@ -26,6 +26,8 @@ from ...graft.swap import Forward, Swap
 from ...kernels import linear_cross_entropy
 from ...kernels.runtime.rows import widened
 from ...kernels.runtime.torch_private import children_of
+from ..children import keeping_values
+from ..modules import CausalLM
 from .head import Head, recognise_head
 from .lazy_logits import LazyLogits, UnreadableLogits
 
@@ -66,7 +68,7 @@ def losses_from_logits(logits: Tensor, target: Tensor) -> Tensor:
 class _Call:
     """One forward pass: the head and the loss function that upstream's forward finds."""
 
-    def __init__(self, model: Any, head: Head, per_token: TokenLosses | None) -> None:
+    def __init__(self, model: CausalLM, head: Head, per_token: TokenLosses | None) -> None:
         self.model, self.head, self.per_token = model, head, per_token
         self.hidden: Any = None
         self.logits: Any = None
@@ -91,6 +93,9 @@ class _Call:
 
         def matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             rows = target.to(hidden.device).flatten()
+            # Per-token losses make the logits again in the backward pass.
+            if self.per_token is not None and not self.head.sharded:
+                weight = keeping_values(weight)
             return linear_cross_entropy(hidden.flatten(0, -2), weight, rows, bias, **options)
 
         if self._is_untouched(logits):
@@ -134,7 +139,7 @@ def _wants_only_the_loss(model: nn.Module) -> bool:
     return (model.training and torch.is_grad_enabled()) or _LOSS_ONLY in model.__dict__
 
 
-def _custom_loss(model: Any) -> Obstacle | None:
+def _custom_loss(model: CausalLM) -> Obstacle | None:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     return None if model.loss_function is ForCausalLMLoss else Obstacle("it has a custom loss function")
@@ -146,7 +151,7 @@ class FusedLoss:
     # The position of the labels among the forward's arguments.
     labels_at: int
 
-    def __call__(self, inner: Forward, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inner: Forward, model: CausalLM, /, *args: Any, **kwargs: Any) -> Any:
         per_token = kwargs.pop(PER_TOKEN, None)
         if per_token is None:
             if not _wants_only_the_loss(model):
@@ -189,23 +194,25 @@ class FusedLossSwap(Swap):
         for name in ("fixed_cross_entropy", "ForCausalLMLoss"):
             code.add(code.bind(loss_utils, name), given_keywords=True)
 
-    def recognise(self, module: Any, found: Recognition) -> FusedLoss:
+    def recognise(self, module: CausalLM, found: Recognition) -> FusedLoss:
         head = recognise_head(found.reader.child(module, "lm_head"), found.reader)
         return FusedLoss(head, found.parameters.index("labels"))
 
-    def obstacle_for_call(self, obstacle: Obstacle, module: Any, given: Mapping[str, Any]) -> Obstacle | None:
+    def obstacle_for_call(
+        self, obstacle: Obstacle, module: CausalLM, given: Mapping[str, Any]
+    ) -> Obstacle | None:
         if not _wants_only_the_loss(module):
             return None
         return Obstacle(WITHOUT_LABELS, Alarm.NONE) if given.get("labels") is None else obstacle
 
-    def bypass(self, module: Any) -> Obstacle | None:
+    def bypass(self, module: CausalLM) -> Obstacle | None:
         return Obstacle(trl.OWN_HEAD, Alarm.NONE) if trl.has_own_head(module) else _custom_loss(module)
 
     def absence(self, model: nn.Module) -> str | None:
         has_head = any("lm_head" in children_of(module) for module in model.modules())
         return super().absence(model) if has_head else None
 
-    def probe(self, module: Any, upstream: Forward) -> None:
+    def probe(self, module: CausalLM, upstream: Forward) -> None:
         if "model" not in children_of(module):
             bodies = ", ".join(name for name in children_of(module) if name != "lm_head")
             raise built_otherwise(f"its decoder is named {bodies}, and the fused loss needs one named model")

@@ -15,7 +15,7 @@ from ...graft.intercept import InterceptedLinear, Matmul
 from ...graft.libraries import deepspeed, fsdp, peft, tensor_parallel
 from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
 from ...kernels.runtime.torch_private import STOCK_LINEAR
-from ..children import SHARDING, has_own_forward, keeping_values
+from ..children import SHARDING, has_own_forward
 from .lazy_logits import UnreadableLogits, lazy_linear
 
 
@@ -34,7 +34,7 @@ class Head:
 
     # What the model calls, and the stock linear layer that this reaches.
     module: nn.Module
-    linear: Any
+    linear: nn.Linear
     # Whether hooks gather its weight for each call.
     sharded: bool
 
@@ -48,11 +48,7 @@ class Head:
 
     def call(self, hidden: Tensor, matmul: Matmul) -> tuple[Tensor, Obstacle | None]:
         """The result of `matmul` and None, or else the logits and why `matmul` could not run."""
-
-        def on_these_values(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return matmul(hidden, keeping_values(weight), bias)
-
-        mode = InterceptedLinear(matmul if self.sharded else on_these_values)
+        mode = InterceptedLinear(matmul)
         under_zero = deepspeed.would_call_its_linear(self.linear)
         with deepspeed.on_stock_linear(self.linear) if under_zero else contextlib.nullcontext(), mode:
             returned = self.module(hidden)
@@ -63,7 +59,7 @@ class Head:
         return returned, None
 
 
-def recognise_head(head: Any, reader: Reader) -> Head:
+def recognise_head(head: nn.Module, reader: Reader) -> Head:
     """Raises `Obstacle` if the head's result may be more than one matmul's."""
     linear = peft.called_copy(head, reader)
     if reader.attribute(linear, "__class__") is not nn.Linear and own_class(linear) is not nn.Linear:

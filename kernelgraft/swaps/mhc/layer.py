@@ -132,7 +132,7 @@ class HyperLayerSwap(Swap):
     has_res: bool = True
     transposed: bool = True
 
-    def recognise(self, module: Any, found: Recognition) -> HyperLayer:
+    def recognise(self, module: nn.Module, found: Recognition) -> HyperLayer:
         private = [is_private(found.reader.child(module, name), found.reader) for name in SITES]
         return HyperLayer(self.transposed, tuple(private))
 

@@ -16,6 +16,7 @@ from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, enter, open_site
 from ...kernels.runtime.torch_private import parameters_of
 from ..children import SHARDING, check_skippable, has_own_forward, keeping_values
 from ..leaf import Leaf, LeafSwap
+from ..modules import SiteModule
 from ..norm import epsilon_of
 
 # The keyword by which a layer asks our forward for an `OpenSite`. Its value says whether res is transposed.
@@ -31,13 +32,13 @@ class Site:
     swap: "HyperHeadSwap"
     hooked: bool
 
-    def arguments(self, module: Any) -> tuple[Tensor, Tensor, Tensor, Settings]:
+    def arguments(self, module: SiteModule) -> tuple[Tensor, Tensor, Tensor, Settings]:
         weight, bias, scale = (getattr(module, name) for name in self.swap.parameters)
         if not self.hooked:
             weight, scale = keeping_values(weight), keeping_values(scale)
         return weight, bias, scale, self.swap.settings(module)
 
-    def __call__(self, module: Any, x: Tensor) -> Any:
+    def __call__(self, module: SiteModule, x: Tensor) -> Any:
         collapsed, *coefficients = enter("mhc", x, *self.arguments(module), collapses=True)
         return (*coefficients, collapsed) if coefficients else collapsed
 
@@ -49,7 +50,7 @@ class OpeningSite:
     site: Site
     plain: Leaf
 
-    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inner: Forward, module: SiteModule, /, *args: Any, **kwargs: Any) -> Any:
         transposed = kwargs.pop(_OPEN, None)
         if transposed is None or tensor_obstacle(*args, *parameters_of(module).values()) is not None:
             return self.plain(inner, module, *args, **kwargs)
@@ -67,10 +68,10 @@ class HyperHeadSwap(LeafSwap):
     eps: str = "eps"
     parts: int = 1
 
-    def settings(self, module: Any) -> Settings:
+    def settings(self, module: SiteModule) -> Settings:
         return Settings(float(epsilon_of(module.input_norm)), float(getattr(module, self.eps)))
 
-    def formula(self, module: Any, found: Recognition) -> Site:
+    def formula(self, module: SiteModule, found: Recognition) -> Site:
         if module.hc_mult > MAX_STREAMS:
             raise Obstacle(f"it has more than {MAX_STREAMS} streams")
         norm = found.reader.child(module, "input_norm")
@@ -79,7 +80,7 @@ class HyperHeadSwap(LeafSwap):
             raise Obstacle(f"its norm is now a {type(norm).__name__}, which runs", Alarm.WARNING)
         return Site(self, found.reader.is_hooked(module))
 
-    def twin(self, module: Any) -> nn.Module:
+    def twin(self, module: SiteModule) -> nn.Module:
         outputs = sum(part_sizes(module.hc_mult, self.parts))
         values = noise(outputs, module.hc_mult * WIDTH) / WIDTH, noise(outputs), 1 + noise(self.parts) / 4
         parameters = dict(zip(self.parameters, values, strict=True))
@@ -87,7 +88,7 @@ class HyperHeadSwap(LeafSwap):
         vars(twin)[self.eps] = PROBE_EPS
         return twin
 
-    def probe_inputs(self, module: Any) -> tuple[Tensor, ...]:
+    def probe_inputs(self, module: SiteModule) -> tuple[Tensor, ...]:
         return (rows_of_every_scale(module.hc_mult, WIDTH),)
 
 
@@ -102,13 +103,13 @@ class HyperConnectionSwap(HyperHeadSwap):
     eps: str = "hc_eps"
     parts: int = 3
 
-    def settings(self, module: Any) -> Settings:
+    def settings(self, module: SiteModule) -> Settings:
         settings = super().settings(module)
         if self.parts == 2:
             return settings._replace(post_mult=float(module.hc_post_magnitude), post_eps=settings.pre_eps)
         return settings._replace(sinkhorn_eps=settings.pre_eps, iterations=module.hc_sinkhorn_iters)
 
-    def recognise(self, module: Any, found: Recognition) -> Part:
+    def recognise(self, module: SiteModule, found: Recognition) -> Part:
         site = self.formula(module, found)
         return OpeningSite(site, Leaf(self.kernel, self.inputs, site))
 

@@ -21,6 +21,7 @@ from ...kernels.ops.conv import api as conv
 from ...kernels.ops.delta_rule.layout import MAX_KEY_SIZE
 from ...kernels.ops.delta_rule.reference import reference as delta_rule_reference
 from ...kernels.runtime.torch_private import children_of
+from ..modules import DeltaNetModule
 from .documents import MIXER, POSITIONS, document_starts
 
 STARTS = "_kernelgraft_starts"
@@ -117,14 +118,14 @@ class SeparateDocumentsSwap(Swap):
         helpers = rebind(forward, HELPERS)[1]
         return rebind(forward, {name: plain_function(helper) for name, helper in helpers.items()})[0]
 
-    def recognise(self, module: Any, found: Recognition) -> Part:
+    def recognise(self, module: DeltaNetModule, found: Recognition) -> Part:
         return _each_document_alone
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         raise NotImplementedError("a baseline is what others are compared with")
 
 
-def _with_starts(inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_starts(inner: Forward, module: DeltaNetModule, /, *args: Any, **kwargs: Any) -> Any:
     kwargs[STARTS] = document_starts(*_by_name(args, kwargs))
     # Some releases repeat the key heads when they see fewer than value heads. Our kernels share them.
     return inner(StandIn(module, num_k_heads=module.num_v_heads), *args, **kwargs)
@@ -150,7 +151,7 @@ class DeltaNetSwap(Swap):
     def rebound(self, forward: Forward) -> Forward:
         return rebind(forward, HELPERS)[0]
 
-    def recognise(self, module: Any, found: Recognition) -> Part:
+    def recognise(self, module: DeltaNetModule, found: Recognition) -> Part:
         activation = found.reader.attribute(module, "activation")
         if activation not in ("silu", "swish"):
             raise Obstacle(f"its activation is {activation}, not SiLU")
@@ -160,7 +161,7 @@ class DeltaNetSwap(Swap):
             )
         return _with_starts
 
-    def twin(self, module: Any) -> nn.Module:
+    def twin(self, module: DeltaNetModule) -> nn.Module:
         size, key_heads, heads = 4, 2, 4
         keys, values = key_heads * size, heads * size
         channels = 2 * keys + values
@@ -184,7 +185,7 @@ class DeltaNetSwap(Swap):
         vars(twin).update(key_dim=keys, value_dim=values, conv_dim=channels, conv_kernel_size=3)
         return twin
 
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
+    def probe(self, module: DeltaNetModule, upstream: Forward) -> None:
         forwards = forward_with(self.baseline()), forward_with(self)
         packed: dict[str, Any] = {POSITIONS: torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0]])}
         x, mask = noise(1, 8, WIDTH), torch.tensor([[1] * 7 + [0]])

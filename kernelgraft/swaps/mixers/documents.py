@@ -92,7 +92,7 @@ class PositionsSwap(Swap):
     def feeds_mixer(self, module: nn.Module, found: Recognition) -> bool:
         return found.reader.child(module, MIXER) is not None
 
-    def recognise(self, module: Any, found: Recognition) -> Positions:
+    def recognise(self, module: nn.Module, found: Recognition) -> Positions:
         return Positions(found.parameters.index("position_ids"), self.feeds_mixer(module, found))
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import PartialState
 from support import ON_GPU
+from support.guards import left_besides_linear_layers
 from support.models import LEADS, LLAMA, with_lora
 from support.runs import (
     LOSS_KERNELS,
@@ -86,7 +87,10 @@ def trained(trainer, **options):
         assert hasattr(head, "ds_id" if STACK == "zero3" else "placements"), "the head is not sharded"
     assert trainer.accelerator.mixed_precision == ("bf16" if trainer.args.bf16 else "no")
     assert STACK != "zero3" or torch.nn.functional.linear.__module__.startswith("deepspeed")
-    assert not (trainer.args.use_kernelgraft and kernelgraft.report(trainer.model).left)
+    if trainer.args.use_kernelgraft:
+        assert not left_besides_linear_layers(trainer.model)
+        # Only ZeRO-3 gathers each linear layer on its own.
+        assert bool(kernelgraft.report(trainer.model).left) == (STACK == "zero3")
     return outcome_of(trainer)
 
 
@@ -193,7 +197,7 @@ def split_model(row, folder, experts, patched_first):
         step(loaded(Version()))
 
     model = loaded(Version(patched=True))
-    left = {entry.switch: entry.reason for entry in kernelgraft.report(model).left}
+    left = left_besides_linear_layers(model)
     head_is_split = hasattr(model.lm_head.weight, "placements")
     assert left == ({"fused_loss": "its head is split by tensor parallelism"} if head_is_split else {})
     without = LOSS_KERNELS if head_is_split else ()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.device import KERNEL_DTYPES, Device, describe, matmul_into, uses_kernels, without_autocast
+from ...runtime.device import Device, describe, matmul_into, uses_kernels, without_autocast
 from ...runtime.launch import launch
 from ...runtime.plan import MIN_DOT, DotTuning, Plan, ceil_div, plan_dot_tiles, power_of_two
 from . import kernels
@@ -21,6 +21,12 @@ from .weights import empty_gradients
 FORWARD = DotTuning(rows=64, block=128, warps=4, stages=4, live_tiles=24)
 INPUT_GRADIENT = DotTuning(rows=64, block=128, warps=4, stages=4, live_tiles=24)
 PARAMETER_GRADIENT = DotTuning(rows=128, block=64, warps=4, stages=5, live_tiles=24)
+# The same three with dropout, whose masks take registers.
+DROPPING = (
+    DotTuning(rows=64, block=64, warps=4, stages=4, live_tiles=32),
+    DotTuning(rows=64, block=64, warps=4, stages=4, live_tiles=32),
+    DotTuning(rows=64, block=64, warps=4, stages=5, live_tiles=32),
+)
 OP = "a LoRA layer"
 MAX_RANK, MAX_ADAPTERS = 64, 3
 
@@ -135,7 +141,7 @@ def _product_into(
     (out.add_ if accumulate else out.copy_)(product)
 
 
-def products_for(x: Tensor, adapters: Iterable[LoRA], ys: Tensors) -> ByKernels | ByPyTorch:
+def products_for(x: Tensor, saved: Saved, adapters: Iterable[LoRA], ys: Tensors) -> ByKernels | ByPyTorch:
     """The kernels take 16-bit products of a small rank, with dropout on all adapters or on none."""
     device, dtype, width = x.device, x.dtype, x.shape[-1]
     outputs, ranks, scales, dtypes, dropped = [], [], [], [], set()
@@ -146,22 +152,17 @@ def products_for(x: Tensor, adapters: Iterable[LoRA], ys: Tensors) -> ByKernels 
                 f"{OP}: expected A of shape {(rank, width)} and B of shape {(height, rank)}, "
                 f"but got {tuple(a.shape)} and {tuple(b.shape)}"
             )
-        if a.device != device or b.device != device:
-            raise ValueError(
-                f"{OP}: the tensors must share a device, but got {device}, {a.device}, {b.device}"
-            )
-        if a.dtype not in KERNEL_DTYPES or b.dtype not in KERNEL_DTYPES:
-            raise TypeError(f"{OP}: expected float32, bfloat16 or float16, but got {a.dtype} and {b.dtype}")
         outputs.append(height)
         ranks.append(rank)
         scales.append(scale / (1.0 - dropout))
         dtypes.append(own_dtype or dtype)
         dropped.add(dropout > 0)
+    launches = uses_kernels(OP, x, *saved.lora_as, *saved.lora_bs)
     alike = len(dropped) == 1 and set(dtypes) == {dtype}
     small = dtype.itemsize == 2 and max(ranks) <= MAX_RANK and len(ranks) <= MAX_ADAPTERS
-    if not (alike and small and uses_kernels(OP, x)):
+    if not (alike and small and launches):
         return ByPyTorch(tuple(scales), tuple(dtypes))
-    tunings = FORWARD, INPUT_GRADIENT, PARAMETER_GRADIENT
+    tunings = DROPPING if True in dropped else (FORWARD, INPUT_GRADIENT, PARAMETER_GRADIENT)
     layout = _layout(describe(device), tunings, width, tuple(outputs), tuple(ranks), True in dropped)
     return ByKernels(layout, tuple(scales))
 

@@ -58,7 +58,7 @@ class Group:
                 if self.drops:
                     saved.masks.append(_draw_mask(x, adapter) if adapter.dropout else None)
             own = list(map(ys.__getitem__, self.adapters))
-            self.products: ByKernels | ByPyTorch = products_for(x, self.adapters.values(), own)
+            self.products: ByKernels | ByPyTorch = products_for(x, saved, self.adapters.values(), own)
             saved.lows.extend(self.products.forward(saved, x.contiguous(), own))
         return ys, saved
 

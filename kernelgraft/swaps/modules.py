@@ -1,0 +1,64 @@
+"""What each swap reads of upstream's module. These classes are only annotations, and so specify the swaps.
+
+They derive from `nn.Module`, which a `Protocol` could not.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class NormModule(nn.Module):
+    """It has one of the two epsilons. An RMSNorm may lack the weight, and only a LayerNorm has the rest."""
+
+    weight: Tensor
+    eps: float
+    variance_epsilon: float
+    bias: Tensor | None
+    normalized_shape: tuple[int, ...]
+
+
+class MLPModule(nn.Module):
+    gate_proj: nn.Module
+    up_proj: nn.Module
+    down_proj: nn.Module
+    act_fn: nn.Module
+
+
+class ExpertsModule(nn.Module):
+    """As Transformers' experts interface sets it up. Without a gate, it has `up_proj` for `gate_up_proj`."""
+
+    config: Any
+    has_gate: bool
+    is_transposed: bool
+    act_fn: nn.Module
+    gate_up_proj: Tensor
+    down_proj: Tensor
+
+
+class SinkAttentionModule(nn.Module):
+    config: Any
+    sinks: Tensor
+
+
+class DeltaNetModule(nn.Module):
+    num_v_heads: int
+    head_k_dim: int
+    conv_kernel_size: int
+
+
+class SiteModule(nn.Module):
+    """The swap names its parameters and its epsilon. It has rounds if it has res, and else a magnitude."""
+
+    input_norm: NormModule
+    hc_mult: int
+    hc_sinkhorn_iters: int
+    hc_post_magnitude: float
+
+
+class CausalLM(nn.Module):
+    config: Any
+    model: nn.Module
+    lm_head: nn.Module
+    loss_function: Callable[..., Tensor]
