@@ -3,10 +3,10 @@
 A recogniser reads modules only through a `Reader`, so nothing that it relied on goes unwatched.
 """
 
-import copy
 import itertools
+import operator
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -60,12 +60,27 @@ class Reader:
     def parameter_kind(self, child: nn.Module, name: str) -> tuple[type, torch.dtype | None]:
         return self.kind(parameters_of(child), name)
 
+    def _hook_tables(self, owner: Any, names: tuple[str, ...]) -> Sequence[Mapping[int, Any]]:
+        return [getattr(owner, name) for name in names]
+
     def is_hooked(self, module: nn.Module, besides: tuple[str, ...] = ()) -> bool:
         """Whether a call of `module` would fire a hook, other than those from the packages `besides`."""
-        tables = [self.attribute(module, name) for name in HOOK_TABLES]
-        tables += [self.attribute(GLOBAL_HOOKS, name) for name in GLOBAL_HOOK_TABLES]
+        tables = *self._hook_tables(module, HOOK_TABLES), *self._hook_tables(GLOBAL_HOOKS, GLOBAL_HOOK_TABLES)
         packages = [getattr(hook, "__module__", None) or "" for table in tables for hook in table.values()]
         return not all(package.startswith(_OURS + besides) for package in packages)
+
+
+def _weakly(owner: Any) -> Any:
+    """A module holds its guard, and a cycle would keep its weights alive after `del`."""
+    return weakref.proxy(owner) if isinstance(owner, nn.Module) else owner
+
+
+def _snapshot(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_snapshot, value))
+    if isinstance(value, dict):
+        return dict(value)
+    return list(value) if isinstance(value, list) else value
 
 
 class Guard(Reader):
@@ -85,13 +100,14 @@ class Guard(Reader):
         if key not in self._seen:
             self._seen.add(key)
             self._reads.append(read)
-            self._values.append(copy.copy(value) if isinstance(value, list | dict) else value)
+            self._values.append(_snapshot(value))
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
-        # A module holds its guard, and a cycle would keep its weights alive after `del`.
-        held = weakref.proxy(owner) if isinstance(owner, nn.Module) else owner
-        return self._watch(("attribute", id(owner), name), partial(getattr, held, name, None))
+        return self._watch(("attribute", id(owner), name), partial(getattr, _weakly(owner), name, None))
+
+    def _hook_tables(self, owner: Any, names: tuple[str, ...]) -> Sequence[Mapping[int, Any]]:
+        return self._watch(("hooks", id(owner)), partial(operator.attrgetter(*names), _weakly(owner)))
 
     def result(self, function: Callable[[], T]) -> T:
         return self._watch(("result", function), function)
@@ -103,7 +119,7 @@ class Guard(Reader):
         return self._watch(("own", id(child), name), partial(vars(child).get, name))
 
     def has_own(self, module: nn.Module, name: str) -> bool:
-        held = weakref.proxy(module)
+        held = _weakly(module)
         return self._watch(("has", id(module), name), lambda: name in held.__dict__)
 
     def kind(self, table: Mapping[str, Any], name: str) -> tuple[type, torch.dtype | None]:

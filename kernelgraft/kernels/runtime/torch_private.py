@@ -110,6 +110,11 @@ graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph  # typ
 saved_tensor_hooks_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python that walks its arguments on behalf of `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def in_autograd_function() -> bool:
     # Forward-mode gradients are off only there and in inference mode.
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -31,6 +31,7 @@ OP = "a LoRA layer"
 MAX_RANK, MAX_ADAPTERS = 64, 3
 
 Tensors = Sequence[Tensor]
+Tunings = tuple[DotTuning, DotTuning, DotTuning]
 
 
 class Launch(NamedTuple):
@@ -142,35 +143,39 @@ def _product_into(
 
 
 def products_for(x: Tensor, saved: Saved, adapters: Iterable[LoRA], ys: Tensors) -> ByKernels | ByPyTorch:
-    """The kernels take 16-bit products of a small rank, with dropout on all adapters or on none."""
-    device, dtype, width = x.device, x.dtype, x.shape[-1]
-    outputs, ranks, scales, dtypes, dropped = [], [], [], [], set()
-    for (a, b, scale, dropout, own_dtype), y in zip(adapters, ys, strict=True):
-        rank, height = b.shape[-1], y.shape[-1]
-        if a.shape != (rank, width) or b.shape != (height, rank):
-            raise ValueError(
-                f"{OP}: expected A of shape {(rank, width)} and B of shape {(height, rank)}, "
-                f"but got {tuple(a.shape)} and {tuple(b.shape)}"
-            )
-        outputs.append(height)
-        ranks.append(rank)
-        scales.append(scale / (1.0 - dropout))
-        dtypes.append(own_dtype or dtype)
-        dropped.add(dropout > 0)
-    launches = uses_kernels(OP, x, *saved.lora_as, *saved.lora_bs)
-    alike = len(dropped) == 1 and set(dtypes) == {dtype}
-    small = dtype.itemsize == 2 and max(ranks) <= MAX_RANK and len(ranks) <= MAX_ADAPTERS
-    if not (alike and small and launches):
-        return ByPyTorch(tuple(scales), tuple(dtypes))
-    tunings = DROPPING if True in dropped else (FORWARD, INPUT_GRADIENT, PARAMETER_GRADIENT)
-    layout = _layout(describe(device), tunings, width, tuple(outputs), tuple(ranks), True in dropped)
-    return ByKernels(layout, tuple(scales))
+    forms = []
+    for (a, b, scale, dropout, dtype), y in zip(adapters, ys, strict=True):
+        forms.append((a.shape, b.shape, y.shape[-1], scale, dropout, dtype or x.dtype))
+    device = describe(x.device) if uses_kernels(OP, x, *saved.lora_as, *saved.lora_bs) else None
+    tunings = DROPPING if saved.masks else (FORWARD, INPUT_GRADIENT, PARAMETER_GRADIENT)
+    return _products(device, tunings, x.dtype, x.shape[-1], *forms)
 
 
 @functools.lru_cache(maxsize=1024)
+def _products(
+    device: Device | None, tunings: Tunings, dtype: torch.dtype, width: int, *forms: tuple[Any, ...]
+) -> ByKernels | ByPyTorch:
+    """The kernels take 16-bit products of a small rank, with dropout on all adapters or on none."""
+    a_shapes, b_shapes, outputs, scales, dropouts, dtypes = zip(*forms, strict=True)
+    ranks = tuple(shape[-1] for shape in b_shapes)
+    for a, b, height, rank in zip(a_shapes, b_shapes, outputs, ranks, strict=True):
+        if a != (rank, width) or b != (height, rank):
+            raise ValueError(
+                f"{OP}: expected A of shape {(rank, width)} and B of shape {(height, rank)}, "
+                f"but got {tuple(a)} and {tuple(b)}"
+            )
+    # Dropout's factor joins the scale, so a mask only has to zero elements.
+    scales = tuple(scale / (1.0 - dropout) for scale, dropout in zip(scales, dropouts, strict=True))
+    alike = all(dropouts) == any(dropouts) and set(dtypes) == {dtype}
+    small = dtype.itemsize == 2 and max(ranks) <= MAX_RANK and len(ranks) <= MAX_ADAPTERS
+    if device is None or not alike or not small:
+        return ByPyTorch(scales, dtypes)
+    return ByKernels(_layout(device, tunings, width, outputs, ranks, any(dropouts)), scales)
+
+
 def _layout(
     device: Device,
-    tunings: tuple[DotTuning, DotTuning, DotTuning],
+    tunings: Tunings,
     width: int,
     outputs: tuple[int, ...],
     ranks: tuple[int, ...],
