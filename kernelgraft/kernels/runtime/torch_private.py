@@ -21,7 +21,7 @@ tree_map_only = _pytree.tree_map_only
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOK_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
 GLOBAL_HOOKS = module_globals
-CHILDREN, COMPILED_CALL = "_modules", "_compiled_call_impl"
+CHILDREN, PARAMETERS, COMPILED_CALL = "_modules", "_parameters", "_compiled_call_impl"
 
 # `F.linear` itself, which DeepSpeed replaces for the whole process.
 STOCK_LINEAR = torch._C._nn.linear

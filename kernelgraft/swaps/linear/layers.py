@@ -21,7 +21,7 @@ from ...kernels.ops.linear.api import linear_group
 from ...kernels.ops.linear.parts import Linear, LoRA
 from ...kernels.ops.linear.weights import Dense
 from ...kernels.runtime.device import KERNEL_DTYPES, autocast_dtype
-from ...kernels.runtime.torch_private import STOCK_LINEAR, ops_are_replayed, parameters_of
+from ...kernels.runtime.torch_private import PARAMETERS, STOCK_LINEAR, ops_are_replayed, parameters_of
 
 LORA = "fused LoRA"
 _PLAIN = nn.Parameter, Tensor
@@ -41,10 +41,11 @@ class Layer:
     dropout: float = 0.0
 
     def read(self, autocast: bool) -> Linear:
-        own, adapter = parameters_of(self.base), self.adapter
+        adapter = self.adapter
+        own = self.base.__dict__[PARAMETERS]
         if adapter is None:
             return Linear(Dense(own["weight"]), own["bias"])
-        a, b = parameters_of(adapter.a)["weight"], parameters_of(adapter.b)["weight"]
+        a, b = adapter.a.__dict__[PARAMETERS]["weight"], adapter.b.__dict__[PARAMETERS]["weight"]
         # Outside autocast, PEFT multiplies in the adapter's own dtype.
         lora = LoRA(a, b, adapter.scale, self.dropout, None if autocast else a.dtype)
         return Linear(Dense(own["weight"]), own["bias"], lora)
