@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -24,6 +25,8 @@ class Code:
         self._cls = cls
         self._visited: set[FunctionType] = set()
         self._bindings: list[tuple[Any, str, Any]] = [(cls, "forward", cls.forward)]
+        # Those that Dynamo can compare by identity.
+        self._functions = list(self._bindings)
         self._methods: list[str] = []
         self._keywords: set[str] = set()
         self._takes_any_keyword = False
@@ -67,10 +70,12 @@ class Code:
         value = getattr(owner, name)
         if not any(known is owner and known_name == name for known, known_name, _ in self._bindings):
             self._bindings.append((owner, name, value))
+            if isinstance(value, FunctionType | nn.Module):
+                self._functions.append((owner, name, value))
         return value
 
     def obstacle(self, module: nn.Module, reader: Reader) -> Obstacle | None:
-        for owner, name, value in self._bindings:
+        for owner, name, value in self._functions if torch.compiler.is_compiling() else self._bindings:
             now = reader.attribute(owner, name)
             if now is not value:
                 what = f"{owner.__name__.rpartition('.')[2]}.{name}"

@@ -4,10 +4,8 @@ A recogniser reads modules only through a `Reader`, so nothing that it relied on
 """
 
 import itertools
-import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +21,7 @@ from ..kernels.runtime.torch_private import (
 )
 
 T = TypeVar("T")
+_NONE, _DTYPE = itertools.repeat(None), itertools.repeat("dtype")
 
 # `verify` watches through hooks that read no result, and must see the path that training takes.
 _OURS = ("kernelgraft.",)
@@ -52,7 +51,7 @@ class Reader:
         """A slower `own`, for a module that the recognised one must not keep alive."""
         return name in module.__dict__
 
-    def kind(self, table: Mapping[str, Any], name: str) -> tuple[type, torch.dtype | None]:
+    def kind(self, table: dict[str, Any], name: str) -> tuple[type, torch.dtype | None]:
         """The type and dtype of an entry. The entry itself is not watched, and is read at each call."""
         value = table.get(name)
         return type(value), getattr(value, "dtype", None)
@@ -60,12 +59,10 @@ class Reader:
     def parameter_kind(self, child: nn.Module, name: str) -> tuple[type, torch.dtype | None]:
         return self.kind(parameters_of(child), name)
 
-    def _hook_tables(self, owner: Any, names: tuple[str, ...]) -> Sequence[Mapping[int, Any]]:
-        return [getattr(owner, name) for name in names]
-
     def is_hooked(self, module: nn.Module, besides: tuple[str, ...] = ()) -> bool:
         """Whether a call of `module` would fire a hook, other than those from the packages `besides`."""
-        tables = *self._hook_tables(module, HOOK_TABLES), *self._hook_tables(GLOBAL_HOOKS, GLOBAL_HOOK_TABLES)
+        tables = [self.attribute(module, name) for name in HOOK_TABLES]
+        tables += [self.attribute(GLOBAL_HOOKS, name) for name in GLOBAL_HOOK_TABLES]
         packages = [getattr(hook, "__module__", None) or "" for table in tables for hook in table.values()]
         return not all(package.startswith(_OURS + besides) for package in packages)
 
@@ -76,69 +73,85 @@ def _weakly(owner: Any) -> Any:
 
 
 def _snapshot(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_snapshot, value))
     if isinstance(value, dict):
-        return dict(value)
+        # Past a subclass's own lookup: that of Transformers' activations builds a module.
+        return dict(dict.items(value))
     return list(value) if isinstance(value, list) else value
 
 
+class _Reads:
+    """Calls of one C function, which `map` repeats without a Python frame, and what they gave."""
+
+    def __init__(self, read: Callable[[Any, Any, None], Any]) -> None:
+        self.read = read
+        self.owners: list[Any] = []
+        self.names: list[str] = []
+        self.values: list[Any] = []
+        self._seen: set[tuple[int, str]] = set()
+
+    def add(self, owner: Any, name: str) -> Any:
+        value = self.read(owner, name, None)
+        if (id(owner), name) not in self._seen:
+            self._seen.add((id(owner), name))
+            self.owners.append(_weakly(owner))
+            self.names.append(name)
+            self.values.append(_snapshot(value))
+        return value
+
+
 class Guard(Reader):
-    """Remembers each read as a call into C, so that repeating hundreds of them takes microseconds."""
+    """Remembers every read. Repeating a hundred of them takes microseconds."""
 
     def __init__(self) -> None:
-        self._seen: set[tuple[Any, ...]] = set()
-        self._reads: list[Callable[[], Any]] = []
-        self._values: list[Any] = []
-        self._tables: list[Mapping[str, Any]] = []
-        self._names: list[str] = []
+        self._attributes, self._entries = _Reads(getattr), _Reads(dict.get)  # type: ignore[arg-type]
+        self._results: dict[Callable[[], Any], Any] = {}
+        self._tables: list[dict[str, Any]] = []
+        self._keys: list[str] = []
         self._types: list[type] = []
         self._dtypes: list[torch.dtype | None] = []
 
-    def _watch(self, key: tuple[Any, ...], read: Callable[[], T]) -> T:
-        value = read()
-        if key not in self._seen:
-            self._seen.add(key)
-            self._reads.append(read)
-            self._values.append(_snapshot(value))
-        return value
-
     def attribute(self, owner: Any, name: str) -> Any:
-        return self._watch(("attribute", id(owner), name), partial(getattr, _weakly(owner), name, None))
-
-    def _hook_tables(self, owner: Any, names: tuple[str, ...]) -> Sequence[Mapping[int, Any]]:
-        return self._watch(("hooks", id(owner)), partial(operator.attrgetter(*names), _weakly(owner)))
+        return self._attributes.add(owner, name)
 
     def result(self, function: Callable[[], T]) -> T:
-        return self._watch(("result", function), function)
+        return self._results.setdefault(function, function())
 
     def child(self, module: nn.Module, name: str) -> Any:
-        return self._watch(("child", id(module), name), partial(children_of(module).get, name))
+        return self._entries.add(children_of(module), name)
 
     def own(self, child: nn.Module, name: str) -> Any:
-        return self._watch(("own", id(child), name), partial(vars(child).get, name))
+        return self._entries.add(vars(child), name)
 
     def has_own(self, module: nn.Module, name: str) -> bool:
         held = _weakly(module)
-        return self._watch(("has", id(module), name), lambda: name in held.__dict__)
+        return self.result(lambda: name in held.__dict__)
 
-    def kind(self, table: Mapping[str, Any], name: str) -> tuple[type, torch.dtype | None]:
-        kind, key = super().kind(table, name), ("kind", id(table), name)
-        if key not in self._seen:
-            self._seen.add(key)
+    def kind(self, table: dict[str, Any], name: str) -> tuple[type, torch.dtype | None]:
+        kind = super().kind(table, name)
+        if not any(
+            known is table and key == name for known, key in zip(self._tables, self._keys, strict=True)
+        ):
             self._tables.append(table)
-            self._names.append(name)
+            self._keys.append(name)
             self._types.append(kind[0])
             self._dtypes.append(kind[1])
         return kind
 
     def holds(self) -> bool:
-        entries = list(map(dict.get, self._tables, self._names))  # type: ignore[arg-type]
-        dtypes = map(getattr, entries, itertools.repeat("dtype"), itertools.repeat(None))
-        if list(map(type, entries)) != self._types or list(dtypes) != self._dtypes:
+        tensors = list(map(dict.get, self._tables, self._keys))
+        if (
+            list(map(type, tensors)) != self._types
+            or list(map(getattr, tensors, _DTYPE, _NONE)) != self._dtypes
+        ):
             return False
         try:
-            return [read() for read in self._reads] == self._values
+            for reads in (self._attributes, self._entries):
+                if list(map(reads.read, reads.owners, reads.names, _NONE)) != reads.values:
+                    return False
+            for function, value in self._results.items():
+                if function() != value:
+                    return False
         except ReferenceError:
             # A module that it watched is gone.
             return False
+        return True

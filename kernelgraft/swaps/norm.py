@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..graft.classes import upstream_class
-from ..graft.code import homes_of
+from ..graft.code import Code, homes_of
 from ..graft.guard import Reader
 from ..graft.libraries import hub, transformers
 from ..graft.obstacles import Obstacle
@@ -44,7 +45,7 @@ class Norm:
     def __call__(self, module: NormModule, x: Tensor) -> Tensor:
         parameters = [p for name in self.parameters if (p := getattr(module, name, None)) is not None]
         dtype = autocast_dtype(x) if self.follows_autocast else None
-        if dtype is None and self.promotes and parameters:
+        if dtype is None and self.promotes and parameters and parameters[0].dtype != x.dtype:
             dtype = torch.promote_types(x.dtype, parameters[0].dtype)
         options = {"eps": epsilon_of(module), "zero_centered": self.zero_centered, "output_dtype": dtype}
         if self.hooked:
@@ -121,6 +122,11 @@ class GatedRMSNormSwap(LeafSwap):
     switch = "norm"
     kernel = "gated_rms_norm"
     inputs = 2
+
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        code.add(upstream)
+        # Upstream reaches it through its table of activations.
+        code.bind(F, "silu")
 
     def formula(self, module: NormModule, found: Recognition) -> Callable[..., Tensor]:
         return _gated_norm

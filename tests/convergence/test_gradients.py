@@ -55,7 +55,7 @@ def test_a_gradient_a_few_percent_off_fails_the_model_check_in_bfloat16(tuning, 
     """Plain PyTorch's own gradients are off by about 1% here, and by 2% with LoRA."""
     model = LLAMA.build(dtype=torch.bfloat16, lora=tuning == "lora", **LLAMA.shallow)
     apply_kernels(model, strict=True)
-    # Without autocast, float32 adapters are left to PEFT.
+    # Without autocast, float32 adapters are multiplied by PyTorch.
     expected = Expected(model, autocast=torch.bfloat16)
     with launches() as launched:
         gradients = gradients_made_by(lambda: expected.assert_met_by(model))
@@ -77,12 +77,15 @@ def test_a_gradient_one_percent_off_fails_the_op_check(op):
             op.assert_accurate(inputs)
 
 
-@pytest.mark.parametrize("op", [slow_unless(op.main, op) for op in OPS], ids=repr)
+@pytest.mark.parametrize("op", [slow_unless(op.main or "many-heads" in op.name, op) for op in OPS], ids=repr)
 def test_a_gradient_one_percent_off_fails_the_op_check_in_bfloat16(op):
     """`test_values_and_gradients` passes these same inputs without the fault."""
     inputs = op.inputs(Draw(torch.bfloat16))
     with launches() as launched:
         for name in [name for name, x in inputs.items() if needs_gradient(x)]:
+            # Three sums that cancel have 1% of error in plain bf16. The row with many heads has enough sinks.
+            if (op.name, name) == ("sink_attention", "sinks"):
+                continue
             with pytest.raises(AssertionError, match=f"gradient of {name} is off by"):
                 one_percent_off_in(op, name).assert_accurate(inputs)
     assert {*op.kernels, *op.kernels_in_16_bits} <= set(launched)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, launches
 from support.guards import assert_alike, layer_of, steps_aside, warmed
-from support.models import DEEPSEEK_V4, LLAMA, NEMOTRON, QWEN3_NEXT
+from support.models import DEEPSEEK_V4, LEADS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless
 from support.runs import gradients_of
 from support.steps import a_batch, step
 from torch import nn
@@ -230,6 +230,15 @@ def test_parts_are_recognised_once():
         set_scale(model)
         step(model)
         assert made.call_count == 1
+
+
+@pytest.mark.parametrize("row", [slow_unless(row in LEADS, row) for row in MODELS], ids=repr)
+def test_the_guard_of_every_part_holds(row):
+    model, _ = warmed(row, lora={})
+    with mock.patch.object(
+        Recognition, "__init__", side_effect=AssertionError("a part was recognised again")
+    ):
+        assert model(**a_batch(1)).loss.isfinite()
 
 
 @pytest.mark.parametrize(

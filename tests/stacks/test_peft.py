@@ -155,6 +155,9 @@ def test_merging_lora_on_experts_keeps_their_kernels(row, patched_first):
 @slow_leads
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 def test_qlora(row, precision, tmp_path):
+    def prepared(model):
+        return peft.prepare_model_for_kbit_training(model, True, {"use_reentrant": False})
+
     pytest.importorskip("bitsandbytes")
     # A grouped layer is no plain matmul, and bitsandbytes would turn it into one.
     skipped = ["lm_head", *(f".*{name}" for name in NO_LORA.get(row.model_type, ()))]
@@ -170,7 +173,7 @@ def test_qlora(row, precision, tmp_path):
         type(version)(precision=precision).build(row, hidden_size=64, **unclamped).save_pretrained(tmp_path)
         model = row.auto.from_pretrained(tmp_path, quantization_config=quantization, device_map={"": DEVICE})
         assert any(type(module).__name__ == "Linear4bit" for module in model.modules())
-        model = version.patch(with_lora(peft.prepare_model_for_kbit_training(version.nudged(model))).train())
+        model = version.patch(with_lora(prepared(version.nudged(model))).train())
         with launches() as launched:
             results = step(model, autocast=None if precision == torch.float32 else precision)
         # PEFT computes the adapted 4-bit layers. That every other kernel runs is checked for each run.

@@ -18,6 +18,7 @@ from ..runtime.jit import load, store
 from ..runtime.launch import launch, opaque, refuse_double_backward
 from ..runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
 from ..runtime.rows import check_shape, widened
+from ..runtime.torch_private import direct_apply
 
 TUNING = Tuning(tile_elements=1024, per_thread=32)
 
@@ -278,6 +279,9 @@ class RopeFunction(torch.autograd.Function):
         return dq, dk, None, None, None, None, None
 
 
+_apply_directly = direct_apply(RopeFunction)
+
+
 def _check(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, start: int) -> None:
     batch, _, n_tokens, size = q.shape
     if k is not None and (k.shape[0], *k.shape[2:]) != (batch, n_tokens, size):
@@ -349,7 +353,8 @@ def rope(
         q, k = q.transpose(1, 2), None if k is None else k.transpose(1, 2)
     _check(q, k, cos, sin, start)
     if uses_kernels("rope", q, k, cos, sin):
-        q, k = RopeFunction.apply(q, k, cos, sin, interleaved, start, output_dtype)
+        apply = RopeFunction.apply if torch.compiler.is_compiling() else _apply_directly
+        q, k = apply(q, k, cos, sin, interleaved, start, output_dtype)
     else:
         q = reference(q, cos, sin, interleaved, start).to(output_dtype or q.dtype)
         k = None if k is None else reference(k, cos, sin, interleaved, start).to(output_dtype or k.dtype)

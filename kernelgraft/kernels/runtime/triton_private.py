@@ -5,6 +5,8 @@ A binary is remembered under a key that tells apart at least what Triton special
 tensor's dtype and alignment, each integer's size, divisibility and whether it is one, and named arguments.
 """
 
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -22,6 +24,9 @@ HAS_ASCEND_BACKEND = "ascend" in backends
 
 # Each binary's launcher, its handles, and the values of the parameters that follow the positional arguments.
 _binaries: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], tuple[Any, ...]]] = {}
+
+
+_dtype_of, _misalignment = operator.attrgetter("dtype"), functools.partial(operator.and_, 15)
 
 
 def npu_cores(index: int) -> tuple[int, int]:
@@ -53,9 +58,7 @@ def describe_arguments(arguments: tuple[Any, ...]) -> tuple[list[Any], list[Any]
             kinds.append((float, len(value)))
         else:
             values[position] = addresses = tuple(map(Tensor.data_ptr, value))
-            kinds.append((Tensor, len(value)))
-            for tensor, address in zip(value, addresses, strict=True):
-                kinds.append((tensor.dtype, "unaligned") if address & 15 else tensor.dtype)
+            kinds.append((*map(_dtype_of, value), *map(_misalignment, addresses)))
     return kinds, values
 
 

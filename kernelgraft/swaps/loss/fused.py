@@ -8,6 +8,7 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,8 +75,9 @@ class _Call:
         self.logits: Any = None
 
     def stand_in(self) -> StandIn:
-        head = StandIn(self.head.module, self.defer)
-        return StandIn(self.model, lm_head=head, loss_function=self.loss_function)
+        # Dynamo cannot carry a bound method across a graph break.
+        head = StandIn(self.head.module, partial(_Call.defer, self))
+        return StandIn(self.model, lm_head=head, loss_function=partial(_Call.loss_function, self))
 
     def defer(self, hidden: Tensor) -> Any:
         self.hidden, self.logits = hidden, self.head.lazy_logits(hidden)

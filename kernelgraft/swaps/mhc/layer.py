@@ -95,12 +95,13 @@ class HyperLayer:
             return inner(module, *args, **kwargs)
         kwargs.pop(STREAMS, None)
         mixing, children = _Mixing(streams, self.transposed), {}
+        # Dynamo cannot carry a bound method across a graph break.
         for name, private in zip(SITES, self.private, strict=True):
             site = getattr(module, name)
-            children[name] = StandIn(site, functools.partial(mixing.open, site, private))
+            children[name] = StandIn(site, functools.partial(_Mixing.open, mixing, site, private))
         for name in SUBLAYERS:
             sublayer = getattr(module, name)
-            children[name] = StandIn(sublayer, functools.partial(mixing.run_sublayer, sublayer))
+            children[name] = StandIn(sublayer, functools.partial(_Mixing.run_sublayer, mixing, sublayer))
         result = inner(StandIn(module, **children), _without_tokens(streams), *args[1:], **kwargs)
         return _with_first(result, mixing.close(_first(result)))
 

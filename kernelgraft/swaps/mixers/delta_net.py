@@ -147,6 +147,7 @@ class DeltaNetSwap(Swap):
         for helper in rebind(upstream, HELPERS)[1].values():
             code.add(helper, given_keywords=True)
         code.add(upstream)
+        code.bind(F, "silu")
 
     def rebound(self, forward: Forward) -> Forward:
         return rebind(forward, HELPERS)[0]

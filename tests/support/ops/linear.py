@@ -41,6 +41,8 @@ def our_mlp(x, options=(), **named):
 
 
 def plain_layer(layer, x):
+    # cuBLAS reads out of bounds at a row stride of 2³⁰.
+    x = x.contiguous()
     y = F.linear(x, layer.weight.stored, layer.bias)
     if layer.adapter is None:
         return y

@@ -1,7 +1,7 @@
 """The products of a group's adapters: by our kernels, or by their PyTorch twin where they are not small.
 
-Every tensor is contiguous. Inputs and outputs may have any leading dimensions, and gradients of outputs have
-one. A forward pass fills the outputs, and `input_gradient` fills `dx`.
+Every tensor is contiguous. Rows have two dimensions, except that outputs may have any leading ones.
+A forward pass fills the outputs, and `input_gradient` fills `dx`.
 """
 
 import functools
@@ -23,9 +23,9 @@ INPUT_GRADIENT = DotTuning(rows=64, block=128, warps=4, stages=4, live_tiles=24)
 PARAMETER_GRADIENT = DotTuning(rows=128, block=64, warps=4, stages=5, live_tiles=24)
 # The same three with dropout, whose masks take registers.
 DROPPING = (
-    DotTuning(rows=64, block=64, warps=4, stages=4, live_tiles=32),
-    DotTuning(rows=64, block=64, warps=4, stages=4, live_tiles=32),
-    DotTuning(rows=64, block=64, warps=4, stages=5, live_tiles=32),
+    DotTuning(rows=32, block=128, warps=4, stages=4, live_tiles=32),
+    DotTuning(rows=32, block=128, warps=4, stages=4, live_tiles=32),
+    DotTuning(rows=128, block=64, warps=8, stages=5, live_tiles=32),
 )
 OP = "a LoRA layer"
 MAX_RANK, MAX_ADAPTERS = 64, 3
@@ -57,7 +57,7 @@ class ByKernels(NamedTuple):
     scales: tuple[float, ...]
 
     def forward(self, saved: Saved, x: Tensor, ys: Tensors) -> list[Tensor]:
-        (plan, sizes), n_rows = self.layout.forward, x.numel() // x.shape[-1]
+        (plan, sizes), n_rows = self.layout.forward, x.shape[0]
         low = x.new_empty((n_rows, self.layout.low_width))
         tensors = x, low, tuple(ys), tuple(saved.lora_as), tuple(saved.lora_bs), tuple(saved.masks) or None
         programs = plan.programs_for_rows(n_rows)
@@ -91,7 +91,7 @@ class ByPyTorch(NamedTuple):
 
     def _input(self, saved: Saved, index: int, x: Tensor) -> Tensor:
         mask, x = _mask(saved, index), x.to(self.dtypes[index])
-        return (x if mask is None else x * mask.view(x.shape)).view(-1, x.shape[-1])
+        return x if mask is None else x * mask
 
     def _scaled(self, index: int, left: Tensor, right: Tensor) -> Tensor:
         product = left.new_empty((left.shape[0], right.shape[1]))
@@ -109,8 +109,7 @@ class ByPyTorch(NamedTuple):
         for index, (dy, a, b) in enumerate(zip(dys, saved.lora_as, saved.lora_bs, strict=True)):
             dlows.append(dlow := self._scaled(index, dy.to(self.dtypes[index]), b))
             if dx is not None:
-                rows = dx.view(-1, dx.shape[-1])
-                _product_into(rows, dlow, a.to(dlow.dtype), _mask(saved, index), accumulate=index > 0)
+                _product_into(dx, dlow, a.to(dlow.dtype), _mask(saved, index), accumulate=index > 0)
         return dlows
 
     def parameter_gradients(
@@ -138,7 +137,7 @@ def _product_into(
     if mask is None and out.dtype == left.dtype:
         return matmul_into(out, left, right, accumulate=accumulate)
     with without_autocast(left):
-        product = left @ right if mask is None else (left @ right).mul_(mask.view(out.shape))
+        product = left @ right if mask is None else (left @ right).mul_(mask)
     (out.add_ if accumulate else out.copy_)(product)
 
 

@@ -8,17 +8,19 @@ from torch import Tensor
 from ...runtime.launch import refuse_double_backward
 from ...runtime.recompute import restore, save
 from ...runtime.rows import check_shape
+from ...runtime.torch_private import without_any_autocast
 from ..swiglu import Activation
-from .passes import Group
+from .passes import Group, flat_rows
 
 
 class LinearGroupFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, *trained: Tensor) -> tuple[Tensor, ...]:
-        ys, saved = group.start(x)
+        rows, ctx.shape = flat_rows(x), x.shape
+        ys, saved = group.start(rows, ctx.shape[:-1])
         if group.grad_enabled and True in ctx.needs_input_grad:
             save(ctx, saved)
-        group.finish(x, ys, saved)
+        group.finish(rows, ys, saved)
         ctx.group, ctx.materialize_grads = group, False
         if not ctx.needs_input_grad[0]:
             layers = {position for position, _ in group.trained}
@@ -32,8 +34,11 @@ class LinearGroupFunction(torch.autograd.Function):
         dys = group.as_rows(incoming)
         if not group.used:
             return (None,) * len(ctx.needs_input_grad)
-        dx, dlows = group.input_gradient(saved, dys, ctx.needs_input_grad[0])
-        return dx, None, *group.parameter_gradients(saved, dys, dlows)
+        # The backward pass may run under an autocast that the forward pass did not.
+        with without_any_autocast():
+            dx, dlows = group.input_gradient(saved, dys, ctx.needs_input_grad[0])
+            gradients = group.parameter_gradients(saved, dys, dlows)
+        return None if dx is None else dx.view(ctx.shape), None, *gradients
 
 
 class Halves(NamedTuple):
@@ -48,13 +53,14 @@ class GatedMLPFunction(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, inner: Group, activation: Activation, outer: Group, *trained: Tensor
     ) -> Tensor:
-        halves, inner_saved = inner.start(x)
-        inner.finish(x, halves, inner_saved)
+        rows, ctx.shape = flat_rows(x), x.shape
+        halves, inner_saved = inner.start(rows, rows.shape[:1])
+        inner.finish(rows, halves, inner_saved)
         gate, up = halves
         check_shape("a gated MLP", "up", up, gate.shape)
         hidden = torch.empty_like(gate)
         activation.forward(gate, up, hidden)
-        ys, outer_saved = outer.start(hidden, saves_input=False)
+        ys, outer_saved = outer.start(hidden, ctx.shape[:-1], saves_input=False)
         if inner.grad_enabled and True in ctx.needs_input_grad:
             save(ctx, inner_saved, Halves(gate, up), outer_saved)
         outer.finish(hidden, ys, outer_saved)
@@ -69,14 +75,16 @@ class GatedMLPFunction(torch.autograd.Function):
         inner, activation, outer = ctx.parts
         inner_saved, (gate, up), outer_saved = restore(ctx)
 
-        dys = outer.as_rows([incoming])
-        dhidden, dlows = outer.input_gradient(outer_saved, dys, True)
-        hidden = torch.empty_like(gate) if outer.reads_input else None
-        dgate, dup = torch.empty_like(gate), torch.empty_like(up)
-        activation.backward(gate, up, dhidden, dgate, dup, hidden)
-        outer_gradients = outer.parameter_gradients(outer_saved, dys, dlows, hidden)
-        del dhidden, hidden
+        with without_any_autocast():
+            dys = outer.as_rows([incoming])
+            dhidden, dlows = outer.input_gradient(outer_saved, dys, True)
+            hidden = torch.empty_like(gate) if outer.reads_input else None
+            dgate, dup = torch.empty_like(gate), torch.empty_like(up)
+            activation.backward(gate, up, dhidden, dgate, dup, hidden)
+            last = outer.parameter_gradients(outer_saved, dys, dlows, hidden)
+            del dhidden, hidden
 
-        dys = inner.as_rows([dgate, dup])
-        dx, dlows = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0])
-        return dx, None, None, None, *inner.parameter_gradients(inner_saved, dys, dlows), *outer_gradients
+            dys = inner.as_rows([dgate, dup])
+            dx, dlows = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0])
+            first = inner.parameter_gradients(inner_saved, dys, dlows)
+        return None if dx is None else dx.view(ctx.shape), None, None, None, *first, *last

@@ -14,6 +14,10 @@ from .parts import Linear, LoRA, Saved
 Place = tuple[int, str]
 
 
+def flat_rows(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1, tensor.shape[-1])
+
+
 class Group:
     """One call of layers that read one input. Between its passes it holds no activation."""
 
@@ -36,14 +40,19 @@ class Group:
                     self.reads_input |= name in ("weight", "a")
                     self.trains_adapters |= name in ("a", "b")
 
-    def start(self, x: Tensor, saves_input: bool = True) -> tuple[list[Tensor], Saved]:
-        """The first half of the forward pass: the outputs with their adapters' terms, and what to save."""
-        self.shape, self.dtype, self.device = x.shape, x.dtype, x.device
+    def start(
+        self, x: Tensor, leading: Sequence[int], saves_input: bool = True
+    ) -> tuple[list[Tensor], Saved]:
+        """The first half of the forward pass: the outputs with their adapters' terms, and what to save.
+
+        `x` is contiguous rows, as in all that follows. The outputs have the `leading` dimensions.
+        """
+        self.dtype, self.device, self.n_rows = x.dtype, x.device, x.shape[0]
         self.widths: list[int] = []
         ys, saved = [], Saved([], [], [], [], [], [])
         for weight, _, _ in self.layers:
             self.widths.append(weight.outputs)
-            ys.append(x.new_empty((*self.shape[:-1], self.widths[-1])))
+            ys.append(x.new_empty((*leading, self.widths[-1])))
             saved.operands.append(weight.operand(self.dtype))
 
         recipe, self.recipe = self.recipe, None
@@ -59,40 +68,35 @@ class Group:
                     saved.masks.append(_draw_mask(x, adapter) if adapter.dropout else None)
             own = list(map(ys.__getitem__, self.adapters))
             self.products: ByKernels | ByPyTorch = products_for(x, saved, self.adapters.values(), own)
-            saved.lows.extend(self.products.forward(saved, x.contiguous(), own))
+            saved.lows.extend(self.products.forward(saved, x, own))
         return ys, saved
 
     def finish(self, x: Tensor, ys: Sequence[Tensor], saved: Saved) -> None:
         """The second half: the large products, which add onto the adapters' terms as they write."""
-        rows = x.reshape(-1, self.shape[-1])
-        for position, (weight, bias, adapter) in enumerate(self.layers):
-            y = ys[position].view(-1, self.widths[position])
-            weight.output(saved.operands[position], rows, bias, y, adapter is not None)
+        for (weight, bias, adapter), operand, y in zip(self.layers, saved.operands, ys, strict=True):
+            weight.output(
+                operand, x, bias, y if y.ndim == 2 else y.view(-1, y.shape[-1]), adapter is not None
+            )
 
     def as_rows(self, incoming: Sequence[Tensor | None]) -> list[Tensor]:
         """The outputs' gradients. An output that no loss used has zeros, and is missing from `used`."""
         dys, self.used = [], []
         for position, (dy, width) in enumerate(zip(incoming, self.widths, strict=True)):
             if dy is None:
-                dy = torch.zeros((*self.shape[:-1], width), dtype=self.dtype, device=self.device)
+                dy = torch.zeros((self.n_rows, width), dtype=self.dtype, device=self.device)
             else:
                 self.used.append(position)
-            dys.append(dy.contiguous().view(-1, width))
+            dys.append(dy.contiguous() if dy.ndim == 2 else dy.contiguous().view(-1, width))
         return dys
 
     def input_gradient(self, saved: Saved, dys: Sequence[Tensor], needed: bool) -> tuple[Any, list[Tensor]]:
         """The gradients of the input, if it is `needed`, and of the adapters' `lows`."""
-        dx = dys[0].new_empty(self.shape) if needed else None
-        dlows = []
+        dx, dlows = None, []
         if self.adapters:
+            dx = dys[0].new_empty((self.n_rows, saved.lora_as[0].shape[1])) if needed else None
             dlows = self.products.input_gradient(saved, list(map(dys.__getitem__, self.adapters)), dx)
-        if dx is not None:
-            rows, written = dx.view(-1, self.shape[-1]), bool(self.adapters)
-            for position in self.used:
-                self.layers[position].weight.input_gradient(
-                    saved.operands[position], dys[position], rows, written
-                )
-                written = True
+        for position in self.used if needed else ():
+            dx = self.layers[position].weight.input_gradient(saved.operands[position], dys[position], dx)
         return dx, dlows
 
     def parameter_gradients(
@@ -100,12 +104,11 @@ class Group:
     ) -> list[Tensor | None]:
         """One for each tensor in `trained`. Give `x` if it was not saved."""
         if saved.sources:
-            x = saved.sources[0] if self.remake is None else self.remake(*saved.sources)
-        rows: Any = None if x is None else x.contiguous().view(-1, self.shape[-1])
+            x = saved.sources[0] if self.remake is None else flat_rows(self.remake(*saved.sources))
         found: dict[Place, Tensor | None] = {}
         if self.trains_adapters:
             own = list(map(dys.__getitem__, self.adapters))
-            das, dbs = self.products.parameter_gradients(saved, rows, own, dlows)
+            das, dbs = self.products.parameter_gradients(saved, x, own, dlows)
             for index, position in enumerate(self.adapters):
                 found[position, "a"], found[position, "b"] = das[index] if das else None, dbs[index]
         gradients: list[Tensor | None] = []
@@ -113,7 +116,7 @@ class Group:
             if position not in self.used:
                 gradients.append(None)
             elif name == "weight":
-                gradients.append(self.layers[position].weight.gradient(dys[position], rows))
+                gradients.append(self.layers[position].weight.gradient(dys[position], x))
             elif name == "bias":
                 gradients.append(dys[position].sum(0, dtype=torch.float32))
             else:
@@ -122,6 +125,6 @@ class Group:
 
 
 def _draw_mask(x: Tensor, adapter: LoRA) -> Tensor:
-    """True where `F.dropout` would keep an element. That depends on the dtype and layout, not on values."""
+    """True where `F.dropout` would keep an element. That depends on the dtype, and not on the values."""
     like = x if x.dtype == adapter.a.dtype else torch.empty_like(x, dtype=adapter.a.dtype)
-    return torch.native_dropout(like, adapter.dropout, True)[1].contiguous()
+    return torch.native_dropout(like, adapter.dropout, True)[1]

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ...runtime.device import matmul_into
+from ...runtime.torch_private import STOCK_LINEAR
 
 
 class Weight(Protocol):
-    """W, of shape [outputs, inputs]. Rows have two dimensions, and no product follows autocast."""
+    """W, of shape [outputs, inputs]. Rows have two dimensions, and autocast has no say in a product."""
 
     @property
     def stored(self) -> Tensor:
@@ -25,8 +26,8 @@ class Weight(Protocol):
     def output(self, operand: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
         """y = x · Wᵀ + bias, or y += the same."""
 
-    def input_gradient(self, operand: Tensor, dy: Tensor, dx: Tensor, accumulate: bool) -> None:
-        """dx = dy · W, or dx += the same."""
+    def input_gradient(self, operand: Tensor, dy: Tensor, dx: Tensor | None) -> Tensor:
+        """dy · W, added onto `dx` if there is one."""
 
     def gradient(self, dy: Tensor, x: Tensor) -> Tensor:
         """dyᵀ · x."""
@@ -47,18 +48,15 @@ class Dense(NamedTuple):
     def output(self, operand: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
         if accumulate:
             (y if bias is None else y.add_(bias)).addmm_(x, operand.t())
-        elif bias is None:
-            torch.mm(x, operand.t(), out=y)
         else:
-            torch.addmm(bias.to(y.dtype), x, operand.t(), out=y)
+            STOCK_LINEAR(x, operand, None if bias is None else bias.to(y.dtype), out=y)  # type: ignore[call-arg]
 
-    def input_gradient(self, operand: Tensor, dy: Tensor, dx: Tensor, accumulate: bool) -> None:
-        if accumulate:
-            dx.addmm_(dy, operand)
-        else:
-            torch.mm(dy, operand, out=dx)
+    def input_gradient(self, operand: Tensor, dy: Tensor, dx: Tensor | None) -> Tensor:
+        return dy.mm(operand) if dx is None else dx.addmm_(dy, operand)
 
     def gradient(self, dy: Tensor, x: Tensor) -> Tensor:
+        if self.stored.dtype != torch.float32 or dy.dtype == torch.float32:
+            return dy.t().mm(x)
         (gradient,) = empty_gradients([self.stored], dy.dtype)
         matmul_into(gradient, dy.t(), x)
         return gradient

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from ...runtime.device import KERNEL_DTYPES, uses_kernels
 from ...runtime.rows import check_shape
+from ...runtime.torch_private import direct_apply
 from .autograd import NormFunction
 from .reference import Kind, reference
+
+_apply_directly = direct_apply(NormFunction)
 
 
 def check_arguments(
@@ -58,7 +61,8 @@ def normalise(
         # Attention's heads come transposed. In memory order they are rows, and need no copy.
         return normalise(op, x.transpose(1, 2), kind, dtype, weight, bias=bias).transpose(1, 2)
     if uses_kernels(op, x, residual, weight, bias, gate):
-        return NormFunction.apply(x, residual, weight, bias, gate, kind, dtype)
+        apply = NormFunction.apply if torch.compiler.is_compiling() else _apply_directly
+        return apply(x, residual, weight, bias, gate, kind, dtype)
     summed = x if residual is None else x + residual
     y = reference(summed, weight, bias, gate, kind).to(dtype)
     return y if residual is None else (y, summed)
