@@ -24,6 +24,7 @@ class ModelCase:
     batch: tuple[int, int]
     config: dict[str, Any]
     lora: bool = False
+    lora_dropout: float = 0.0
     checkpointing: bool = False
     # The share of each sequence, from its start, whose labels are ignored.
     masked: float = 0.0
@@ -63,7 +64,7 @@ class ModelCase:
                     layer.compile()
                 model.loss_function = torch.compile(model.loss_function)
             if self.lora:
-                model = with_lora(model)
+                model = with_lora(model, self.lora_dropout)
 
             def step() -> torch.Tensor:
                 with torch.autocast("cuda", torch.bfloat16):
@@ -88,10 +89,11 @@ def names_restored(namespace: dict[str, Any]) -> Iterator[None]:
         namespace.update(before)
 
 
-def with_lora(model: nn.Module) -> nn.Module:
+def with_lora(model: nn.Module, dropout: float) -> nn.Module:
     from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear"))
+    config = LoraConfig(task_type="CAUSAL_LM", r=16, lora_dropout=dropout, target_modules="all-linear")
+    return get_peft_model(model, config)
 
 
 LLAMA_1B = {
@@ -120,6 +122,7 @@ WITHOUT_COMPILE = (OURS, "eager", "Liger")
 CASES = [
     ModelCase("model llama-1b", "llama", (4, 2048), LLAMA_1B),
     ModelCase("model llama-1b LoRA", "llama", (4, 2048), LLAMA_1B, lora=True),
+    ModelCase("model llama-1b LoRA, dropout", "llama", (4, 2048), LLAMA_1B, lora=True, lora_dropout=0.05),
     ModelCase(
         "model llama-1b LoRA, checkpointing, 70% masked", "llama", (4, 2048), LLAMA_1B,
         lora=True, checkpointing=True, masked=0.7,

@@ -15,6 +15,7 @@ COMMANDS = {
     "llama": f"{SMALL} llama",
     "llama, LoRA": f"{SMALL} llama --lora",
     "nemotron": f"{SMALL} nemotron",
+    "nemotron, LoRA": f"{SMALL} nemotron --lora",
     "qwen3_next": f"{SMALL} qwen3_next",
     "deepseek_v4": f"{SMALL} deepseek_v4",
     "an mHC model of one's own": "train_mhc.py --width 512 --layers 2 --sequence-length 256",

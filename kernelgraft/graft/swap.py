@@ -38,6 +38,8 @@ class Swap(abc.ABC):
     compiles: ClassVar[bool] = True
     # False where the swap is too small a gain to displace a Hub kernel for the whole module.
     displaces_hub: ClassVar[bool] = True
+    # False where `strict=True` must not raise for it, since strict programs already run without it.
+    demanded_by_strict: ClassVar[bool] = True
     # Keywords by which our other parts speak to this one. Upstream never sees them.
     own_keywords: ClassVar[tuple[str, ...]] = ()
 

@@ -139,6 +139,8 @@ def report(model: nn.Module) -> Report:
             for fate in _fates(module, swap, found, module in compiled):
                 obstacle = FLOAT64 if fate is None and dtypes == {torch.float64} else fate
                 reason, alarm = (None, Alarm.NONE) if obstacle is None else (obstacle.reason, obstacle.alarm)
+                if alarm is Alarm.STRICT and not swap.demanded_by_strict:
+                    alarm = Alarm.WARNING
                 key = swap.switch, upstream_class(module).__name__, swap.kernel, reason
                 own.append(entries.setdefault(key, Entry(*key, alarm=alarm)))
                 own[-1].modules.append(path)

@@ -60,6 +60,10 @@ class _AfterSetUp(TrainerCallback):
         self.done = False
         self.shown: list[tuple[str, str, str, str | None]] | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Ray pickles the trainer, and a weak reference cannot be pickled.
+        return TrainerCallback, ()
+
     def show_report(self, trainer: Trainer) -> None:
         """Unless the last one said the same of every module."""
         if trainer.model is None or not trainer.is_world_process_zero():

@@ -67,10 +67,9 @@ def _only_matmuls_read(norm: nn.Module, reader: Reader) -> bool:
     layer = None if record is None or record.parent is None else record.parent()
     if layer is None:
         return False
-    blocks = [
-        reader.attribute(layer, name) for name, child in children_of(layer).items() if children_of(child)
-    ]
-    readers = [*blocks, *(child for block in blocks for child in reader.children(block).values())]
+    blocks = [reader.attribute(layer, name) for name, child in layer.named_children() if children_of(child)]
+    children = [child for block in blocks for child in reader.children(block).values() if child is not None]
+    readers = [*blocks, *children]
     blind = (*SHARDING, transformers.HOOKS)
     if any(reader.is_hooked(module, blind) or has_own_forward(module, reader) for module in readers):
         return False

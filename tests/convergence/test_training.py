@@ -53,7 +53,9 @@ class ChoicesByCall(dict):
 def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=None):
     # As people train: only frozen weights are kept in bf16.
     dtype = torch.bfloat16 if scenario.bf16 and scenario.lora else torch.float32
-    model = row.build(dtype=dtype, lora=scenario.lora, **row.shallow)
+    # At a clamp that is met, bf16's rounding flips gradients, and plain PyTorch is too far off to judge by.
+    wide_clamp = {"swiglu_limit": 10.0} if scenario.bf16 and "swiglu_limit" in row.config else {}
+    model = row.build(dtype=dtype, lora=scenario.lora, **row.shallow | wide_clamp)
     if nudge is not None:
         model.load_state_dict(nudged(model.state_dict(), nudge))
     model = in_float64(model) if exact else model

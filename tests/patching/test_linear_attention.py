@@ -1,3 +1,4 @@
+import functools
 import sys
 
 import pytest
@@ -214,3 +215,11 @@ def test_an_image_stays_in_its_document():
     width = [0, 1, 0, 1, 2, 0, 1, 2, 1, 2, 3]
     starts = document_starts(torch.zeros(1, 11), {POSITIONS: torch.tensor([[time], [height], [width]])})
     assert starts[0].nonzero().flatten().tolist() == [0, 5]
+
+
+def test_a_wrapped_decoder_does_not_stop_a_strict_program():
+    model = QWEN3_5.build()
+    decoder = model.get_decoder()
+    decoder.forward = functools.partial(decoder.forward)
+    with pytest.warns(UserWarning, match="Qwen3_5TextModel x1 left alone"):
+        apply_kernels(model, strict=True)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.code import Code
-from ...graft.obstacles import Alarm, Obstacle
+from ...graft.obstacles import Obstacle
 from ...graft.probe import WIDTH, noise, twin_of
 from ...graft.recognition import Recognition, forward_with
 from ...graft.swap import Forward, Swap
@@ -111,10 +111,12 @@ class PositionsSwap(Swap):
 class ModelPositionsSwap(PositionsSwap):
     """For a decoder that gives its layers no positions when it has only M-RoPE's three axes."""
 
+    demanded_by_strict = False
+
     def feeds_mixer(self, module: nn.Module, found: Recognition) -> bool:
         return True
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         parameters = inspect.signature(upstream).parameters
         if "position_ids" not in parameters or "kwargs" not in parameters:
-            raise Obstacle("it takes no position_ids, or no further keywords", Alarm.WARNING)
+            raise Obstacle("it takes no position_ids, or no further keywords")
