@@ -15,10 +15,10 @@ demo: $(READY)
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n auto $(ARGS)
 
 test-all: $(READY)
-	$(BIN)/python -m pytest -n auto --dist worksteal --slow $(TESTS) $(ARGS)
+	$(BIN)/python -m pytest -n auto --slow $(TESTS) $(ARGS)
 
 # In an environment of its own, since DeepSpeed's presence slows every import of Transformers.
 test-stacks:

@@ -57,9 +57,15 @@ def pytest_configure(config):
 LONGEST = ("ahead_of_time", "over_gloo", "over_nccl", "inductor", "cuda_graph")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """The longest tests go first, so that no worker is left alone with them at the end."""
-    items.sort(key=lambda item: not any(word in item.nodeid for word in LONGEST))
+    """Each worker is given an equal run of neighbours. It starts on its share of the longest tests."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    run = len(items) // workers + 1
+    longest = [item for item in items if any(word in item.nodeid for word in LONGEST)]
+    items[:] = [item for item in items if item not in longest]
+    for worker in range(workers):
+        items[worker * run : worker * run] = longest[worker::workers]
 
 
 def pytest_runtest_setup(item):

@@ -106,7 +106,10 @@ def _curves(results: Results) -> Any:
     runs = results["studies"].get(CURVES)
     if not runs:
         return None
-    figure, rows = _grid(-(-len(runs) // 3), 3, (11, 5.5))
+    n_rows = -(-len(runs) // 3)
+    figure, rows = _grid(n_rows, 3, (11, 2.75 * n_rows))
+    for axes in rows.flat[len(runs) :]:
+        axes.set_axis_off()
     for axes, (name, run) in zip(rows.flat, runs.items(), strict=False):
         # The curves should coincide, so one is drawn wide and pale beneath the other.
         axes.plot(run["unpatched"]["losses"], color="#f0b070", linewidth=4, label="unpatched")
