@@ -9,6 +9,9 @@ EXTRAS := dev
 PINS :=
 TESTS :=
 
+# pip compiles nothing here, so without cached bytecode each process of the tests would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-stacks test-oldest lint benchmark figures
 
 demo: $(READY)

@@ -98,7 +98,10 @@ def bound(quantity, plain_error):
 
 
 def is_quick(row, name):
-    return row is LLAMA or (row is NEMOTRON and "full" in name) or (row in LEADS and name == "fp32-lora")
+    """Each family once, and each scenario once."""
+    if name == "fp32-lora":
+        return row in LEADS
+    return row is (NEMOTRON if name == "bf16-full-checkpointing" else LLAMA)
 
 
 @pytest.mark.parametrize(

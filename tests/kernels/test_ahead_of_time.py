@@ -1,20 +1,23 @@
 """Without the hardware, the kernels are still compiled for it and checked against its limits."""
 
-import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from support import ON_GPU, SMALL_NPU
-from support.ahead_of_time import TARGETS
+from support.ahead_of_time import TARGETS, TIGHTEST
+from support.models import slow_unless
 
 import kernelgraft
 
 # These take rows wider than a block, as float32 is compiled with.
 ONLY_FOR_WIDE_ROWS = {"norm_wide_statistics_kernel", "norm_wide_gradient_means_kernel"}
+# Each target takes minutes. Only sm_90 checks that a new token count compiles nothing.
+QUICK = ("sm_89", "sm_90")
 
 
 def compiled_for(target, pytestconfig):
@@ -24,28 +27,22 @@ def compiled_for(target, pytestconfig):
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     found = json.loads(process.stdout.splitlines()[-1])
-    missed = kernels_in_the_package() - {launch["name"] for launch in found["launches"]}
-    assert missed <= (set() if target in ("sm_89", "gfx942") else ONLY_FOR_WIDE_ROWS)
+    launched, kernels = {launch["name"] for launch in found["launches"]}, kernels_in_the_package()
+    assert launched <= kernels, "a kernel's name must end in _kernel"
+    assert kernels - launched <= (set() if target in TIGHTEST else ONLY_FOR_WIDE_ROWS)
     return found
 
 
 def kernels_in_the_package():
-    """The `@triton.jit` functions that no other one calls."""
-    defined, called = set(), set()
-    for path in Path(kernelgraft.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.FunctionDef) and "triton.jit" in str(
-                list(map(ast.unparse, node.decorator_list))
-            ):
-                defined.add(node.name)
-                calls = (part.func for part in ast.walk(node) if isinstance(part, ast.Call))
-                called.update(ast.unparse(function).split(".")[-1] for function in calls)
-    assert "norm_forward_kernel" in defined - called
-    return defined - called
+    """The other `@triton.jit` functions are called by a kernel, or handed to one."""
+    sources = (path.read_text() for path in Path(kernelgraft.__file__).parent.rglob("*.py"))
+    return {
+        name for source in sources for name in re.findall(r"@triton\.jit[^:]*?def (\w+_kernel)\(", source)
+    }
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile for the GPU that is here")
-@pytest.mark.parametrize("target", [name for name in TARGETS if name != "ascend"])
+@pytest.mark.parametrize("target", [slow_unless(name in QUICK, name) for name in TARGETS if name != "ascend"])
 def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
     found, limits = compiled_for(target, pytestconfig), TARGETS[target][1]
     too_large = [k for k in found["launches"] if k["bytes"] > limits.shared_bytes or k["threads"] > 1024]

@@ -38,6 +38,7 @@ def assert_rule_is_accurate(inputs):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_name)
 @pytest.mark.parametrize("size", [64, 100, 128])
+@pytest.mark.slow
 def test_every_gradient_at_the_sizes_that_hopper_miscompiles(size, dtype):
     draw = Draw(dtype, batch=2, tokens=200 if ON_GPU else 70)
     assert_rule_is_accurate(delta_inputs(draw, everything=size == 100, key=size, value=size))

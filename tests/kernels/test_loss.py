@@ -54,6 +54,7 @@ def test_per_token_weights():
     assert_accurate(ours, plain, inputs, lambda y, _: torch.arange(3).to(y))
 
 
+@pytest.mark.slow
 def test_float16_keeps_small_probabilities_until_the_loss_scale_arrives():
     # Fewer tokens on a CPU, whose float16 matmul is slow; 1 / (32768 · 1100) still underflows.
     tokens = 2048 if ON_GPU else 1100
@@ -85,6 +86,7 @@ def test_float32_parameters_get_float32_gradients_under_autocast(dtype):
         assert relative_error(ours[name], exact) <= allowed, name
 
 
+@pytest.mark.slow
 def test_512_identical_chunks_do_not_drift():
     one = flat_inputs(2, torch.bfloat16)
     many = one | {"x": one["x"].detach().repeat(512, 1), "target": one["target"].repeat(512)}

@@ -40,6 +40,8 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), device.Device(304, 64, 64 * 1024, pipelines_chains=False)),
     "ascend": (GPUTarget("cuda", 80, 32), SMALL_NPU),
 }
+# The least shared memory, and the widest warps.
+TIGHTEST = ("sm_89", "gfx942")
 
 
 class AbsentDriver:
@@ -117,8 +119,7 @@ def main(name, *flags):
             for tokens in (1, 16, 17, 1025):
                 run(op, width=4096, batch=1, tokens=tokens)
             recompiled += [launch["name"] for launch in launched if launch["hash"] not in before]
-        # The tightest limits: the least shared memory, and the widest warps.
-        tight = name in ("sm_89", "gfx942")
+        tight = name in TIGHTEST
         if (tight or name == "ascend") if slow else (tight and not op.slow_in_float32):
             run(op, torch.float32, tokens=2, width=op.widest)
         if slow and name == "ascend":
