@@ -27,7 +27,7 @@ from .classes import upstream_class
 from .libraries import accelerate
 from .obstacles import Obstacle
 from .recognition import KEPT
-from .records import record_of
+from .records import running
 from .swap import Forward
 
 WIDTH = 16
@@ -61,6 +61,7 @@ def built_otherwise(how: str) -> Obstacle:
 
 def obstacle_in(probe: Callable[[], None]) -> Obstacle | None:
     """Run a probe in isolation. Whatever goes wrong in it is a reason not to swap."""
+    outer, running.module = running.module, None
     try:
         with isolated():
             probe()
@@ -72,6 +73,8 @@ def obstacle_in(probe: Callable[[], None]) -> Obstacle | None:
         if missing:
             return built_otherwise(f"it and the kernel's formula differ in having {missing[1]}")
         return built_otherwise(f"its forward fails on a small twin ({type(error).__name__}: {error})")
+    finally:
+        running.module = outer
     return None
 
 
@@ -165,7 +168,6 @@ def compare_forwards(twin: nn.Module, upstream: Forward, ours: Forward, *args: A
     inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_floating_point()]
     leaves = [*(x.requires_grad_() for x in inputs), *twin.parameters()]
     exact = all(x.dtype == torch.float32 for x in leaves)
-    record_of(twin).probing = True
     compare(
         lambda: upstream(twin, *args, **kwargs), lambda: ours(twin, *args, **kwargs), leaves if exact else ()
     )

@@ -150,5 +150,13 @@ class _Kept:
 
 
 def forward_with(swap: Swap) -> Forward:
-    """For a probe: a forward that runs `swap` alone, on a module of any class."""
-    return lambda module, *args, **kwargs: Graft(type(module), [swap]).run(module, args, kwargs)
+    """For a probe: a forward that runs `swap` alone, on a module of any class, and keeps nothing on it."""
+
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        found = Recognition(Graft(type(module), [swap]), module, Reader())
+        # A swap that stepped aside would agree with upstream trivially. One that leaves a share still runs.
+        if not found.runs(swap):
+            raise found.obstacles_of(swap)[0]
+        return found.forward(module, *args, **kwargs)
+
+    return forward

@@ -22,7 +22,6 @@ class Record:
     fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)
     parent: "weakref.ref[nn.Module] | None" = None
     strict: bool = False
-    probing: bool = False
 
 
 RECORDS: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionary()
@@ -47,9 +46,10 @@ def note_fallback(kernel: str, obstacle: Obstacle, module: nn.Module | None = No
     if torch.compiler.is_compiling():
         return
     module = running.module if module is None else module
-    # A probe that stepped aside would agree with upstream trivially.
-    if module is None or (record := record_of(module)).probing:
+    # No module runs in a probe, which would agree with upstream trivially if it stepped aside.
+    if module is None:
         raise obstacle
+    record = record_of(module)
     if obstacle.alarm is not Alarm.NONE:
         message = f"kernelgraft: {type(module).__name__} cannot use its kernel, because {obstacle.reason}"
         if record.strict and obstacle.alarm is Alarm.STRICT:

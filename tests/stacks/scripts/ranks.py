@@ -67,8 +67,11 @@ def a_trainer(
     path = saved(version, row, folder, **config or {})
     args = version.arguments(folder, use_cpu=not ON_GPU and STACK != "zero3", ddp_timeout=300, **settings)
     if STACK == "zero3":
+        zero = args.deepspeed_plugin.deepspeed_config["zero_optimization"]
         # DeepSpeed would keep tensors as small as these whole.
-        args.deepspeed_plugin.deepspeed_config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        zero["stage3_param_persistence_threshold"] = 0
+        # Each run's bucket outlives it, and takes 2 GB by default.
+        zero["reduce_bucket_size"] = 2**20
     model = row.auto.from_pretrained(path)
     trainer = kind(
         adapt(model) if adapt else model, args,

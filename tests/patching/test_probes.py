@@ -1,0 +1,64 @@
+"""A probe really compares our formula with upstream's, and ZeRO-3 does not make it fail."""
+
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import launches
+from support.models import DEEPSEEK_V4, LEADS, LLAMA, NEMOTRON, QWEN3_NEXT
+from support.steps import step
+from torch.utils._pytree import tree_map_only
+
+from kernelgraft import apply_kernels, report
+
+# The model, the file under `swaps/` and the op that it calls, and the kernel's name in the report.
+OPS = [
+    (LLAMA, "norm.rms_norm", "rms_norm"),
+    (LLAMA, "mlp.swiglu", "swiglu"),
+    (LLAMA, "attention.rope.rope", "rope"),
+    (LLAMA, "loss.fused.linear_cross_entropy", "linear_cross_entropy"),
+    (NEMOTRON, "norm.layer_norm", "layer_norm"),
+    (NEMOTRON, "mlp.relu_squared", "relu_squared"),
+    (QWEN3_NEXT, "norm.gated_rms_norm", "gated_rms_norm"),
+    (QWEN3_NEXT, "attention.output_gate.sigmoid_gate", "sigmoid_gate"),
+    (QWEN3_NEXT, "mixers.delta_net.causal_conv1d", "gated_delta_rule"),
+    (QWEN3_NEXT, "mixers.delta_net.gated_delta_rule", "gated_delta_rule"),
+    (QWEN3_NEXT, "experts.sum_from_experts", "expert"),
+    (DEEPSEEK_V4, "attention.rope.rope", "rope"),
+    (DEEPSEEK_V4, "attention.sinks.sink_attention", "sink_attention"),
+    (DEEPSEEK_V4, "mhc.site.enter", "mhc"),
+    (DEEPSEEK_V4, "mhc.layer.close_site", "mhc_post_residual"),
+]
+
+
+@pytest.mark.parametrize(("row", "path", "kernel"), OPS, ids=[f"{row}-{path}" for row, path, _ in OPS])
+def test_a_formula_that_is_one_percent_off_is_refused(row, path, kernel, monkeypatch):
+    home, _, name = f"kernelgraft.swaps.{path}".rpartition(".")
+    op = getattr(importlib.import_module(home), name)
+
+    def off(*args, **kwargs):
+        return tree_map_only(torch.Tensor, lambda y: 1.01 * y, op(*args, **kwargs))
+
+    monkeypatch.setattr(f"{home}.{name}", off)
+    model = row.build()
+    with pytest.warns(UserWarning, match="another formula"):
+        apply_kernels(model)
+    assert any(kernel in entry.kernel for entry in report(model).left)
+
+
+@pytest.mark.parametrize("row", LEADS, ids=repr)
+def test_zero3_costs_only_the_grouping_of_linear_layers(row):
+    stock = F.linear
+
+    def zero3_linear_wrap(x, weight, bias=None):
+        return stock(x, weight, bias)
+
+    model = row.build(**row.shallow)
+    with mock.patch.object(F, "linear", zero3_linear_wrap):
+        apply_kernels(model, strict=True)
+        with launches() as launched:
+            step(model)
+    assert set(launched) >= {*row.forward, *row.backward}
+    assert not report(model).left
