@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import launches
 from support.accuracy import nudged
-from support.models import LEADS, LLAMA, MODELS, NEMOTRON, slow_unless
+from support.models import LLAMA, MODELS, NEMOTRON, slow_unless
 from support.steps import a_batch, in_float64, model_bound
 from support.tolerance import Error, assert_within, errors_of
 from support.training import arguments, logged_losses, make_trainer
@@ -98,9 +98,7 @@ def bound(quantity, plain_error):
 
 
 def is_quick(row, name):
-    """Each family once, and each scenario once."""
-    if name == "fp32-lora":
-        return row in LEADS
+    """Each scenario once. The example's tests follow the other families' curves."""
     return row is (NEMOTRON if name == "bf16-full-checkpointing" else LLAMA)
 
 

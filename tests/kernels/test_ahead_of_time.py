@@ -9,15 +9,13 @@ from pathlib import Path
 
 import pytest
 from support import ON_GPU, SMALL_NPU
-from support.ahead_of_time import TARGETS, TIGHTEST
+from support.ahead_of_time import QUICK, TARGETS, TIGHTEST
 from support.models import slow_unless
 
 import kernelgraft
 
 # These take rows wider than a block, as float32 is compiled with.
 ONLY_FOR_WIDE_ROWS = {"norm_wide_statistics_kernel", "norm_wide_gradient_means_kernel"}
-# Each target takes minutes. Only sm_90 checks that a new token count compiles nothing.
-QUICK = ("sm_89", "sm_90")
 
 
 def compiled_for(target, pytestconfig):
@@ -42,7 +40,7 @@ def kernels_in_the_package():
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile for the GPU that is here")
-@pytest.mark.parametrize("target", [slow_unless(name in QUICK, name) for name in TARGETS if name != "ascend"])
+@pytest.mark.parametrize("target", [slow_unless(name == QUICK, name) for name in TARGETS if name != "ascend"])
 def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
     found, limits = compiled_for(target, pytestconfig), TARGETS[target][1]
     too_large = [k for k in found["launches"] if k["bytes"] > limits.shared_bytes or k["threads"] > 1024]

@@ -42,6 +42,8 @@ TARGETS = {
 }
 # The least shared memory, and the widest warps.
 TIGHTEST = ("sm_89", "gfx942")
+# Each target takes minutes, so CI has one. It also checks that a new token count compiles nothing.
+QUICK = "sm_89"
 
 
 class AbsentDriver:
@@ -114,7 +116,7 @@ def main(name, *flags):
     for op in MAIN_OPS:
         # With so many tokens, a grid that follows the rows would exceed an NPU's cores.
         run(op, width=4096, **{"tokens": 200, "batch": 1} if name == "ascend" else {})
-        if name == "sm_90":
+        if name == QUICK:
             before = {launch["hash"] for launch in launched}
             for tokens in (1, 16, 17, 1025):
                 run(op, width=4096, batch=1, tokens=tokens)
