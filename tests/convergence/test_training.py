@@ -98,7 +98,7 @@ def bound(quantity, plain_error):
 
 
 def is_quick(row, name):
-    """Each scenario once. The example's tests follow the other families' curves."""
+    """Each scenario once."""
     return row is (NEMOTRON if name == "bf16-full-checkpointing" else LLAMA)
 
 
