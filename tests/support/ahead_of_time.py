@@ -116,7 +116,7 @@ def main(name, *flags):
     for op in MAIN_OPS:
         # With so many tokens, a grid that follows the rows would exceed an NPU's cores.
         run(op, width=4096, **{"tokens": 200, "batch": 1} if name == "ascend" else {})
-        if name == QUICK:
+        if name in (QUICK, "sm_90"):
             before = {launch["hash"] for launch in launched}
             for tokens in (1, 16, 17, 1025):
                 run(op, width=4096, batch=1, tokens=tokens)
