@@ -1,4 +1,4 @@
-"""Times each op and each whole model beside its peers. docs/performance.md describes the method."""
+"""Times ops, whole models and fine-tuning jobs beside their peers. docs/performance.md has the method."""
 
 import os
 

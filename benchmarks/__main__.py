@@ -1,4 +1,8 @@
-"""python -m benchmarks [PATTERN]: runs cases and studies; writes results.json, results.md and plots."""
+"""python -m benchmarks [PATTERN ...]: runs jobs, cases and studies, and writes their results and plots.
+
+A pattern is a regular expression for names. For jobs, it may end in `@` and a list of contenders, in which
+switches stand for kernelgraft with those switches: 'job chat-1b$@kernelgraft,Liger,unpad=False:lora=False'.
+"""
 
 import argparse
 import gc
@@ -14,6 +18,10 @@ import torch
 
 from .case import MATMULS, OURS, Case, OpCase
 from .cases import CASES, matching
+from .jobs import JOBS
+from .jobs.contenders import FROM_A_FOLDER, contender_named
+from .jobs.job import Schedule
+from .jobs.race import Entry, race
 from .measure import by_the_clock, by_the_profiler, run_once
 from .present.plots import draw
 from .present.tables import tables
@@ -42,38 +50,62 @@ def attempt(method: Callable[[Case, str], dict[str, Any]], case: Case, contender
     return found
 
 
-def main() -> None:
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parsed(words: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names to run")
+    parser.add_argument("patterns", nargs="*", default=[""], metavar="PATTERN")
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="contenders to skip")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmark"))
     parser.add_argument(
-        "--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes that compile"
-    )
-    options = parser.parse_args()
-    chosen = matching(options.pattern, CASES | STUDIES)
-    cases = [case for name, case in CASES.items() if name in chosen]
-    if not torch.cuda.is_available():
-        raise SystemExit("error: the benchmark needs a GPU")
-    options.output.mkdir(parents=True, exist_ok=True)
+        "--processes", type=positive, default=min(os.cpu_count() or 1, 8),
+        help="how many rehearse side by side; with 1, nothing is rehearsed",
+    )  # fmt: skip
+    jobs = parser.add_argument_group("jobs")
+    for name, package in FROM_A_FOLDER.items():
+        text = f"adds the contender {name}, from a folder that holds {package}/"
+        jobs.add_argument(f"--{name.lower()}", dest=name, type=Path, metavar="FOLDER", help=text)
+    jobs.add_argument("--steps", type=positive, default=12, help="the steps of each pass")
+    jobs.add_argument("--profiled", type=positive, default=4, help="the steps whose GPU time is taken")
+    jobs.add_argument("--host-profile", action="store_true", help="also run those steps under cProfile")
+    jobs.add_argument("--timeout", type=positive, default=600, help="seconds for one contender on one job")
+    jobs.add_argument("--tiny", action="store_true", help="shrink the jobs to check a set-up; needs no GPU")
+    return parser.parse_args(words)
 
+
+def job_entries(options: argparse.Namespace) -> list[Entry]:
+    """In the order of the patterns, so that what matters most can go first."""
+    folders = {name: getattr(options, name) for name in FROM_A_FOLDER if getattr(options, name)}
+    entries: dict[tuple[str, str], Entry] = {}
+    for pattern, _, named in (word.partition("@") for word in options.patterns):
+        for job in (JOBS[name] for name in matching(pattern, JOBS | CASES | STUDIES) if name in JOBS):
+            usual = [name for name in job.contenders if name in folders or name not in FROM_A_FOLDER]
+            for name in named.split(",") if named else usual:
+                if name not in options.without:
+                    entries[job.name, name] = (
+                        job.tiny() if options.tiny else job,
+                        contender_named(name, folders),
+                    )
+    return list(entries.values())
+
+
+def run_cases(
+    cases: list[Case], options: argparse.Namespace, results: dict[str, Any], save: Callable[[], None]
+) -> None:
     pairs = [(case, name) for case in cases for name in case.contenders if name not in options.without]
-    jobs = [(case.name, name) for case, name in reversed(pairs) if name not in ("eager", MATMULS)]
-    rehearse(run_once, jobs, options.jobs)
+    compiling = [(case.name, name) for case, name in reversed(pairs) if name not in ("eager", MATMULS)]
+    rehearse(run_once, compiling, options.processes)
     # Each measurement ends in a collection, which need not walk the libraries' own objects again.
     for library in ("transformers.modeling_utils", "torch._inductor.compile_fx", "peft"):
         importlib.import_module(library)
     gc.freeze()
-    results: dict[str, Any] = {
-        "gpu": torch.cuda.get_device_name(),
-        "versions": versions(),
-        "cases": {case.name: {"point": getattr(case, "point", None), "contenders": {}} for case in cases},
-        "studies": {},
+    results["cases"] = {
+        case.name: {"point": getattr(case, "point", None), "contenders": {}} for case in cases
     }
-
-    def save() -> None:
-        # An interrupted run keeps what it has measured.
-        (options.output / "results.json").write_text(json.dumps(results, indent=1))
 
     def record(method: Callable[[Case, str], dict[str, Any]], case: Case, contender: str) -> None:
         found = results["cases"][case.name]["contenders"].setdefault(contender, {})
@@ -90,6 +122,41 @@ def main() -> None:
     for case, contender in pairs:
         if not case.by_wall_time or (contender in (OURS, "eager") and not isinstance(case, OpCase)):
             record(by_the_profiler, case, contender)
+
+
+def main(words: list[str] | None = None) -> None:
+    options = parsed(words)
+    entries = job_entries(options)
+    patterns = [word for word in options.patterns if "@" not in word]
+    chosen = {name for word in patterns for name in matching(word, JOBS | CASES | STUDIES)} - JOBS.keys()
+    if not (entries or chosen):
+        raise SystemExit("error: nothing is left to run; a pattern with an @ chooses only jobs")
+    if options.tiny and chosen:
+        raise SystemExit("error: --tiny is for jobs alone, which the pattern ^job chooses")
+    if not (torch.cuda.is_available() or options.tiny):
+        raise SystemExit("error: the benchmark needs a GPU")
+    options.output.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = {
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        "versions": versions(),
+        "tiny": options.tiny,
+        "jobs": {},
+        "cases": {},
+        "studies": {},
+    }
+
+    def save() -> None:
+        # An interrupted run keeps what it has measured.
+        draft = options.output / "results.json.part"
+        draft.write_text(json.dumps(results, indent=1))
+        draft.replace(options.output / "results.json")
+
+    # Jobs go first, while this process holds none of the GPU's memory.
+    if entries:
+        schedule = Schedule(options.steps, min(options.profiled, options.steps), options.host_profile)
+        race(entries, schedule, options.processes, options.timeout, results["jobs"], save)
+    if chosen:
+        run_cases([case for name, case in CASES.items() if name in chosen], options, results, save)
     for name, study in STUDIES.items():
         if name in chosen:
             start = time.perf_counter()
@@ -99,10 +166,12 @@ def main() -> None:
 
     text = "\n\n".join(tables(results).values())
     (options.output / "results.md").write_text(f"{text}\n")
-    print(f"\n{text}")
-    draw(results, options.output)
-    if any("error" in case["contenders"].get(OURS, ()) for case in results["cases"].values()):
-        raise SystemExit("error: a case failed with our kernels; results.json has the message")
+    if chosen:
+        print(f"\n{text}")
+        draw(results, options.output)
+    raced = (*results["jobs"].values(), *results["cases"].values())
+    if any("error" in each["contenders"].get(OURS, ()) for each in raced):
+        raise SystemExit("error: a job or a case failed with our kernels; results.json has the message")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from kernelgraft.kernels.runtime.launch import launch_counts
 
 from .case import Case, OpCase, Step
 from .cases import CASES
-from .timing import kernel_times, mark, median_run, peak_bytes, wall_ms
+from .timing import kernel_times, longest_kernels, mark, median_run, peak_bytes, wall_ms
 
 # By their kernels' names, in this order. Our attention kernels count as attention.
 LIBRARIES = {
@@ -64,7 +64,7 @@ def _profile(kernels: Counter[str]) -> dict[str, Any]:
     return {
         "gpu_ms": kernels.total(),
         "parts_ms": parts_of(kernels),
-        "kernels_ms": [(name[:160], round(ms, 5)) for name, ms in kernels.most_common(40)],
+        "kernels_ms": longest_kernels(kernels),
     }
 
 

@@ -1,7 +1,8 @@
 """python -m benchmarks.publish RESULTS.json [MORE.json]: rewrites the docs' tables and plots.
 
 A table stands between the lines `<!-- measured: NAME -->` and `<!-- end -->`. Several files are parts of one
-benchmark, and together must hold every case and study.
+benchmark. Together they must hold every case and study, or none. Any jobs will do, and they may come from
+another GPU than the cases. Where two files hold the same contender on the same job, the later one counts.
 """
 
 import json
@@ -10,7 +11,9 @@ import sys
 from pathlib import Path
 
 from .cases import CASES
+from .jobs import JOBS
 from .present import Results
+from .present.jobs import job_tables
 from .present.plots import draw
 from .present.tables import tables
 from .studies import STUDIES
@@ -20,10 +23,27 @@ PAGES = ("README.md", "docs/performance.md")
 BLOCK = re.compile(r"(<!-- measured: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def merged(parts: list[Results]) -> Results:
+def _machine_of(parts: list[Results]) -> Results:
     if any((part["gpu"], part["versions"]) != (parts[0]["gpu"], parts[0]["versions"]) for part in parts):
         raise SystemExit("error: the results come from different GPUs or versions")
-    whole = dict(parts[0])
+    return dict(parts[0])
+
+
+def merged_jobs(parts: list[Results]) -> Results:
+    if any(part["tiny"] for part in parts):
+        raise SystemExit("error: the figures of --tiny mean nothing")
+    whole = _machine_of(parts)
+    jobs: Results = {}
+    for name, job in (item for part in parts for item in part["jobs"].items()):
+        before = jobs.get(name, job)
+        if any(before["schedule"][key] != job["schedule"][key] for key in ("steps", "profiled")):
+            raise SystemExit(f"error: the results for {name} differ in --steps or --profiled")
+        jobs[name] = job | {"contenders": before["contenders"] | job["contenders"]}
+    return whole | {"jobs": {job.name: jobs[job.name] for job in JOBS.values() if job.name in jobs}}
+
+
+def merged(parts: list[Results]) -> Results:
+    whole: Results = _machine_of(parts) | {"jobs": {}}
     for kind, names in (("cases", CASES), ("studies", STUDIES)):
         found = {name: value for part in parts for name, value in part[kind].items()}
         if missing := [name for name in names if name not in found]:
@@ -33,19 +53,27 @@ def merged(parts: list[Results]) -> Results:
 
 
 def with_tables(page: str, blocks: dict[str, str]) -> str:
-    return BLOCK.sub(lambda match: f"{match[1]}{blocks[match[2]]}\n{match[3]}", page)
+    return BLOCK.sub(
+        lambda match: f"{match[1]}{blocks[match[2]]}\n{match[3]}" if match[2] in blocks else match[0], page
+    )
 
 
 def main(files: list[str]) -> None:
     if not files:
         raise SystemExit(__doc__)
-    results = merged([json.loads(Path(file).read_text()) for file in files])
-    blocks = tables(results)
-    pages = {ROOT / name: with_tables((ROOT / name).read_text(), blocks) for name in PAGES}
-    for path, text in pages.items():
-        path.write_text(text)
-    (ROOT / "docs/plots").mkdir(exist_ok=True)
-    draw(results, ROOT / "docs/plots")
+    parts = [json.loads(Path(file).read_text()) for file in files]
+    with_jobs = [part for part in parts if part.get("jobs")]
+    blocks = job_tables(merged_jobs(with_jobs)) if with_jobs else {}
+    if with_cases := [part for part in parts if part["cases"] or part["studies"]]:
+        results = merged(with_cases)
+        blocks |= tables(results)
+        (ROOT / "docs/plots").mkdir(exist_ok=True)
+        draw(results, ROOT / "docs/plots")
+    for name in PAGES:
+        page = (ROOT / name).read_text()
+        (ROOT / name).write_text(with_tables(page, blocks))
+        if kept := [match[2] for match in BLOCK.finditer(page) if match[2] not in blocks]:
+            print(f"{name} keeps the tables that these results lack: {', '.join(kept)}")
 
 
 if __name__ == "__main__":

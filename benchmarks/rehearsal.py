@@ -1,6 +1,7 @@
 """Fills the compilers' caches from several processes, so that the timed run compiles almost nothing."""
 
 import gc
+import importlib
 import multiprocessing
 import os
 import sys
@@ -11,8 +12,6 @@ from typing import Any
 import torch
 from triton import JITFunction
 
-import kernelgraft  # noqa: F401 (its kernels must be loaded before their keys are settled)
-
 
 def release() -> None:
     torch.compiler.reset()
@@ -22,20 +21,25 @@ def release() -> None:
 
 def settle_cache_keys() -> None:
     """A kernel's key depends on which helpers Triton has hashed before, so every process hashes all alike."""
+    importlib.import_module("kernelgraft")
     for name in sorted(name for name in sys.modules if name.startswith("kernelgraft.")):
         for value in vars(sys.modules[name]).values():
             if isinstance(value, JITFunction):
                 _ = value.cache_key
 
 
-def _start_worker() -> None:
-    settle_cache_keys()
-    # The GPU is shared here, so no peer may keep what its autotuner finds.
+def share_the_gpu() -> None:
+    """Timings on a shared GPU mislead, so no peer may keep what its autotuner finds."""
     os.environ["FLA_CACHE_RESULTS"] = "0"
     from torch._inductor import config
 
     config.autotune_local_cache = False
     config.compile_threads = 1
+
+
+def _start_worker() -> None:
+    settle_cache_keys()
+    share_the_gpu()
 
 
 def _attempt(function: Callable[..., object], job: tuple[Any, ...]) -> None:

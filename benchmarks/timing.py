@@ -4,8 +4,10 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from .case import Step
@@ -17,6 +19,27 @@ def mark() -> None:
     torch.cuda._sleep(1)
 
 
+def gpu_events(profiler: Any) -> list[Any]:
+    """Kernels and copies, in the order of their starts. Those of a replayed CUDA graph are among them."""
+    events = profiler.profiler.kineto_results.events()
+    on_gpu = [e for e in events if e.device_type() == DeviceType.CUDA and not e.is_user_annotation()]
+    return sorted(on_gpu, key=lambda e: e.start_ns())
+
+
+def busy_ms(events: Iterable[Any]) -> float:
+    """How long at least one of the sorted `events` ran. Where streams overlap, it is less than their sum."""
+    busy = reached = 0
+    for event in events:
+        end = event.start_ns() + event.duration_ns()
+        busy += max(end - max(event.start_ns(), reached), 0)
+        reached = max(reached, end)
+    return busy / 1e6
+
+
+def longest_kernels(kernels: Counter[str]) -> list[tuple[str, float]]:
+    return [(name[:160], round(ms, 5)) for name, ms in kernels.most_common(40)]
+
+
 def kernel_times(steps: Iterable[Step]) -> list[Counter[str]]:
     """The milliseconds that the GPU spent in each kernel, for each step and after each `mark` in one."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
@@ -24,13 +47,11 @@ def kernel_times(steps: Iterable[Step]) -> list[Counter[str]]:
             mark()
             step()
         torch.cuda.synchronize()
-    events = profiler.profiler.kineto_results.events()
-    on_gpu = [e for e in events if e.device_type() == torch.autograd.DeviceType.CUDA]
     found: list[Counter[str]] = []
-    for event in sorted(on_gpu, key=lambda e: e.start_ns()):
+    for event in gpu_events(profiler):
         if MARKER in event.name():
             found.append(Counter())
-        elif found and not event.is_user_annotation():
+        elif found:
             found[-1][event.name()] += event.duration_ns() / 1e6
     return found
 

@@ -8,13 +8,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 
 import kernelgraft
 from kernelgraft.graft.rebind import plain_function
 from kernelgraft.swaps.mixers.delta_net import HELPERS
 
-from ..case import OURS, Step, peer
+from ..case import OURS, Step
+from ..models import (
+    DEEPSEEK_V4,
+    LLAMA_1B,
+    NEMOTRON,
+    QWEN3_NEXT,
+    apply_compile,
+    apply_liger,
+    random_model,
+    with_lora,
+)
 
 
 @dataclass(frozen=True)
@@ -36,17 +45,9 @@ class ModelCase:
     def floor_ms(self, copy_rate: float, matmul_rate: float) -> None:
         return None
 
-    def build(self, **changes: Any) -> Any:
-        from transformers import AutoConfig, AutoModelForCausalLM
-
-        config = AutoConfig.for_model(self.model_type, use_cache=False, **self.config | changes)
-        torch.manual_seed(0)
-        with torch.device("cuda"):
-            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-
     @contextlib.contextmanager
     def prepared(self, contender: str, *, rehearsal: bool = False) -> Iterator[Step]:
-        model = self.build(**self.shallow if rehearsal else {})
+        model = random_model(self.model_type, self.config | (self.shallow if rehearsal else {}))
         tokens = torch.randint(model.config.vocab_size, self.batch, device="cuda")
         labels = tokens.clone()
         labels[:, : round(self.masked * self.batch[1])] = -100
@@ -56,15 +57,11 @@ class ModelCase:
             if contender == OURS:
                 kernelgraft.apply_kernels(model, strict=True)
             elif contender == "Liger":
-                peer(f"liger_kernel.transformers.monkey_patch.apply_liger_kernel_to_{self.model_type}")(
-                    model=model
-                )
+                apply_liger(model)
             elif contender == "compile":
-                for layer in model.model.layers:
-                    layer.compile()
-                model.loss_function = torch.compile(model.loss_function)
+                apply_compile(model)
             if self.lora:
-                model = with_lora(model, self.lora_dropout)
+                model = with_lora(model, r=16, lora_dropout=self.lora_dropout, target_modules="all-linear")
 
             def step() -> torch.Tensor:
                 with torch.autocast("cuda", torch.bfloat16):
@@ -89,33 +86,6 @@ def names_restored(namespace: dict[str, Any]) -> Iterator[None]:
         namespace.update(before)
 
 
-def with_lora(model: nn.Module, dropout: float) -> nn.Module:
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(task_type="CAUSAL_LM", r=16, lora_dropout=dropout, target_modules="all-linear")
-    return get_peft_model(model, config)
-
-
-LLAMA_1B = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "tie_word_embeddings": True,
-}
-NEMOTRON = {
-    "hidden_size": 3072,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 256000,
-}
-QWEN3_NEXT = {"num_hidden_layers": 4, "num_experts": 128}
-DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed_experts": 16}
 # These layers take minutes to compile.
 WITHOUT_COMPILE = (OURS, "eager", "Liger")
 

@@ -1,8 +1,17 @@
 """Results as Markdown tables and as plots."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 Results = dict[str, Any]
+Row = Sequence[str]
+
+
+def table(header: Row, rows: Iterable[Row]) -> str:
+    body = list(rows)
+    return (
+        "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)) if body else ""
+    )
 
 
 def timed(case: Results) -> Results:

@@ -1,21 +1,14 @@
 """The results as Markdown, in named blocks. A block with no results is left out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
 from ..case import MATMULS, OURS, RESIDUALS
 from ..measure import PARTS
 from ..studies import CURVES, FIRST_STEP, GROWTH, LONGEST
-from . import Results, figure, models_in, timed
+from . import Results, Row, figure, models_in, table, timed
+from .jobs import job_tables
 
 PEERS = ("eager", "compile", "Liger")
-Row = Sequence[str]
-
-
-def _table(header: Row, rows: Iterable[Row]) -> str:
-    body = list(rows)
-    return (
-        "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)) if body else ""
-    )
 
 
 def _cell(found: Results | None, whole_model: bool) -> str:
@@ -43,7 +36,7 @@ def _races(cases: Results, whole_model: bool) -> str:
             row.append(f"{ours / case['floor_ms']:.2f}" if "forward_ms" in found.get(OURS, ()) else "")
         rows.append(row)
     last = ["Best peer / ours"] if whole_model else ["Others", "Best peer / ours", "Ours / floor"]
-    return _table(["Case", *shared, *last], rows)
+    return table(["Case", *shared, *last], rows)
 
 
 def _headline(models: Results) -> Iterator[Row]:
@@ -105,18 +98,26 @@ def _curves(study: Results) -> Iterator[Row]:
         yield [f"`{run['command']}`", ends, f"{sum(gaps) / len(gaps):.1e}", f"{max(gaps):.1e}", peaks]
 
 
+def _machine(results: Results) -> str:
+    if "copy_rate" not in results:
+        return ""
+    versions = ", ".join(" ".join(pair) for pair in results["versions"].items())
+    return (
+        f"One {results['gpu']} (copy {results['copy_rate'] / 1e12:.1f} TB/s, "
+        f"bf16 matmul {results['matmul_rate'] / 1e12:.0f} TFLOP/s), with {versions}."
+    )
+
+
 def tables(results: Results) -> dict[str, str]:
-    studies, versions = results["studies"], ", ".join(" ".join(pair) for pair in results["versions"].items())
+    studies = results["studies"]
     models = {name: case for name, case in models_in(results).items() if RESIDUALS not in case["contenders"]}
     ops = {name: case for name, case in results["cases"].items() if not name.startswith("model ")}
     by_clock = {name: case for name, case in ops.items() if " time" in name}
     first_steps = studies.get(FIRST_STEP, {}).items()
     blocks = {
-        "machine": (
-            f"One {results['gpu']} (copy {results['copy_rate'] / 1e12:.1f} TB/s, "
-            f"bf16 matmul {results['matmul_rate'] / 1e12:.0f} TFLOP/s), with {versions}."
-        ),
-        "headline": _table(
+        **job_tables(results),
+        "machine": _machine(results),
+        "headline": table(
             [
                 "Training step",
                 "Speed over unpatched",
@@ -127,7 +128,7 @@ def tables(results: Results) -> dict[str, str]:
             _headline(models),
         ),
         "models": _races(models, True),
-        "profiles": _table(
+        "profiles": table(
             [
                 "Case",
                 *map(str.capitalize, PARTS),
@@ -137,27 +138,27 @@ def tables(results: Results) -> dict[str, str]:
             ],
             _profiles(models),
         ),
-        "mhc cost": _table(
+        "mhc cost": table(
             ["Model", "Plain residuals", "mHC on our kernels", "mHC in PyTorch", "Our cost"],
             _mhc_cost(models_in(results)),
         ),
         "ops": _races({name: case for name, case in ops.items() if name not in by_clock}, False),
         "host": _races(by_clock, False),
-        "first step": _table(
+        "first step": table(
             ["Case", OURS, "compile"],
             (
                 [n.removeprefix("model "), *(f"{s[c]:.1f}" if c in s else "" for c in (OURS, "compile"))]
                 for n, s in first_steps
             ),
         ),
-        "growth": _table(
+        "growth": table(
             ["Case", "Batch", "Attention, ms", "The rest, ms", "The rest per 1,000 tokens", "Peak GiB"],
             _growth(studies.get(GROWTH, {})),
         ),
-        "longest": _table(
+        "longest": table(
             ["Contender", "Tokens"], ([c, f"{n:,}"] for c, n in studies.get(LONGEST, {}).items())
         ),
-        "curves": _table(
+        "curves": table(
             ["Command", "Last loss", "Mean difference", "Largest", "Peak GiB"],
             _curves(studies.get(CURVES, {})),
         ),

@@ -1,0 +1,60 @@
+"""Whole fine-tuning jobs, by name: Trainer with bf16 weights, fused AdamW and clipping, on random tokens.
+
+Each contender's process imports this package before its own kernelgraft or Transformers, so only `passes.py`
+imports either at the top.
+"""
+
+import math
+from dataclasses import replace
+
+from ..case import OURS
+from ..models import LLAMA_1B, LLAMA_8B, NEMOTRON_H, QWEN3_MOE, QWEN3_NEXT
+from .contenders import everyone_but
+from .job import Batch, Job, Model
+
+SMALL = Model("llama-1b", "llama", LLAMA_1B)
+LARGE = Model("llama-8b", "llama", LLAMA_8B)
+LARGE_CUT = Model("llama-8b, cut", "llama", LLAMA_8B | {"num_hidden_layers": 8})
+NEXT = Model("qwen3-next", "qwen3_next", QWEN3_NEXT, shallow={})
+MOE = Model("qwen3-moe", "qwen3_moe", QWEN3_MOE)
+HYBRID = Model("nemotron-h", "nemotron_h", NEMOTRON_H, shallow={"hybrid_override_pattern": "M*E"})
+
+CHAT = Batch(8, 2048, sigma=0.8, median=math.exp(5.7), shortest=16, prompt=0.4)
+DENSE = Batch(4, 2048)
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+LORA = {"r": 16, "lora_alpha": 16, "target_modules": [*ATTENTION, "gate_proj", "up_proj", "down_proj"]}
+EXPERT_LORA = LORA | {
+    "target_modules": ATTENTION,
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
+
+CHAT_1B = Job("chat-1b", SMALL, CHAT, LORA, checkpointing=True)
+CHAT_8B = replace(CHAT_1B, name="chat-8b", model=LARGE)
+# Unsloth is timed where it is at home, on Llama with adapters. Linear attention takes minutes to compile.
+STOCK = everyone_but("Unsloth")
+
+JOBS: dict[str, Job] = {
+    f"job {job.name}": job
+    for job in (
+        CHAT_1B,
+        replace(CHAT_1B, name="chat-1b-dropout", lora=LORA | {"lora_dropout": 0.05}),
+        replace(CHAT_1B, name="chat-1b-mild", batch=replace(CHAT, sigma=0.3)),
+        CHAT_8B,
+        replace(
+            CHAT_8B, name="chat-8b-budget",
+            switches={"activation_budget": 24}, peers_from="chat-8b", contenders=(OURS,),
+        ),
+        replace(CHAT_1B, name="qlora-1b", nf4=True),
+        replace(CHAT_8B, name="qlora-8b", nf4=True),
+        Job("chat-full", SMALL, CHAT, contenders=STOCK),
+        Job("chat-next", NEXT, CHAT, contenders=everyone_but("Unsloth", "compile")),
+        Job("small-1b", SMALL, Batch(1, 512), contenders=STOCK),
+        Job("dense-1b", SMALL, DENSE, contenders=STOCK),
+        Job("dense-8b", LARGE_CUT, DENSE, contenders=STOCK),
+        Job("lora-1b", SMALL, DENSE, LORA),
+        Job("moe", MOE, DENSE, contenders=STOCK),
+        Job("moe-lora", MOE, DENSE, EXPERT_LORA, contenders=STOCK),
+        Job("nemotron-h", HYBRID, Batch(1, 2048), contenders=everyone_but("Unsloth", "compile", "Liger")),
+    )
+}  # fmt: skip

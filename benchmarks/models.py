@@ -1,0 +1,76 @@
+"""The models that cases and jobs share, and how peers are put on them.
+
+A job's process chooses its own kernelgraft and Transformers, so neither is imported at the top.
+"""
+
+from typing import Any
+
+import torch
+
+from .case import peer
+
+LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+}
+LLAMA_8B = LLAMA_1B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
+NEMOTRON = {
+    "hidden_size": 3072,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 256000,
+}
+NEMOTRON_H = {
+    "hidden_size": 2688,
+    "hybrid_override_pattern": "MEM*EME",
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "num_key_value_heads": 2,
+    "n_routed_experts": 32,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
+QWEN3_MOE = {"num_hidden_layers": 6}
+QWEN3_NEXT = {"num_hidden_layers": 4, "num_experts": 128}
+DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed_experts": 16}
+
+
+def random_model(model_type: str, config: dict[str, Any], device: str = "cuda") -> Any:
+    """The same bf16 weights at each call, drawn on `device`."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    whole = AutoConfig.for_model(model_type, use_cache=False, **config)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(whole, dtype=torch.bfloat16).train()
+
+
+def apply_liger(model: Any) -> None:
+    name = f"apply_liger_kernel_to_{model.config.model_type}"
+    peer(f"liger_kernel.transformers.monkey_patch.{name}")(model=model)
+
+
+def apply_compile(model: Any) -> None:
+    for layer in model.model.layers:
+        layer.compile()
+    model.loss_function = torch.compile(model.loss_function)
+
+
+def with_lora(model: Any, **settings: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **settings))

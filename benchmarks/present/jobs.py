@@ -1,0 +1,149 @@
+"""The jobs' results as Markdown, in named blocks."""
+
+from collections.abc import Iterator
+
+from ..case import OURS
+from ..jobs.contenders import EARLIER, EVERYONE, NEWEST, UNSLOTH
+from . import Results, Row, figure, table, timed
+
+# The headline's peers, and their columns.
+PEERS = {"eager": "Speed over unpatched", "compile": "over `torch.compile`", "Liger": "over Liger"}
+PEERS[UNSLOTH] = "over Unsloth"
+
+
+def _with_borrowed_peers(jobs: Results) -> Results:
+    """A job that differs from another only in our switches is compared with that one's peers."""
+
+    def borrowed(job: Results) -> Results:
+        lender = jobs.get(job["peers_from"])
+        if lender is None or lender["schedule"]["steps"] != job["schedule"]["steps"]:
+            return {}
+        return {
+            name: found for name, found in lender["contenders"].items() if name in EVERYONE and name != OURS
+        }
+
+    return {name: job | {"contenders": borrowed(job) | job["contenders"]} for name, job in jobs.items()}
+
+
+def _gib(found: Results) -> str:
+    return f"{found['reserved_mib'] / 1024:.1f}"
+
+
+def _failure(found: Results) -> str:
+    if "error" not in found:
+        return "interrupted"
+    return "out of memory" if "out of memory" in found["error"] else "failed"
+
+
+def _model(job: Results) -> str:
+    sizes = (found for found in job["contenders"].values() if "parameters" in found)
+    size = next((f": {found['parameters'] / 1e9:.1f}B, {found['layers']} layers" for found in sizes), "")
+    return f"{job['model']}{size}"
+
+
+def _machine(results: Results) -> str:
+    versions: dict[str, str] = {}
+    newest = ""
+    for job in results["jobs"].values():
+        for name, found in timed(job).items():
+            if name == NEWEST:
+                newest = (
+                    f' "{NEWEST}" is the unpatched model on transformers {found["versions"]["transformers"]}.'
+                )
+            else:
+                versions = found["versions"] | versions
+    listed = ", ".join(" ".join(pair) for pair in sorted(versions.items()))
+    return f"One {results['gpu']}, with {listed}.{newest}" if versions else ""
+
+
+def _definitions(jobs: Results) -> Iterator[Row]:
+    for name, job in jobs.items():
+        real = f"{job['real_tokens']:,.0f} ({job['real_tokens'] / job['padded_tokens']:.0%})"
+        steps = f"{job['schedule']['steps']} / {job['schedule']['profiled']}"
+        yield [name, _model(job), job["batch"], real, job["training"], steps]
+
+
+def _headline(jobs: Results) -> Iterator[Row]:
+    for name, job in jobs.items():
+        ours, peers = timed(job).get(OURS), {c: found for c, found in timed(job).items() if c in PEERS}
+        if ours and peers:
+            speeds = [f"{peers[c]['ms'] / ours['ms']:.2f}x" if c in peers else "" for c in PEERS]
+            leanest = min(peers, key=lambda c: peers[c]["reserved_mib"])
+            memory = f"{_gib(ours)} / {_gib(peers[leanest])} ({leanest})"
+            yield [f"{name}: {job['training']}", _model(job), *speeds, memory]
+
+
+def _race(jobs: Results) -> str:
+    columns = [c for c in EVERYONE if any(c in job["contenders"] for job in jobs.values())]
+
+    def cell(found: Results | None) -> str:
+        if found is None:
+            return ""
+        return f"{figure(found['ms'])} / {_gib(found)}" if "ms" in found else _failure(found)
+
+    rows = ([name, *(cell(job["contenders"].get(c)) for c in columns)] for name, job in jobs.items())
+    return table(["Job", *columns], rows)
+
+
+def _over_earlier(jobs: Results) -> Iterator[Row]:
+    for name, job in jobs.items():
+        if timed(job).keys() >= {OURS, EARLIER}:
+            ours, earlier = timed(job)[OURS], timed(job)[EARLIER]
+            speeds = [
+                f"{earlier[key] / ours[key]:.2f}x" if key in ours and key in earlier else ""
+                for key in ("ms", "first_pass_ms", "gpu_ms")
+            ]
+            memory = (
+                f"{ours['reserved_mib'] / earlier['reserved_mib']:.2f}x" if earlier["reserved_mib"] else ""
+            )
+            yield [name, *speeds, memory]
+
+
+def _loss_gap(found: Results, ours: Results) -> str:
+    if found is ours or "losses" not in found or "losses" not in ours:
+        return ""
+    return f"{max(abs(a - b) for a, b in zip(found['losses'], ours['losses'], strict=False)):.1e}"
+
+
+def _details(jobs: Results) -> Iterator[Row]:
+    for name, job in jobs.items():
+        for contender, found in timed(job).items():
+            yield [
+                name,
+                contender,
+                figure(found["ms"]),
+                f"{1e3 * job['real_tokens'] / found['ms']:,.0f}",
+                *((figure(found["gpu_ms"]), f"{found['idle']:.0%}") if "gpu_ms" in found else ("", "")),
+                figure(found["first_pass_ms"]),
+                f"{found['first_pass_steps_ms'][0] / 1e3:.1f}",
+                _gib(found),
+                _loss_gap(found, job["contenders"].get(OURS, {})),
+            ]
+
+
+def job_tables(results: Results) -> dict[str, str]:
+    if not (jobs := results.get("jobs")):
+        return {}
+    compared = _with_borrowed_peers(jobs)
+    blocks = {
+        "job machine": _machine(results),
+        "job headline": table(
+            ["Job", "Model", *PEERS.values(), "Reserved GiB: ours / the leanest peer's"], _headline(compared)
+        ),
+        "job definitions": table(
+            ["Job", "Model", "Batch", "Real tokens a step", "Training", "Steps a pass / profiled"],
+            _definitions(jobs),
+        ),
+        "jobs": _race(compared),
+        "jobs over earlier": table(
+            ["Job", "Speed", "in the first pass", "in GPU time", "Reserved memory"], _over_earlier(compared)
+        ),
+        "job details": table(
+            [
+                "Job", "Contender", "Step, ms", "Real tokens a second", "GPU, ms", "Idle",
+                "First pass, ms a step", "Its first step, s", "Reserved GiB", "Largest loss gap to ours",
+            ],
+            _details(jobs),
+        ),
+    }  # fmt: skip
+    return {name: text for name, text in blocks.items() if text}
