@@ -25,8 +25,9 @@ from ...graft.records import note_fallback
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward, Swap
 from ...kernels import linear_cross_entropy
+from ...kernels.ops.loss.api import can_tally_early, with_early_tally
 from ...kernels.runtime.rows import widened
-from ...kernels.runtime.torch_private import children_of
+from ...kernels.runtime.torch_private import children_of, version_of
 from ..children import keeping_values
 from ..modules import CausalLM
 from .head import Head, recognise_head
@@ -66,11 +67,32 @@ def losses_from_logits(logits: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(rows, target.to(rows.device).flatten(), reduction="none").view(target.shape)
 
 
+class _EarlyTargets:
+    """The targets, made before the decoder runs, so that their count is ready when the loss needs it."""
+
+    def __init__(self, source: Tensor, shifted: bool, ignore_index: int) -> None:
+        self.source, self.state = source, (version_of(source), shifted, ignore_index)
+        self.rows = with_early_tally(source if shifted else next_tokens(source, ignore_index), ignore_index)
+
+    @classmethod
+    def start(cls, labels: Any, shift_labels: Any, ignore_index: Any) -> "_EarlyTargets | None":
+        source = labels if shift_labels is None else shift_labels
+        # A change to an inference tensor leaves no trace.
+        if not can_tally_early(source) or source.is_inference() or type(ignore_index) is not int:
+            return None
+        return cls(source, shift_labels is not None, ignore_index)
+
+    def stand_for(self, source: Tensor, shifted: bool, ignore_index: int) -> bool:
+        return source is self.source and (version_of(source), shifted, ignore_index) == self.state
+
+
 class _Call:
     """One forward pass: the head and the loss function that upstream's forward finds."""
 
-    def __init__(self, model: CausalLM, head: Head, per_token: TokenLosses | None) -> None:
-        self.model, self.head, self.per_token = model, head, per_token
+    def __init__(
+        self, model: CausalLM, head: Head, per_token: TokenLosses | None, early: _EarlyTargets | None
+    ) -> None:
+        self.model, self.head, self.per_token, self.early = model, head, per_token, early
         self.hidden: Any = None
         self.logits: Any = None
 
@@ -91,10 +113,10 @@ class _Call:
         )
 
     def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
-        """The fused loss and True, or real logits and False."""
+        """The fused loss and True, or real logits and False. `target` is flat."""
 
         def matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            rows = target.to(hidden.device).flatten()
+            rows = target.to(hidden.device)
             # Per-token losses make the logits again in the backward pass.
             if self.per_token is not None and not self.head.sharded:
                 weight = keeping_values(weight)
@@ -110,6 +132,12 @@ class _Call:
             result.register_hook(logits.inputs.expire)
         return result, obstacle is None
 
+    def _flat_targets(self, source: Tensor, shifted: bool, ignore_index: int) -> Tensor:
+        early = None if torch.compiler.is_compiling() else self.early
+        if early is not None and early.stand_for(source, shifted, ignore_index):
+            return early.rows
+        return (source if shifted else next_tokens(source, ignore_index)).flatten()
+
     def loss_function(
         self,
         logits: Any,
@@ -120,10 +148,13 @@ class _Call:
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        target = next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
+        source = labels if shift_labels is None else shift_labels
+        target = self._flat_targets(source, shift_labels is not None, ignore_index)
         if self.per_token is not None:
             result, fused = self._fused(logits, target, reduction="none")
-            self.per_token.values = result.view(target.shape) if fused else losses_from_logits(result, target)
+            self.per_token.values = (result if fused else losses_from_logits(result, target)).view(
+                source.shape
+            )
             # The model adds its router loss in place.
             return self.per_token.values.clone()
         result, fused = self._fused(logits, target, ignore_index=ignore_index, divisor=num_items_in_batch)
@@ -155,15 +186,18 @@ class FusedLoss:
 
     def __call__(self, inner: Forward, model: CausalLM, /, *args: Any, **kwargs: Any) -> Any:
         per_token = kwargs.pop(PER_TOKEN, None)
+        labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         if per_token is None:
             if not _wants_only_the_loss(model):
                 return inner(model, *args, **kwargs)
-            labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
             obstacle = Obstacle(WITHOUT_LABELS, Alarm.NONE) if labels is None else _custom_loss(model)
             if obstacle is not None:
                 note_fallback(FusedLossSwap.kernel, obstacle)
                 return inner(model, *args, **kwargs)
-        return inner(_Call(model, self.head, per_token).stand_in(), *args, **kwargs)
+        early = None
+        if not torch.compiler.is_compiling():
+            early = _EarlyTargets.start(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100))
+        return inner(_Call(model, self.head, per_token, early).stand_in(), *args, **kwargs)
 
 
 class _ProbeOutput:

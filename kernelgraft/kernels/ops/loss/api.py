@@ -1,17 +1,21 @@
 """The loss as a function and a module, with the handling of targets."""
 
 import math
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ...runtime.device import autocast_dtype, may_synchronize, uses_kernels
+from ...runtime.later import Later
 from ...runtime.rows import check_shape
 from ...runtime.torch_private import assert_on_device
 from .autograd import LinearCrossEntropyFunction
 from .reference import Options, reference
 
 OP = "linear_cross_entropy"
+TARGET_DTYPES = (torch.int64, torch.int32)
+_TALLY = "_kernelgraft_tally"
 
 # Gathering costs two copies of x and leaves ragged chunks, so a few ignored tokens are cheaper kept.
 MIN_DROPPED_SHARE = 1 / 64
@@ -25,7 +29,7 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, optio
         )
     check_shape(OP, "bias", bias, weight.shape[:1])
     check_shape(OP, "target", target, x.shape[:-1])
-    if target.dtype not in (torch.int64, torch.int32):
+    if target.dtype not in TARGET_DTYPES:
         raise TypeError(f"{OP}: the target must hold int64 or int32 class indices, but got {target.dtype}")
     if target.device != x.device:
         raise ValueError(f"{OP}: the tensors must share a device, but got {x.device} and {target.device}")
@@ -41,18 +45,57 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, optio
         raise ValueError(f"{OP}: chunk_size must be positive, but got {options.chunk_size}")
 
 
-def _rows_to_keep(target: Tensor, counted: Tensor, vocabulary: int) -> Tensor | None:
+class _Tally:
+    """How many targets count, and their range, on the way to the host."""
+
+    def __init__(self, target: Tensor, counted: Tensor, ignore_index: int) -> None:
+        self.ignore_index = ignore_index
+        # An ignored target becomes 0, which every vocabulary has.
+        self.numbers = Later(torch.stack((counted.sum(), *(target * counted).aminmax())))
+
+
+def with_early_tally(target: Tensor, ignore_index: int) -> Tensor:
+    """A flat copy of `target` whose counting starts now, so that the loss need not empty the device's queue.
+
+    The copy is for `linear_cross_entropy` alone, and must not be changed.
+    """
+    rows = target.flatten().to(torch.int64, copy=True)
+    setattr(rows, _TALLY, _Tally(rows, rows != ignore_index, ignore_index))
+    return rows
+
+
+def can_tally_early(target: object) -> TypeGuard[Tensor]:
+    return (
+        type(target) is Tensor
+        and may_synchronize(target)
+        and not target.is_meta
+        and target.dtype in TARGET_DTYPES
+        and target.ndim > 0
+        and target.numel() > 0
+    )
+
+
+def _rows_to_keep(
+    given: Tensor, target: Tensor, counted: Tensor, ignore_index: int, vocabulary: int
+) -> Tensor | None:
     """Check the targets' range, and list the rows that count if dropping the others pays.
 
     This is the loss's one wait for the device. Where that is not allowed, the device does the check.
+    `target` is `given`, flat and in int64.
     """
-    unknown = counted & ((target < 0) | (target >= vocabulary))
-    if target.is_meta or not may_synchronize(target):
-        assert_on_device(~unknown.any(), f"{OP}: a target is outside the vocabulary")
+
+    def unknown() -> Tensor:
+        return counted & ((target < 0) | (target >= vocabulary))
+
+    if target.is_meta or not may_synchronize(target) or len(target) == 0:
+        assert_on_device(~unknown().any(), f"{OP}: a target is outside the vocabulary")
         return None
-    n_counted, n_unknown = torch.stack((counted, unknown)).sum(1).tolist()
-    if n_unknown:
-        raise IndexError(f"{OP}: target {target[unknown][0]} is outside the vocabulary of {vocabulary}")
+    tally = getattr(given, _TALLY, None)
+    if tally is None or tally.ignore_index != ignore_index:
+        tally = _Tally(target, counted, ignore_index)
+    n_counted, lowest, highest = tally.numbers.get()
+    if lowest < 0 or highest >= vocabulary:
+        raise IndexError(f"{OP}: target {target[unknown()][0]} is outside the vocabulary of {vocabulary}")
     if n_counted >= len(target) * (1 - MIN_DROPPED_SHARE):
         return None
     return torch.nonzero_static(counted, size=n_counted)[:, 0]
@@ -89,13 +132,16 @@ def linear_cross_entropy(
     _check(x, weight, bias, target, options)
     launches = uses_kernels(OP, x, weight, bias)
 
-    shape = target.shape
+    given = target
     x, target = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).long()
     counted = target != ignore_index
-    kept = _rows_to_keep(target, counted, weight.shape[0])
+    kept = _rows_to_keep(given, target, counted, ignore_index, weight.shape[0])
     if kept is not None:
         x, target = x.index_select(0, kept), target[kept]
 
+    if isinstance(divisor, Tensor) and divisor.is_cpu and x.is_cuda and may_synchronize(x):
+        # A copy from the host would wait for the device's queue.
+        divisor = divisor.item()
     if reduction == "none":
         count = None
     elif reduction == "mean" and divisor is None:
@@ -117,7 +163,7 @@ def linear_cross_entropy(
         return loss
     if kept is not None:
         loss = loss.new_zeros(counted.shape).index_copy(0, kept, loss)
-    return loss.reshape(shape)
+    return loss.reshape(given.shape)
 
 
 class LinearCrossEntropy(nn.Module):
