@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from ..graft.libraries import trl
 from ..swaps.loss.fused import loss_only
+from . import walks
 from .api import apply_kernels
 from .apply import Patch
 from .future import is_supported
@@ -136,3 +137,4 @@ def install() -> None:
     Trainer.__init__ = patched_init  # type: ignore[method-assign, assignment]
     Trainer.call_model_init = patched_call_model_init  # type: ignore[method-assign, assignment]
     Trainer.prediction_step = patched_prediction_step  # type: ignore[method-assign, assignment]
+    walks.install(_has_flag)
