@@ -55,7 +55,8 @@ class ModelCase:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         with names_restored(vars(sys.modules[type(model).__module__])):
             if contender == OURS:
-                kernelgraft.apply_kernels(model, strict=True)
+                # The jobs time the graphs. Here their pool would hide from the allocated memory.
+                kernelgraft.apply_kernels(model, strict=True, cuda_graphs=False)
             elif contender == "Liger":
                 apply_liger(model)
             elif contender == "compile":

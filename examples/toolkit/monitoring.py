@@ -57,7 +57,8 @@ class Meter(TrainerCallback):
 
 def peak_memory() -> tuple[int, str]:
     if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated(), "GPU"
+        # Unlike the allocated memory, this includes the pool of the CUDA graphs.
+        return torch.cuda.max_memory_reserved(), "GPU"
     peak_kibibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak_kibibytes * 1024, "process"
 

@@ -6,7 +6,7 @@ A recogniser reads modules only through a `Reader`, so nothing that it relied on
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from ..kernels.runtime.torch_private import (
     children_of,
     parameters_of,
 )
+from .obstacles import Obstacle
 
 T = TypeVar("T")
 _NONE, _DTYPE = itertools.repeat(None), itertools.repeat("dtype")
@@ -59,12 +60,12 @@ class Reader:
     def parameter_kind(self, child: nn.Module, name: str) -> tuple[type, torch.dtype | None]:
         return self.kind(parameters_of(child), name)
 
-    def is_hooked(self, module: nn.Module, besides: tuple[str, ...] = ()) -> bool:
-        """Whether a call of `module` would fire a hook, other than those from the packages `besides`."""
+    def is_hooked(self, module: nn.Module, besides: tuple[str, ...] = (), ours: bool = False) -> bool:
+        """Whether a call of `module` would fire a hook, other than `verify`'s and those from `besides`."""
         tables = [self.attribute(module, name) for name in HOOK_TABLES]
         tables += [self.attribute(GLOBAL_HOOKS, name) for name in GLOBAL_HOOK_TABLES]
         packages = [getattr(hook, "__module__", None) or "" for table in tables for hook in table.values()]
-        return not all(package.startswith(_OURS + besides) for package in packages)
+        return not all(package.startswith(besides if ours else _OURS + besides) for package in packages)
 
 
 def _weakly(owner: Any) -> Any:
@@ -105,6 +106,7 @@ class Guard(Reader):
     def __init__(self) -> None:
         self._attributes, self._entries = _Reads(getattr), _Reads(dict.get)  # type: ignore[arg-type]
         self._results: dict[Callable[[], Any], Any] = {}
+        self._kinds_seen: set[tuple[int, str]] = set()
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._types: list[type] = []
@@ -128,9 +130,8 @@ class Guard(Reader):
 
     def kind(self, table: dict[str, Any], name: str) -> tuple[type, torch.dtype | None]:
         kind = super().kind(table, name)
-        if not any(
-            known is table and key == name for known, key in zip(self._tables, self._keys, strict=True)
-        ):
+        if (id(table), name) not in self._kinds_seen:
+            self._kinds_seen.add((id(table), name))
             self._tables.append(table)
             self._keys.append(name)
             self._types.append(kind[0])
@@ -155,3 +156,37 @@ class Guard(Reader):
             # A module that it watched is gone.
             return False
         return True
+
+
+class Watched(Generic[T]):
+    """A finding about many modules, behind a guard that only the calls which need the finding pay for."""
+
+    def __init__(self, find: Callable[[nn.Module, Reader], T]) -> None:
+        self._find = find
+        self._guard: Guard | None = None
+        self._found: T | Obstacle
+
+    def expired(self) -> bool:
+        """Whether there was a finding that no longer holds. It is then forgotten."""
+        if self._guard is None or self._guard.holds():
+            return False
+        self._guard = None
+        del self._found
+        return True
+
+    def last(self, module: nn.Module) -> T:
+        """The finding, unchecked, or a new one if there is none. Raises `Obstacle` if that is the finding."""
+        if self._guard is None:
+            guard = Guard()
+            try:
+                self._found = self._find(module, guard)
+            except Obstacle as obstacle:
+                self._found = obstacle.with_alarm(obstacle.alarm)
+            self._guard = guard
+        if isinstance(self._found, Obstacle):
+            raise self._found.with_alarm(self._found.alarm)
+        return self._found
+
+    def current(self, module: nn.Module) -> T:
+        self.expired()
+        return self.last(module)

@@ -94,7 +94,15 @@ class Graft:
 class Recognition:
     """What runs for one module as it is now, and what stands in the way of the rest."""
 
-    def __init__(self, graft: Graft, module: nn.Module, reader: Reader, compiling: bool = False) -> None:
+    def __init__(
+        self,
+        graft: Graft,
+        module: nn.Module,
+        reader: Reader,
+        compiling: bool = False,
+        only: Swap | None = None,
+    ) -> None:
+        """With `only`, the guard is spared what the other swaps read."""
         self.reader, self.swaps, self.parameters = reader, graft.swaps, graft.parameters
         self.parts: list[tuple[Swap, Part | None]] = []
         self.obstacles: list[tuple[Swap, Obstacle]] = []
@@ -102,7 +110,7 @@ class Recognition:
         transform = None if compiling else reader.result(transform_in_use)
         positions, wanted = [], 0
         for position, swap in enumerate(graft.swaps):
-            if compiling and not swap.compiles:
+            if (compiling and not swap.compiles) or (only is not None and swap is not only):
                 continue
             wanted += 1
             code = graft.codes[position]

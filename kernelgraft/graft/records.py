@@ -20,6 +20,10 @@ class Record:
     left_because: dict[str, Obstacle] = field(default_factory=dict)
     # By kernel and reason: the calls that went to upstream's code.
     fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # By kernel: what happened while it ran, after which it runs no more.
+    ended: dict[str, Obstacle] = field(default_factory=dict)
+    # What the swaps count for the report.
+    tally: Counter[str] = field(default_factory=Counter)
     parent: "weakref.ref[nn.Module] | None" = None
     strict: bool = False
 

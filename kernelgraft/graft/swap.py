@@ -40,6 +40,8 @@ class Swap(abc.ABC):
     displaces_hub: ClassVar[bool] = True
     # False where `strict=True` must not raise for it, since strict programs already run without it.
     demanded_by_strict: ClassVar[bool] = True
+    # True if a token mixer with this swap can be given a flattened batch.
+    keeps_documents_apart: ClassVar[bool] = False
     # Keywords by which our other parts speak to this one. Upstream never sees them.
     own_keywords: ClassVar[tuple[str, ...]] = ()
 
@@ -80,6 +82,10 @@ class Swap(abc.ABC):
     def bypass(self, module: Any) -> Obstacle | None:
         """Why ordinary calls will not use the part, though it is recognised."""
         return None
+
+    def detail(self, module: Any) -> str:
+        """What the report adds to the kernel's name."""
+        return ""
 
     def absence(self, model: nn.Module) -> str | None:
         """Why `model` has no module for this swap. None if it should have none."""

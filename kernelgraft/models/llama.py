@@ -11,6 +11,7 @@ from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mlp import SwiGLUMLPSwap
 from ..swaps.norm import RMSNormSwap
+from .step import step_rules
 
 LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
 
@@ -26,6 +27,7 @@ def like_llama(prefix: str, experts: bool = False) -> tuple[Rule, ...]:
         Rule(f"{prefix}Attention", RopeSwap()),
         Rule(f"{prefix}Attention", ProjectionsSwap()),
         Rule(f"{prefix}ForCausalLM", FusedLossSwap()),
+        *step_rules(f"{prefix}Model", f"{prefix}Attention", f"{prefix}ForCausalLM"),
     )
 
 
@@ -39,7 +41,7 @@ register(
 
 
 def apply_kernels_to_llama(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: bool
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | None
 ) -> Patch:
     """`apply_kernels` for one Llama-like model, or with no model for every one built from now on."""
     return apply_to_family("llama", model, strict, switches)

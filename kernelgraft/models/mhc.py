@@ -13,6 +13,7 @@ from ..swaps.mhc.layer import HyperLayerSwap
 from ..swaps.mhc.site import HyperConnectionSwap, HyperHeadSwap
 from ..swaps.mlp import SwiGLUMLPSwap
 from ..swaps.norm import RMSNormSwap
+from .step import step_rules
 
 DEEPSEEK_V4 = (
     Rule("DeepseekV4DecoderLayer", HyperLayerSwap()),
@@ -31,6 +32,7 @@ DEEPSEEK_V4 = (
     Rule("DeepseekV4Indexer", TrailingRopeSwap(), optional=True),
     Rule("DeepseekV4Attention", SinkAttentionSwap()),
     Rule("DeepseekV4ForCausalLM", FusedLossSwap()),
+    *step_rules("DeepseekV4Model", "DeepseekV4Attention", "DeepseekV4ForCausalLM", pads_attention=True),
 )
 
 # Its text model has no RoPE, and its final collapse is a mean, which is one kernel already.
@@ -41,10 +43,13 @@ GLM5_NEXT = (
     Rule("Glm5NextTextMLP", SwiGLUMLPSwap(limit="swiglu_limit")),
     Rule("Glm5NextTextExperts", ExpertsSwap(limit="swiglu_limit")),
     Rule("Glm5NextForConditionalGeneration", FusedLossSwap()),
+    *step_rules(
+        "Glm5NextTextModel", "Glm5NextTextAttention", "Glm5NextForConditionalGeneration", pads_attention=True
+    ),
 )
 
 
-def hy_v4(prefix: str, head: str) -> tuple[Rule, ...]:
+def hy_v4(prefix: str, decoder: str, head: str) -> tuple[Rule, ...]:
     return (
         Rule(f"{prefix}DecoderLayer", HyperLayerSwap(has_res=False)),
         Rule(f"{prefix}HyperConnection", HyperConnectionSwap(parts=2)),
@@ -55,17 +60,20 @@ def hy_v4(prefix: str, head: str) -> tuple[Rule, ...]:
         Rule(f"{prefix}Attention", DeinterleavingRopeSwap()),
         Rule(f"{prefix}Indexer", DeinterleavingRopeSwap(), optional=True),
         Rule(f"{prefix}{head}", FusedLossSwap()),
+        *step_rules(f"{prefix}{decoder}", f"{prefix}Attention", f"{prefix}{head}", pads_attention=True),
     )
 
 
 register(
     Architecture("deepseek_v4", "mhc", DEEPSEEK_V4),
     Architecture("glm5_next", "mhc", GLM5_NEXT),
-    Architecture("hy_v4", "mhc", hy_v4("HYV4", "ForCausalLM")),
-    Architecture("hy_v4_vl", "mhc", hy_v4("HYV4VL", "ForConditionalGeneration")),
+    Architecture("hy_v4", "mhc", hy_v4("HYV4", "Model", "ForCausalLM")),
+    Architecture("hy_v4_vl", "mhc", hy_v4("HYV4VL", "TextModel", "ForConditionalGeneration")),
 )
 
 
-def apply_kernels_to_mhc(model: nn.Module | None = None, *, strict: bool = False, **switches: bool) -> Patch:
+def apply_kernels_to_mhc(
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | None
+) -> Patch:
     """`apply_kernels` for one mHC model, or with no model for every one built from now on."""
     return apply_to_family("mhc", model, strict, switches)

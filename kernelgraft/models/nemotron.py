@@ -11,6 +11,7 @@ from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mlp import ReLUSquaredSwap
 from ..swaps.norm import LayerNormSwap, RMSNormSwap
+from .step import step_rules
 
 NEMOTRON = (
     Rule("NemotronLayerNorm1P", LayerNormSwap(zero_centered=True)),
@@ -18,6 +19,7 @@ NEMOTRON = (
     Rule("NemotronAttention", RopeSwap(partial=True)),
     Rule("NemotronAttention", ProjectionsSwap()),
     Rule("NemotronForCausalLM", FusedLossSwap()),
+    *step_rules("NemotronModel", "NemotronAttention", "NemotronForCausalLM"),
 )
 NEMOTRON_H = (
     Rule("NemotronHRMSNorm", RMSNormSwap()),
@@ -25,13 +27,14 @@ NEMOTRON_H = (
     Rule("NemotronHExperts", ExpertsSwap()),
     Rule("NemotronHAttention", ProjectionsSwap(), optional=True),
     Rule("NemotronHForCausalLM", FusedLossSwap()),
+    *step_rules("NemotronHModel", "NemotronHAttention", "NemotronHForCausalLM"),
 )
 
 register(Architecture("nemotron", "nemotron", NEMOTRON), Architecture("nemotron_h", "nemotron", NEMOTRON_H))
 
 
 def apply_kernels_to_nemotron(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: bool
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | None
 ) -> Patch:
     """`apply_kernels` for one Nemotron, or with no model for every Nemotron built from now on."""
     return apply_to_family("nemotron", model, strict, switches)

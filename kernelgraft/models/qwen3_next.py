@@ -14,9 +14,11 @@ from ..swaps.mixers.delta_net import DeltaNetSwap
 from ..swaps.mixers.documents import ModelPositionsSwap, PositionsSwap
 from ..swaps.mlp import SwiGLUMLPSwap
 from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
+from .step import step_rules
 
 
-def like_qwen3_next(prefix: str) -> tuple[Rule, ...]:
+def like_qwen3_next(prefix: str, decoder: str = "TextModel") -> tuple[Rule, ...]:
+    heads = f"{prefix}ForCausalLM|{prefix}ForConditionalGeneration"
     before_matmuls = RMSNormSwap(zero_centered=True, feeds_only_matmuls=True)
     return (
         Rule(f"{prefix}RMSNorm", before_matmuls, attributes=("input_layernorm",)),
@@ -30,19 +32,20 @@ def like_qwen3_next(prefix: str) -> tuple[Rule, ...]:
         Rule(f"{prefix}Attention", OutputGateSwap(), optional=True),
         Rule(f"{prefix}Attention", RopeSwap(partial=True), optional=True),
         Rule(f"{prefix}Attention", ProjectionsSwap(), optional=True),
-        Rule(f"{prefix}ForCausalLM|{prefix}ForConditionalGeneration", FusedLossSwap()),
+        Rule(heads, FusedLossSwap()),
+        *step_rules(f"{prefix}{decoder}", f"{prefix}Attention", heads),
     )
 
 
 register(
-    Architecture("qwen3_next", "qwen3_next", like_qwen3_next("Qwen3Next")),
+    Architecture("qwen3_next", "qwen3_next", like_qwen3_next("Qwen3Next", "Model")),
     Architecture("qwen3_5", "qwen3_next", like_qwen3_next("Qwen3_5")),
     Architecture("qwen3_5_moe", "qwen3_next", like_qwen3_next("Qwen3_5Moe")),
 )
 
 
 def apply_kernels_to_qwen3_next(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: bool
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | None
 ) -> Patch:
     """`apply_kernels` for one Qwen3-Next or Qwen3.5, or with no model for every one built from now on."""
     return apply_to_family("qwen3_next", model, strict, switches)

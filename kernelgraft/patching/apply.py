@@ -14,9 +14,10 @@ from ..graft.libraries import hub
 from ..graft.obstacles import Alarm, Obstacle
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
+from ..step.decoder import ActivationBudgetSwap
 from .peers import hidden_by, taken_by_liger
 from .report import report, rules_for
-from .table import Rule, matched_modules
+from .table import Rule, Switches, matched_modules
 
 
 class Patch(abc.ABC):
@@ -110,9 +111,9 @@ def _raise_alarms(model: nn.Module, off: frozenset[str], strict: bool) -> None:
         warnings.warn(f"kernelgraft left kernels out of this model:\n{text}", stacklevel=5)
 
 
-def patch_model(model: nn.Module, off: frozenset[str], strict: bool) -> Patch:
+def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
     """Bring `model` to the state that the switches ask for, whatever its state was."""
-    rules = rules_for(model)
+    rules, off = rules_for(model), switches.off
     before = Snapshot(model)
     make_class: Any = functools.cache(patched_class)
     parents = {child: weakref.ref(parent) for parent in model.modules() for child in parent.children()}
@@ -130,18 +131,21 @@ def patch_model(model: nn.Module, off: frozenset[str], strict: bool) -> Patch:
             graft = graft_of(module)
             current = () if graft is None else graft.current_swaps(module)
             kept = {swap.kernel: swap for swap in current}
-            record, chosen = Record(parent=parents.get(module), strict=strict), []
+            record, chosen = Record(parent=parents.get(module), strict=strict), list[Swap]()
             for rule in matching:
                 kernel = rule.swap.kernel
                 choice = SWITCHED_OFF if rule.swap.switch in off else kept.get(kernel) or choose(module, rule)
                 if isinstance(choice, Obstacle):
                     record.left_because[kernel] = choice
+                elif isinstance(choice, ActivationBudgetSwap):
+                    chosen.append(ActivationBudgetSwap(switches.budget_gib))
                 else:
                     chosen.append(choice)
             if not tuple(chosen) == current == swaps_of(module):
                 set_class(module, make_class(upstream_class(module), tuple(chosen)))
             elif module in RECORDS:
-                record.fallbacks = RECORDS[module].fallbacks
+                old = RECORDS[module]
+                record.fallbacks, record.ended, record.tally = old.fallbacks, old.ended, old.tally
             RECORDS[module] = record
             refresh(module)
         _raise_alarms(model, off, strict)

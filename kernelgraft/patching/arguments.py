@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from . import trainer
-from .table import SWITCHES, switched_off
+from .table import SWITCHES, read_switches
 
 # At import and not in `__post_init__`, which unpickled arguments skip.
 trainer.install()
@@ -35,7 +35,7 @@ class KernelgraftArguments:
         if config is not None:
             if not isinstance(config, dict):
                 raise TypeError(f"kernelgraft_config must be a dict of switches, but got {config!r}")
-            switched_off({name: value for name, value in config.items() if name != "strict"})
+            read_switches({name: value for name, value in config.items() if name != "strict"})
         super().__post_init__()  # type: ignore[misc]
 
 

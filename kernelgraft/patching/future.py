@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from .apply import Patch, patch_model
-from .table import ARCHITECTURES, SWITCHES, model_types_of
+from .table import ARCHITECTURES, SWITCHES, Switches, model_types_of
 
-Request = tuple[frozenset[str], bool]
+Request = tuple[Switches, bool]
 
 _requests: dict[str, Request] = {}
 # Per family: each wrapped class, our wrapper, and the `__init__` that the class itself had, if any.
@@ -69,10 +69,10 @@ def _set_request(family: str, request: Request | None) -> None:
 class FuturePatch(Patch):
     """Undoing it stops the patching. Models built meanwhile keep their kernels."""
 
-    def __init__(self, family: str, off: frozenset[str], strict: bool) -> None:
+    def __init__(self, family: str, switches: Switches, strict: bool) -> None:
         self._family = family
         self._before = _requests.get(family)
-        _set_request(family, (off, strict))
+        _set_request(family, (switches, strict))
 
     def undo(self) -> None:
         _set_request(self._family, None)
@@ -83,7 +83,7 @@ class FuturePatch(Patch):
     def __str__(self) -> str:
         if self._family not in _requests:
             return f"kernelgraft no longer patches new {self._family} models"
-        on = ", ".join(name for name in SWITCHES if name not in _requests[self._family][0])
+        on = ", ".join(name for name in SWITCHES if name not in _requests[self._family][0].off)
         return (
             f"kernelgraft patches every {self._family} model built from now on "
             f"(switches on: {on or 'none'}). `kernelgraft.report(model)` describes one."

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..graft.classes import swaps_of
 from ..graft.obstacles import Obstacle
 from ..graft.records import note_fallback
+from ..step.scored import Scored, scoring
 from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, losses_from_logits, next_tokens
 from ..swaps.loss.head import keeping_precision
 from ..swaps.mixers.documents import POSITIONS, document_starts
@@ -106,7 +107,8 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
             )
         losses = keeping_precision(request.values, returned)[:, own]
     else:
-        logits = getattr(model(**inputs), "logits", None)
+        with scoring(Scored(labels)):
+            logits = getattr(model(**inputs), "logits", None)
         if logits is None or logits.ndim != 3 or logits.shape[1] < labels.shape[1]:
             raise ValueError(
                 f"token_logprobs: {type(model).__name__} gives no per-token logits; use a causal-LM model"

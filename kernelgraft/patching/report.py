@@ -17,7 +17,7 @@ from ..graft.swap import Swap
 from ..kernels.runtime.device import INTERPRETED, has_kernels
 from ..kernels.runtime.torch_private import is_compiled
 from .peers import hidden_by, notes_on_peers
-from .table import SWITCHES, Rule, architectures_in, matched_modules
+from .table import STEP_SWITCHES, SWITCHES, Rule, architectures_in, matched_modules
 
 NOT_PATCHED = Obstacle("not patched")
 COMPILED = Obstacle("torch.compile fuses this by itself", Alarm.NONE)
@@ -35,12 +35,13 @@ class Entry:
     modules: list[str] = field(default_factory=list)
     fallbacks: Counter[str] = field(default_factory=Counter)
     alarm: Alarm = field(default=Alarm.NONE, repr=False)
+    detail: str = ""
 
     def __str__(self) -> str:
         subject = f"{self.module_class} x{len(self.modules)}" if self.modules else self.module_class
         fate = f"-> {self.kernel}" if self.reason is None else f"left alone: {self.reason}"
-        lines = [f"{self.switch:<16} {subject} {fate}"]
-        lines += [f"{'':<16}   {count} calls fell back: {reason}" for reason, count in self.fallbacks.items()]
+        lines = [f"{self.switch:<17} {subject} {fate}{self.detail and f' ({self.detail})'}"]
+        lines += [f"{'':<17}   {count} calls fell back: {reason}" for reason, count in self.fallbacks.items()]
         return "\n".join(lines)
 
 
@@ -53,9 +54,11 @@ class Report:
     swapped: tuple[Entry, ...]
     left: tuple[Entry, ...]
     notes: tuple[str, ...] = ()
+    # The switches that act on a whole step, whether they do or not. Without them, no kernel is lost.
+    step: tuple[Entry, ...] = ()
 
     def __str__(self) -> str:
-        entries = sorted((*self.swapped, *self.left), key=lambda entry: SWITCHES.index(entry.switch))
+        entries = sorted((*self.swapped, *self.left, *self.step), key=lambda entry: SWITCHES.index(entry.switch))
         lines = [f"  {line}" for entry in entries for line in str(entry).splitlines()]
         lines += [f"  note: {note}" for note in self.notes]
         backend = self.backend if self.swapped else "no kernel is in use"
@@ -142,7 +145,8 @@ def report(model: nn.Module) -> Report:
                 if alarm is Alarm.STRICT and not swap.demanded_by_strict:
                     alarm = Alarm.WARNING
                 key = swap.switch, upstream_class(module).__name__, swap.kernel, reason
-                own.append(entries.setdefault(key, Entry(*key, alarm=alarm)))
+                detail = swap.detail(module) if reason is None else ""
+                own.append(entries.setdefault(key, Entry(*key, alarm=alarm, detail=detail)))
                 own[-1].modules.append(path)
             for (kernel, reason), count in record.fallbacks.items():
                 if kernel == swap.kernel:
@@ -150,10 +154,12 @@ def report(model: nn.Module) -> Report:
     off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF.reason}
     unseen = [rule for rule in rules if rule.upstream not in seen and rule.swap.switch not in off]
     listed = [*entries.values(), *_absent(model, unseen)]
+    kernels = [entry for entry in listed if entry.switch not in STEP_SWITCHES]
     return Report(
         type(model).__name__,
         _backend(model),
-        swapped=tuple(entry for entry in listed if entry.reason is None),
-        left=tuple(entry for entry in listed if entry.reason is not None),
+        swapped=tuple(entry for entry in kernels if entry.reason is None),
+        left=tuple(entry for entry in kernels if entry.reason is not None),
         notes=notes_on_peers(model),
+        step=tuple(entry for entry in listed if entry.switch in STEP_SWITCHES),
     )

@@ -1,6 +1,7 @@
 """The vocabulary of an architecture's table, and the registry of tables."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,13 @@ from torch import nn
 
 from ..graft.classes import upstream_class
 from ..graft.swap import Swap
+from ..step.decoder import ActivationBudgetSwap
 from ..swaps.linear.adapters import AdaptersSwap, LinearChildrenSwap
 from ..swaps.mlp import SwiGLUMLPSwap
 
+# The one switch that takes a number, and is off by default.
+BUDGET = ActivationBudgetSwap.switch
+STEP_SWITCHES = ("unpad", "cuda_graphs", BUDGET)
 SWITCHES = (
     "norm",
     "activation",
@@ -21,6 +26,7 @@ SWITCHES = (
     "experts",
     "attention",
     "lora",
+    *STEP_SWITCHES,
 )
 
 
@@ -133,10 +139,22 @@ def matched_modules(model: nn.Module, rules: list[Rule]) -> Iterator[tuple[str, 
             yield path, module, matching
 
 
-def switched_off(switches: dict[str, Any]) -> frozenset[str]:
-    for name, value in switches.items():
+@dataclass(frozen=True)
+class Switches:
+    off: frozenset[str]
+    budget_gib: float
+
+
+def read_switches(given: Mapping[str, Any]) -> Switches:
+    for name, value in given.items():
         if name not in SWITCHES:
             raise TypeError(f"unknown switch {name!r}; the switches are {', '.join(SWITCHES)}")
-        if not isinstance(value, bool):
+        if name != BUDGET and not isinstance(value, bool):
             raise TypeError(f"the switch {name!r} must be True or False, but got {value!r}")
-    return frozenset(name for name, value in switches.items() if not value)
+    budget = given.get(BUDGET)
+    if budget is True or not isinstance(budget, int | float | None):
+        raise TypeError(f"{BUDGET} must be a number of GiB, but got {budget!r}")
+    if budget is not None and (budget < 0 or math.isnan(budget)):
+        raise ValueError(f"{BUDGET} must be zero or more GiB, but got {budget!r}")
+    off = frozenset(name for name, value in {BUDGET: None, **given}.items() if not value)
+    return Switches(off, float(budget or 0))

@@ -42,6 +42,7 @@ def _report_of(trainer: Trainer) -> Report:
         found,
         swapped=tuple(entry for entry in found.swapped if entry not in losses),
         left=(*found.left, *(replace(entry, reason=reason) for entry in losses)),
+        step=tuple(replace(e, reason=e.reason or reason) if e.switch == "unpad" else e for e in found.step),
     )
 
 
@@ -70,7 +71,8 @@ class _AfterSetUp(TrainerCallback):
         if trainer.model is None or not trainer.is_world_process_zero():
             return
         found = _report_of(trainer)
-        fates = [(e.switch, e.module_class, e.kernel, e.reason) for e in (*found.swapped, *found.left)]
+        entries = *found.swapped, *found.left, *found.step
+        fates = [(e.switch, e.module_class, e.kernel, e.reason) for e in entries]
         if fates != self.shown:
             self.shown = fates
             _show(str(found))

@@ -4,6 +4,7 @@ The yardstick is an unpatched run in float64. The patched run may be as far from
 the same precision is, times the allowance for whole models.
 """
 
+import contextlib
 import functools
 import itertools
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ import pytest
 import torch
 from support import launches
 from support.accuracy import nudged
-from support.models import LLAMA, MODELS, NEMOTRON, slow_unless
+from support.graphs import dropped, replayed
+from support.models import EXPERTS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless
+from support.runs import has_experts
 from support.steps import a_batch, in_float64, model_bound
 from support.tolerance import Error, assert_within, errors_of
 from support.training import arguments, logged_losses, make_trainer
@@ -55,7 +58,11 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=N
     dtype = torch.bfloat16 if scenario.bf16 and scenario.lora else torch.float32
     # At a clamp that is met, bf16's rounding flips gradients, and plain PyTorch is too far off to judge by.
     wide_clamp = {"swiglu_limit": 10.0} if scenario.bf16 and "swiglu_limit" in row.config else {}
-    model = row.build(dtype=dtype, lora=scenario.lora, **row.shallow | wide_clamp)
+    # Without shared choices, no near-tie may be left to flip.
+    all_experts = (
+        {"num_experts_per_tok": EXPERTS["n_routed_experts"]} if choices is None and has_experts(row) else {}
+    )
+    model = row.build(dtype=dtype, lora=scenario.lora, **row.shallow | wide_clamp | all_experts)
     if nudge is not None:
         model.load_state_dict(nudged(model.state_dict(), nudge))
     model = in_float64(model) if exact else model
@@ -74,8 +81,11 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=N
     )
     trainer = make_trainer(model, args)
     batch = a_batch(8)
-    with choices.follow(model):
+    with contextlib.nullcontext() if choices is None else choices.follow(model):
         trainer.train()
+        assert bool(dropped(model)) == patched
+        # The hooks that share the choices keep the layers from being replayed.
+        assert replayed(model) == (STEPS - 1 if patched and choices is None else 0)
         with torch.no_grad():
             logits = model.eval()(**batch).logits[batch["attention_mask"].bool()]
     return {
@@ -106,7 +116,18 @@ def is_quick(row, name):
     ("row", "name"), [slow_unless(is_quick(r, n), r, n) for r in MODELS for n in SCENARIOS], ids=str
 )
 def test_training_follows_the_unpatched_model(row, name, tmp_path):
-    run = functools.partial(train, row, SCENARIOS[name], tmp_path, ChoicesByCall())
+    assert_follows(row, name, tmp_path, ChoicesByCall())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["bf16-full-checkpointing", "bf16-lora-checkpointing"])
+@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, QWEN3_NEXT], ids=repr)
+def test_training_on_replayed_layers_follows_the_unpatched_model(row, name, tmp_path):
+    assert_follows(row, name, tmp_path, None)
+
+
+def assert_follows(row, name, folder, choices):
+    run = functools.partial(train, row, SCENARIOS[name], folder, choices)
     truth = run(exact=True)
     with launches() as launched:
         own = errors(run(), truth)

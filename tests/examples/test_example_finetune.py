@@ -91,7 +91,7 @@ def test_what_a_run_prints(full_run):
     _, printed = full_run
     assert ("the real kernels run in Triton's interpreter" in printed) != ON_GPU
     memory = "peak GPU memory" if ON_GPU else "peak process memory"
-    for expected in ("fused_loss", "tokens/s", memory, "Largest loss difference"):
+    for expected in ("fused_loss", "positions were padding", "tokens/s", memory, "Largest loss difference"):
         assert expected in printed
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from support import ON_GPU
 from support.guards import left_besides_linear_layers
-from support.memory import Allocations
 from support.models import LLAMA
 from support.runs import (
     LOSS_KERNELS,
@@ -21,6 +20,7 @@ from support.runs import (
 from support.steps import a_batch, step
 
 import kernelgraft
+from kernelgraft.step.footprint import Allocations
 
 both_kinds = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
 

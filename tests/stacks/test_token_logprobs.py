@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, launches
-from support.memory import Allocations
 from support.models import LLAMA, PAD, QWEN3_NEXT, VOCABULARY, with_lora
 from support.runs import (
     LOSS_KERNELS,
@@ -20,6 +19,7 @@ from support.runs import (
 from support.steps import a_batch, assert_bit_identical
 
 from kernelgraft import apply_kernels, report, token_logprobs
+from kernelgraft.step.footprint import Allocations
 
 
 def scored(version, model, batch=None):
@@ -134,7 +134,7 @@ def test_the_logits_are_never_whole():
     apply_kernels(model, strict=True)
     with Allocations() as made:
         token_logprobs(model, batch).sum().backward()
-    assert 2 * made.largest() < batch["labels"].numel() * vocabulary * 4
+    assert 2 * max(made.sizes.values()) < batch["labels"].numel() * vocabulary * 4
 
 
 def test_lora_on_the_head_is_right_and_warns():

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from support import DEVICE
-from support.memory import Allocations
 from support.models import LLAMA
 from support.runs import (
     LOSS_KERNELS,
@@ -20,6 +19,8 @@ from support.runs import (
 )
 from support.steps import collate, records
 from support.training import make_trainer
+
+from kernelgraft.step.footprint import Allocations
 
 
 def trained(trainer, **options):
@@ -64,7 +65,7 @@ def test_loss_only_evaluation_holds_no_full_logits(tmp_path):
         trainer = make_trainer(version.build(LLAMA, vocab_size=vocabulary), args)
         with Allocations() as made:
             trainer.evaluate(rows)
-        largest[patched] = made.largest()
+        largest[patched] = max(made.sizes.values())
     assert largest[False] >= full > 2 * largest[True]
 
 

@@ -11,6 +11,7 @@ import torch
 import transformers
 from support import launches
 from support.documents import with_separate_documents
+from support.graphs import dropped
 from support.models import LLAMA, PAD, VOCABULARY
 from support.runs import LOSS_KERNELS, Version, assert_same_runs, llama_first, outcome_of, slow_leads
 from support.steps import a_batch, records
@@ -71,6 +72,19 @@ def test_sft_and_its_metrics(row, tmp_path):
         return trained(trainer, *SFT_METRICS)
 
     assert_same_runs(row, run, without=LOSS_KERNELS)
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_the_padding_is_dropped_for_trls_loss_and_not_for_a_users(own_loss, tmp_path):
+    version = Version(patched=True)
+    model, settings = version.build(LLAMA), {"per_device_train_batch_size": 8, "max_steps": 1}
+    trainer = trl_trainer("SFT", version, model, records(8), tmp_path, settings)
+    if own_loss:
+        trainer.compute_loss = lambda model, batch, **_: model(
+            batch["input_ids"], batch["attention_mask"]
+        ).logits.mean()
+    trainer.train()
+    assert bool(dropped(model)) != own_loss
 
 
 @slow_leads

@@ -10,7 +10,7 @@ import kernelgraft
 
 ROOT = Path(kernelgraft.__file__).parent
 FILES = sorted(ROOT.rglob("*.py"))
-LAYERS = ("commands", "models", "patching", "swaps", "graft", "kernels")
+LAYERS = ("commands", "models", "patching", "step", "swaps", "graft", "kernels")
 # Transformers', PEFT's and Python's own. A name that a class of ours sets is ours.
 NOT_PYTORCHS = {"_replace", "_asdict", "_fields", "_reconstructor", "_from_config", "_model_mapping"}
 

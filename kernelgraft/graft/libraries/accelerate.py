@@ -1,5 +1,7 @@
 """Accelerate's device hooks, and its mixed precision."""
 
+from typing import Any
+
 from torch import nn
 
 # A device hook keeps the forward that it found under the second name, and puts it back when it is removed.
@@ -16,3 +18,7 @@ def innermost_forward(module: nn.Module) -> str:
 
 def has_captured(module: nn.Module) -> bool:
     return "_original_forward" in vars(module)
+
+
+def has_device_hook(module: nn.Module, reader: Any) -> bool:
+    return reader.own(module, "_hf_hook") is not None

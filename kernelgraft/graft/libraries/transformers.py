@@ -1,9 +1,21 @@
 """Transformers' conventions that hold for every model."""
 
+import contextlib
 import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch.utils.checkpoint
+from torch import nn
 
 # Its hooks record hidden states and attention weights, and only when a keyword asks for them.
 HOOKS = "transformers.utils."
+RECORDED = ("output_hidden_states", "output_router_logits", "output_attentions")
+# The older and the newer name of the argument, and of the output's field.
+CACHE = ("past_key_values", "cache")
+# They pass through the decoder on their way to nowhere.
+FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index")
+CHECKPOINTS, CHECKPOINT_FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 
 _GENERAL = {"use_cache", "cache_position", "position_ids", "return_dict", "ignore_index", "shift_labels"}
 
@@ -14,3 +26,35 @@ def is_usual_keyword(name: str) -> bool:
     from transformers.utils import TransformersKwargs
 
     return name in TransformersKwargs.__annotations__ or name in _GENERAL or name.startswith("_kernelgraft")
+
+
+def setting(name: str, given: Mapping[str, Any], config: Any) -> Any:
+    """A call's argument, or else the config's."""
+    value = given.get(name)
+    return getattr(config, name, None) if value is None else value
+
+
+def is_checkpointed(module: nn.Module) -> bool:
+    return module.training and bool(module.__dict__.get(CHECKPOINTS))
+
+
+def is_plain_checkpoint(function: Any) -> bool:
+    """Whether a layer's checkpointing function recomputes all of it, and does nothing else."""
+    if isinstance(function, functools.partial):
+        options = function.keywords
+        usual = options.keys() <= {"use_reentrant", "determinism_check", "early_stop", "preserve_rng_state"}
+        return usual and function.func is torch.utils.checkpoint.checkpoint
+    return function is torch.utils.checkpoint.checkpoint
+
+
+@contextlib.contextmanager
+def without_checkpointing(layer: nn.Module) -> Iterator[None]:
+    own = vars(layer)
+    before = own.get(CHECKPOINTS)
+    if before:
+        own[CHECKPOINTS] = False
+    try:
+        yield
+    finally:
+        if before:
+            own[CHECKPOINTS] = before

@@ -19,6 +19,7 @@ CUDA_IS_NVIDIA = torch.version.hip is None
 KERNEL_DEVICES = ("cuda", "npu") if HAS_ASCEND_BACKEND else ("cuda",)
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+FLASH_DTYPES = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,6 +171,53 @@ def may_synchronize(tensor: Tensor) -> bool:
         return False
     kind = tensor.device.type
     return kind not in KERNEL_DEVICES or not getattr(torch, kind).is_current_stream_capturing()
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and CUDA_IS_NVIDIA and not INTERPRETED
+
+
+def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether PyTorch's flash kernel takes such heads in both passes, and nobody has turned it off."""
+    if device.type != "cuda" or dtype not in FLASH_DTYPES or head_size % 8:
+        return False
+    return torch.backends.cuda.flash_sdp_enabled() and _flash_takes(device, dtype, head_size)
+
+
+@functools.cache
+def _flash_takes(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    backend = torch.backends.cuda
+    with torch.inference_mode(False), torch.enable_grad():
+        q = torch.empty(1, 1, 8, head_size, dtype=dtype, device=device, requires_grad=True)
+        # With dropout, which some GPUs refuse for wide heads.
+        return backend.can_use_flash_attention(backend.SDPAParams(q, q, q, None, 0.1, True, False))
+
+
+def math_settings() -> tuple[object, ...]:
+    """The switches of the whole process by which PyTorch picks its kernels."""
+    cuda = torch.backends.cuda
+    return (
+        cuda.matmul.fp32_precision,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+# One core's 16-bit multiply-adds in a clock, from NVIDIA's white papers. Others, as in RTX cards, make 512.
+_TENSOR_CORE_WIDTH = {(8, 0): 1024, (9, 0): 2048, (10, 0): 4096, (10, 3): 4096}
+
+
+@functools.cache
+def matmul_speed(device: torch.device) -> float:
+    """As a share of an H100's."""
+    found = torch.cuda.get_device_properties(device)
+    return (
+        found.multi_processor_count * _TENSOR_CORE_WIDTH.get((found.major, found.minor), 512) / (132 * 2048)
+    )
 
 
 def is_current(device: torch.device) -> bool:

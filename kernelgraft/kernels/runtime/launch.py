@@ -1,8 +1,9 @@
 """How a kernel is started, in eager mode and under `torch.compile`."""
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec
 
 import numpy
@@ -41,6 +42,17 @@ def launch(kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: 
         else:
             kernel[programs,](*arguments, num_warps=warps, **named)
     launch_counts[kernel.__name__] += 1
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[Counter[str]]:
+    """The block's launches go to the counter that this yields, and not to `launch_counts`."""
+    before, own = launch_counts.copy(), Counter[str]()
+    try:
+        yield own
+    finally:
+        own.update(launch_counts - before)
+        launch_counts.subtract(own)
 
 
 def opaque(*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils import _python_dispatch, _pytree
 
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 # Modules
 
@@ -25,6 +26,8 @@ CHILDREN, PARAMETERS, COMPILED_CALL = "_modules", "_parameters", "_compiled_call
 
 # `F.linear` itself, which DeepSpeed replaces for the whole process.
 STOCK_LINEAR = torch._C._nn.linear
+# Likewise, which context parallelism replaces.
+STOCK_ATTENTION = torch._C._nn.scaled_dot_product_attention
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -34,6 +37,10 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """Unlike an attribute, an entry of this table is never computed."""
     return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -59,6 +66,33 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def copies_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """In one launch, if they share a dtype."""
+    return torch._foreach_mul(list(tensors), 1) if tensors else ()
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """A tensor at the same address, which does not keep that memory from being allocated again."""
+    owned = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), tensor.device, owned.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+
+
+def flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None, **options: Any
+) -> Tensor:
+    """Causal, over [tokens, heads, size]. The public `varlen_attn` lacks dropout and grouped heads."""
+    if window is not None:
+        options |= {"window_size_left": window - 1, "window_size_right": 0}
+    return torch.ops.aten._flash_attention_forward.default(
+        q, k, v, bounds, bounds, longest, longest, is_causal=True, return_debug_mask=False, **options
+    )[0]
+
+
 # Devices. The public forms build Python objects, and every launch asks. A CPU build has neither.
 
 
@@ -66,10 +100,19 @@ current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 without_any_autocast = torch._C._DisableAutocast
 
+
+def leave_pool(device: torch.device, pool: Any) -> None:
+    """Undo what `capture_begin` told the allocator. A `capture_end` that fails does not."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    torch._C._cuda_releasePool(device.index, pool)
+
+
 # Modes and transforms
 
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+function_mode_count = torch._C._len_torch_function_stack
+DispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 under_torch_func = torch._C._are_functorch_transforms_active
 # The older vmap, with which autograd batches gradients.
@@ -84,6 +127,11 @@ def ops_are_replayed() -> bool:
         mode.is_infra_mode() or type(mode).__module__ == "torch.utils.checkpoint"
         for mode in _python_dispatch._get_current_dispatch_mode_stack()
     )
+
+
+def under_dynamo() -> bool:
+    """True also in a frame that it has given up on, since it will still trace the frames beneath."""
+    return torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def under_forward_ad() -> bool:
@@ -113,6 +161,14 @@ saved_tensor_hooks_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enab
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the Python that walks its arguments on behalf of `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def in_autograd_function() -> bool:

@@ -10,6 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ...kernels.runtime.torch_private import in_backward_pass
+from ...step.flat_batch import running
+from ...swaps.attention.documents import Layout
+
 Choices = dict[tuple[Any, ...], Tensor]
 
 
@@ -17,6 +21,17 @@ class _SameChoices(TorchFunctionMode):
     def __init__(self, choices: Choices, path: str) -> None:
         super().__init__()
         self.choices, self.path, self.calls = choices, path, 0
+        # That of the last forward pass, which its recomputation needs too.
+        self.layout: Layout | None = None
+
+    def _first_choices(self, own: Tensor, shape: torch.Size) -> Tensor:
+        """They are kept for the padded batch. Routers have a row for each token."""
+        layout = self.layout
+        if layout is None or shape[0] != len(layout.places):
+            return self.choices.setdefault((self.path, self.calls, shape), own).clone()
+        key = self.path, self.calls, torch.Size((layout.rows * layout.width, *shape[1:]))
+        padded = layout.pad(own[None]).flatten(0, 1)
+        return self.choices.setdefault(key, padded)[layout.places]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -24,13 +39,15 @@ class _SameChoices(TorchFunctionMode):
             return func(*args, **kwargs)
         scores, self.calls = args[0], self.calls + 1
         own = func(scores.detach(), *args[1:], **kwargs).indices
-        indices = self.choices.setdefault((self.path, self.calls, scores.shape), own).clone()
+        indices = self._first_choices(own, scores.shape)
         dim = args[2] if len(args) > 2 else kwargs.get("dim", -1)
         # Gathering from a copy keeps the scores free to be changed in place, as they are after `topk`.
         return torch.return_types.topk((scores.clone().gather(dim, indices), indices))
 
     def start(self, *_: Any) -> None:
         self.calls = 0
+        if not in_backward_pass():
+            self.layout = running.layout
         self.__enter__()
 
     def stop(self, *_: Any) -> None:

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from ...graft.classes import graft_of, patched_class, set_class, upstream_class
 from ...graft.swap import Swap
+from ...step.decoder import UnpadSwap
 from ..apply import Snapshot, patch_model
 from ..report import report
+from ..table import read_switches
 from .choices import Choices, same_choices
 from .rounding import FLOAT32_UNIT, ExactCrossEntropy, RoundingNoise
 
@@ -71,8 +73,9 @@ class Verdict:
 class _Step:
     """One forward and backward pass, repeatable from the same state."""
 
-    def __init__(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, batch: Mapping[str, Any], quiet: Sequence[nn.Module] = ()) -> None:
+        """The `quiet` modules run as in evaluation."""
+        self.model, self.quiet = model, quiet
         self.choices: Choices = {}
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not self.parameters:
@@ -97,6 +100,8 @@ class _Step:
             _training_state_kept(self.model),
             same_choices(self.model, self.choices),
         ):
+            for module in self.quiet:
+                module.training = False
             with contextlib.nullcontext() if self.devices else ExactCrossEntropy():
                 loss = _objective(self.model(**self.batch))
             loss.backward()
@@ -170,14 +175,31 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
     uses. Routers choose alike in every pass, and the unpatched linear attention runs packed documents one by
     one. The model, its gradients and the random state are left as they were.
     """
+    dropouts = [module for module in model.modules() if _drops_out(module)]
+    if not dropouts or all(batch.get(name) is None for name in ("attention_mask", "position_ids")):
+        return _compare(_Step(model, batch))
+    # Dropout draws other masks on a flattened batch, so each of the two is checked without the other.
+    verdict = _compare(_Step(model, batch), without=UnpadSwap)
+    return verdict and _compare(_Step(model, batch, quiet=dropouts))
+
+
+def _drops_out(module: nn.Module) -> bool:
+    return bool(module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout"))
+
+
+def _compare(step: _Step, without: type[Swap] | tuple[()] = ()) -> Verdict:
+    model = step.model
     before = Snapshot(model)
-    step = _Step(model, batch)
     try:
         if not before.classes:
-            patch_model(model, frozenset(), strict=False)
+            patch_model(model, read_switches({}), strict=False)
         backend = report(model).backend
         grafts = {module: graft_of(module) for module in model.modules()}
-        swaps = {module: graft.current_swaps(module) for module, graft in grafts.items() if graft is not None}
+        swaps = {
+            module: [swap for swap in graft.current_swaps(module) if not isinstance(swap, without)]
+            for module, graft in grafts.items()
+            if graft is not None
+        }
         make_class: Any = functools.cache(patched_class)
 
         def keep_only(kept: Sequence[tuple[nn.Module, Swap]]) -> None:

@@ -1,9 +1,7 @@
 """The swap that fuses PEFT's LoRA layers. It sits on their parent, so PEFT may come before or after us."""
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,13 +9,11 @@ from torch import Tensor, nn
 from ...graft.code import Code
 from ...graft.libraries import peft
 from ...graft.obstacles import Obstacle
-from ...graft.rebind import helper_of, rebind
 from ...graft.recognition import Recognition
-from ...graft.stand_in import StandIn, real_module
+from ...graft.stand_in import StandIn
 from ...graft.swap import Forward, Part, Swap
+from ..attention.interface import interface_in, with_own_interface
 from .layers import LORA, fuse_adapter
-
-INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
 @dataclass(eq=False)
@@ -28,13 +24,6 @@ class Adapted:
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return inner(StandIn(module, **self.children), *args, **kwargs)
-
-
-def _interface_in(forward: Forward) -> Any:
-    try:
-        return helper_of(forward, INTERFACE)
-    except Obstacle:
-        return None
 
 
 @dataclass(frozen=True)
@@ -48,24 +37,11 @@ class LinearChildrenSwap(Swap):
         """There is nothing to compare. PEFT's own formula is probed when an adapter is first met."""
 
     def relies_on(self, upstream: Forward, code: Code) -> None:
-        if _interface_in(upstream) is not None:
+        if interface_in(upstream) is not None:
             code.add(upstream)
 
     def rebound(self, forward: Forward) -> Forward:
-        """Attention hands `self` to its interface, which may be anyone's, and gets the module itself."""
-        shared = _interface_in(forward)
-        if not hasattr(shared, "get_interface") or isinstance(
-            vars(shared).get("get_interface"), FunctionType
-        ):
-            return forward
-
-        def get_interface(*args: Any, **kwargs: Any) -> Forward:
-            attend = shared.get_interface(*args, **kwargs)
-            return lambda module, *args, **kwargs: attend(real_module(module), *args, **kwargs)
-
-        own = copy.copy(shared)
-        own.get_interface = get_interface
-        return rebind(forward, {INTERFACE: own})[0]
+        return with_own_interface(forward)
 
 
 @dataclass(frozen=True)

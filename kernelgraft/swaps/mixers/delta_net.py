@@ -135,6 +135,7 @@ def _with_starts(inner: Forward, module: DeltaNetModule, /, *args: Any, **kwargs
 class DeltaNetSwap(Swap):
     switch = "linear_attention"
     kernel = "causal_conv1d, gated_delta_rule"
+    keeps_documents_apart = True
 
     def baseline(self) -> Swap:
         return SeparateDocumentsSwap()

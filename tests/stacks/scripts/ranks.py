@@ -17,6 +17,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import PartialState
 from support import ON_GPU
+from support.graphs import dropped, replayed, report_on
 from support.guards import left_besides_linear_layers
 from support.models import LEADS, LLAMA, with_lora
 from support.runs import (
@@ -94,6 +95,7 @@ def trained(trainer, **options):
         assert not left_besides_linear_layers(trainer.model)
         # Only ZeRO-3 gathers each linear layer on its own.
         assert bool(kernelgraft.report(trainer.model).left) == (STACK == "zero3")
+        assert ("left alone" in report_on(trainer.model, "cuda_graphs")) == (ON_GPU and STACK != "ddp")
     return outcome_of(trainer)
 
 
@@ -114,6 +116,21 @@ def training(row, folder, precision=torch.float32, **options):
         return of_every_rank(outcome | {"evaluation": torch.tensor(trainer.evaluate()["eval_loss"])})
 
     assert_same_in(precision, row, run)
+
+
+def uneven_rows(row, folder):
+    """Each rank drops its own padding. Under DDP on a GPU, the layers are replayed too."""
+
+    def run(version):
+        settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+        trainer = a_trainer(version, row, folder, checkpointing=True, **settings)
+        outcome = trained(trainer)
+        if version.patched:
+            assert dropped(trainer.model)
+            assert replayed(trainer.model) == (3 if ON_GPU and STACK == "ddp" else 0)
+        return of_every_rank(outcome)
+
+    assert_same_in(torch.bfloat16, row, run)
 
 
 def nothing_to_learn_on_the_last_rank(rows):
@@ -219,6 +236,7 @@ FOR_EVERY_FAMILY = {
     "token_logprobs-bfloat16": functools.partial(logprobs, precision=torch.bfloat16),
 }
 FOR_LLAMA = {
+    "uneven-rows": uneven_rows,
     "tied": functools.partial(training, config={"tie_word_embeddings": True}),
     "lora": functools.partial(training, adapt=with_lora),
     "lora-saved-head": functools.partial(training, adapt=with_a_saved_head),

@@ -1,0 +1,133 @@
+"""CUDA graphs that share one pool of memory."""
+
+import contextlib
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from .launch import launch_counts, uncounted
+from .torch_private import leave_pool, without_any_autocast
+
+SEGMENT_BYTES = 2**28
+_WAIT = "called a synchronizing CUDA operation"
+
+
+class Memory(NamedTuple):
+    allocated: int
+    peak: int
+    # What this process holds, and what it could still get.
+    capacity: int
+
+
+def memory_of(device: torch.device) -> Memory:
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return Memory(allocated["current"], allocated["peak"], int(min(reserved + free, allowed)))
+
+
+def give_back() -> None:
+    """Return the memory of pools whose graphs are gone."""
+    torch.cuda.empty_cache()
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.graph = torch.cuda.CUDAGraph()
+        self.launches: Counter[str] = Counter()
+
+    def replay(self) -> None:
+        self.graph.replay()
+        launch_counts.update(self.launches)
+
+
+@functools.cache
+def _side_of(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+    """The stream that captures, and memory for cuBLAS' workspaces on it.
+
+    Every graph writes to those, so they may neither lie in one model's pool nor ever go back to the driver.
+    """
+    with torch.cuda.device(device):
+        return torch.cuda.Stream(), torch.cuda.MemPool()
+
+
+class Pool:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.generator = device, torch.cuda.default_generators[device.index]
+        self.bytes = 0
+        # A capture cannot take memory that earlier steps left in the allocator's cache.
+        give_back()
+        self.handle = torch.cuda.graph_pool_handle()
+        self._keeper: Graph | None = None
+
+    def memory(self) -> Memory:
+        return memory_of(self.device)
+
+    def _capture_nothing(self, graph: torch.cuda.CUDAGraph, handle: object = None) -> None:
+        graph.capture_begin(handle, capture_error_mode="relaxed")  # type: ignore[arg-type]
+        torch.zeros(1, device=self.device)
+        graph.capture_end()
+
+    @contextlib.contextmanager
+    def capturing(self, scratch: int) -> Iterator[Graph]:
+        """The block's launches go into the graph. They need about `scratch` bytes beyond what is in use."""
+        graph, (stream, workspaces) = Graph(), _side_of(self.device)
+        before = torch.cuda.memory_reserved(self.device)
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            with torch.cuda.use_mem_pool(workspaces), without_any_autocast(), torch.no_grad():
+                x = torch.empty(16, 16, dtype=torch.float16, device=self.device)
+                F.linear(x @ x, x, x[0])
+            if self._keeper is None:
+                # PyTorch closes a pool when its last graph goes.
+                self._keeper = Graph()
+                self._capture_nothing(self._keeper.graph, self.handle)
+            graph.graph.capture_begin(self.handle, capture_error_mode="relaxed")
+            try:
+                with uncounted() as graph.launches:
+                    self._grow_to_spare(scratch)
+                    yield graph
+            finally:
+                self._end(graph)
+        self.bytes += torch.cuda.memory_reserved(self.device) - before
+
+    def _grow_to_spare(self, scratch: int) -> None:
+        """The allocator would give each tensor a segment of its own size, which no larger batch could use."""
+        size = min(SEGMENT_BYTES, 1 << scratch.bit_length())
+        segments = [torch.empty(size, dtype=torch.uint8, device=self.device) for _ in range(0, scratch, size)]
+        segments.clear()
+
+    def _end(self, graph: Graph) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                graph.graph.capture_end()
+        except RuntimeError:
+            leave_pool(self.device, self.handle)
+            # The generator refuses to draw until some capture has ended well.
+            self._capture_nothing(torch.cuda.CUDAGraph())
+            raise
+
+    @contextlib.contextmanager
+    def watching_for_waits(self) -> Iterator[list[str]]:
+        """Yields a list that holds, after the block, each place at which the host waited for the GPU."""
+        waits: list[str] = []
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", _WAIT)
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield waits
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        for warning in caught:
+            if str(warning.message).startswith(_WAIT):
+                waits.append(f"{warning.filename}:{warning.lineno}")
+            else:
+                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)

@@ -1,0 +1,1 @@
+"""What spans the layers: dropping the padding, replaying layers as CUDA graphs, and the activation budget."""

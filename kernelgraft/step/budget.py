@@ -1,0 +1,58 @@
+"""Spare checkpointed layers their recomputation, for as long as their activations fit a budget."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from torch import nn
+
+from ..graft.guard import Reader, Watched
+from ..graft.libraries import transformers
+from .call import because
+from .footprint import Footprints
+from .modules import check_unwatched, kind_of, layers_of, modules_in, watch_tensors
+
+KERNEL = "activations kept"
+GIB = 2**30
+
+
+def survey(decoder: nn.Module, reader: Reader) -> list[Hashable]:
+    """The kind of each layer. Raises `Obstacle` if one cannot be measured, or must be recomputed.
+
+    A sharded layer gathers its weights again to be recomputed, and ranks with other batches would not agree.
+    """
+    layers = layers_of(decoder, reader)
+    if not any(reader.own(layer, transformers.CHECKPOINTS) for layer in layers):
+        raise because("checkpointing is off, so nothing is recomputed")
+    modules = [module for layer in layers for module in modules_in(layer, reader)]
+    for module in modules:
+        check_unwatched(module, reader)
+    watch_tensors(modules, reader)
+    number = functools.cache(lambda kind: object())
+    return [number(kind_of(layer, reader)) for layer in layers]
+
+
+class Budget:
+    def __init__(self, gib: float) -> None:
+        self.bytes = gib * GIB
+        self.kinds = Watched(survey)
+        self.footprints = Footprints()
+
+    def for_step(self, decoder: nn.Module) -> "Spending":
+        if self.kinds.expired():
+            self.footprints = Footprints()
+        return Spending(self.bytes, self.kinds.last(decoder), self.footprints)
+
+
+class Spending:
+    """One forward pass's share. The layers ask in their order."""
+
+    def __init__(self, left: float, kinds: list[Hashable], footprints: Footprints) -> None:
+        self.left, self.kinds, self.footprints = left, kinds, footprints
+
+    def keeps(self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        needed = self.footprints.of(layer, self.kinds[index], args, kwargs)
+        if needed > self.left:
+            return False
+        self.left -= needed
+        return True

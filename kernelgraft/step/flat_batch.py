@@ -1,0 +1,139 @@
+"""A batch as one row of its real tokens: what the layers get, and how their outputs get their shape back."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from ..graft.swap import Forward
+from ..kernels.runtime.later import Later
+from ..kernels.runtime.torch_private import after_backward_pass, tree_map_only
+from ..swaps.attention.documents import LAYOUT, Layout
+from ..swaps.attention.interface import Documents
+from ..swaps.mixers.documents import POSITIONS
+
+# They describe the padded batch.
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", POSITIONS)
+
+
+class _Running(threading.local):
+    layout: Layout | None = None
+
+
+# For `verify`, which gives a flattened batch the routing of the padded one.
+running = _Running()
+
+
+def bucket(count: int, least_step: int = 64) -> int:
+    """`count` rounded up to one of eight sizes in each doubling."""
+    step = max(least_step, 1 << max(count.bit_length() - 4, 0))
+    return -(-count // step) * step
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def documents_for(
+    lengths: list[int], size: int, device: torch.device, flash: bool, bucketed: bool
+) -> Documents:
+    """What is left of `size` is one more document."""
+    if not flash:
+        return Documents(None, 0, tuple(filter(None, (*lengths, size - sum(lengths)))))
+    slots, longest = len(lengths), max(lengths)
+    if bucketed:
+        # Every batch of a bucket should launch alike. Programs beyond a document's end are cheap.
+        slots = _power_of_two(slots)
+        longest = min(size, _power_of_two(max(longest, 4 * size // slots, size - sum(lengths))))
+    bounds = numpy.full(slots + 2, size, numpy.int32)
+    bounds[: len(lengths) + 1] = numpy.cumsum([0, *lengths])
+    return Documents(torch.from_numpy(bounds).to(device, non_blocking=True), longest)
+
+
+def unread_mask(like: Tensor) -> Tensor:
+    """Upstream builds no mask if it is given one with four dimensions, and hands that to the layers."""
+    return like.new_empty((0, 0, 0, 0), dtype=torch.bool)
+
+
+class _Pad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layout: Layout, on_stray: Callable[[], None]) -> Tensor:
+        ctx.layout, ctx.on_stray = layout, on_stray
+        # A view that a function returns may not be changed in place.
+        return layout.pad(x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        layout, on_stray = ctx.layout, ctx.on_stray
+        if layout.real < layout.rows * layout.width:
+            # A NaN from an overflow elsewhere compares as false.
+            reached = torch.linalg.vector_norm(gradient.flatten(2), torch.inf, -1).flatten() > 0
+            stray = Later(reached.index_fill_(0, layout.places.to(gradient.device), False).any())
+            after_backward_pass(lambda: on_stray() if stray.get() else None)
+        flat = layout.flatten(gradient)
+        flat[:, layout.real :] = 0
+        return flat, None, None
+
+
+class FlatBatch:
+    """Without `documents`, attention pads its rows again, and so keeps its mask and positions."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        documents: Documents | None,
+        seq_idx: Tensor | None,
+        on_stray: Callable[[], None],
+    ) -> None:
+        self.layout, self.documents, self.seq_idx, self.on_stray = layout, documents, seq_idx, on_stray
+        self.mask = None if documents is None else unread_mask(layout.places)
+        self.begun = False
+        # By the identity of a padded tensor, which is held so that no other takes it.
+        self._flattened: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self.layout.places)
+
+    def _flatten_once(self, x: Tensor) -> Tensor:
+        if id(x) not in self._flattened:
+            self._flattened[id(x)] = x, self.layout.flatten(x)
+        return self._flattened[id(x)][1]
+
+    def call_layer(self, layer: Forward, hidden: Tensor, /, **kwargs: Any) -> Any:
+        if not self.begun:
+            self.begun, hidden = True, self.layout.flatten(hidden)
+        by_token = ["input_ids"]
+        if self.documents is None:
+            kwargs[LAYOUT] = self.layout
+        else:
+            by_token += ["position_embeddings", "position_ids"]
+            kwargs = {name: value for name, value in kwargs.items() if name not in _BOUNDARIES}
+            if kwargs.get("attention_mask") is self.mask:
+                kwargs["attention_mask"] = self.documents
+            if self.seq_idx is not None:
+                kwargs["seq_idx"] = self.seq_idx
+        for name in by_token:
+            if kwargs.get(name) is not None:
+                kwargs[name] = tree_map_only(Tensor, self._flatten_once, kwargs[name])
+        before, running.layout = running.layout, self.layout
+        try:
+            return layer(hidden, **kwargs)
+        finally:
+            running.layout = before
+
+    def _pad(self, x: Tensor) -> Tensor:
+        return _Pad.apply(x, self.layout, self.on_stray)
+
+    def pad_outputs(self, output: Any) -> None:
+        last = output.last_hidden_state
+        output.last_hidden_state = padded = self._pad(last)
+        if states := output.get("hidden_states"):
+            output.hidden_states = tree_map_only(
+                Tensor, lambda x: padded if x is last else self._pad(x), states
+            )
+        if logits := output.get("router_logits"):
+            output.router_logits = tree_map_only(Tensor, lambda x: self._pad(x[None]).flatten(0, 1), logits)

@@ -1,0 +1,142 @@
+"""Decide whether a step's layers are replayed as CUDA graphs, and when their memory is given back."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..graft.guard import Watched
+from ..graft.libraries import transformers
+from ..graft.records import record_of
+from ..kernels.runtime import capture
+from ..kernels.runtime import device as hardware
+from ..kernels.runtime.torch_private import (
+    dispatch_mode_count,
+    function_mode_count,
+    in_backward_pass,
+    saved_tensor_hooks,
+)
+from . import replayable
+from .call import Cache, Call, because, check_not_stopped, stop
+from .flat_batch import FlatBatch, bucket
+from .layer_graphs import take_apart
+from .recordings import Abandoned, Failed, NoRoom, Recordings, Replay
+from .room import Room
+from .threshold import in_dtype, threshold
+
+KERNEL = "layers replayed"
+
+MOST_SHAPES = 64
+# A capture costs about two ordinary passes, so graphs that served fewer than this each were a loss.
+PASSES_TO_PAY = 3
+
+
+def _check_nobody_watches(call: Call) -> None:
+    call.check_is_ordinary()
+    for name in transformers.RECORDED:
+        if call.setting(name):
+            raise because(f"{name} is on")
+    if function_mode_count() or dispatch_mode_count() or torch.is_anomaly_enabled():
+        raise because("a function mode, a dispatch mode or anomaly detection must see each op")
+    if saved_tensor_hooks() is not None or in_backward_pass():
+        raise because("someone offloads or recomputes the whole decoder's activations")
+
+
+class Graphs:
+    def __init__(self) -> None:
+        self.layers = Watched(replayable.survey)
+        self.recordings: Recordings | None = None
+        self.room: Room | None = None
+        self.threshold = 0
+        self.too_many_to_fit: float = torch.inf
+        self.last_shape: Hashable = None
+        # Steps to run in the ordinary way. The first compiles the kernels, and shows a step's memory.
+        self.rest, self.next_rest = 1, 0
+
+    def replays_up_to(self, call: Call) -> int:
+        """The most tokens with which this training step may be replayed. Raises `Obstacle`."""
+        check_not_stopped(call.decoder, KERNEL)
+        _check_nobody_watches(call)
+        if self.room is None:
+            self.room = Room(call.decoder, capture.memory_of(call.weight.device).allocated)
+        if not self.rest and self.layers.expired():
+            self.release()
+            self.threshold, self.too_many_to_fit = 0, torch.inf
+        if self.rest:
+            self.rest -= 1
+            return 0
+        self.layers.last(call.decoder)
+        self.threshold = self.threshold or threshold(call.decoder)
+        return in_dtype(self.threshold, call.matmul_dtype)
+
+    def begin(self, call: Call, flat: FlatBatch | None, up_to: int) -> Replay | None:
+        """None while the shape may be a passing one. Raises `Obstacle`."""
+        rows, width = call.shape
+        tokens = rows * width if flat is None else flat.size
+        if tokens > up_to:
+            raise because("the batch has more tokens than the threshold, so the GPU is the limit")
+        if tokens >= self.too_many_to_fit:
+            raise because("the GPU has no memory to spare for graphs of this many tokens")
+        if flat is not None and flat.documents is not None:
+            inputs, lasting = take_apart(flat.documents)[0].signature, flat.documents.bounds is not None
+        else:
+            inputs, lasting = call.shape, flat is None and width == bucket(width)
+        shape = tokens, inputs, call.matmul_dtype, call.inputs.requires_grad, _names_given(call)
+        repeats, self.last_shape = shape == self.last_shape, shape
+        known = {} if self.recordings is None else self.recordings.by_shape
+        if shape not in known:
+            if not (lasting or repeats):
+                return None
+            if len(known) >= MOST_SHAPES:
+                raise because(f"it has graphs for {MOST_SHAPES} shapes of batch already")
+        assert self.room is not None
+        if self.recordings is None:
+            self.recordings = Recordings(
+                self.layers.last(call.decoder), capture.Pool(call.weight.device), self.room
+            )
+        return Replay(self.recordings, shape)
+
+    def note_step(self, tokens: int) -> None:
+        if self.room is not None:
+            self.room.most_tokens = max(self.room.most_tokens, tokens)
+
+    def make_room_for(self, call: Call) -> None:
+        """Before a call that is not replayed. What evaluation and generation need cannot be foreseen."""
+        shared = self.recordings
+        if shared is None:
+            return
+        foreseeable = call.decoder.training and call.cache is not Cache.WANTED
+        if not foreseeable or not shared.room.allows_call_beside(shared.pool, call.shape[0] * call.shape[1]):
+            del shared
+            self.release()
+
+    def abandon(self, decoder: nn.Module, cause: Abandoned, tokens: int) -> None:
+        if isinstance(cause, Failed):
+            stop(decoder, KERNEL, "replaying layers as CUDA graphs", cause.obstacle)
+        elif isinstance(cause, NoRoom):
+            self.too_many_to_fit = tokens
+        self.release()
+
+    def release(self) -> None:
+        """A job that keeps discarding its graphs rests twice as long each time."""
+        shared, self.recordings = self.recordings, None
+        paid = shared is not None and shared.passes >= PASSES_TO_PAY * max(1, len(shared.by_shape))
+        self.rest, self.next_rest = (0, 0) if paid else (self.next_rest, 2 * self.next_rest + 1)
+        if shared is not None:
+            del shared
+            capture.give_back()
+
+
+def _names_given(call: Call) -> frozenset[str]:
+    return frozenset(name for name, value in call.given.items() if value is not None)
+
+
+def has_graphs(decoder: nn.Module) -> bool:
+    return hardware.has_graphs(next(decoder.parameters()).device)
+
+
+def describe(decoder: Any) -> str:
+    tally = record_of(decoder).tally
+    text = f"in steps of up to {threshold(decoder):,} tokens"
+    return f"{text}; {tally['replayed']:,} so far" if tally["replayed"] else text

@@ -1,0 +1,210 @@
+"""One layer's forward and backward graphs for one signature of inputs, and their place in autograd.
+
+All graphs share one pool of memory, and their tensors only borrow from it. So inputs are written just before
+a replay, and outputs are copied out just after. A checkpointed layer's backward graph recomputes it, and
+nothing lives between its graphs. Any other layer leaves its activations in the pool.
+"""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import checkpoint
+
+from ..graft.libraries import transformers
+from ..kernels.runtime.capture import Graph, Pool
+from ..kernels.runtime.launch import refuse_double_backward
+from ..kernels.runtime.recompute import Held
+from ..kernels.runtime.torch_private import (
+    borrowed,
+    copies_of,
+    copy_each,
+    graph_is_retained,
+    tree_flatten,
+    tree_unflatten,
+    without_any_autocast,
+)
+from .footprint import without_cached_casts
+from .replayable import Replayable
+
+
+class Tree:
+    """Arguments or outputs, with their tensors taken out."""
+
+    def __init__(self, leaves: list[Any], structure: Any) -> None:
+        self.structure = structure
+        self.others = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self.signature: Hashable = (
+            structure,
+            *(
+                (leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad)
+                if isinstance(leaf, Tensor)
+                else leaf
+                for leaf in leaves
+            ),
+        )
+
+    def around(self, tensors: Sequence[Tensor]) -> Any:
+        waiting = iter(tensors)
+        return tree_unflatten(
+            [next(waiting) if leaf is Tensor else leaf for leaf in self.others], self.structure
+        )
+
+
+def take_apart(value: Any) -> tuple[Tree, list[Tensor]]:
+    leaves, structure = tree_flatten(value)
+    return Tree(leaves, structure), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+@contextlib.contextmanager
+def _with_aliases(found: Replayable) -> Iterator[list[Tensor]]:
+    """A parameter's gradient accumulator belongs to the main stream, and would draw it into a capture."""
+    parameters = found.trainable.read()
+    aliases: list[Tensor] = [nn.Parameter(parameter.data) for parameter in parameters]
+    found.trainable.write(aliases)
+    try:
+        yield aliases
+    finally:
+        found.trainable.write(parameters)
+
+
+def _call(layer: nn.Module, tree: Tree, *tensors: Tensor) -> Any:
+    args, kwargs = tree.around(tensors)
+    with transformers.without_checkpointing(layer):
+        return layer(*args, **kwargs)
+
+
+class DetachedRun:
+    """A layer's forward pass, in an autograd graph that ends at `inputs` and at aliases of its parameters."""
+
+    def __init__(self, found: Replayable, tree: Tree, inputs: list[Tensor], recompute: bool) -> None:
+        call = functools.partial(_call, found.layer, tree)
+        with _with_aliases(found) as aliases, without_cached_casts(inputs[0].device):
+            if recompute:
+                # It stops recomputing at the last saved tensor. The random state is put back at each replay.
+                output = checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=False)
+            else:
+                output = call(*inputs)
+        self.tree, outputs = take_apart(output)
+        self.outputs = [y.detach() for y in outputs]
+        self.differentiable = [y.requires_grad for y in outputs]
+        self._edges = [get_gradient_edge(y) for y in outputs if y.requires_grad]
+        self._leaves = [*inputs, *aliases]
+
+    def gradients(self, incoming: Sequence[Tensor]) -> list[Tensor | None]:
+        """For each input, and then for each trainable parameter."""
+        wanted = [leaf for leaf in self._leaves if leaf.requires_grad]
+        if not self._edges:
+            return [None] * len(self._leaves)
+        with without_any_autocast(), torch.autograd.set_multithreading_enabled(False):
+            found = iter(torch.autograd.grad(self._edges, wanted, incoming, allow_unused=True))
+        return [next(found) if leaf.requires_grad else None for leaf in self._leaves]
+
+
+def _room_for(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device)
+
+
+class LayerGraphs:
+    backward_graph: Graph
+
+    def __init__(
+        self, pool: Pool, found: Replayable, tree: Tree, like: list[Tensor], recompute: bool, scratch: int
+    ) -> None:
+        """Capture the forward graph. Nothing runs. `scratch` is about the bytes that either pass needs."""
+        self.pool, self.found, self.recompute, self.scratch = pool, found, recompute, scratch
+        self.signature = tree.signature, recompute
+        with pool.capturing(scratch) as self.forward_graph:
+            inputs = [_room_for(x).requires_grad_(x.requires_grad) for x in like]
+            run = DetachedRun(found, tree, inputs, recompute)
+        self.inputs, self.outputs = [borrowed(x) for x in inputs], [borrowed(y) for y in run.outputs]
+        self.output_tree, self.differentiable = run.tree, run.differentiable
+        run.outputs.clear()
+        self._run: DetachedRun | None = run
+        if recompute:
+            self.capture_backward()
+
+    def capture_backward(self) -> None:
+        """The pool then counts the activations as free, so later layers must have been captured whole."""
+        run, self._run = self._run, None
+        if run is None:
+            return
+        with self.pool.capturing(self.scratch) as self.backward_graph:
+            incoming = [_room_for(y) for y, has in zip(self.outputs, self.differentiable, strict=True) if has]
+            gradients = run.gradients(incoming)
+        self.incoming = [borrowed(x) for x in incoming]
+        self.gradients = [None if x is None else borrowed(x) for x in gradients]
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        copy_each(self.inputs, inputs)
+        self.forward_graph.replay()
+        return [y.clone() for y in self.outputs]
+
+    def backward(
+        self, inputs: Sequence[Tensor], incoming: Sequence[Tensor], random_state: Tensor, intact: bool
+    ) -> list[Tensor | None]:
+        """`random_state` is the forward pass's. `intact` is whether its activations are still there."""
+        generator = self.pool.generator
+        now = generator.get_state()
+        generator.set_state(random_state)
+        try:
+            if self.recompute or not intact:
+                copy_each(self.inputs, inputs)
+                if not self.recompute:
+                    self.forward_graph.replay()
+            copy_each(self.incoming, incoming)
+            self.backward_graph.replay()
+        finally:
+            generator.set_state(now)
+        of_inputs, of_parameters = self.gradients[: len(inputs)], self.gradients[len(inputs) :]
+        copies = iter(copies_of([x for x in of_parameters if x is not None]))
+        return [
+            *(None if x is None else x.clone() for x in of_inputs),
+            *(None if x is None else next(copies) for x in of_parameters),
+        ]
+
+
+class Tenant:
+    """Which forward pass has its activations in the pool, and for how many layers from the first."""
+
+    step: object = None
+    layers = 0
+
+
+class Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, graphs: LayerGraphs, tenant: Tenant, step: object, index: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        """`tensors` are the inputs, and then the trainable parameters."""
+        inputs, weights = tensors[: len(graphs.inputs)], graphs.found.tensors.read()
+        ctx.save_for_backward(*inputs)
+        ctx.place, ctx.random_state = (tenant, step, index), graphs.pool.generator.get_state()
+        # The backward graph reads this memory, even if someone gives the parameters new data meanwhile.
+        storages = list(map(Tensor.untyped_storage, weights))
+        ctx.kept = graphs, Held(() if graphs.recompute else weights), storages
+        tenant.step, tenant.layers = step, index + 1
+        outputs = graphs.forward(inputs)
+        ctx.mark_non_differentiable(
+            *(y for y, has in zip(outputs, graphs.differentiable, strict=True) if not has)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("a layer under cuda_graphs")
+        inputs = ctx.saved_tensors
+        (graphs, weights, _), (tenant, step, index) = ctx.kept, ctx.place
+        weights.get()
+        held = tenant.layers if tenant.step is step else 0
+        # A backward graph may overwrite what its own layer and the later ones left.
+        tenant.step, tenant.layers = step, min(held, index)
+        wanted = [x for x, has in zip(incoming, graphs.differentiable, strict=True) if has]
+        gradients = graphs.backward(inputs, wanted, ctx.random_state, intact=index < held)
+        if not graph_is_retained():
+            ctx.kept = None
+        return None, None, None, None, *gradients

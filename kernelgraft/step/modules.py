@@ -1,0 +1,123 @@
+"""What the step's switches ask of the modules in a decoder. Everything is read through the guard."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, repeat
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..graft.classes import upstream_class
+from ..graft.code import homes_of, is_stock
+from ..graft.guard import Reader
+from ..graft.libraries import hub, transformers
+from ..kernels.runtime.torch_private import (
+    COMPILED_CALL,
+    STOCK_ATTENTION,
+    buffers_of,
+    is_compiled,
+    parameters_of,
+)
+from ..swaps.children import SHARDING, has_own_forward
+from .call import because
+
+LAYERS = "layers"
+# Where the modules that we know are written. Beside these, anything may mix tokens or keep state.
+STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.", hub.PACKAGE)
+# Our patched classes, and decorators such as `torch.no_grad`.
+_WRAPPERS = ("kernelgraft.graft.", "torch.utils._contextlib")
+_NEVER_CALLED = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)
+
+
+def layers_of(decoder: nn.Module, reader: Reader) -> list[nn.Module]:
+    return list(reader.children(reader.child(decoder, LAYERS)).values())
+
+
+def modules_in(module: nn.Module, reader: Reader) -> Iterator[nn.Module]:
+    """`module` and those beneath it that can be called."""
+    if type(module) not in _NEVER_CALLED:
+        yield module
+    for child in reader.children(module).values():
+        if child is not None:
+            yield from modules_in(child, reader)
+
+
+def name_of(module: nn.Module) -> str:
+    return upstream_class(module).__name__
+
+
+def check_unwatched(module: nn.Module, reader: Reader, sharding_is_fine: bool = False) -> None:
+    """Raise if someone else's code would see this module's calls."""
+    if reader.own(module, COMPILED_CALL) is not None or is_compiled(module):
+        raise because("torch.compile runs its layers")
+    if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
+        raise because(f"a {name_of(module)} in it has a hook")
+    if not sharding_is_fine and reader.is_hooked(module, besides=(transformers.HOOKS,)):
+        raise because("its layers are sharded")
+    if has_own_forward(module, reader):
+        raise because(f"a {name_of(module)} in it has had its forward replaced")
+
+
+def check_known(module: nn.Module, reader: Reader, packages: tuple[str, ...]) -> None:
+    """Raise unless the module's class, and every wrapper of its forward, come from `packages`."""
+    cls = upstream_class(module)
+    forwards = [reader.attribute(owner, "forward") for owner in (reader.attribute(module, "__class__"), cls)]
+    for home in (cls.__module__, *chain.from_iterable(map(homes_of, forwards))):
+        if not home.startswith(packages + _WRAPPERS):
+            raise because(
+                f"a {cls.__name__} in it runs code from {home or 'elsewhere'}, which we do not know"
+            )
+
+
+def check_is_stock_attention(attention: nn.Module, reader: Reader, known: tuple[str, ...]) -> None:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    chosen = reader.attribute(reader.attribute(attention, "config"), "_attn_implementation")
+    if chosen not in known:
+        raise because(f"the model was set to attn_implementation={chosen!r}")
+    registered = reader.result(functools.partial(ALL_ATTENTION_FUNCTIONS.get, chosen))
+    replaced = reader.attribute(F, "scaled_dot_product_attention") is not STOCK_ATTENTION
+    if replaced or (registered and not is_stock(registered, "transformers.integrations.sdpa_attention")):
+        raise because("someone has replaced its attention function")
+
+
+class Places:
+    """Where some tensors are kept. It holds none of them, so a weight that is replaced is freed."""
+
+    def __init__(self, tables: list[dict[str, Any]], keep: Callable[[Tensor], bool] = lambda x: True) -> None:
+        places = [(table, name) for table in tables for name, x in table.items() if x is not None and keep(x)]
+        self.tables, self.names = [table for table, _ in places], [name for _, name in places]
+
+    def read(self) -> list[Any]:
+        return list(map(dict.get, self.tables, self.names))
+
+    def write(self, tensors: Sequence[Tensor]) -> None:
+        for table, name, tensor in zip(self.tables, self.names, tensors, strict=True):
+            table[name] = tensor
+
+
+def tensors_in(modules: list[nn.Module]) -> Places:
+    return Places([table(module) for module in modules for table in (parameters_of, buffers_of)])
+
+
+def _kinds(places: Places) -> list[Any]:
+    tensors = places.read()
+    return [
+        [*map(getattr, tensors, repeat(name), repeat(None))] for name in ("shape", "dtype", "requires_grad")
+    ]
+
+
+def watch_tensors(modules: list[nn.Module], reader: Reader) -> Places:
+    places = tensors_in(modules)
+    reader.result(functools.partial(_kinds, places))
+    return places
+
+
+def kind_of(layer: nn.Module, reader: Reader) -> tuple[Any, ...]:
+    """Equal for layers that do the same work."""
+    kind: list[Any] = []
+    for module in modules_in(layer, reader):
+        kind.append(upstream_class(module))
+        kind += [(p.shape, p.dtype, p.requires_grad) for p in parameters_of(module).values() if p is not None]
+    return tuple(kind)

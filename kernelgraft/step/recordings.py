@@ -1,0 +1,100 @@
+"""The graphs of a decoder in one state, by the shape of the batch, and one forward pass through them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from ..graft.libraries import transformers
+from ..graft.obstacles import Alarm, Obstacle
+from ..kernels.runtime.capture import Pool
+from .footprint import Footprints
+from .layer_graphs import LayerGraphs, Replayed, Tenant, Tree, take_apart
+from .rehearsal import check_replay, warm_up
+from .replayable import Replayable
+from .room import Room
+
+
+class Abandoned(Exception):
+    """The pass cannot go on with graphs, and must start again without."""
+
+
+class NoRoom(Abandoned):
+    pass
+
+
+class OtherInputs(Abandoned):
+    """A later layer was given something else than when this shape was captured."""
+
+
+class Failed(Abandoned):
+    def __init__(self, obstacle: Obstacle) -> None:
+        super().__init__(obstacle.reason)
+        self.obstacle = obstacle
+
+
+class Recordings:
+    def __init__(self, layers: list[Replayable], pool: Pool, room: Room) -> None:
+        self.layers, self.pool, self.room = layers, pool, room
+        self.by_shape: dict[Hashable, list[LayerGraphs]] = {}
+        self.tenant, self.footprints = Tenant(), Footprints()
+        # The kinds of layer, recomputed or not, whose replay has matched an ordinary run.
+        self.trusted: set[tuple[Hashable, bool]] = set()
+        self.passes = 0
+
+
+class Replay:
+    """One forward pass. It captures what it lacks."""
+
+    def __init__(self, recordings: Recordings, shape: Hashable) -> None:
+        self.recordings, self.shape = recordings, shape
+        self.captures = shape not in recordings.by_shape
+        self.graphs = recordings.by_shape.get(shape, [])
+        self.warm: set[Hashable] = set()
+        self.token, self.calls = object(), 0
+
+    def call_layer(self, index: int, recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kwargs = {name: value for name, value in kwargs.items() if name not in transformers.FOR_THE_LOSS}
+        tree, inputs = take_apart((args, kwargs))
+        found, position = self.recordings.layers[index], self.calls
+        self.calls += 1
+        if self.captures:
+            self._guarded(self._capture, found, tree, inputs, recompute)
+        graphs = self.graphs[position] if position < len(self.graphs) else None
+        if graphs is None or graphs.found is not found or graphs.signature != (tree.signature, recompute):
+            raise OtherInputs
+        place = self.recordings.tenant, self.token, position
+        return graphs.output_tree.around(Replayed.apply(graphs, *place, *inputs, *found.trainable.read()))
+
+    def finish(self) -> None:
+        """Capture the backward graphs now, where a failure can still start the pass again."""
+        if self.captures:
+            for graphs in reversed(self.graphs):
+                self._guarded(graphs.capture_backward)
+            self.recordings.by_shape[self.shape] = self.graphs
+        self.recordings.passes += 1
+
+    def _capture(self, found: Replayable, tree: Tree, inputs: list[Any], recompute: bool) -> None:
+        shared = self.recordings
+        # The backward pass needs about half as much again as the activations.
+        scratch = shared.footprints.of(found.layer, found.kind, *tree.around(inputs)) * 3 // 2
+        if not shared.room.allows_capture(shared.pool, scratch):
+            raise NoRoom
+        if (found.kind, recompute) not in shared.trusted:
+            check_replay(shared.pool, found, tree, inputs, recompute, scratch)
+            shared.trusted.add((found.kind, recompute))
+        elif found.kind not in self.warm:
+            warm_up(found, tree, inputs)
+        self.warm.add(found.kind)
+        self.graphs.append(LayerGraphs(shared.pool, found, tree, inputs, recompute, scratch))
+
+    @staticmethod
+    def _guarded(capture: Any, *args: Any) -> None:
+        """Whatever goes wrong here ends replay. If the layer itself is at fault, it will fail again."""
+        try:
+            capture(*args)
+        except Abandoned:
+            raise
+        except Obstacle as obstacle:
+            raise Failed(obstacle.with_alarm(obstacle.alarm)) from obstacle
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise Failed(Obstacle(f"capturing a layer failed ({cause})", Alarm.WARNING)) from error

@@ -1,0 +1,119 @@
+"""Recognise layers that can be replayed. The guard watches all that decides what a layer launches."""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..graft.classes import graft_of, upstream_class
+from ..graft.code import Code
+from ..graft.guard import Reader
+from ..graft.libraries import accelerate, hub, peft, transformers
+from ..graft.recognition import Recognition
+from ..graft.records import RECORDS, SWITCHED_OFF, Record
+from ..kernels.runtime import device as hardware
+from ..kernels.runtime.torch_private import parameters_of
+from .call import because
+from .modules import (
+    STOCK,
+    Places,
+    check_is_stock_attention,
+    check_known,
+    check_unwatched,
+    kind_of,
+    layers_of,
+    modules_in,
+    name_of,
+    tensors_in,
+    watch_tensors,
+)
+
+# Upstream's mixers that we have no kernel for.
+_UNRECOGNISED = ("Mixer", "LinearAttention")
+_PLAIN_VALUES = (bool, int, float, str, type(None), tuple, list, dict)
+
+
+@dataclass(eq=False)
+class Replayable:
+    layer: nn.Module
+    kind: Hashable
+    trainable: Places
+    # Every parameter and buffer.
+    tensors: Places
+
+
+def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
+    left = RECORDS.get(module, Record()).left_because.values()
+    obstacles = [obstacle for obstacle in left if obstacle is not SWITCHED_OFF]
+    if graft := graft_of(module):
+        obstacles += [obstacle for _, obstacle in Recognition(graft, module, reader).obstacles]
+    if obstacles:
+        raise because(f"a {name_of(module)} in it is left to Transformers: {obstacles[0].reason}")
+    if name_of(module).endswith(_UNRECOGNISED) or hub.has_kernel(module):
+        raise because(f"it has a {name_of(module)}, which does not run on our kernels")
+    if peft.is_lora(module):
+        peft.active_adapter(module, reader)
+    elif name_of(module).endswith("Attention"):
+        check_is_stock_attention(module, reader, ("sdpa", "eager"))
+
+
+def _watch_settings(module: nn.Module, reader: Reader) -> None:
+    own = vars(module)
+    for name, value in own.items():
+        if not name.startswith("_") and isinstance(value, _PLAIN_VALUES):
+            reader.own(module, name)
+    if "config" in own:
+        reader.attribute(reader.own(module, "config"), "__dict__")
+
+
+def _code_of(cls: type[nn.Module]) -> Code:
+    code = Code(cls)
+    code.add(cls.forward)
+    return code
+
+
+def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
+    """Raises `Obstacle` unless every layer can be replayed."""
+    reader.result(hardware.math_settings)
+    code_of: Any = functools.cache(_code_of)
+    number = functools.cache(lambda kind: object())
+    found, everything = [], []
+    for layer in layers_of(decoder, reader):
+        modules = list(modules_in(layer, reader))
+        for module in modules:
+            check_unwatched(module, reader)
+            if reader.is_hooked(module, besides=(transformers.HOOKS,), ours=True):
+                raise because("verify is watching its layers")
+            if accelerate.has_device_hook(module, reader):
+                raise because("its layers are offloaded, or spread over devices")
+            check_known(module, reader, STOCK)
+            _check_runs_as_recognised(module, reader)
+            _watch_settings(module, reader)
+            code_of(upstream_class(module)).obstacle(module, reader)
+        function = reader.own(layer, transformers.CHECKPOINT_FUNCTION)
+        if reader.own(layer, transformers.CHECKPOINTS) and not transformers.is_plain_checkpoint(function):
+            raise because("its checkpointing is selective, or offloads")
+        trainable = Places([parameters_of(module) for module in modules], lambda x: x.requires_grad)
+        found.append(Replayable(layer, number(kind_of(layer, reader)), trainable, tensors_in(modules)))
+        everything += modules
+    # A new attribute may hide a method.
+    reader.result(functools.partial(_sizes, [vars(module) for module in everything]))
+    tensors = watch_tensors(everything, reader)
+    if any(type(x) not in (Tensor, nn.Parameter) for x in tensors.read()):
+        raise because("a weight is quantised or sharded")
+    devices = {x.device for x in tensors.read()}
+    if len(devices) != 1 or not hardware.has_graphs(devices.pop()):
+        raise because("its layers are not all on one NVIDIA GPU")
+    reader.result(functools.partial(_addresses, tensors))
+    return found
+
+
+def _sizes(tables: list[dict[str, Any]]) -> list[int]:
+    return list(map(len, tables))
+
+
+def _addresses(tensors: Places) -> list[Any]:
+    values = tensors.read()
+    return [*map(Tensor.data_ptr, values), *map(Tensor.stride, values)]

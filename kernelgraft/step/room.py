@@ -1,0 +1,33 @@
+"""Whether the GPU has room for a pool of graphs, beside everything else that the job needs."""
+
+from torch import nn
+
+from ..kernels.runtime.capture import Pool
+
+# The rest is left for fragmentation and for what we cannot foresee.
+USABLE_SHARE = 0.85
+# AdamW's two moments, in float32 at worst.
+OPTIMIZER_BYTES = 8
+
+
+class Room:
+    """Made at the first step, when the optimizer may have no state yet."""
+
+    def __init__(self, decoder: nn.Module, allocated: int) -> None:
+        trainable = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
+        # What the job holds between its steps, and their gradients.
+        self.standing = allocated + sum(p.nbytes + OPTIMIZER_BYTES * p.numel() for p in trainable)
+        # The most tokens that the layers have had in a step.
+        self.most_tokens = 1
+
+    def allows_capture(self, pool: Pool, scratch: int) -> bool:
+        memory = pool.memory()
+        needed = max(memory.peak, self.standing) + pool.bytes + 3 * scratch
+        return needed <= USABLE_SHARE * memory.capacity
+
+    def allows_call_beside(self, pool: Pool, positions: int) -> bool:
+        """Whether an ordinary call fits, if it needs as much more than any step so far as it is larger."""
+        memory = pool.memory()
+        passing = max(memory.peak, self.standing) - memory.allocated + pool.bytes
+        needed = memory.allocated + pool.bytes + passing * max(1, positions / self.most_tokens)
+        return needed <= USABLE_SHARE * memory.capacity

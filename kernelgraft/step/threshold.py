@@ -1,0 +1,41 @@
+"""Up to how many tokens the host, and not the GPU, is the limit of a layer."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..graft.libraries import peft, transformers
+from ..kernels.runtime import device as hardware
+from .modules import LAYERS
+
+# Tokens times a layer's active weights, at which an H100 takes as long as the host does to launch the layer.
+# By whether the layer has adapters, which cost the host much and the GPU little, and is checkpointed.
+BREAK_EVEN = {(False, False): 3.6e11, (False, True): 4.2e11, (True, False): 4.5e11, (True, True): 1.3e12}
+# Beyond this, even a thin layer keeps the GPU busy with its activations.
+MOST_TOKENS = 16384
+# Float32 matmuls take about this many times as long.
+FLOAT32_COST = 8
+
+
+def _active_weights(layer: nn.Module, config: Any) -> float:
+    """Those that one token meets. A weight with three dimensions holds a matrix for each expert."""
+    chosen = getattr(config, "num_experts_per_tok", None)
+    return sum(
+        p.numel() * (chosen / len(p) if chosen and p.ndim == 3 and "experts" in name else 1)
+        for name, p in layer.named_parameters()
+    )
+
+
+def threshold(decoder: Any) -> int:
+    """For 16-bit matmuls."""
+    layers = getattr(decoder, LAYERS)
+    weights = sum(_active_weights(layer, decoder.config) for layer in layers) / len(layers)
+    adapted = any(map(peft.is_lora, layers.modules()))
+    checkpointed = any(vars(layer).get(transformers.CHECKPOINTS) for layer in layers)
+    speed = hardware.matmul_speed(next(layers.parameters()).device)
+    return min(MOST_TOKENS, int(BREAK_EVEN[adapted, checkpointed] * speed / weights))
+
+
+def in_dtype(tokens: int, dtype: torch.dtype) -> int:
+    return tokens if dtype.itemsize == 2 else tokens // FLOAT32_COST

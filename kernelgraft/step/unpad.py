@@ -1,0 +1,205 @@
+"""Decide whether a batch runs on its real tokens alone."""
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..graft.classes import graft_of, hiding_forward
+from ..graft.guard import Reader, Watched
+from ..graft.libraries import trl
+from ..graft.obstacles import Alarm, Obstacle
+from ..graft.recognition import Recognition
+from ..graft.records import record_of
+from ..kernels.runtime.device import has_flash_attention
+from ..swaps.attention.documents import Layout
+from ..swaps.mixers.documents import POSITIONS, document_starts
+from . import scored
+from .call import Call, because, check_not_stopped, stop
+from .flat_batch import FlatBatch, bucket, documents_for
+from .modules import STOCK, check_is_stock_attention, check_known, check_unwatched, modules_in, name_of
+
+KERNEL = "real tokens only"
+
+# They run before the batch is flattened.
+_BEFORE_THE_LAYERS = ("embed_tokens", "embeddings", "rotary_emb")
+_MIXERS = ("Attention", "Mixer", "GatedDeltaNet")
+# Their modules treat each token alone, or wrap one that does.
+_BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", "peft.utils.other", "bitsandbytes.")
+# The flash kernel beats attention with a mask however little is dropped. Without it, this much must be.
+MIN_DROPPED_SHARE = 1 / 8
+
+STRAY_GRADIENT = (
+    "a gradient reached a padded position, as from a loss that reads every position. That step went without "
+    "it, and the model keeps its padding from now on; pass unpad=False to keep it from the start"
+)
+
+
+@dataclass
+class Mixers:
+    """What the decoder's token mixers need of a flattened batch."""
+
+    head_sizes: set[int]
+    # Whether any is a recurrence, which is told its documents by `seq_idx`.
+    recurrent: bool = False
+
+
+def _check_keeps_documents_apart(mixer: nn.Module, reader: Reader) -> None:
+    graft = graft_of(mixer)
+    swaps = [] if graft is None else [swap for swap in graft.swaps if swap.keeps_documents_apart]
+    if graft is None or not swaps or hiding_forward(mixer) is not None:
+        raise because(f"its {name_of(mixer)} cannot keep documents apart")
+    # A new attribute may hide a method.
+    reader.result(vars(mixer).__len__)
+    found = Recognition(graft, mixer, reader, only=swaps[0])
+    if not found.runs(swaps[0]):
+        why = "".join(f": {obstacle.reason}" for obstacle in found.obstacles_of(swaps[0]))
+        raise because(f"its {name_of(mixer)} runs code that does not keep documents apart{why}")
+
+
+def survey(decoder: nn.Module, reader: Reader, pads_attention: bool) -> Mixers:
+    """Raises `Obstacle` if anything after the embedding would notice a flattened batch."""
+    mixers = Mixers(set())
+    children = [child for name, child in reader.children(decoder).items() if name not in _BEFORE_THE_LAYERS]
+    for module in (inner for child in children for inner in modules_in(child, reader)):
+        check_unwatched(module, reader, sharding_is_fine=True)
+        check_known(module, reader, _BY_TOKEN)
+        if not name_of(module).endswith(_MIXERS):
+            continue
+        _check_keeps_documents_apart(module, reader)
+        if not name_of(module).endswith("Attention"):
+            mixers.recurrent = True
+        elif not pads_attention:
+            check_is_stock_attention(module, reader, ("sdpa",))
+            if reader.attribute(module, "is_causal") is False:
+                raise because("its attention is not causal")
+            mixers.head_sizes.add(reader.attribute(module, "head_dim"))
+    return mixers
+
+
+@dataclass
+class _Census:
+    """The batch's facts on the host, each of shape [rows, width]."""
+
+    real: numpy.ndarray
+    # None if we do not know.
+    scored: numpy.ndarray | None
+    # Where a packed document begins. None for a batch that cannot be packed.
+    starts: numpy.ndarray | None
+
+    def lengths(self) -> list[int]:
+        if self.starts is None:
+            return self.real.sum(1).tolist()
+        return numpy.diff(numpy.flatnonzero(self.starts), append=self.starts.size).tolist()
+
+    def check_padding_is_idle(self, only_right: bool) -> None:
+        real = self.real
+        if self.scored is None and not trl.is_the_caller():
+            raise because("it was called without labels, so padded positions may be read")
+        if self.scored is not None and (self.scored & ~real).any():
+            raise because("a label is predicted from a padded position; give that label -100")
+        after_padding = (real[:, 1:] & ~real[:, :-1]).sum(1)
+        if (after_padding + real[:, 0] > 1).any():
+            raise because("a row has padding between its tokens")
+        if only_right and after_padding.any():
+            raise because("its attention counts positions from the row's start; pad on the right")
+
+
+def _text_positions(call: Call) -> Tensor | None:
+    """Those from which upstream tells packed documents. M-RoPE has them as the first of four axes."""
+    positions = call.given.get("position_ids")
+    if positions is None or positions.ndim == 2:
+        return positions
+    return positions[0] if len(positions) == 4 else None
+
+
+def _take_census(call: Call) -> _Census:
+    """This is the step's one wait for the device."""
+    mask, positions = call.given.get("attention_mask"), _text_positions(call)
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.shape != call.inputs.shape[:2]:
+            raise because("its attention mask has not one value for each token")
+        flags = None if scored.current.scored is None else scored.current.scored.positions(call.shape)
+        if flags is None:
+            return _Census(mask.bool().cpu().numpy(), None, None)
+        real, counted = torch.stack((mask.bool(), flags.to(mask.device))).cpu().numpy()
+        return _Census(real, counted, None)
+    real = numpy.ones(call.shape, bool)
+    if positions is None:
+        return _Census(real, None, None)
+    starts = F.pad(positions.diff() != 1, (1, 0), value=True)
+    return _Census(real, None, starts.expand(call.shape).cpu().numpy())
+
+
+def _seq_idx(call: Call, layout: Layout) -> Tensor:
+    """Numbers the documents as a recurrence would have told them in the padded batch."""
+    text = _text_positions(call)
+    positions = call.given.get("position_ids") if text is None else text
+    starts = document_starts(call.inputs, call.given | {POSITIONS: positions})
+    rows = layout.places[None] // layout.width
+    return rows if starts is None else layout.flatten(starts.cumsum(1)).to(rows.device) + rows * layout.width
+
+
+def _on_stray_gradient(decoder: "weakref.ref[nn.Module]") -> None:
+    if (module := decoder()) is not None:
+        stop(module, KERNEL, "dropping the padding", Obstacle(STRAY_GRADIENT, Alarm.WARNING))
+
+
+class Unpad:
+    def __init__(self, pads_attention: bool) -> None:
+        self.pads_attention = pads_attention
+        self.mixers = Watched(functools.partial(survey, pads_attention=pads_attention))
+
+    def _mixers_for(self, call: Call) -> Mixers:
+        check_not_stopped(call.decoder, KERNEL)
+        if call.setting("output_attentions"):
+            raise because("its attention weights are asked for")
+        if call.setting("is_causal") is False:
+            raise because("its attention is not causal")
+        return self.mixers.current(call.decoder)
+
+    def flatten(self, call: Call, replayed_up_to: int) -> FlatBatch | None:
+        """None if there is nothing to gain. A batch that may be replayed is filled up to a bucket."""
+        call.check_is_ordinary()
+        census = _take_census(call)
+        lengths, (rows, width) = census.lengths(), call.shape
+        real = sum(lengths)
+        dropped, packed = rows * width - real, len(lengths) > rows
+        may_be_replayed = not self.pads_attention and bucket(real) <= replayed_up_to
+        needs_bucket = may_be_replayed and width != bucket(width)
+        if not real or not (dropped or needs_bucket or (packed and not self.pads_attention)):
+            return None
+
+        mixers, device = self._mixers_for(call), call.inputs.device
+        dtype = call.matmul_dtype
+        flash = not self.pads_attention and all(
+            has_flash_attention(device, dtype, n) for n in mixers.head_sizes
+        )
+        if not (flash or packed or dropped >= MIN_DROPPED_SHARE * rows * width):
+            return None
+        if dropped:
+            census.check_padding_is_idle(only_right=self.pads_attention)
+
+        bucketed = flash and may_be_replayed
+        size = bucket(real) if bucketed else real
+        places = numpy.pad(numpy.flatnonzero(census.real), (0, size - real), "edge")
+        layout = Layout(torch.from_numpy(places).to(device, non_blocking=True), real, rows, width)
+        record_of(call.decoder).tally.update(positions=rows * width, dropped=dropped)
+        return FlatBatch(
+            layout,
+            None if self.pads_attention else documents_for(lengths, size, device, flash, bucketed),
+            _seq_idx(call, layout) if mixers.recurrent else None,
+            functools.partial(_on_stray_gradient, weakref.ref(call.decoder)),
+        )
+
+
+def describe(decoder: Any) -> str:
+    tally = record_of(decoder).tally
+    if not tally["dropped"]:
+        return ""
+    return f"{tally['dropped']:,} of {tally['positions']:,} positions were padding, and dropped"

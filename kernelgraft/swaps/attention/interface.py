@@ -1,0 +1,91 @@
+"""Our own copy of the table in which an attention's forward looks up its implementation."""
+
+import copy
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...graft.obstacles import Obstacle
+from ...graft.rebind import helper_of, rebind
+from ...graft.stand_in import real_module
+from ...graft.swap import Forward
+from ...kernels.runtime.device import FLASH_DTYPES, autocast_dtype
+from ...kernels.runtime.torch_private import flash_attention
+
+INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+
+
+class Documents(NamedTuple):
+    """Stands for the causal mask of one row that holds several documents."""
+
+    # For the flash kernel: where each begins and the last ends, and a bound on their lengths.
+    bounds: Tensor | None
+    longest: int
+    # For plain attention.
+    lengths: tuple[int, ...] = ()
+
+
+def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any) -> Tensor:
+    length = q.shape[2]
+    if window is None or length <= window:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
+    band = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
+    return F.scaled_dot_product_attention(q, k, v, band, **options)
+
+
+def _attend_by_document(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **unused_by_sdpa: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
+    options = {"dropout_p": dropout, "scale": scaling}
+    bounds, lengths = documents.bounds, list(documents.lengths)
+    if bounds is not None:
+        dtype = autocast_dtype(q) or q.dtype
+        if dtype in FLASH_DTYPES:
+            q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
+            return flash_attention(q, k, v, bounds, documents.longest, sliding_window, **options)[None], None
+        # This layer is wider than the embedding, by which the kernel was chosen.
+        lengths = [length for length in bounds.diff().tolist() if length]
+    # With grouped heads, PyTorch would fall to its slowest kernel.
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    pieces = zip(*(x.split(lengths, 2) for x in (q, k, v)), strict=True)
+    outputs = [_attend_plainly(q, k, v, sliding_window, **options).transpose(1, 2) for q, k, v in pieces]
+    return torch.cat(outputs, 1), None
+
+
+def interface_in(forward: Forward) -> Any:
+    try:
+        return helper_of(forward, INTERFACE)
+    except Obstacle:
+        return None
+
+
+def with_own_interface(forward: Forward) -> Forward:
+    """A clone that takes `Documents` for a mask. Anyone's implementation gets the module, not a stand-in."""
+    shared = interface_in(forward)
+    if not hasattr(shared, "get_interface") or isinstance(vars(shared).get("get_interface"), FunctionType):
+        return forward
+
+    def get_interface(*args: Any, **kwargs: Any) -> Forward:
+        theirs = shared.get_interface(*args, **kwargs)
+
+        def attend(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if len(args) > 3 and type(args[3]) is Documents:
+                return _attend_by_document(*args, **kwargs)
+            return theirs(real_module(module), *args, **kwargs)
+
+        return attend
+
+    own = copy.copy(shared)
+    own.get_interface = get_interface
+    return rebind(forward, {INTERFACE: own})[0]

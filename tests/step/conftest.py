@@ -1,0 +1,1 @@
+from support.graphs import with_graphs  # noqa: F401

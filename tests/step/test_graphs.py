@@ -1,0 +1,574 @@
+"""Replayed layers give what the same model gives without graphs. Without a GPU, the graphs are imitated."""
+
+import contextlib
+import copy
+import gc
+import random
+import weakref
+
+import peft
+import pytest
+import torch
+import transformers
+from support import DEVICE, ON_GPU, launches
+from support.graphs import ROOMY, decoder_of, replayed, report_on, state_of
+from support.models import DEEPSEEK_V4, LLAMA, NEMOTRON, NEMOTRON_H, PAD, QWEN3_NEXT, with_lora
+from support.steps import Expected
+from support.training import arguments, logged_losses, make_trainer
+from torch.overrides import TorchFunctionMode
+
+import kernelgraft
+from kernelgraft.graft.records import record_of
+from kernelgraft.kernels.runtime import capture
+from kernelgraft.step import graphs, layer_graphs, threshold
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+AUTOCAST = torch.bfloat16 if ON_GPU else None
+
+
+@pytest.fixture(autouse=True)
+def _graphs(with_graphs):
+    """Every test here has them."""
+
+
+def rows_of(*lengths, seed=0):
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    tokens = torch.randint(3, 100, mask.shape, generator=torch.Generator().manual_seed(seed))
+    batch = {
+        "input_ids": tokens.masked_fill(~mask, PAD),
+        "attention_mask": mask.long(),
+        "labels": tokens.masked_fill(~mask, -100),
+    }
+    return {name: value.to(DEVICE) for name, value in batch.items()}
+
+
+def loss_of(model, batch):
+    with torch.autocast(DEVICE, AUTOCAST, enabled=ON_GPU):
+        return model(**batch).loss
+
+
+def train_step(model, batch=None):
+    loss = loss_of(model, batch or rows_of(20, 7, 13))
+    loss.backward()
+    return loss.detach()
+
+
+def taken_gradients(model):
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return gradients
+
+
+def warmed_up(row=LLAMA, checkpointing=None, dropout=None, switches=None, **changes):
+    """After its first step, which is never replayed."""
+    model = row.build(**changes)
+    if checkpointing is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+    if dropout is not None:
+        model = with_lora(
+            model, lora_dropout=dropout, target_modules=["q_proj", "v_proj", "o_proj", "down_proj"]
+        )
+    kernelgraft.apply_kernels(model, strict=True, **switches or {})
+    train_step(model)
+    model.zero_grad()
+    assert not replayed(model)
+    return model
+
+
+def never_replaying(model):
+    """A copy that flattens its batches to the same buckets, so that it rounds and drops out alike."""
+    twin = copy.deepcopy(model)
+    # From this a norm learns that it may round its output at once, as the original's does.
+    for parent in twin.modules():
+        for child in parent.children():
+            record_of(child).parent = weakref.ref(parent)
+    train_step(twin)
+    twin.zero_grad()
+    state_of(twin).begin = lambda *_: None
+    return twin
+
+
+def assert_alike(ours, theirs):
+    """The same kernels ran on the same values, so only the order of float32 sums may differ."""
+    assert ours.keys() == theirs.keys()
+    for name, value in theirs.items():
+        assert (ours[name] - value).norm() <= 4 * torch.finfo(torch.float32).eps * value.norm(), name
+
+
+def assert_same_as_without_graphs(model, work, replays):
+    results = []
+    for each in (never_replaying(model), model):
+        torch.manual_seed(5)
+        losses = work(each)
+        drawn = torch.rand(4, device=DEVICE)
+        results.append({"losses": torch.stack(losses).detach(), "drawn": drawn, **taken_gradients(each)})
+    assert_alike(results[1], results[0])
+    assert replayed(model) == replays, report_on(model, "cuda_graphs")
+
+
+def one_step(model):
+    return [train_step(model)]
+
+
+def three_buckets(model):
+    """They accumulate, and the last two replay graphs that other tokens captured."""
+    lengths = [(20, 7, 13), (40, 30, 22), (60, 50, 41), (9, 30, 3), (33, 33, 32)]
+    return [train_step(model, rows_of(*rows, seed=seed)) for seed, rows in enumerate(lengths)]
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
+@pytest.mark.parametrize("dropout", [None, 0.0, 0.3], ids=["full", "LoRA", "LoRA with dropout"])
+def test_accumulation_over_several_buckets(checkpointing, dropout):
+    model = warmed_up(LLAMA, checkpointing, dropout, attention_dropout=(dropout or 0.0) * ON_GPU)
+    assert_same_as_without_graphs(model, three_buckets, replays=5)
+    assert len(state_of(model).recordings.by_shape) == 3
+
+
+@pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
+@pytest.mark.parametrize("row", [NEMOTRON, pytest.param(QWEN3_NEXT, marks=pytest.mark.gpu)], ids=repr)
+def test_other_families(row, checkpointing):
+    assert_same_as_without_graphs(warmed_up(row, checkpointing), three_buckets, replays=5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
+def test_mhc_layers_replay_a_shape_that_repeats(checkpointing):
+    def work(model):
+        return [train_step(model, rows_of(24, 24, seed=seed)) for seed in range(4)]
+
+    assert_same_as_without_graphs(warmed_up(DEEPSEEK_V4, checkpointing), work, replays=3)
+
+
+@pytest.mark.parametrize("row", [LLAMA, NEMOTRON], ids=repr)
+def test_a_replayed_step_is_the_unpatched_models(row):
+    model, batch = warmed_up(row, "non-reentrant"), rows_of(20, 7, 13)
+    train_step(model, rows_of(5, 9, 11))
+    with launches() as launched:
+        Expected(model, batch, autocast=AUTOCAST).assert_met_by(_without_hooks(model))
+    assert replayed(model) == 2
+    if ON_GPU:
+        row.assert_kernels_ran(launched)
+
+
+def _without_hooks(model):
+    """`Expected` shares routers' choices through hooks, which would keep the layers from being replayed."""
+
+    class Unhookable(torch.nn.Module):
+        forward, named_parameters, zero_grad = (
+            staticmethod(f) for f in (model, model.named_parameters, model.zero_grad)
+        )
+
+    return Unhookable()
+
+
+def summed(model):
+    losses = [
+        loss_of(model, rows_of(*rows, seed=len(rows) + rows[0]))
+        for rows in ((20, 7, 13), (9, 30, 3), (40, 41, 5))
+    ]
+    sum(losses).backward()
+    return losses
+
+
+def oldest_first(model):
+    losses = [loss_of(model, rows_of(*rows, seed=rows[0])) for rows in ((20, 7, 13), (9, 30, 3))]
+    for loss in losses:
+        loss.backward()
+    return losses
+
+
+def twice_backward(model):
+    loss = loss_of(model, rows_of(20, 7, 13))
+    loss.backward(retain_graph=True)
+    loss.backward()
+    return [loss]
+
+
+@pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
+@pytest.mark.parametrize(("work", "replays"), [(summed, 3), (oldest_first, 2), (twice_backward, 1)])
+def test_backward_passes_in_any_order(work, replays, checkpointing):
+    model = warmed_up(LLAMA, checkpointing, dropout=0.3, switches={"fused_loss": False})
+    assert_same_as_without_graphs(model, work, replays)
+
+
+def test_the_adapter_may_change_before_the_backward_pass():
+    def work(model):
+        losses = [loss_of(model, rows_of(20, 7, 13, seed=seed)) for seed in range(2)]
+        halve_the_scale(model)
+        losses.append(loss_of(model, rows_of(20, 7, 13)))
+        sum(losses).backward()
+        return losses
+
+    assert_same_as_without_graphs(warmed_up(dropout=0.0), work, replays=3)
+
+
+def test_dense_rows_are_replayed_as_they_are_or_filled_up_to_a_bucket():
+    def work(model):
+        return [train_step(model, rows_of(length, seed=length)) for length in (64, 40, 50, 64)]
+
+    model = warmed_up()
+    assert_same_as_without_graphs(model, work, replays=4)
+    assert len(state_of(model).recordings.by_shape) == 2
+
+
+def test_without_unpad_only_a_shape_that_repeats_is_captured():
+    def work(model):
+        return [
+            train_step(model, rows_of(*rows))
+            for rows in ((20, 7), (21, 7), (22, 7), (22, 9), (22, 3), (22, 22))
+        ]
+
+    # The last has no mask, and the graphs of its shape take one.
+    assert_same_as_without_graphs(warmed_up(switches={"unpad": False}), work, replays=2)
+
+
+def evaluate(model):
+    with torch.no_grad():
+        loss_of(model.eval(), rows_of(9, 4))
+    model.train()
+
+
+def generate(model):
+    model.eval().generate(input_ids=rows_of(5)["input_ids"], max_new_tokens=2, do_sample=False)
+    model.train()
+
+
+def halve_the_scale(model):
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.scale_layer(0.5)
+
+
+def set_adapter(model):
+    torch.manual_seed(3)
+    model.add_adapter(
+        "other", peft.LoraConfig(r=2, target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    )
+    model.set_adapter("other")
+
+
+def merge_and_unload(model):
+    model.merge_and_unload().requires_grad_()
+
+
+def move_away_and_back(model):
+    held = [parameter.data for parameter in model.parameters()]
+    model.double().float()
+    for tensor in held:
+        tensor.zero_()
+
+
+def assign_weights(model):
+    model.load_state_dict({name: 1.1 * value for name, value in model.state_dict().items()}, assign=True)
+
+
+def load_weights(model):
+    model.load_state_dict({name: 1.1 * value for name, value in model.state_dict().items()})
+
+
+def unfreeze_a_norm(model):
+    decoder_of(model).layers[1].input_layernorm.weight.requires_grad_()
+
+
+def change_a_setting(model):
+    decoder_of(model).layers[1].self_attn.scaling *= 3
+
+
+def turn_dropout_off(model):
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+
+
+def start_checkpointing(model):
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # The decoder is recognised anew, and starts from its first step.
+    train_step(model)
+    if not replayed(model):
+        state_of(model).begin = lambda *_: None
+
+
+def run_without_the_adapter(model):
+    with torch.no_grad(), model.disable_adapter():
+        loss_of(model, rows_of(9, 4) | {"use_cache": False})
+
+
+KEEPS_THE_GRAPHS = (load_weights, run_without_the_adapter)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *KEEPS_THE_GRAPHS, evaluate, generate, halve_the_scale, set_adapter, merge_and_unload,
+        move_away_and_back, assign_weights, unfreeze_a_norm, change_a_setting, turn_dropout_off,
+        start_checkpointing,
+    ],
+    ids=lambda change: change.__name__,
+)  # fmt: skip
+def test_a_change_between_two_steps(change):
+    model, pools = warmed_up(dropout=0.3), []
+
+    def work(each):
+        losses = [train_step(each)]
+        pools.append(state_of(model).recordings)
+        each.zero_grad()
+        change(each)
+        return [*losses, train_step(each), train_step(each)]
+
+    assert_same_as_without_graphs(model, work, replays=3)
+    assert (state_of(model).recordings is pools[-1]) == (change in KEEPS_THE_GRAPHS)
+
+
+def test_a_helper_replaced_after_the_capture_runs(monkeypatch):
+    model = warmed_up(switches={"rope": False, "attention": False, "unpad": False})
+    batch = rows_of(64)
+    before = train_step(model, batch)
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: x)
+    assert train_step(model, batch) != before
+    assert replayed(model) == 2
+
+
+class _Watching(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def a_hook(model):
+    return decoder_of(model).layers[1].mlp.register_forward_hook(lambda module, args, output: 2 * output)
+
+
+@contextlib.contextmanager
+def selective_checkpointing(model):
+    contexts = torch.utils.checkpoint.noop_context_fn
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    train_step(model)
+    yield
+
+
+@contextlib.contextmanager
+def setting(model, name, value):
+    setattr(model.config, name, value)
+    yield
+
+
+@pytest.mark.parametrize(
+    ("hindrance", "reason"),
+    [
+        (a_hook, "LlamaMLP in it has a hook"),
+        (lambda _: _Watching(), "a function mode"),
+        (lambda _: torch.autograd.graph.save_on_cpu(), "offloads"),
+        (selective_checkpointing, "selective"),
+        (lambda model: setting(model, "output_hidden_states", True), "output_hidden_states is on"),
+    ],
+    ids=["hook", "function mode", "offloading", "selective checkpointing", "recorded outputs"],
+)
+def test_the_layers_run_as_before_and_the_report_says_why(hindrance, reason):
+    model = warmed_up()
+    train_step(model)
+    with hindrance(model):
+        assert train_step(model).isfinite()
+    assert replayed(model) == 1
+    assert reason in report_on(model, "cuda_graphs")
+
+
+def test_a_cache_and_an_unrecognised_layer():
+    model = warmed_up()
+    train_step(model, rows_of(20, 7) | {"use_cache": True})
+    assert not replayed(model) and "has a cache" in report_on(model, "cuda_graphs")
+    assert "left alone: it has a NemotronHMamba2Mixer" in report_on(warmed_up(NEMOTRON_H), "cuda_graphs")
+
+
+def test_the_threshold_is_printed_and_holds(monkeypatch):
+    model = warmed_up()
+    weights = sum(p.numel() for p in model.model.layers[0].parameters())
+    speed = graphs.hardware.matmul_speed(model.device)
+    tokens = 100.5 * (1 if ON_GPU else threshold.FLOAT32_COST)
+    monkeypatch.setitem(threshold.BREAK_EVEN, (False, False), tokens * weights / speed)
+    assert f"up to {int(tokens)} tokens" in report_on(model, "cuda_graphs")
+    train_step(model, rows_of(60, 50))
+    assert not replayed(model) and "more tokens than the threshold" in report_on(model, "cuda_graphs")
+    train_step(model, rows_of(30, 20))
+    assert replayed(model) == 1
+
+
+def test_the_number_of_graphs_is_bounded(monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_SHAPES", 2)
+    model = warmed_up()
+    assert_same_as_without_graphs(model, three_buckets, replays=4)
+    assert "2 shapes of batch already" in report_on(model, "cuda_graphs")
+
+
+def failing_capture(monkeypatch, method, at_call, fault):
+    original, calls = getattr(layer_graphs.DetachedRun, method), []
+
+    def failing(run, *args, **kwargs):
+        result = original(run, *args, **kwargs)
+        calls.append(None)
+        if len(calls) == at_call:
+            fault()
+        return result
+
+    monkeypatch.setattr(layer_graphs.DetachedRun, method, failing)
+
+
+def run_out_of_memory():
+    if ON_GPU:
+        torch.empty(2**42, dtype=torch.uint8, device=DEVICE)
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize(
+    ("method", "fault"),
+    [
+        ("__init__", run_out_of_memory),
+        ("gradients", run_out_of_memory),
+        pytest.param(
+            "__init__", lambda: torch.ones(1, device=DEVICE).item(), marks=pytest.mark.gpu, id="a wait"
+        ),
+    ],
+)
+def test_a_failed_capture_ends_replay_and_not_the_job(method, fault, monkeypatch):
+    model = warmed_up(dropout=0.3)
+    # Two calls check the first layer, and the fourth comes when another graph has been replayed or captured.
+    failing_capture(monkeypatch, method, 4, fault)
+    with pytest.warns(UserWarning, match="stops replaying .* capturing a layer failed"):
+        assert_same_as_without_graphs(model, one_step, replays=0)
+    assert all(loss.isfinite() for loss in three_buckets(model)) and not replayed(model)
+    assert "left alone: capturing a layer failed" in report_on(model, "cuda_graphs")
+
+
+@pytest.mark.parametrize("method", ["forward", "backward"])
+def test_a_replay_that_differs_is_never_used(method, monkeypatch):
+    original = getattr(layer_graphs.LayerGraphs, method)
+
+    def wrong(*args, **kwargs):
+        *others, last = original(*args, **kwargs)
+        return [*others, last * 1.02]
+
+    monkeypatch.setattr(layer_graphs.LayerGraphs, method, wrong)
+    with pytest.warns(UserWarning, match="differs from an ordinary run"):
+        assert_same_as_without_graphs(warmed_up(), one_step, replays=0)
+
+
+def test_a_layer_that_waits_for_the_gpu_is_not_captured():
+    model = QWEN3_NEXT.build()
+    model.set_experts_implementation("eager")
+    kernelgraft.apply_kernels(model, experts=False)
+    for _ in range(2):
+        train_step(model)
+    assert not replayed(model) and "wait for the GPU" in report_on(model, "cuda_graphs")
+
+
+def with_capacity(monkeypatch, capacity):
+    monkeypatch.setattr(capture.Pool, "memory", lambda _: ROOMY._replace(capacity=capacity))
+
+
+def test_nothing_is_captured_without_room_to_spare(monkeypatch):
+    model = warmed_up()
+    with_capacity(monkeypatch, state_of(model).room.standing)
+    assert_same_as_without_graphs(model, three_buckets, replays=0)
+    assert "no memory to spare" in report_on(model, "cuda_graphs")
+
+
+def test_a_long_batch_gets_the_pool_only_if_it_needs_it(monkeypatch):
+    model = warmed_up()
+    train_step(model)
+    state = state_of(model)
+    state.threshold = 64 * (1 if ON_GPU else threshold.FLOAT32_COST)
+    with_capacity(monkeypatch, 8 * (state.room.standing + state.recordings.pool.bytes))
+    train_step(model, rows_of(40, 40))
+    assert state.recordings is not None
+    train_step(model, rows_of(*[50] * 20))
+    assert state.recordings is None
+
+
+def test_a_job_that_keeps_discarding_its_graphs_stops_capturing():
+    model = warmed_up(num_hidden_layers=1)
+    for _ in range(16):
+        train_step(model)
+        evaluate(model)
+    assert replayed(model) == 5
+
+
+@pytest.mark.parametrize("end", ["undo", "del"])
+def test_the_pool_goes_with_the_patch_or_the_model(end):
+    model = warmed_up(dropout=0.0)
+    loss = loss_of(model, rows_of(20, 7, 13))
+    loss.backward()
+    pool = weakref.ref(state_of(model).recordings.pool)
+    gc.collect()
+    gc.disable()
+    try:
+        if end == "undo":
+            kernelgraft.apply_kernels(model).undo()
+        del model
+        assert pool() is None
+    finally:
+        gc.enable()
+
+
+def test_weights_changed_before_the_backward_pass_are_an_error_as_in_pytorch():
+    model = warmed_up()
+    loss = loss_of(model, rows_of(20, 7, 13))
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="in-place"):
+        loss.backward()
+
+
+def test_trainer_with_evaluation_and_resuming(tmp_path):
+    def run(name, resume=None, **switches):
+        model = LLAMA.build(lora=True, num_hidden_layers=1)
+        settings = {
+            "max_steps": 8,
+            "save_strategy": "steps",
+            "save_steps": 4,
+            "eval_strategy": "steps",
+            "eval_steps": 4,
+        }
+        args = arguments(
+            tmp_path / name, checkpointing=True, bf16=ON_GPU, kernelgraft_config=switches, **settings
+        )
+        trainer = make_trainer(model, args)
+        trainer.train(resume)
+        return torch.tensor(logged_losses(trainer)), replayed(model)
+
+    expected, _ = run("plain", cuda_graphs=False)
+    for name, resume, replays in (
+        ("whole", None, 7),
+        ("resumed", str(tmp_path / "whole" / "checkpoint-4"), 3),
+    ):
+        losses, count = run(name, resume)
+        assert count == replays
+        torch.testing.assert_close(
+            losses, expected, rtol=torch.finfo(AUTOCAST).eps / 2 if ON_GPU else 1e-5, atol=0
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
+def test_memory_stops_growing_over_two_thousand_steps_of_random_lengths(checkpointing):
+    model, rng = (
+        warmed_up(LLAMA, checkpointing, dropout=0.1, hidden_size=256, intermediate_size=1024),
+        random.Random(0),
+    )
+    # The allocator's own cache has met the largest loss by then.
+    train_step(model, rows_of(*[256] * 3, 255))
+    known, sizes = 0, []
+    for step in range(2000):
+        train_step(model, rows_of(*(rng.randint(16, 256) for _ in range(4)), seed=step))
+        model.zero_grad()
+        recordings = state_of(model).recordings
+        if len(recordings.by_shape) > known:
+            known, sizes = len(recordings.by_shape), []
+        sizes.append((torch.cuda.memory_reserved(), torch.cuda.memory_allocated()))
+    assert replayed(model) == 2001 and known <= 24 and len(sizes) > 100
+    reserved, allocated = zip(*sizes, strict=True)
+    assert max(reserved) == reserved[0] and max(allocated) == allocated[0]
+
+    pool = tuple(recordings.pool.handle)
+    del recordings
+    evaluate(model)
+    assert not [
+        segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) == pool
+    ]

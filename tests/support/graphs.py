@@ -1,0 +1,141 @@
+"""CUDA graphs on any machine. Without a GPU they are imitated, so all that decides a replay still runs."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import kernelgraft
+from kernelgraft.graft.records import record_of
+from kernelgraft.kernels.runtime import capture, device
+from kernelgraft.kernels.runtime.torch_private import without_any_autocast
+from kernelgraft.step import graphs, unpad
+from kernelgraft.swaps.attention import interface
+from support import ON_GPU
+
+ROOMY = capture.Memory(allocated=0, peak=0, capacity=2**40)
+
+
+class RecordedOps(TorchDispatchMode):
+    """Like a graph, it repeats the same ops on the same memory, and runs no Python of the model's."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if "empty" not in func.__name__ and not func.is_view:
+            self.ops.append(
+                (func, *torch.utils._pytree.tree_map_only(torch.Tensor, _alias, (args, kwargs or {}, result)))
+            )
+        return result
+
+    def made(self):
+        return [
+            x for func, _, _, result in self.ops if not func._schema.is_mutable for x in tree_leaves(result)
+        ]
+
+    @torch.no_grad()
+    def replay(self):
+        with without_any_autocast():
+            for func, args, kwargs, result in self.ops:
+                for kept, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                    if isinstance(kept, torch.Tensor) and kept.data_ptr() != new.data_ptr():
+                        kept.copy_(new)
+
+
+def _alias(x):
+    return x.data
+
+
+class ImitatedPool:
+    memory_now = ROOMY
+
+    def __init__(self, device):
+        self.generator, self.bytes, self.held = torch.default_generator, 0, []
+
+    def memory(self):
+        return self.memory_now
+
+    @contextlib.contextmanager
+    def capturing(self, scratch):
+        with torch.random.fork_rng([]), _Holding(self.held), RecordedOps() as graph:
+            yield graph
+        # A capture runs nothing.
+        for x in graph.made():
+            if isinstance(x, torch.Tensor) and x.is_floating_point() and x.is_contiguous():
+                x.fill_(torch.nan)
+
+    @contextlib.contextmanager
+    def watching_for_waits(self):
+        with RecordedOps() as graph:
+            waits = []
+            yield waits
+        waits += [func for func, *_ in graph.ops if func.__name__.startswith(("_local_scalar", "nonzero."))]
+
+
+class _Holding(TorchDispatchMode):
+    """A pool's memory outlives its tensors."""
+
+    def __init__(self, held):
+        super().__init__()
+        self.held = held
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.held += [x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        return result
+
+
+def _flash_attention(q, k, v, bounds, longest, window, **options):
+    places = torch.arange(len(q))
+    documents, back = torch.bucketize(places, bounds, right=True), places[:, None] - places
+    mask = (documents[:, None] == documents) & (back >= 0) & (back < min(longest, window or longest))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
+    return output[0].transpose(0, 1)
+
+
+@pytest.fixture
+def with_graphs(monkeypatch):
+    """Yields the autocast dtype in which flattened batches can be replayed here."""
+    if ON_GPU:
+        yield torch.bfloat16
+        return
+    monkeypatch.setattr(device, "has_graphs", lambda _: True)
+    monkeypatch.setattr(device, "matmul_speed", lambda _: 1.0)
+    monkeypatch.setattr(capture, "Pool", ImitatedPool)
+    monkeypatch.setattr(capture, "memory_of", lambda _: ROOMY)
+    monkeypatch.setattr(unpad, "has_flash_attention", lambda *_: True)
+    monkeypatch.setattr(interface, "flash_attention", _flash_attention)
+    monkeypatch.setattr(interface, "FLASH_DTYPES", (torch.float32,))
+    # The interpreter's launches are no ops that could be recorded.
+    with device.reference_only():
+        yield None
+
+
+def decoder_of(model):
+    return next(module for module in model.modules() if hasattr(module, "layers"))
+
+
+def replayed(model):
+    return record_of(decoder_of(model)).tally["replayed"]
+
+
+def dropped(model):
+    return record_of(decoder_of(model)).tally["dropped"]
+
+
+def report_on(model, switch):
+    return "\n".join(str(entry) for entry in kernelgraft.report(model).step if entry.switch == switch)
+
+
+def state_of(model):
+    """The `Graphs` of the model's decoder."""
+    parts = vars(decoder_of(model))["_kernelgraft_recognition"].found.parts
+    found = next(part.graphs for _, part in parts if hasattr(part, "graphs"))
+    assert isinstance(found, graphs.Graphs)
+    return found
