@@ -4,7 +4,7 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -26,6 +26,11 @@ class Record:
     tally: Counter[str] = field(default_factory=Counter)
     parent: "weakref.ref[nn.Module] | None" = None
     strict: bool = False
+
+    def copy(self) -> "Record":
+        return replace(
+            self, fallbacks=self.fallbacks.copy(), ended=self.ended.copy(), tally=self.tally.copy()
+        )
 
 
 RECORDS: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionary()

@@ -58,7 +58,9 @@ class Report:
     step: tuple[Entry, ...] = ()
 
     def __str__(self) -> str:
-        entries = sorted((*self.swapped, *self.left, *self.step), key=lambda entry: SWITCHES.index(entry.switch))
+        entries = sorted(
+            (*self.swapped, *self.left, *self.step), key=lambda entry: SWITCHES.index(entry.switch)
+        )
         lines = [f"  {line}" for entry in entries for line in str(entry).splitlines()]
         lines += [f"  note: {note}" for note in self.notes]
         backend = self.backend if self.swapped else "no kernel is in use"

@@ -28,6 +28,9 @@ class LateCache(DynamicCache):
         del self._fill
         return layers
 
+    def __repr__(self) -> str:
+        return super().__repr__() if "layers" in vars(self) else "LateCache(not filled yet)"
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is a plain cache."""
         layers = self.layers

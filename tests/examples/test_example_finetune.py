@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import subprocess
@@ -72,11 +73,12 @@ def full_run(tmp_path_factory):
 @pytest.fixture(scope="module")
 def lora_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora")
-    run_example(
-        *("--architecture", "llama", "--lora", "--compare", "--data", SAMPLES / "questions.csv"),
-        *("--steps", 3, "--batch-size", 3, "--accumulation", 2, "--gradient-checkpointing"),
-        *("--output", folder),
-    )
+    with (folder / "printed").open("w") as printed, contextlib.redirect_stdout(printed):
+        run_example(
+            *("--architecture", "llama", "--lora", "--compare", "--data", SAMPLES / "questions.csv"),
+            *("--steps", 3, "--batch-size", 3, "--accumulation", 2, "--gradient-checkpointing"),
+            *("--output", folder),
+        )
     return folder
 
 
@@ -91,8 +93,12 @@ def test_what_a_run_prints(full_run):
     _, printed = full_run
     assert ("the real kernels run in Triton's interpreter" in printed) != ON_GPU
     memory = "peak GPU memory" if ON_GPU else "peak process memory"
-    for expected in ("fused_loss", "positions were padding", "tokens/s", memory, "Largest loss difference"):
+    for expected in ("fused_loss", "tokens/s", memory, "Largest loss difference"):
         assert expected in printed
+
+
+def test_a_run_on_uneven_rows_prints_the_padding_that_it_dropped(lora_run):
+    assert "positions were padding, and dropped" in (lora_run / "printed").read_text()
 
 
 def test_lora_follows_the_unpatched_curve(lora_run):

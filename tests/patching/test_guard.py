@@ -221,8 +221,12 @@ def test_a_change_between_two_steps(change):
     assert_alike(*map(step, models))
 
 
+# These two look at the parts again, when they first act.
+LAYER_BY_LAYER = {"unpad": False, "cuda_graphs": False}
+
+
 def test_parts_are_recognised_once():
-    model, _ = warmed(lora={})
+    model, _ = warmed(lora={}, switches=LAYER_BY_LAYER)
     with mock.patch.object(Recognition, "__init__", autospec=True, side_effect=Recognition.__init__) as made:
         step(model)
         torch.optim.SGD([p for p in model.parameters() if p.requires_grad]).step()
@@ -234,7 +238,7 @@ def test_parts_are_recognised_once():
 
 @pytest.mark.parametrize("row", [slow_unless(row in LEADS, row) for row in MODELS], ids=repr)
 def test_the_guard_of_every_part_holds(row):
-    model, _ = warmed(row, lora={})
+    model, _ = warmed(row, lora={}, switches=LAYER_BY_LAYER)
     with mock.patch.object(
         Recognition, "__init__", side_effect=AssertionError("a part was recognised again")
     ):

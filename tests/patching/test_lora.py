@@ -94,7 +94,8 @@ def test_float32_adapters_with_dropout_on_bf16_weights(autocast):
     def run(version):
         model = with_lora(version.build(LLAMA, dtype=torch.bfloat16), lora_dropout=0.4)
         with launches() as launched:
-            results = step(version.patch(model), autocast=autocast)
+            # A flattened batch would draw other masks.
+            results = step(version.patch(model, unpad=False), autocast=autocast)
         assert launched["lora_forward"] == (4 if version.patched and autocast else 0)
         assert not version.patched or not reasons(model)
         return results

@@ -72,7 +72,8 @@ def test_loss_only_evaluation_holds_no_full_logits(tmp_path):
 class ReadsTheLogits(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         output = model(**inputs)
-        loss = output.loss + 0.1 * output.logits.logsumexp(-1).square().mean()
+        real = inputs["attention_mask"].bool()
+        loss = output.loss + 0.1 * output.logits[real].logsumexp(-1).square().mean()
         return (loss, output) if return_outputs else loss
 
 

@@ -399,6 +399,7 @@ def test_the_cache_that_a_training_step_makes_by_default_can_still_be_read():
     model, batch = patched(), right_padded()
     name = next(name for name in ("cache", "past_key_values") if name in unpatched_copy(model)(**batch))
     expected, late = unpatched_copy(model)(**batch)[name], model(**batch)[name]
+    assert "not filled" in repr(late)
     with pytest.warns(UserWarning, match="use_cache=True"):
         copied = copy.copy(late)
     assert type(copied) is type(expected)

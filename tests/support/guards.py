@@ -11,13 +11,13 @@ from support.steps import a_batch, unpatched_copy
 steps_aside = functools.partial(pytest.warns, UserWarning, match="kernelgraft: .* cannot use its kernel")
 
 
-def warmed(row=LLAMA, lora=None, eager=False, **changes):
+def warmed(row=LLAMA, lora=None, eager=False, switches=None, **changes):
     """A strictly patched model whose parts are recognised, and its unpatched copy."""
     model = row.build(**row.shallow | changes, use_cache=False)
     if eager:
         model.set_attn_implementation("eager")
     model = model if lora is None else with_lora(model, **lora)
-    apply_kernels(model, strict=True)
+    apply_kernels(model, strict=True, **switches or {})
     model(**a_batch(1))
     return model, unpatched_copy(model)
 

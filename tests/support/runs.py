@@ -59,9 +59,9 @@ class Version:
                 parameter.data.copy_(parameter.data * (1 + size * noise))
         return model
 
-    def patch(self, model, strict=True):
+    def patch(self, model, strict=True, **switches):
         if self.patched:
-            apply_kernels(model, strict=strict)
+            apply_kernels(model, strict=strict, **switches)
         return model
 
     def settings(self, **changes):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...graft.classes import graft_of, patched_class, set_class, upstream_class
+from ...graft.records import RECORDS
 from ...graft.swap import Swap
 from ...step.decoder import UnpadSwap
 from ..apply import Snapshot, patch_model
@@ -191,6 +192,8 @@ def _compare(step: _Step, without: type[Swap] | tuple[()] = ()) -> Verdict:
     model = step.model
     before = Snapshot(model)
     try:
+        # These passes are not the job's, so its report must not count them.
+        RECORDS.update({module: record.copy() for module, record in before.records.items()})
         if not before.classes:
             patch_model(model, read_switches({}), strict=False)
         backend = report(model).backend
