@@ -53,9 +53,10 @@ class Contender:
                 )
         if self.method in IMPORTS:
             importlib.import_module(IMPORTS[self.method])
-        # PEFT would import it later, while the others wait for the GPU.
-        if importlib.util.find_spec("bitsandbytes"):
-            importlib.import_module("bitsandbytes")
+        # They would be imported later, while the others wait for the GPU.
+        for library in ("transformers.trainer", "peft", "bitsandbytes"):
+            if importlib.util.find_spec(library):
+                importlib.import_module(library)
         if self.method == OURS:
             settle_cache_keys()
 

@@ -26,8 +26,9 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "UNSLOTH_DISABLE_STATISTICS": "1",
 }
-# Imported once, by the server from which the workers are forked.
-PRELOADED = ["torch", "triton", "transformers.trainer", "transformers.models.llama.modeling_llama", "peft"]
+# Imported once, by the server from which the workers are forked. Trainer and PEFT may import bitsandbytes,
+# which starts CUDA.
+PRELOADED = ["torch", "triton", "transformers.models.llama.modeling_llama"]
 KEPT_OUTPUT = 6000
 TIMED_OUT = "timed out"
 

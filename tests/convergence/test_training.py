@@ -14,7 +14,7 @@ import torch
 from support import launches
 from support.accuracy import nudged
 from support.graphs import dropped, replayed
-from support.models import EXPERTS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless
+from support.models import EXPERTS, LINEAR_LAYERS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless, with_lora
 from support.runs import has_experts
 from support.steps import a_batch, in_float64, model_bound
 from support.tolerance import Error, assert_within, errors_of
@@ -62,7 +62,10 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=N
     all_experts = (
         {"num_experts_per_tok": EXPERTS["n_routed_experts"]} if choices is None and has_experts(row) else {}
     )
-    model = row.build(dtype=dtype, lora=scenario.lora, **row.shallow | wide_clamp | all_experts)
+    model = row.build(dtype=dtype, **row.shallow | wide_clamp | all_experts)
+    if scenario.lora:
+        # PEFT computes the adapters of experts, so their layers are not replayed.
+        model = with_lora(model, target_modules=LINEAR_LAYERS) if choices is None else with_lora(model)
     if nudge is not None:
         model.load_state_dict(nudged(model.state_dict(), nudge))
     model = in_float64(model) if exact else model

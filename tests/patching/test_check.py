@@ -16,6 +16,7 @@ from kernelgraft.commands.check import command
 from kernelgraft.commands.check.loading import empty_model
 from kernelgraft.commands.check.shrink import shrunken_copy
 from kernelgraft.kernels.ops.rope import RopeFunction
+from kernelgraft.patching.table import STEP_SWITCHES
 
 # Settings of published checkpoints that the defaults lack.
 PUBLISHED = {
@@ -60,7 +61,9 @@ def config_file(folder, model_type, **settings):
 def assert_verified(status, printed):
     assert status == 0, printed
     assert "float32: match" in printed and ("bf16 autocast: match" in printed) == ON_GPU
-    assert "left alone" not in printed and "it lacks" not in printed
+    # Some hybrids keep their padding, and are not replayed.
+    kernels = [line for line in printed.splitlines() if not line.strip().startswith(STEP_SWITCHES)]
+    assert not any("left alone" in line or "it lacks" in line for line in kernels)
 
 
 @pytest.mark.parametrize("row", [slow_unless(row is LLAMA, row) for row in MODELS], ids=repr)

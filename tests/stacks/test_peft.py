@@ -8,7 +8,7 @@ import torch
 import transformers
 from support import DEVICE, launches
 from support.guards import left_besides_linear_layers
-from support.models import LEADS, LLAMA, slow_unless, with_lora
+from support.models import LEADS, LINEAR_LAYERS, LLAMA, slow_unless, with_lora
 from support.runs import LOSS_KERNELS, assert_same_runs, has_experts, llama_first, slow_leads
 from support.steps import a_batch, step
 from toolkit.architectures import NO_LORA
@@ -38,8 +38,6 @@ def with_lora_on_experts(model):
     )
 
 
-# PEFT takes "all-linear" and a name like gate_proj to mean the experts too, and has no DoRA or dropout there.
-LINEAR_LAYERS = r".*\.(self_attn|linear_attn|mlp)\.\w*proj\w*"
 ADAPTERS = {
     "lora": with_lora,
     "dora": lambda model: with_lora(model, target_modules=LINEAR_LAYERS, use_dora=True),

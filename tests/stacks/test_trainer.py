@@ -34,13 +34,15 @@ def test_compute_metrics(row, tmp_path):
         seen = []
 
         def metrics(prediction):
-            seen.append(prediction.predictions)
+            seen.append(prediction)
             return {}
 
         trainer = make_trainer(version.build(row), version.arguments(tmp_path), compute_metrics=metrics)
         loss = trainer.evaluate()["eval_loss"]
-        logits = seen[0][0] if isinstance(seen[0], tuple) else seen[0]
-        return {"loss": torch.tensor(loss), "logits": torch.from_numpy(logits)}
+        logits, labels = seen[0].predictions, seen[0].label_ids
+        logits = torch.from_numpy(logits[0] if isinstance(logits, tuple) else logits)
+        assert logits.isfinite().all()
+        return {"loss": torch.tensor(loss), "logits": logits[:, :-1][labels[:, 1:] != -100]}
 
     assert_same_runs(row, run, without=LOSS_KERNELS, backward=False)
 

@@ -206,6 +206,7 @@ def test_documents_inside_padded_rows_stay_apart_in_linear_attention():
     model, batch = patched(QWEN3_NEXT), batch_of("1111111111", "1111110000")
     batch["position_ids"] = torch.tensor([[*range(4), *range(6)], [*range(3), *range(7)]], device=DEVICE)
     assert kernelgraft.verify(model, batch)
+    model(**batch)
     assert dropped(model)
 
 

@@ -83,6 +83,10 @@ class Model:
         assert set(launched) >= {*self.forward, *self.backward}
 
 
+# PEFT takes "all-linear" and a name like gate_proj to mean the experts too, and has no DoRA or dropout there.
+LINEAR_LAYERS = r".*\.(self_attn|linear_attn|mlp)\.\w*proj\w*"
+
+
 def with_lora(model, **options):
     torch.manual_seed(1)
     options = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **options}

@@ -24,11 +24,16 @@ def is_trainer(trainer: object) -> bool:
 
 def is_the_caller() -> bool:
     """Whether one of its trainers made the model's call that is running. They score real tokens only."""
-    frame = inspect.currentframe()
+    frame, found = inspect.currentframe(), False
     while frame is not None:
         home = frame.f_globals.get("__name__")
+        if home == nn.Module.__module__:
+            # TRL's own forward of the model may have been called by anyone.
+            found = False
+        elif home is not None and home.startswith("trl.trainer."):
+            found = True
         # Our clones of upstream's functions have no home.
-        if home is not None and not home.startswith(_PASSING_CALLS_ON):
-            return home.startswith("trl.trainer.")
+        elif home is not None and not home.startswith(_PASSING_CALLS_ON):
+            break
         frame = frame.f_back
-    return False
+    return found
