@@ -39,15 +39,6 @@ def _races(cases: Results, whole_model: bool) -> str:
     return table(["Case", *shared, *last], rows)
 
 
-def _headline(models: Results) -> Iterator[Row]:
-    for name, case in models.items():
-        found = timed(case)
-        if OURS in found and "eager" in found:
-            ours = found[OURS]
-            speeds = [f"{found[c]['ms'] / ours['ms']:.2f}x" if c in found else "" for c in PEERS]
-            yield [name, *speeds, f"{ours['peak_mib'] / found['eager']['peak_mib']:.0%}"]
-
-
 def _profiles(models: Results) -> Iterator[Row]:
     for name, case in models.items():
         ours, eager = (case["contenders"].get(contender, {}) for contender in (OURS, "eager"))
@@ -117,16 +108,6 @@ def tables(results: Results) -> dict[str, str]:
     blocks = {
         **job_tables(results),
         "machine": _machine(results),
-        "headline": table(
-            [
-                "Training step",
-                "Speed over unpatched",
-                "over `torch.compile`",
-                "over Liger",
-                "Memory, of unpatched",
-            ],
-            _headline(models),
-        ),
         "models": _races(models, True),
         "profiles": table(
             [
