@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..graft.swap import Forward
-from ..kernels.runtime.later import Later
+from ..kernels.runtime.device import Later
 from ..kernels.runtime.torch_private import after_backward_pass, tree_map_only
 from ..swaps.attention.documents import LAYOUT, Layout
 from ..swaps.attention.interface import Documents

@@ -96,5 +96,6 @@ class Replay:
         except Obstacle as obstacle:
             raise Failed(obstacle.with_alarm(obstacle.alarm)) from obstacle
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            first_line = str(error).partition("\n")[0]
+            cause = f"{type(error).__name__}: {first_line}"
             raise Failed(Obstacle(f"capturing a layer failed ({cause})", Alarm.WARNING)) from error

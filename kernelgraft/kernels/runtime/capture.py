@@ -1,4 +1,4 @@
-"""CUDA graphs that share one pool of memory."""
+"""CUDA graphs that share one pool of memory. Only a device that `has_graphs` gets here."""
 
 import contextlib
 import functools

@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -171,6 +172,19 @@ def may_synchronize(tensor: Tensor) -> bool:
         return False
     kind = tensor.device.type
     return kind not in KERNEL_DEVICES or not getattr(torch, kind).is_current_stream_capturing()
+
+
+class Later:
+    """Starts a copy to the host. `get` waits for that copy alone, and not for what was queued after it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def get(self) -> Any:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._copy.tolist()
 
 
 def has_graphs(device: torch.device) -> bool:

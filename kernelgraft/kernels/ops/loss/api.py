@@ -6,8 +6,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from ...runtime.device import autocast_dtype, may_synchronize, uses_kernels
-from ...runtime.later import Later
+from ...runtime.device import Later, autocast_dtype, may_synchronize, uses_kernels
 from ...runtime.rows import check_shape
 from ...runtime.torch_private import assert_on_device
 from .autograd import LinearCrossEntropyFunction
@@ -139,7 +138,7 @@ def linear_cross_entropy(
     if kept is not None:
         x, target = x.index_select(0, kept), target[kept]
 
-    if isinstance(divisor, Tensor) and divisor.is_cpu and x.is_cuda and may_synchronize(x):
+    if isinstance(divisor, Tensor) and divisor.is_cpu and not x.is_cpu and may_synchronize(x):
         # A copy from the host would wait for the device's queue.
         divisor = divisor.item()
     if reduction == "none":
