@@ -14,7 +14,7 @@ import torch
 from support import launches
 from support.accuracy import nudged
 from support.graphs import dropped, replayed
-from support.models import EXPERTS, LINEAR_LAYERS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless, with_lora
+from support.models import EXPERTS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless, with_lora
 from support.runs import has_experts
 from support.steps import a_batch, in_float64, model_bound
 from support.tolerance import Error, assert_within, errors_of
@@ -53,6 +53,11 @@ class ChoicesByCall(dict):
         return super().setdefault((self.call, key), own)
 
 
+def projections(model):
+    """By their full names. PEFT takes a bare gate_proj to mean the experts too, which ends replay."""
+    return [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear) and "proj" in name]
+
+
 def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=None):
     # As people train: only frozen weights are kept in bf16.
     dtype = torch.bfloat16 if scenario.bf16 and scenario.lora else torch.float32
@@ -63,9 +68,11 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=N
         {"num_experts_per_tok": EXPERTS["n_routed_experts"]} if choices is None and has_experts(row) else {}
     )
     model = row.build(dtype=dtype, **row.shallow | wide_clamp | all_experts)
-    if scenario.lora:
-        # PEFT computes the adapters of experts, so their layers are not replayed.
-        model = with_lora(model, target_modules=LINEAR_LAYERS) if choices is None else with_lora(model)
+    if scenario.lora and choices is None:
+        # At the tests' usual scale of 2, these adapters make plain Qwen3-Next too noisy in bf16 to judge by.
+        model = with_lora(model, r=16, lora_alpha=16, target_modules=projections(model))
+    elif scenario.lora:
+        model = with_lora(model)
     if nudge is not None:
         model.load_state_dict(nudged(model.state_dict(), nudge))
     model = in_float64(model) if exact else model

@@ -84,7 +84,7 @@ class Model:
 
 
 # PEFT takes "all-linear" and a name like gate_proj to mean the experts too, and has no DoRA or dropout there.
-LINEAR_LAYERS = r".*\.(self_attn|linear_attn|mlp|shared_expert)\.\w*proj\w*"
+LINEAR_LAYERS = r".*\.(self_attn|linear_attn|mlp)\.\w*proj\w*"
 
 
 def with_lora(model, **options):
