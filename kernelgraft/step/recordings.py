@@ -79,6 +79,8 @@ class Replay:
         if not shared.room.allows_capture(shared.pool, scratch):
             raise NoRoom
         if (found.kind, recompute) not in shared.trusted:
+            # The trial runs in the pool, over what an earlier pass has left for its backward pass.
+            shared.tenant.step = None
             check_replay(shared.pool, found, tree, inputs, recompute, scratch)
             shared.trusted.add((found.kind, recompute))
         elif found.kind not in self.warm:

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 import kernelgraft
 from kernelgraft.graft.records import record_of
 from kernelgraft.kernels.runtime import capture
-from kernelgraft.step import graphs, layer_graphs, threshold
+from kernelgraft.step import graphs, layer_graphs, recordings, threshold
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 AUTOCAST = torch.bfloat16 if ON_GPU else None
@@ -448,6 +448,28 @@ def test_a_replay_that_differs_is_never_used(method, monkeypatch):
     monkeypatch.setattr(layer_graphs.LayerGraphs, method, wrong)
     with pytest.warns(UserWarning, match="differs from an ordinary run"):
         assert_same_as_without_graphs(warmed_up(), one_step, replays=0)
+
+
+def test_a_trial_that_fails_leaves_an_earlier_pass_its_gradients(monkeypatch):
+    model = warmed_up()
+
+    def overwrite_the_pool_and_fail(*_):
+        ((first, *_),) = state_of(model).recordings.by_shape.values()
+        first.forward([x.flip(1) if x.is_floating_point() else x for x in first.inputs])
+        raise torch.OutOfMemoryError
+
+    def work(each):
+        losses = [loss_of(each, rows_of(20, 7, 13))]
+        if each is model:
+            # As when a budget has a layer recomputed for the first time.
+            state_of(model).recordings.trusted.clear()
+            monkeypatch.setattr(recordings, "check_replay", overwrite_the_pool_and_fail)
+        losses.append(loss_of(each, rows_of(40, 41, 5)))
+        sum(losses).backward()
+        return losses
+
+    with pytest.warns(UserWarning, match="capturing a layer failed"):
+        assert_same_as_without_graphs(model, work, replays=1)
 
 
 def test_a_layer_that_waits_for_the_gpu_is_not_captured():
