@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from ..graft.libraries import trl
 from ..swaps.loss.fused import loss_only
-from . import walks
+from . import loss_filter, walks
 from .api import apply_kernels
 from .apply import Patch
 from .future import is_supported
@@ -140,3 +140,5 @@ def install() -> None:
     Trainer.call_model_init = patched_call_model_init  # type: ignore[method-assign, assignment]
     Trainer.prediction_step = patched_prediction_step  # type: ignore[method-assign, assignment]
     walks.install(_has_flag)
+    # Last, so that the loop is its direct caller.
+    loss_filter.install(_has_flag)
