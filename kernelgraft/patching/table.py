@@ -77,6 +77,10 @@ class Architecture:
 ARCHITECTURES: dict[str, Architecture] = {}
 
 
+class NothingToSwap(ValueError):
+    """No part of the model is one that we have a kernel for. The model is as it was."""
+
+
 def register(*architectures: Architecture) -> None:
     ARCHITECTURES.update((architecture.model_type, architecture) for architecture in architectures)
 
@@ -107,7 +111,9 @@ def architectures_in(model: nn.Module) -> list[Architecture]:
     found = [ARCHITECTURES[name] for name in model_types if name in ARCHITECTURES]
     if not found:
         what = f"model type {model_types[0]!r}" if model_types else "it holds no Transformers model"
-        raise ValueError(f"kernelgraft does not support {type(model).__name__} ({what}). {supported_types()}")
+        raise NothingToSwap(
+            f"kernelgraft does not support {type(model).__name__} ({what}). {supported_types()}"
+        )
     return found
 
 
