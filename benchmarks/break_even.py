@@ -1,7 +1,8 @@
 """python -m benchmarks.break_even: times layers with and without CUDA graphs, to tune `BREAK_EVEN`.
 
 A row is a kind of training and a token count. `work` is the tokens times a layer's weights, in the table's
-unit. The table should hold the most work at which a replay still gains 5%, since a pool costs memory.
+unit. The table holds the most work at which a replay gains 5% with checkpointing, and 20% without, where the
+pool adds about a tenth to the memory of a job that is this large.
 """
 
 import itertools

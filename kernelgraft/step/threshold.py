@@ -9,9 +9,9 @@ from ..graft.libraries import peft, transformers
 from ..kernels.runtime import device as hardware
 from .modules import LAYERS
 
-# Tokens times a layer's active weights, up to which a replay gains 5% on an H100 (`benchmarks.break_even`).
+# Tokens times a layer's active weights, up to which a replay pays on an H100 (`benchmarks.break_even`).
 # By whether the layer has adapters, which cost the host much and the GPU little, and is checkpointed.
-BREAK_EVEN = {(False, False): 4.6e11, (False, True): 7e11, (True, False): 6.5e11, (True, True): 1e12}
+BREAK_EVEN = {(False, False): 3.6e11, (False, True): 7e11, (True, False): 4.8e11, (True, True): 1e12}
 # Beyond this, even a thin layer keeps the GPU busy with its activations.
 MOST_TOKENS = 16384
 # Float32 matmuls take about this many times as long.
