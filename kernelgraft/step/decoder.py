@@ -121,7 +121,7 @@ class Decoder:
             if up_to:
                 replay = _unless_hindered(graphs.KERNEL, True, self.graphs.begin, call, flat, up_to)
             if replay is None:
-                self.graphs.make_room_for(call)
+                self.graphs.make_room_for(call, _tokens(call, flat))
             if trains:
                 self.graphs.note_step(_tokens(call, flat))
         return _Pass(flat, spending, replay)

@@ -101,13 +101,13 @@ class Graphs:
         if self.room is not None:
             self.room.most_tokens = max(self.room.most_tokens, tokens)
 
-    def make_room_for(self, call: Call) -> None:
+    def make_room_for(self, call: Call, tokens: int) -> None:
         """Before a call that is not replayed. What evaluation and generation need cannot be foreseen."""
         shared = self.recordings
         if shared is None:
             return
         foreseeable = call.decoder.training and call.cache is not Cache.WANTED
-        if not foreseeable or not shared.room.allows_call_beside(shared.pool, call.shape[0] * call.shape[1]):
+        if not foreseeable or not shared.room.allows_call_beside(shared.pool, tokens):
             del shared
             self.release()
 

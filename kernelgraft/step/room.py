@@ -25,9 +25,9 @@ class Room:
         needed = max(memory.peak, self.standing) + pool.bytes + 3 * scratch
         return needed <= USABLE_SHARE * memory.capacity
 
-    def allows_call_beside(self, pool: Pool, positions: int) -> bool:
+    def allows_call_beside(self, pool: Pool, tokens: int) -> bool:
         """Whether an ordinary call fits, if it needs as much more than any step so far as it is larger."""
         memory = pool.memory()
         passing = max(memory.peak, self.standing) - memory.allocated + pool.bytes
-        needed = memory.allocated + pool.bytes + passing * max(1, positions / self.most_tokens)
+        needed = memory.allocated + pool.bytes + passing * max(1, tokens / self.most_tokens)
         return needed <= USABLE_SHARE * memory.capacity

@@ -500,6 +500,9 @@ def test_a_long_batch_gets_the_pool_only_if_it_needs_it(monkeypatch):
     with_capacity(monkeypatch, 8 * (state.room.standing + state.recordings.pool.bytes))
     train_step(model, rows_of(40, 40))
     assert state.recordings is not None
+    # As wide as the next, but its layers never see the padding.
+    train_step(model, rows_of(50, *[2] * 19))
+    assert state.recordings is not None
     train_step(model, rows_of(*[50] * 20))
     assert state.recordings is None
 
