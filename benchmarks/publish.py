@@ -3,6 +3,7 @@
 A table stands between the lines `<!-- measured: NAME -->` and `<!-- end -->`. Several files are parts of one
 benchmark. Together they must hold every case and study, or none. Any jobs will do, and they may come from
 another GPU than the cases. Where two files hold the same contender on the same job, the later one counts.
+A job that none of them holds keeps its figures, from `published_jobs.json`, unless the machine has changed.
 """
 
 import json
@@ -20,6 +21,10 @@ from .studies import STUDIES
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "docs/performance.md")
+PUBLISHED_JOBS = "benchmarks/published_jobs.json"
+# What the tables read of a contender.
+FIGURES = ("ms", "gpu_ms", "idle", "first_pass_ms", "first_pass_steps_ms", "reserved_mib", "losses")
+FIGURES += ("parameters", "layers", "versions", "error")
 BLOCK = re.compile(r"(<!-- measured: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -40,6 +45,20 @@ def merged_jobs(parts: list[Results]) -> Results:
             raise SystemExit(f"error: the results for {name} differ in --steps or --profiled")
         jobs[name] = job | {"contenders": before["contenders"] | job["contenders"]}
     return whole | {"jobs": {job.name: jobs[job.name] for job in JOBS.values() if job.name in jobs}}
+
+
+def with_published(results: Results, file: Path) -> Results:
+    """Adds the jobs of `file` that `results` lack, and writes all of them back."""
+    machine = {key: results[key] for key in ("gpu", "versions", "tiny")}
+    before = json.loads(file.read_text()) if file.exists() else {}
+    jobs = before["jobs"] if machine.items() <= before.items() else {}
+    for name, job in results["jobs"].items():
+        figures = {c: {k: f[k] for k in FIGURES if k in f} for c, f in job["contenders"].items()}
+        jobs[name] = job | {"contenders": figures}
+    whole = merged_jobs([machine | {"jobs": jobs}])
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(json.dumps(whole) + "\n")
+    return whole
 
 
 def merged(parts: list[Results]) -> Results:
@@ -63,7 +82,7 @@ def main(files: list[str]) -> None:
         raise SystemExit(__doc__)
     parts = [json.loads(Path(file).read_text()) for file in files]
     with_jobs = [part for part in parts if part.get("jobs")]
-    blocks = job_tables(merged_jobs(with_jobs)) if with_jobs else {}
+    blocks = job_tables(with_published(merged_jobs(with_jobs), ROOT / PUBLISHED_JOBS)) if with_jobs else {}
     if with_cases := [part for part in parts if part["cases"] or part["studies"]]:
         results = merged(with_cases)
         blocks |= tables(results)

@@ -89,6 +89,19 @@ def test_publishing_replaces_only_the_marked_tables():
     assert publish.with_tables(page.format("old"), tables(RESULTS)) == page.format(tables(RESULTS)["longest"])
 
 
+def test_a_job_keeps_its_published_figures_on_the_same_machine(tmp_path):
+    def published(gpu, name, ms):
+        job = {"schedule": {"steps": 1, "profiled": 1}, "contenders": {"eager": {"ms": ms, "output": "long"}}}
+        results = {"gpu": gpu, "versions": {}, "tiny": False, "jobs": {name: job}}
+        jobs = publish.with_published(results, tmp_path / "jobs.json")["jobs"]
+        return {name: job["contenders"]["eager"] for name, job in jobs.items()}
+
+    published("A", "chat-1b", 1)
+    published("A", "moe", 2)
+    assert published("A", "moe", 3) == {"chat-1b": {"ms": 1}, "moe": {"ms": 3}}
+    assert published("B", "moe", 4) == {"moe": {"ms": 4}}
+
+
 def test_publishing_refuses_partial_or_mixed_results():
     with pytest.raises(SystemExit, match=r"lack .*model llama-1b"):
         publish.merged([RESULTS])
