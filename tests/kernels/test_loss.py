@@ -48,6 +48,21 @@ def test_micro_batches_of_3_and_7_targets_equal_one_of_10():
     assert_accurate(accumulated, plain_loss, flat_inputs(10))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("logit_scale", [1 / 16, 12.0])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_logit_scale(reduction, logit_scale, dtype):
+    options = {"logit_scale": logit_scale, "reduction": reduction}
+    inputs = loss_inputs(Draw(dtype), bias=True)
+    assert_accurate(partial(linear_cross_entropy, **options), partial(plain_loss, **options), inputs)
+
+
+@pytest.mark.parametrize("logit_scale", [0, -1, float("inf"), float("nan")])
+def test_a_logit_scale_that_is_no_positive_number(logit_scale):
+    with pytest.raises(ValueError, match="logit_scale must be positive and finite"):
+        linear_cross_entropy(**flat_inputs(4), logit_scale=logit_scale)
+
+
 def test_per_token_weights():
     inputs = flat_inputs(3)
     ours, plain = partial(linear_cross_entropy, reduction="none"), partial(plain_loss, reduction="none")
@@ -154,5 +169,6 @@ def test_evaluation_makes_no_gradient():
 
 def test_the_module_passes_its_options_on():
     options = {"reduction": "sum", "label_smoothing": 0.2, "softcap": 2.0, "z_loss": 0.1, "ignore_index": 3}
+    options["logit_scale"] = 1.5
     inputs = loss_inputs(Draw(), bias=True, ignore_index=3)
     assert_accurate(kernels.LinearCrossEntropy(**options), partial(plain_loss, **options), inputs)

@@ -36,6 +36,8 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, optio
         raise TypeError(f"{OP}: outside autocast, weight and bias must have the dtype of x, {x.dtype}")
     if not 0 <= options.smoothing <= 1:
         raise ValueError(f"{OP}: label_smoothing must be between 0 and 1, but got {options.smoothing}")
+    if not 0 < options.logit_scale < math.inf:
+        raise ValueError(f"{OP}: logit_scale must be positive and finite, but got {options.logit_scale}")
     if options.softcap is not None and not 0 < options.softcap < math.inf:
         raise ValueError(f"{OP}: softcap must be positive and finite, but got {options.softcap}")
     if not options.z_loss >= 0:
@@ -109,6 +111,7 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     divisor: Tensor | float | None = None,
@@ -117,8 +120,8 @@ def linear_cross_entropy(
     """`F.cross_entropy(F.linear(x, weight, bias), target)` in float32, holding `chunk_size` rows of logits.
 
     `x` is [..., hidden] and `target` is [...]. `reduction` is "mean", "sum" or "none". `divisor` replaces the
-    token count in a mean, as gradient accumulation needs. `softcap` squashes the logits with tanh, and
-    `z_loss` weighs their squared log-sum-exp.
+    token count in a mean, as gradient accumulation needs. `logit_scale` multiplies the logits, `softcap` then
+    squashes them with tanh, and `z_loss` weighs their squared log-sum-exp.
     """
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'{OP}: reduction must be "mean", "sum" or "none", but got {reduction!r}')
@@ -127,7 +130,9 @@ def linear_cross_entropy(
     if isinstance(divisor, Tensor) and (divisor.numel() != 1 or divisor.requires_grad):
         raise ValueError(f"{OP}: the divisor must be one number that needs no gradient")
     softcap = None if softcap is None else float(softcap)
-    options = Options(ignore_index, float(label_smoothing), softcap, float(z_loss), chunk_size)
+    options = Options(
+        ignore_index, float(label_smoothing), float(logit_scale), softcap, float(z_loss), chunk_size
+    )
     _check(x, weight, bias, target, options)
     launches = uses_kernels(OP, x, weight, bias)
 
@@ -168,12 +173,16 @@ def linear_cross_entropy(
 class LinearCrossEntropy(nn.Module):
     """`linear_cross_entropy` as a module. It owns no weight, so it works with tied and wrapped heads."""
 
+    # For modules that were pickled before there was such an option.
+    logit_scale = 1.0
+
     def __init__(
         self,
         *,
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        logit_scale: float = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
         chunk_size: int = 2048,
@@ -182,6 +191,7 @@ class LinearCrossEntropy(nn.Module):
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.label_smoothing = label_smoothing
+        self.logit_scale = logit_scale
         self.softcap = softcap
         self.z_loss = z_loss
         self.chunk_size = chunk_size
@@ -203,6 +213,7 @@ class LinearCrossEntropy(nn.Module):
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
+            logit_scale=self.logit_scale,
             softcap=self.softcap,
             z_loss=self.z_loss,
             divisor=divisor,

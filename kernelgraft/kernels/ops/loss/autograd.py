@@ -20,6 +20,11 @@ FLOAT16_SCALE = 2.0**14
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
+def _float16_scale(options: Options) -> float:
+    """The logits' scale multiplies their gradient too, which must neither overflow nor vanish."""
+    return FLOAT16_SCALE / options.logit_scale
+
+
 def _empty_gradients(x: Tensor, weight: Tensor, needed: tuple[bool, ...], *, wide: bool) -> Gradients:
     narrow = not wide and weight.dtype == x.dtype
     return (
@@ -49,7 +54,7 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
         gradients: Gradients = (None, None, None)
         # z-loss has no bound on its gradient, so no fixed float16 scale is safe with it.
         if divisor is not None and grad_enabled and any(needed) and not (float16 and options.z_loss):
-            scale = torch.full_like(divisor, FLOAT16_SCALE) if float16 else divisor.reciprocal()
+            scale = torch.full_like(divisor, _float16_scale(options)) if float16 else divisor.reciprocal()
             gradients = _empty_gradients(x, weight, needed, wide=float16)
         losses = x.new_empty(x.shape[0], dtype=torch.float32)
         dx, dweight, dbias = gradients
@@ -77,7 +82,7 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
 
         if x.dtype == torch.float16:
             # A divisor of zero means that no token counted, and the zero gradients must stay zeros.
-            dloss = torch.where(divisor == 0, 0.0, dloss / (divisor * FLOAT16_SCALE))
+            dloss = torch.where(divisor == 0, 0.0, dloss / (divisor * _float16_scale(ctx.options)))
         if torch.compiler.is_compiling():
             gradients = tuple(None if g is None else (g * dloss).to(g.dtype) for g in gradients)
         else:

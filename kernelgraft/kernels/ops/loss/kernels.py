@@ -14,7 +14,9 @@ SCALE = Tuning(tile_elements=4096, per_thread=16, max_block=4096, warps_per_core
 
 
 @triton.jit
-def _capped(logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+def _shaped(logits: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    if logit_scale is not None:
+        logits = logits * logit_scale
     if softcap is not None:
         logits = softcap * tanh(logits / softcap)
     return logits
@@ -27,7 +29,7 @@ def _capped(logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
 def cross_entropy_kernel(
     logits_ptr: tl.tensor, logits_stride: tl.tensor, target_ptr: tl.tensor, loss_ptr: tl.tensor,
     scale_ptr: tl.tensor, scale_stride: tl.tensor, n_rows: tl.tensor, ignore_index: tl.tensor,
-    smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
+    smoothing: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
     VOCABULARY: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
@@ -38,7 +40,7 @@ def cross_entropy_kernel(
         target = tl.load(target_ptr + rows, mask=in_range, other=0)
         counted = in_range & (target != ignore_index)
         known = (target >= 0) & (target < VOCABULARY)
-        chosen = _capped(load(row_ptr + target, counted & known), softcap)
+        chosen = _shaped(load(row_ptr + target, counted & known), logit_scale, softcap)
 
         # An online softmax: `sum_exp` is the sum of exp(logit − maximum) so far.
         maximum = tl.full((ROWS, 1), float("-inf"), tl.float32)
@@ -50,7 +52,7 @@ def cross_entropy_kernel(
             raw = tl.load(
                 row_ptr + columns, mask=counted & (columns < PADDED), other=0.0, eviction_policy="evict_last"
             )
-            logits = _capped(raw.to(tl.float32), softcap)
+            logits = _shaped(raw.to(tl.float32), logit_scale, softcap)
             if smoothing is not None:
                 total += tl.sum(tl.where(columns < VOCABULARY, logits, 0.0), 1, keep_dims=True)
             logits = tl.where(columns < VOCABULARY, logits, float("-inf"))
@@ -73,6 +75,8 @@ def cross_entropy_kernel(
 
         if scale_ptr is not None:
             scale = load(scale_ptr + rows * scale_stride, counted)
+            if logit_scale is not None:
+                scale *= logit_scale
             hit = tl.where(counted & known, target, -1).to(tl.int32)
             # Every thread must have read the target's logit before any thread overwrites it.
             tl.debug_barrier()
@@ -83,7 +87,7 @@ def cross_entropy_kernel(
                 raw = tl.load(
                     row_ptr + columns, mask=mask & counted, other=0.0, eviction_policy="evict_first"
                 )
-                logits = _capped(raw.to(tl.float32), softcap)
+                logits = _shaped(raw.to(tl.float32), logit_scale, softcap)
                 gradient = tl.exp(logits - maximum) * growth
                 if smoothing is not None:
                     gradient -= tl.where(columns == hit, 1.0 - smoothing, 0.0) + smoothing / VOCABULARY
@@ -122,6 +126,7 @@ def cross_entropy_in_place(
     scale: Tensor | None,
     ignore_index: int,
     smoothing: float,
+    logit_scale: float,
     softcap: float | None,
     z_loss: float,
 ) -> None:
@@ -134,7 +139,8 @@ def cross_entropy_in_place(
     launch(
         cross_entropy_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps,
         logits, logits.stride(0), target, losses, scale, 0 if scale is None else scale.stride(0),
-        n_rows, ignore_index, smoothing or None, softcap, z_loss or None,
+        n_rows, ignore_index, smoothing or None, None if logit_scale == 1 else logit_scale, softcap,
+        z_loss or None,
         VOCABULARY=vocabulary, PADDED=logits.stride(0), ROWS=plan.rows, BLOCK=plan.block,
     )  # fmt: skip
 

@@ -24,6 +24,7 @@ def linear_cross_entropy_chunks(
     dbias: Tensor | None,
     ignore_index: int,
     smoothing: float,
+    logit_scale: float,
     softcap: float | None,
     z_loss: float,
     chunk_size: int,
@@ -64,6 +65,7 @@ def linear_cross_entropy_chunks(
                 scale=None if scale is None else scale[rows],
                 ignore_index=ignore_index,
                 smoothing=smoothing,
+                logit_scale=logit_scale,
                 softcap=softcap,
                 z_loss=z_loss,
             )

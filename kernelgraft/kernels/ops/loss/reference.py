@@ -12,6 +12,7 @@ from ...runtime.rows import widened
 class Options(NamedTuple):
     ignore_index: int
     smoothing: float
+    logit_scale: float
     softcap: float | None
     z_loss: float
     chunk_size: int
@@ -20,6 +21,8 @@ class Options(NamedTuple):
 def reference(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options) -> Tensor:
     """Per-token losses. Unlike the kernels, this holds all the logits."""
     logits = widened(F.linear(x, weight, bias))
+    if options.logit_scale != 1:
+        logits = logits * options.logit_scale
     if options.softcap is not None:
         logits = options.softcap * torch.tanh(logits / options.softcap)
     losses = F.cross_entropy(
