@@ -99,7 +99,8 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     own = slice(-labels.shape[1], None)
     if _will_fuse(model):
         request = TokenLosses()
-        returned = model(**inputs, labels=labels, **{PER_TOKEN: request}).loss
+        with scoring(Scored(labels)):
+            returned = model(**inputs, labels=labels, **{PER_TOKEN: request}).loss
         if request.values is None or returned.shape != request.values.shape:
             raise RuntimeError(
                 f"token_logprobs: {type(model).__name__} does not pass on the keywords or the loss of the "

@@ -1,20 +1,23 @@
 """Which positions a call scores. The model has the labels, and its decoder does not."""
 
 import contextlib
-import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..graft.code import Code
 from ..graft.obstacles import Obstacle
 from ..graft.recognition import Recognition
-from ..graft.swap import Forward
+from ..graft.stand_in import real_module
+from ..graft.swap import Forward, Swap
 from ..swaps.attention.documents import UnpadHelperSwap
+from ..swaps.loss.fused import custom_loss
+from ..swaps.loss.twin import Twin
 
 
 class Scored(NamedTuple):
@@ -47,20 +50,24 @@ def scoring(scored: Scored) -> Iterator[None]:
         current.scored = before
 
 
+def _scored_by(labels: Any, options: Mapping[str, Any]) -> Scored:
+    shifted = options.get("shift_labels")
+    return Scored(
+        labels if shifted is None else shifted, options.get("ignore_index", -100), shifted is not None
+    )
+
+
 @dataclass(eq=False)
 class Labels:
     # Their position among the forward's arguments.
     at: int
+    takes_options: bool
 
     def __call__(self, inner: Forward, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.at] if len(args) > self.at else kwargs.get("labels")
-        if labels is None:
+        if labels is None or custom_loss(real_module(model)):
             return inner(model, *args, **kwargs)
-        shifted = kwargs.get("shift_labels")
-        scored = Scored(
-            labels if shifted is None else shifted, kwargs.get("ignore_index", -100), shifted is not None
-        )
-        with scoring(scored):
+        with scoring(_scored_by(labels, kwargs if self.takes_options else {})):
             return inner(model, *args, **kwargs)
 
 
@@ -68,12 +75,25 @@ class Labels:
 class LabelsSwap(UnpadHelperSwap):
     kernel = "scored positions"
 
+    # Whether the forward hands `shift_labels` and `ignore_index` to its loss.
+    takes_options: bool = True
+
+    def variants(self) -> tuple[Swap, ...]:
+        return self, LabelsSwap(takes_options=False)
+
     def relies_on(self, upstream: Forward, code: Code) -> None:
         """The forward runs as it is."""
 
     def recognise(self, module: nn.Module, found: Recognition) -> Labels:
-        return Labels(found.parameters.index("labels"))
+        return Labels(found.parameters.index("labels"), self.takes_options)
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        if "labels" not in inspect.signature(upstream).parameters:
-            raise Obstacle("it takes no labels")
+        """The loss's gradient must reach the decoder's output at the scored positions, and only there."""
+        twin = Twin(module, upstream)
+        for given in twin.calls():
+            twin.body_calls = 0
+            (gradient,) = torch.autograd.grad(twin.run_upstream(given).loss, twin.hidden)
+            claimed = _scored_by(given["labels"], given if self.takes_options else {})
+            positions = claimed.positions(given["labels"].shape)
+            if twin.body_calls != 1 or positions is None or not torch.equal(gradient.any(-1), positions):
+                raise Obstacle("its loss reads other positions than those before the labels")

@@ -5,7 +5,7 @@ real head with its matmul turned into the fused loss.
 """
 
 import contextlib
-import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.classes import MARK
+from ...graft.classes import MARK, swaps_of, upstream_class
 from ...graft.code import Code
 from ...graft.libraries import trl
 from ...graft.obstacles import Alarm, Obstacle
-from ...graft.probe import WIDTH, built_otherwise, compare_forwards, noise, small_linear, twin_of
+from ...graft.probe import compare
+from ...graft.rebind import names_in
 from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
 from ...graft.stand_in import StandIn
@@ -30,18 +31,47 @@ from ...kernels.runtime.rows import widened
 from ...kernels.runtime.torch_private import children_of, version_of
 from ..children import keeping_values
 from ..modules import CausalLM
-from .head import Head, recognise_head
+from .form import Form
+from .head import Head, path_to_head, recognise_head
 from .lazy_logits import LazyLogits, UnreadableLogits
+from .twin import KEEP_IT, Twin
 
 _LOSS_ONLY = f"{MARK}_loss_only"
 PER_TOKEN = "_kernelgraft_per_token"
 WITHOUT_LABELS = "it was called without labels"
+_INLINE_LOSSES = {"CrossEntropyLoss", "cross_entropy"}
+
+
+def _names_in(forward: Forward) -> set[str]:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return set() if code is None else names_in(code)
+
+
+def has_language_head(module: nn.Module) -> bool:
+    """Whether `module` makes a loss from a language head, and so is worth a probe.
+
+    A wrapper that only hands its labels to the model inside it has none. One that makes the loss from that
+    model's logits has, so once this is true of a module, its descendants are not to be asked.
+    """
+    from transformers import GenerationMixin, PreTrainedModel
+
+    if not isinstance(module, PreTrainedModel) or not isinstance(module, GenerationMixin):
+        return False
+    forward, path = upstream_class(module).forward, path_to_head(module)
+    if path is None or "labels" not in inspect.signature(forward).parameters:
+        return False
+    wraps = isinstance(children_of(module)[path[0]], PreTrainedModel)
+    return not wraps or not _names_in(forward).isdisjoint({"loss_function", *_INLINE_LOSSES})
+
+
+def fused_loss_of(module: nn.Module) -> "FusedLossSwap | None":
+    return next((swap for swap in swaps_of(module) if isinstance(swap, FusedLossSwap)), None)
 
 
 @contextlib.contextmanager
 def loss_only(model: nn.Module) -> Iterator[None]:
     """Fuse the loss in evaluation too, for a caller that will not read the logits."""
-    owners = [module for module in model.modules() if "lm_head" in children_of(module)]
+    owners = [module for module in model.modules() if fused_loss_of(module) is not None]
     for module in owners:
         vars(module)[_LOSS_ONLY] = True
     try:
@@ -86,51 +116,97 @@ class _EarlyTargets:
         return source is self.source and (version_of(source), shifted, ignore_index) == self.state
 
 
+class _HeadCall:
+    """A call of the head that was put off. It is the `Origin` of the logits that stand for its result."""
+
+    def __init__(self, head: Head, hidden: Tensor) -> None:
+        self.head: Any = head
+        self.hidden: Any = hidden
+        self.is_open, self.fused, self.left = True, False, False
+
+    def close(self) -> None:
+        """The logits outlive the forward, and must keep neither the model nor its graph alive."""
+        self.is_open, self.head, self.hidden = False, None, None
+
+    def shape(self, form: Form) -> tuple[int, ...]:
+        entries = self.head.linear.out_features
+        return (*self.hidden.shape[:-1], min(entries, form.entries or entries))
+
+    def logits(self, form: Form, dtype: torch.dtype | None = None) -> Any:
+        return self.head.lazy_logits(self.hidden, self, form, dtype)
+
+    def leave(self, obstacle: Obstacle) -> None:
+        """Say once why the logits are made after all."""
+        if not self.left:
+            self.left = True
+            note_fallback(FusedLossSwap.kernel, obstacle)
+
+    def note_read(self, method: str) -> None:
+        if self.is_open and self.fused:
+            reason = f"its forward reads the logits beside the loss ({method}), as for a z-loss"
+            self.leave(Obstacle(f"{reason}; {KEEP_IT}", Alarm.WARNING))
+        elif self.is_open:
+            reason = f"its forward changes the logits before the loss ({method}), beyond a scale and a cap"
+            self.leave(Obstacle(f"{reason}; {KEEP_IT}"))
+
+
+def _is_unread(logits: Any) -> bool:
+    if isinstance(logits, LazyLogits):
+        return logits.computed is None and logits.origin.is_open
+    return isinstance(logits, UnreadableLogits) and logits.origin.is_open
+
+
 class _Call:
     """One forward pass: the head and the loss function that upstream's forward finds."""
 
     def __init__(
-        self, model: CausalLM, head: Head, per_token: TokenLosses | None, early: _EarlyTargets | None
+        self, model: CausalLM, part: "FusedLoss", per_token: TokenLosses | None, early: _EarlyTargets | None
     ) -> None:
-        self.model, self.head, self.per_token, self.early = model, head, per_token, early
-        self.hidden: Any = None
-        self.logits: Any = None
+        self.model, self.per_token, self.early = model, per_token, early
+        self.head, self.shifts = part.head, part.shifts
+        self.head_calls: list[_HeadCall] = []
 
     def stand_in(self) -> StandIn:
         # Dynamo cannot carry a bound method across a graph break.
-        head = StandIn(self.head.module, partial(_Call.defer, self))
-        return StandIn(self.model, lm_head=head, loss_function=partial(_Call.loss_function, self))
+        own = self.head.replaced_by(partial(_Call.defer, self))
+        return StandIn(self.model, loss_function=partial(_Call.loss_function, self), **own)
 
     def defer(self, hidden: Tensor) -> Any:
-        self.hidden, self.logits = hidden, self.head.lazy_logits(hidden)
-        return self.logits
+        self.head_calls.append(_HeadCall(self.head, hidden))
+        return self.head_calls[-1].logits(Form())
 
-    def _is_untouched(self, logits: Any) -> bool:
-        if isinstance(self.logits, UnreadableLogits):
-            return logits is self.logits
-        return (
-            isinstance(logits, LazyLogits) and logits.inputs is self.logits.inputs and logits.computed is None
-        )
+    def close(self) -> None:
+        accounted_for = False
+        for head_call in self.head_calls:
+            accounted_for = accounted_for or head_call.fused or head_call.left
+            head_call.close()
+        if not accounted_for:
+            reason = f"its forward does not give its head's logits to loss_function; {KEEP_IT}"
+            note_fallback(FusedLossSwap.kernel, Obstacle(reason))
 
     def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
         """The fused loss and True, or real logits and False. `target` is flat."""
+        if not _is_unread(logits):
+            return logits, False
+        origin, form = logits.origin, logits.form
 
         def matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             rows = target.to(hidden.device)
             # Per-token losses make the logits again in the backward pass.
             if self.per_token is not None and not self.head.sharded:
                 weight = keeping_values(weight)
-            return linear_cross_entropy(hidden.flatten(0, -2), weight, rows, bias, **options)
+            weight, bias = form.rows_of(weight, bias)
+            shaping = {"logit_scale": form.scale, "softcap": form.softcap}
+            return linear_cross_entropy(hidden.flatten(0, -2), weight, rows, bias, **shaping, **options)
 
-        if self._is_untouched(logits):
-            result, obstacle = self.head.call(self.hidden, matmul)
-        else:
-            result, obstacle = logits, Obstacle("its forward changes the logits before the loss")
+        result, obstacle = self.head.call(origin.hidden, matmul)
         if obstacle is not None:
-            note_fallback(FusedLossSwap.kernel, obstacle)
-        elif isinstance(logits, LazyLogits) and result.requires_grad:
+            origin.leave(obstacle)
+            return form.of(result), False
+        origin.fused = True
+        if isinstance(logits, LazyLogits) and result.requires_grad:
             result.register_hook(logits.inputs.expire)
-        return result, obstacle is None
+        return result, True
 
     def _flat_targets(self, source: Tensor, shifted: bool, ignore_index: int) -> Tensor:
         early = None if torch.compiler.is_compiling() else self.early
@@ -148,7 +224,13 @@ class _Call:
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
+        shift_labels = shift_labels if self.shifts else labels
         source = labels if shift_labels is None else shift_labels
+        if self.per_token is not None and shift_labels is not None:
+            raise ValueError(
+                f"token_logprobs: {self.model.__class__.__name__} does not predict its input's tokens "
+                "from those before it; use a causal-LM model"
+            )
         target = self._flat_targets(source, shift_labels is not None, ignore_index)
         if self.per_token is not None:
             result, fused = self._fused(logits, target, reduction="none")
@@ -172,10 +254,15 @@ def _wants_only_the_loss(model: nn.Module) -> bool:
     return (model.training and torch.is_grad_enabled()) or _LOSS_ONLY in model.__dict__
 
 
-def _custom_loss(model: CausalLM) -> Obstacle | None:
-    from transformers.loss.loss_utils import ForCausalLMLoss
+def _loss_name(shifts: bool) -> str:
+    return "ForCausalLMLoss" if shifts else "ForMaskedLMLoss"
 
-    return None if model.loss_function is ForCausalLMLoss else Obstacle("it has a custom loss function")
+
+def custom_loss(model: CausalLM, shifts: bool = True) -> Obstacle | None:
+    from transformers.loss import loss_utils
+
+    known = model.loss_function is getattr(loss_utils, _loss_name(shifts))
+    return None if known else Obstacle("it has a custom loss function")
 
 
 @dataclass(eq=False)
@@ -183,6 +270,7 @@ class FusedLoss:
     head: Head
     # The position of the labels among the forward's arguments.
     labels_at: int
+    shifts: bool
 
     def __call__(self, inner: Forward, model: CausalLM, /, *args: Any, **kwargs: Any) -> Any:
         per_token = kwargs.pop(PER_TOKEN, None)
@@ -190,32 +278,20 @@ class FusedLoss:
         if per_token is None:
             if not _wants_only_the_loss(model):
                 return inner(model, *args, **kwargs)
-            obstacle = Obstacle(WITHOUT_LABELS, Alarm.NONE) if labels is None else _custom_loss(model)
+            obstacle = (
+                Obstacle(WITHOUT_LABELS, Alarm.NONE) if labels is None else custom_loss(model, self.shifts)
+            )
             if obstacle is not None:
                 note_fallback(FusedLossSwap.kernel, obstacle)
                 return inner(model, *args, **kwargs)
         early = None
         if not torch.compiler.is_compiling():
-            early = _EarlyTargets.start(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100))
-        return inner(_Call(model, self.head, per_token, early).stand_in(), *args, **kwargs)
-
-
-class _ProbeOutput:
-    def __init__(self, hidden: Tensor) -> None:
-        self.last_hidden_state = hidden
-
-    def __getitem__(self, index: int) -> Tensor:
-        return (self.last_hidden_state,)[index]
-
-    def __getattr__(self, name: str) -> None:
-        return None
-
-
-class _ProbeBody(nn.Module):
-    """Takes the place of the decoder in a twin."""
-
-    def forward(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> _ProbeOutput:
-        return _ProbeOutput(inputs_embeds)
+            shift_labels = kwargs.get("shift_labels") if self.shifts else labels
+            early = _EarlyTargets.start(labels, shift_labels, kwargs.get("ignore_index", -100))
+        call = _Call(model, self, per_token, early)
+        output = inner(call.stand_in(), *args, **kwargs)
+        call.close()
+        return output
 
 
 @dataclass(frozen=True)
@@ -224,15 +300,21 @@ class FusedLossSwap(Swap):
     kernel = "linear_cross_entropy"
     own_keywords = (PER_TOKEN,)
 
+    # False where a position has the label that it predicts, as in an encoder-decoder.
+    shifts: bool = True
+
+    def variants(self) -> tuple[Swap, ...]:
+        return self, FusedLossSwap(shifts=False)
+
     def relies_on(self, upstream: Forward, code: Code) -> None:
         from transformers.loss import loss_utils
 
-        for name in ("fixed_cross_entropy", "ForCausalLMLoss"):
+        for name in ("fixed_cross_entropy", _loss_name(self.shifts)):
             code.add(code.bind(loss_utils, name), given_keywords=True)
 
     def recognise(self, module: CausalLM, found: Recognition) -> FusedLoss:
-        head = recognise_head(found.reader.child(module, "lm_head"), found.reader)
-        return FusedLoss(head, found.parameters.index("labels"))
+        head = recognise_head(module, found.reader)
+        return FusedLoss(head, found.parameters.index("labels"), self.shifts)
 
     def obstacle_for_call(
         self, obstacle: Obstacle, module: CausalLM, given: Mapping[str, Any]
@@ -242,38 +324,28 @@ class FusedLossSwap(Swap):
         return Obstacle(WITHOUT_LABELS, Alarm.NONE) if given.get("labels") is None else obstacle
 
     def bypass(self, module: CausalLM) -> Obstacle | None:
-        return Obstacle(trl.OWN_HEAD, Alarm.NONE) if trl.has_own_head(module) else _custom_loss(module)
+        return (
+            Obstacle(trl.OWN_HEAD, Alarm.NONE)
+            if trl.has_own_head(module)
+            else custom_loss(module, self.shifts)
+        )
 
     def absence(self, model: nn.Module) -> str | None:
         has_head = any("lm_head" in children_of(module) for module in model.modules())
         return super().absence(model) if has_head else None
 
     def probe(self, module: CausalLM, upstream: Forward) -> None:
-        if "model" not in children_of(module):
-            bodies = ", ".join(name for name in children_of(module) if name != "lm_head")
-            raise built_otherwise(f"its decoder is named {bodies}, and the fused loss needs one named model")
-        # A float32 sum over a real vocabulary is off by as much as a probe tolerates.
-        config = copy.deepcopy(module.config)
-        config.get_text_config().vocab_size = vocabulary = WIDTH
-        twin = twin_of(
-            module, children={"model": _ProbeBody(), "lm_head": small_linear(WIDTH // 4, vocabulary)}
-        )
-        vars(twin).update(config=config, vocab_size=vocabulary)
-        # A custom loss function is an obstacle at call time, and may be gone by then.
-        vars(twin).pop("_loss_function", None)
-        labels = torch.tensor([[0, 1, -100, vocabulary - 1]])
-        common: dict[str, Any] = {"labels": labels, "return_dict": True, "output_router_logits": False}
-        others = {"shift_labels": labels.abs() % 3, "ignore_index": 1, "num_items_in_batch": 7}
-
-        def results(forward: Forward) -> Forward:
-            def call(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-                output = forward(*args, **kwargs)
-                return output.loss, output.logits / 10
-
-            return call
-
-        for kwargs in (common, {**common, **others}):
-            hidden = noise(1, 4, WIDTH // 4) * 4
-            compare_forwards(
-                twin, results(upstream), results(forward_with(self)), inputs_embeds=hidden, **kwargs
+        twin, names = Twin(module, upstream), _names_in(upstream)
+        if "loss_function" not in names and not names.isdisjoint(_INLINE_LOSSES):
+            raise Obstacle(
+                f"its forward makes a cross-entropy of its own, and not by loss_function; {KEEP_IT}"
             )
+        leaves = [twin.hidden, *twin.head.parameters()]
+        for given in twin.calls():
+            # Ours runs first, since its obstacles say more than an error of upstream's on the twin would.
+            ours = _results(forward_with(self)(twin.model, **given))
+            compare(partial(_results, twin.run_upstream(given)), partial(tuple, ours), leaves)
+
+
+def _results(output: Any) -> tuple[Tensor, Tensor]:
+    return output.loss, output.logits / 10

@@ -2,21 +2,28 @@
 
 import contextlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.classes import instance_forward, own_class
+from ...graft.classes import instance_forward, own_class, upstream_class
 from ...graft.code import is_stock
 from ...graft.guard import Reader
 from ...graft.intercept import InterceptedLinear, Matmul
 from ...graft.libraries import deepspeed, fsdp, peft, tensor_parallel
 from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
-from ...kernels.runtime.torch_private import STOCK_LINEAR
+from ...graft.stand_in import StandIn
+from ...graft.swap import Forward
+from ...kernels.runtime.torch_private import STOCK_LINEAR, children_of
 from ..children import SHARDING, has_own_forward
-from .lazy_logits import UnreadableLogits, lazy_linear
+from .form import Form
+from .lazy_logits import Origin, UnreadableLogits, lazy_linear
+
+# BERT's is the deepest: `cls.predictions.decoder`.
+MOST_STEPS_TO_HEAD = 3
 
 
 def keeping_precision(exact: Tensor, returned: Tensor) -> Tensor:
@@ -37,14 +44,28 @@ class Head:
     linear: nn.Linear
     # Whether hooks gather its weight for each call.
     sharded: bool
+    # The names from the model to `module`, and the modules in between.
+    path: tuple[str, ...]
+    holders: tuple[nn.Module, ...]
 
-    def lazy_logits(self, hidden: Tensor) -> Any:
+    def replaced_by(self, call: Forward) -> dict[str, StandIn]:
+        """What a stand-in for the model needs, so that its forward reaches `call` in place of the head."""
+        own = {self.path[-1]: StandIn(self.module, call)}
+        for depth in reversed(range(len(self.holders))):
+            holder = self.holders[depth]
+            forward = partial(upstream_class(holder).forward, StandIn(holder, **own))
+            own = {self.path[depth]: StandIn(holder, forward, **own)}
+        return own
+
+    def lazy_logits(self, hidden: Tensor, origin: Origin, form: Form, dtype: torch.dtype | None) -> Any:
         if torch.compiler.is_compiling():
-            return UnreadableLogits("they cannot be made later under torch.compile")
+            return UnreadableLogits("they cannot be made later under torch.compile", origin, form)
         weight = self.linear.weight
         if self.sharded or tensor_obstacle(hidden, weight) or weight.is_meta:
-            return UnreadableLogits("they cannot be made later from a sharded or offloaded head")
-        return lazy_linear(hidden.to(weight.device), weight, self.linear.bias)
+            return UnreadableLogits(
+                "they cannot be made later from a sharded or offloaded head", origin, form
+            )
+        return lazy_linear(hidden.to(weight.device), weight, self.linear.bias, origin, form, dtype)
 
     def call(self, hidden: Tensor, matmul: Matmul) -> tuple[Tensor, Obstacle | None]:
         """The result of `matmul` and None, or else the logits and why `matmul` could not run."""
@@ -59,8 +80,44 @@ class Head:
         return returned, None
 
 
-def recognise_head(head: nn.Module, reader: Reader) -> Head:
+def path_to_head(model: Any) -> tuple[str, ...] | None:
+    """The names of the children that lead to the layer which makes the logits."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    level: list[tuple[tuple[str, ...], nn.Module]] = [((), model)]
+    for _ in range(0 if head is None else MOST_STEPS_TO_HEAD):
+        level = [
+            ((*path, name), child)
+            for path, holder in level
+            for name, child in children_of(holder).items()
+            if child is not None and not isinstance(child, nn.ModuleList)
+        ]
+        for path, child in level:
+            if child is head:
+                return path
+    if "lm_head" in children_of(model):
+        return ("lm_head",)
+    for name, child in children_of(model).items():
+        below = path_to_head(child) if hasattr(child, "get_output_embeddings") else None
+        if below is not None:
+            return name, *below
+    return None
+
+
+def recognise_head(model: nn.Module, reader: Reader) -> Head:
     """Raises `Obstacle` if the head's result may be more than one matmul's."""
+    path = path_to_head(model)
+    if path is None:
+        reader.children(model)
+        raise Obstacle("it has no language head")
+    holders, head = [], reader.child(model, path[0])
+    for depth in range(1, len(path)):
+        # Its forward runs on a stand-in, so nobody would see the call.
+        if reader.is_hooked(head) or reader.own(head, "forward") is not None:
+            raise Obstacle(
+                f"its head lies inside {'.'.join(path[:depth])}, which has a hook or a forward of its own"
+            )
+        holders.append(head)
+        head = reader.child(head, path[depth])
     linear = peft.called_copy(head, reader)
     if reader.attribute(linear, "__class__") is not nn.Linear and own_class(linear) is not nn.Linear:
         cls = own_class(linear)
@@ -86,4 +143,4 @@ def recognise_head(head: nn.Module, reader: Reader) -> Head:
     obstacle = None if sharded or fsdp.is_sharded(kind) else tensor_obstacle(linear.weight)
     if obstacle is not None:
         raise obstacle
-    return Head(head, linear, sharded)
+    return Head(head, linear, sharded, path, tuple(holders))
