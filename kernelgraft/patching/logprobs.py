@@ -1,17 +1,18 @@
 """Per-token log-probabilities, through whatever wraps the model and without holding the logits."""
 
+import math
+import numbers
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..graft.classes import swaps_of
 from ..graft.obstacles import Obstacle
 from ..graft.records import note_fallback
 from ..step.scored import Scored, scoring
-from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, losses_from_logits, next_tokens
+from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, fused_loss_of, next_tokens
 from ..swaps.loss.head import keeping_precision
 from ..swaps.mixers.documents import POSITIONS, document_starts
 from .peers import hidden_by
@@ -62,12 +63,11 @@ def _obstacle(model: nn.Module, module: nn.Module, swap: FusedLossSwap) -> Obsta
 def _will_fuse(model: nn.Module) -> bool:
     """Warns if not."""
     for module in model.modules():
-        for swap in swaps_of(module):
-            if isinstance(swap, FusedLossSwap):
-                obstacle = _obstacle(model, module, swap)
-                if obstacle is not None:
-                    note_fallback(swap.kernel, obstacle, module)
-                return obstacle is None
+        if swap := fused_loss_of(module):
+            obstacle = _obstacle(model, module, swap)
+            if obstacle is not None:
+                note_fallback(swap.kernel, obstacle, module)
+            return obstacle is None
     warnings.warn(
         "kernelgraft: token_logprobs holds all the logits, because the model has no fused loss. "
         "Call apply_kernels on it, with fused_loss on.",
@@ -76,18 +76,41 @@ def _will_fuse(model: nn.Module) -> bool:
     return False
 
 
-def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+@overload
+def token_logprobs(
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    *,
+    temperature: float = ...,
+    return_entropy: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def token_logprobs(
+    model: nn.Module, batch: Mapping[str, Any], *, temperature: float = ..., return_entropy: Literal[True]
+) -> tuple[Tensor, Tensor]: ...
+def token_logprobs(
+    model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0, return_entropy: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
     """Each token's log-probability given the tokens before it, in float32 and in the shape of the labels.
 
     `batch` holds the model's keyword arguments. The result is zero at the first position and where the label
     is -100. Without labels, `input_ids` are scored, except for padding and each document's first token.
     Pass the model as you would call it, inside its PEFT, DDP, FSDP or DeepSpeed wrappers.
+
+    The logits are divided by `temperature`. With `return_entropy`, the result is a pair, whose second tensor
+    has the entropy of the distribution from which each scored token is drawn. Both are differentiable.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"token_logprobs: expected a model, but got {type(model).__name__}")
     if not isinstance(batch, Mapping):
         raise TypeError(
             f"token_logprobs: expected a dict of the model's inputs, but got {type(batch).__name__}"
+        )
+    if isinstance(temperature, bool) or not isinstance(temperature, numbers.Real):
+        raise TypeError(f"token_logprobs: the temperature must be a number, but got {temperature!r}")
+    if not 0 < temperature < math.inf:
+        raise ValueError(
+            f"token_logprobs: the temperature must be positive and finite, but got {temperature}"
         )
     for name in REFUSED:
         if name in batch:
@@ -97,8 +120,8 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     inputs.pop("labels", None)
     # Prompt tuning puts positions of its own in front.
     own = slice(-labels.shape[1], None)
+    request = TokenLosses(float(temperature), ("entropy",) if return_entropy else ())
     if _will_fuse(model):
-        request = TokenLosses()
         with scoring(Scored(labels)):
             returned = model(**inputs, labels=labels, **{PER_TOKEN: request}).loss
         if request.values is None or returned.shape != request.values.shape:
@@ -106,7 +129,7 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
                 f"token_logprobs: {type(model).__name__} does not pass on the keywords or the loss of the "
                 "model inside it. Patch with fused_loss=False, so that the logits are used."
             )
-        losses = keeping_precision(request.values, returned)[:, own]
+        values = keeping_precision(request.values, returned)[..., own]
     else:
         with scoring(Scored(labels)):
             logits = getattr(model(**inputs), "logits", None)
@@ -114,5 +137,6 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
             raise ValueError(
                 f"token_logprobs: {type(model).__name__} gives no per-token logits; use a causal-LM model"
             )
-        losses = losses_from_logits(logits[:, own], next_tokens(labels, IGNORED))
-    return F.pad(-losses[:, :-1], (1, 0))
+        values = request.from_logits(logits[:, own], next_tokens(labels, IGNORED)).unflatten(1, labels.shape)
+    logprobs = F.pad(-values[0, :, :-1], (1, 0))
+    return (logprobs, F.pad(values[1, :, :-1], (1, 0))) if return_entropy else logprobs

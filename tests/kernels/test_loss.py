@@ -5,12 +5,13 @@ import torch
 from support import DEVICE, ON_GPU
 from support.accuracy import allowed_error, assert_accurate, evaluate, in_float64, relative_error
 from support.ops import Draw
-from support.ops.layers import loss_inputs, plain_loss
+from support.ops.layers import loss_inputs, our_scores, plain_loss, plain_scores
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kernelgraft import kernels
 from kernelgraft.kernels import linear_cross_entropy
+from kernelgraft.kernels.ops.loss.autograd import Foresight
 
 
 def ones(y, _):
@@ -172,3 +173,74 @@ def test_the_module_passes_its_options_on():
     options["logit_scale"] = 1.5
     inputs = loss_inputs(Draw(), bias=True, ignore_index=3)
     assert_accurate(kernels.LinearCrossEntropy(**options), partial(plain_loss, **options), inputs)
+
+
+@pytest.mark.parametrize("width", [5, 9000])
+def test_all_the_scores(width):
+    inputs = loss_inputs(Draw(tokens=5, width=width), bias=True)
+    likeliest = torch.nn.functional.linear(inputs["x"], inputs["weight"], inputs["bias"]).argmax(-1)
+    inputs["target"][0] = likeliest[0]
+    assert_accurate(partial(our_scores, logit_scale=0.7), partial(plain_scores, logit_scale=0.7), inputs)
+
+
+def test_the_entropy_beside_banned_tokens():
+    inputs = flat_inputs(6)
+    inputs["target"].clamp_(min=20)
+    bias = torch.tensor([float("-inf")] * 20 + [0.0] * 20, device=DEVICE)
+
+    def without_them(x, weight, target):
+        return plain_scores(x, weight[20:], target - 20)[:2]
+
+    assert_accurate(lambda **given: our_scores(**given, bias=bias)[:2], without_them, inputs)
+
+
+def test_the_first_of_equal_logits_is_the_top_one():
+    weight = torch.tensor([[0.0], [2.0], [1.0], [2.0]], device=DEVICE)
+    target = torch.tensor([0, 1, 2, 3, -100], device=DEVICE)
+    assert our_scores(torch.ones(5, 1, device=DEVICE), weight, target)[3].tolist() == [0, 1, 0, 0, 0]
+
+
+def alike(y, _):
+    return torch.full_like(y, 0.3)
+
+
+def uneven(y, _):
+    return torch.arange(len(y)).to(y) - 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("frozen", "gradient", "outputs", "matmuls", "holds"),
+    [
+        (False, alike, 1, 3, True),
+        (False, uneven, 1, 6, False),
+        (True, uneven, 1, 2, True),
+        (True, alike, 2, 4, False),
+    ],
+    ids=["alike", "uneven", "frozen-head", "entropy"],
+)
+def test_gradients_that_are_made_early_are_right_or_made_again(
+    frozen, gradient, outputs, matmuls, holds, dtype
+):
+    inputs = flat_inputs(7, dtype) | {"bias": Draw(dtype).leaf(40)}
+    for name in ("weight", "bias"):
+        inputs[name].requires_grad_(not frozen)
+    foresight = Foresight()
+
+    def ours(**given):
+        return our_scores(**given, foresight=foresight)[:outputs]
+
+    assert_accurate(ours, lambda **given: plain_scores(**given)[:outputs], inputs, gradient, roundings=2)
+    assert foresight.holds == holds
+    foresight.holds = True
+    for expected in (matmuls, matmuls if holds else matmuls // 2 + 1):
+        with Calls() as calls:
+            evaluate(ours, inputs, gradient)
+        assert len(calls.matmuls) == expected
+
+
+def test_early_gradients_serve_one_backward_pass_and_the_next_is_right_too():
+    inputs = flat_inputs(7)
+    loss = our_scores(**inputs, foresight=Foresight())[0].mean()
+    leaves = inputs["x"], inputs["weight"]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)))

@@ -172,6 +172,14 @@ def test_token_logprobs_are_those_of_the_reshaped_logits():
     torch.testing.assert_close(found, logprobs_from_logits(unpatched_copy(model), a_batch()))
 
 
+def test_the_temperature_comes_after_the_cap():
+    model = with_fused_loss(reshaped(everything))
+    cooled = unpatched_copy(model)
+    cooled.reshape = lambda z: everything(z) / 0.6
+    found = token_logprobs(model, a_batch(), temperature=0.6)
+    torch.testing.assert_close(found, logprobs_from_logits(cooled, a_batch()))
+
+
 def test_a_head_that_is_sharded_follows_too():
     model = with_fused_loss(reshaped(everything))
 

@@ -30,6 +30,35 @@ def scored(version, model, batch=None):
     return {"logprobs": logprobs.detach(), **gradients_of(model)}
 
 
+def tempered_from_logits(model, batch, temperature):
+    labels = batch["labels"][:, 1:]
+    logits = model(batch["input_ids"], batch["attention_mask"]).logits[:, :-1].float() / temperature
+    choice = torch.distributions.Categorical(logits=logits)
+    found = choice.log_prob(labels.clamp(min=0)), choice.entropy()
+    return [torch.nn.functional.pad(y * (labels != -100), (1, 0)) for y in found]
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "from-logits"])
+def test_a_temperature_and_the_entropy(fused):
+    def run(version):
+        model = version.patch(version.build(LLAMA), fused_loss=fused)
+        if version.patched:
+            with contextlib.nullcontext() if fused else pytest.warns(match="holds all the logits"):
+                logprobs, entropy = token_logprobs(model, a_batch(), temperature=0.6, return_entropy=True)
+        else:
+            logprobs, entropy = tempered_from_logits(model, a_batch(), 0.6)
+        (weighted_sum(logprobs) + weighted_sum(entropy.flip(0))).backward()
+        return {"logprobs": logprobs.detach(), "entropy": entropy.detach(), **gradients_of(model)}
+
+    assert_same_runs(LLAMA, run, without=() if fused else LOSS_KERNELS)
+
+
+@pytest.mark.parametrize("temperature", [0, -1.0, float("inf"), float("nan"), None, True, "1"])
+def test_a_bad_temperature(model, temperature):
+    with pytest.raises((TypeError, ValueError), match="the temperature must be"):
+        token_logprobs(model, a_batch(), temperature=temperature)
+
+
 @pytest.fixture
 def model():
     model = LLAMA.build(**LLAMA.shallow)

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.classes import MARK, swaps_of, upstream_class
@@ -26,8 +25,8 @@ from ...graft.records import note_fallback
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward, Swap
 from ...kernels import linear_cross_entropy
-from ...kernels.ops.loss.api import can_tally_early, with_early_tally
-from ...kernels.runtime.rows import widened
+from ...kernels.ops.loss.api import can_tally_early, token_scores, with_early_tally
+from ...kernels.ops.loss.reference import Options, Scores, scores_of
 from ...kernels.runtime.torch_private import children_of, version_of
 from ..children import keeping_values
 from ..modules import CausalLM
@@ -84,17 +83,27 @@ def loss_only(model: nn.Module) -> Iterator[None]:
 class TokenLosses:
     """Given under the keyword `PER_TOKEN`, it makes a call return each token's loss in place of the mean."""
 
-    # As the loss function made them, before the model added a router loss or a wrapper cast them.
-    values: Tensor | None = None
+    def __init__(self, temperature: float, wanted: tuple[str, ...]) -> None:
+        self.temperature, self.wanted = temperature, wanted
+        # As the loss function made them, before the model added a router loss or a wrapper cast them.
+        self.values: Tensor | None = None
+
+    def _stacked(self, scores: Scores) -> Tensor:
+        """In one tensor, so that every gradient passes the hooks which wrappers put on a model's loss."""
+        return torch.stack([scores.loss, *(getattr(scores, name) for name in self.wanted)])
+
+    def from_head(self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, form: Form) -> Tensor:
+        form = form.times(1 / self.temperature)
+        options = Options(logit_scale=form.scale, softcap=form.softcap)
+        return self._stacked(token_scores(x, weight, target, bias, options, self.wanted))
+
+    def from_logits(self, logits: Tensor, target: Tensor) -> Tensor:
+        rows, options = logits.flatten(0, -2), Options(logit_scale=1 / self.temperature)
+        return self._stacked(scores_of(rows, target.to(rows.device).flatten(), options, self.wanted))
 
 
 def next_tokens(labels: Tensor, ignore_index: int) -> Tensor:
     return torch.cat((labels[..., 1:], torch.full_like(labels[..., :1], ignore_index)), -1)
-
-
-def losses_from_logits(logits: Tensor, target: Tensor) -> Tensor:
-    rows = widened(logits).flatten(0, -2)
-    return F.cross_entropy(rows, target.to(rows.device).flatten(), reduction="none").view(target.shape)
 
 
 class _EarlyTargets:
@@ -191,13 +200,15 @@ class _Call:
         origin, form = logits.origin, logits.form
 
         def matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            rows = target.to(hidden.device)
+            x, rows = hidden.flatten(0, -2), target.to(hidden.device)
             # Per-token losses make the logits again in the backward pass.
             if self.per_token is not None and not self.head.sharded:
                 weight = keeping_values(weight)
             weight, bias = form.rows_of(weight, bias)
+            if self.per_token is not None:
+                return self.per_token.from_head(x, weight, rows, bias, form)
             shaping = {"logit_scale": form.scale, "softcap": form.softcap}
-            return linear_cross_entropy(hidden.flatten(0, -2), weight, rows, bias, **shaping, **options)
+            return linear_cross_entropy(x, weight, rows, bias, **shaping, **options)
 
         result, obstacle = self.head.call(origin.hidden, matmul)
         if obstacle is not None:
@@ -233,10 +244,9 @@ class _Call:
             )
         target = self._flat_targets(source, shift_labels is not None, ignore_index)
         if self.per_token is not None:
-            result, fused = self._fused(logits, target, reduction="none")
-            self.per_token.values = (result if fused else losses_from_logits(result, target)).view(
-                source.shape
-            )
+            result, fused = self._fused(logits, target)
+            values = result if fused else self.per_token.from_logits(result, target)
+            self.per_token.values = values.view(len(values), *source.shape)
             # The model adds its router loss in place.
             return self.per_token.values.clone()
         result, fused = self._fused(logits, target, ignore_index=ignore_index, divisor=num_items_in_batch)

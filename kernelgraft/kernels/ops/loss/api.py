@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ...runtime.device import Later, autocast_dtype, may_synchronize, uses_kernels
 from ...runtime.rows import check_shape
 from ...runtime.torch_private import assert_on_device
-from .autograd import LinearCrossEntropyFunction
-from .reference import Options, reference
+from .autograd import Foresight, LinearCrossEntropyFunction, TokenScoresFunction
+from .reference import Options, Scores, reference
 
 OP = "linear_cross_entropy"
 TARGET_DTYPES = (torch.int64, torch.int32)
@@ -102,6 +102,47 @@ def _rows_to_keep(
     return torch.nonzero_static(counted, size=n_counted)[:, 0]
 
 
+def _counted_rows(
+    x: Tensor, target: Tensor, ignore_index: int, vocabulary: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The flat rows and targets to work on, which of all count, and which were kept if some were dropped."""
+    rows, flat = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).long()
+    counted = flat != ignore_index
+    kept = _rows_to_keep(target, flat, counted, ignore_index, vocabulary)
+    if kept is None:
+        return rows, flat, counted, None
+    return rows.index_select(0, kept), flat[kept], counted, kept
+
+
+def token_scores(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    wanted: tuple[str, ...] = (),
+    foresight: Foresight | None = None,
+) -> Scores:
+    """Each token's loss, and the `wanted` fields of `Scores`, in the shape of `target`."""
+    _check(x, weight, bias, target, options)
+    launches = uses_kernels(OP, x, weight, bias)
+    rows, flat, counted, kept = _counted_rows(x, target, options.ignore_index, weight.shape[0])
+    if launches:
+        rows = rows.to(autocast_dtype(rows) or rows.dtype)
+        foresight = foresight if torch.is_grad_enabled() else None
+        made = TokenScoresFunction.apply(rows, weight, bias, flat, options, wanted, foresight)
+        scores = Scores(**dict(zip(("loss", *wanted), made, strict=True)))
+    else:
+        scores = reference(rows, weight, bias, flat, options, wanted)
+
+    def spread(y: Tensor) -> Tensor:
+        return (y if kept is None else y.new_zeros(counted.shape).index_copy(0, kept, y)).reshape(
+            target.shape
+        )
+
+    return Scores(*(None if y is None else spread(y) for y in scores))
+
+
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -133,41 +174,26 @@ def linear_cross_entropy(
     options = Options(
         ignore_index, float(label_smoothing), float(logit_scale), softcap, float(z_loss), chunk_size
     )
+    if reduction == "none":
+        return token_scores(x, weight, target, bias, options).loss
     _check(x, weight, bias, target, options)
     launches = uses_kernels(OP, x, weight, bias)
-
-    given = target
-    x, target = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).long()
-    counted = target != ignore_index
-    kept = _rows_to_keep(given, target, counted, ignore_index, weight.shape[0])
-    if kept is not None:
-        x, target = x.index_select(0, kept), target[kept]
+    x, target, counted, _ = _counted_rows(x, target, ignore_index, weight.shape[0])
 
     if isinstance(divisor, Tensor) and divisor.is_cpu and not x.is_cpu and may_synchronize(x):
         # A copy from the host would wait for the device's queue.
         divisor = divisor.item()
-    if reduction == "none":
-        count = None
-    elif reduction == "mean" and divisor is None:
+    if reduction == "mean" and divisor is None:
         count = counted.sum(dtype=torch.float32)
     elif isinstance(divisor, Tensor):
         count = divisor.to(x.device, torch.float32).reshape(())
     else:
         count = x.new_full((), 1.0 if divisor is None else divisor, dtype=torch.float32)
 
-    if launches:
-        x = x.to(autocast_dtype(x) or x.dtype)
-        loss = LinearCrossEntropyFunction.apply(
-            x, weight, bias, target, count, options, torch.is_grad_enabled()
-        )
-    else:
-        loss = reference(x, weight, bias, target, options)
-        loss = loss if count is None else loss.sum() / count
-    if count is not None:
-        return loss
-    if kept is not None:
-        loss = loss.new_zeros(counted.shape).index_copy(0, kept, loss)
-    return loss.reshape(given.shape)
+    if not launches:
+        return reference(x, weight, bias, target, options, ()).loss.sum() / count
+    x = x.to(autocast_dtype(x) or x.dtype)
+    return LinearCrossEntropyFunction.apply(x, weight, bias, target, count, options, torch.is_grad_enabled())
 
 
 class LinearCrossEntropy(nn.Module):

@@ -1,18 +1,21 @@
 """When the loss's gradients are made.
 
 A summed loss makes them in the forward pass, while the logits exist, and only scales them in backward: three
-matmuls. Per-token losses, and a second backward pass, make the logits again: four.
+matmuls. Per-token losses, and a second backward pass, make the logits again: four. With `Foresight`,
+per-token losses take three as well.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...runtime.device import may_synchronize
 from ...runtime.launch import refuse_double_backward
 from .kernels import scale_in_place
 from .passes import linear_cross_entropy_chunks
-from .reference import Options
+from .reference import Options, Scores
 
 # A float16 loss scale arrives only in backward. Until then this one keeps small probabilities from underflow.
 FLOAT16_SCALE = 2.0**14
@@ -34,8 +37,20 @@ def _empty_gradients(x: Tensor, weight: Tensor, needed: tuple[bool, ...], *, wid
     )
 
 
+def _fill(
+    inputs: tuple[Tensor, Tensor, Tensor | None, Tensor],
+    options: Options,
+    scores: Scores,
+    gradients: Gradients,
+    scale: Tensor | None,
+    entropy_scale: Tensor | None = None,
+) -> None:
+    arguments = *inputs, scale, entropy_scale, *scores, *gradients, *options
+    linear_cross_entropy_chunks(*arguments)
+
+
 class LinearCrossEntropyFunction(torch.autograd.Function):
-    """Per-token losses, or their sum over `divisor` if that is given."""
+    """The sum of the losses, over `divisor`."""
 
     @staticmethod
     def forward(
@@ -44,7 +59,7 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         target: Tensor,
-        divisor: Tensor | None,
+        divisor: Tensor,
         options: Options,
         grad_enabled: bool,
     ) -> Tensor:
@@ -53,19 +68,18 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
         scale = None
         gradients: Gradients = (None, None, None)
         # z-loss has no bound on its gradient, so no fixed float16 scale is safe with it.
-        if divisor is not None and grad_enabled and any(needed) and not (float16 and options.z_loss):
+        if grad_enabled and any(needed) and not (float16 and options.z_loss):
             scale = torch.full_like(divisor, _float16_scale(options)) if float16 else divisor.reciprocal()
             gradients = _empty_gradients(x, weight, needed, wide=float16)
         losses = x.new_empty(x.shape[0], dtype=torch.float32)
-        dx, dweight, dbias = gradients
-        linear_cross_entropy_chunks(x, weight, bias, target, scale, losses, dx, dweight, dbias, *options)
+        _fill((x, weight, bias, target), options, Scores(losses), gradients, scale)
 
         ctx.save_for_backward(x, weight, bias, target, divisor)
         ctx.options, ctx.needed = options, needed
         # Not saved for backward: checkpointing and offloading must not touch what is scaled in place.
         ctx.gradients = None if scale is None else gradients
         ctx.materialize_grads = False
-        return losses if divisor is None else losses.sum() / divisor
+        return losses.sum() / divisor
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -76,8 +90,8 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
         gradients = ctx.gradients
         if gradients is None:
             gradients = _empty_gradients(x, weight, ctx.needed, wide=False)
-            scale = dloss if divisor is None else dloss / divisor
-            linear_cross_entropy_chunks(x, weight, bias, target, scale, None, *gradients, *ctx.options)
+            scale = dloss / divisor
+            _fill((x, weight, bias, target), ctx.options, Scores(), gradients, scale)
             return *gradients, None, None, None, None
 
         if x.dtype == torch.float16:
@@ -90,4 +104,82 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
             for gradient in gradients:
                 if gradient is not None:
                     scale_in_place(gradient, dloss)
+        return *gradients, None, None, None, None
+
+
+@dataclass
+class Foresight:
+    """A bet that the gradients of per-token losses can be made in the forward pass, and scaled afterwards.
+
+    It is won if the entropy gets no gradient, and if the head is frozen or every loss gets the same one,
+    which takes a wait for the device to see. A lost bet costs time alone, and is not made again.
+    """
+
+    holds: bool = True
+
+
+def _scaled(early: Gradients, dloss: Tensor) -> Gradients | None:
+    """The gradients for `dloss`, from those for a gradient of one, if they can be had."""
+    dx, *of_the_head = early
+    if any(gradient is not None for gradient in of_the_head):
+        if not may_synchronize(dloss) or not (dloss == dloss[0]).all():
+            return None
+        for gradient in of_the_head:
+            if gradient is not None:
+                scale_in_place(gradient, dloss[:1].clone())
+    if dx is not None:
+        dx.mul_(dloss[:, None])
+    return early
+
+
+class TokenScoresFunction(torch.autograd.Function):
+    """Each token's loss, and then its `wanted` scores."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        options: Options,
+        wanted: tuple[str, ...],
+        foresight: Foresight | None,
+    ) -> tuple[Tensor, ...]:
+        needed = (x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
+        scale = None
+        gradients: Gradients = (None, None, None)
+        # Small probabilities would underflow in float16, whose loss scale arrives only in backward.
+        if foresight is not None and foresight.holds and any(needed) and len(x) and x.dtype != torch.float16:
+            scale = x.new_ones((), dtype=torch.float32)
+            gradients = _empty_gradients(x, weight, needed, wide=False)
+        made = {name: x.new_empty(x.shape[0], dtype=torch.float32) for name in ("loss", *wanted)}
+        _fill((x, weight, bias, target), options, Scores(**made), gradients, scale)
+
+        ctx.save_for_backward(x, weight, bias, target)
+        ctx.options, ctx.needed, ctx.wanted, ctx.foresight = options, needed, wanted, foresight
+        ctx.gradients = None if scale is None else gradients
+        ctx.materialize_grads = False
+        if constant := [y for name, y in made.items() if name not in ("loss", "entropy")]:
+            ctx.mark_non_differentiable(*constant)
+        return tuple(made.values())
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("linear_cross_entropy")
+        dentropy = others[ctx.wanted.index("entropy")] if "entropy" in ctx.wanted else None
+        if dloss is None:
+            if dentropy is None:
+                return (None,) * 7
+            dloss = torch.zeros_like(dentropy)
+        x, weight, bias, target = ctx.saved_tensors
+        gradients = None
+        if ctx.gradients is not None:
+            gradients = _scaled(ctx.gradients, dloss) if dentropy is None else None
+            ctx.gradients = None
+            if gradients is None:
+                ctx.foresight.holds = False
+        if gradients is None:
+            gradients = _empty_gradients(x, weight, ctx.needed, wide=False)
+            _fill((x, weight, bias, target), ctx.options, Scores(), gradients, dloss, dentropy)
         return *gradients, None, None, None, None

@@ -8,6 +8,7 @@ from ...runtime.device import describe
 from ...runtime.jit import load, store, tanh, tile_rows
 from ...runtime.launch import launch
 from ...runtime.plan import Tuning, ceil_div, plan_tiles
+from .reference import Scores
 
 CROSS_ENTROPY = Tuning(tile_elements=4096, per_thread=16, max_block=4096)
 SCALE = Tuning(tile_elements=4096, per_thread=16, max_block=4096, warps_per_core=64)
@@ -22,13 +23,23 @@ def _shaped(logits: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor) -> tl
     return logits
 
 
+@triton.jit
+def _times(weight: tl.tensor, logarithm: tl.tensor) -> tl.tensor:
+    """A banned token has no weight and a logarithm of −inf."""
+    return weight * tl.where(weight == 0, 0.0, logarithm)
+
+
 @triton.jit(
     do_not_specialize=["n_rows", "ignore_index", "scale_stride"],
-    do_not_specialize_on_alignment=["target_ptr", "loss_ptr", "scale_ptr"],
-)
+    do_not_specialize_on_alignment=[
+        "target_ptr", "loss_ptr", "entropy_ptr", "mean_ptr", "top_ptr", "scale_ptr", "entropy_scale_ptr",
+    ],
+)  # fmt: skip
 def cross_entropy_kernel(
     logits_ptr: tl.tensor, logits_stride: tl.tensor, target_ptr: tl.tensor, loss_ptr: tl.tensor,
-    scale_ptr: tl.tensor, scale_stride: tl.tensor, n_rows: tl.tensor, ignore_index: tl.tensor,
+    entropy_ptr: tl.tensor, mean_ptr: tl.tensor, top_ptr: tl.tensor,
+    scale_ptr: tl.tensor, scale_stride: tl.tensor, entropy_scale_ptr: tl.tensor,
+    n_rows: tl.tensor, ignore_index: tl.tensor,
     smoothing: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
     VOCABULARY: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -40,12 +51,17 @@ def cross_entropy_kernel(
         target = tl.load(target_ptr + rows, mask=in_range, other=0)
         counted = in_range & (target != ignore_index)
         known = (target >= 0) & (target < VOCABULARY)
-        chosen = _shaped(load(row_ptr + target, counted & known), logit_scale, softcap)
+        raw_chosen = load(row_ptr + target, counted & known)
+        chosen = _shaped(raw_chosen, logit_scale, softcap)
+        hit = tl.where(counted & known, target, -1).to(tl.int32)
 
         # An online softmax: `sum_exp` is the sum of exp(logit − maximum) so far.
         maximum = tl.full((ROWS, 1), float("-inf"), tl.float32)
         sum_exp = tl.zeros((ROWS, 1), tl.float32)
         total = tl.zeros((ROWS, 1), tl.float32)
+        # The sum of exp(logit − maximum) · (logit − maximum), and the entries that an argmax would prefer.
+        moment = tl.zeros((ROWS, 1), tl.float32)
+        rivals = tl.zeros((ROWS, 1), tl.int32)
         for block in range(blocks):
             columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
             # Masking at the padded width keeps the loads wide for any vocabulary.
@@ -53,13 +69,20 @@ def cross_entropy_kernel(
                 row_ptr + columns, mask=counted & (columns < PADDED), other=0.0, eviction_policy="evict_last"
             )
             logits = _shaped(raw.to(tl.float32), logit_scale, softcap)
-            if smoothing is not None:
+            if top_ptr is not None:
+                ahead = tl.where(columns < hit, raw >= raw_chosen, raw > raw_chosen) & (columns < VOCABULARY)
+                rivals += tl.sum(ahead.to(tl.int32), 1, keep_dims=True)
+            if smoothing is not None or mean_ptr is not None:
                 total += tl.sum(tl.where(columns < VOCABULARY, logits, 0.0), 1, keep_dims=True)
             logits = tl.where(columns < VOCABULARY, logits, float("-inf"))
             new_maximum = tl.maximum(maximum, tl.max(logits, 1, keep_dims=True))
             # A block of logits that are all −inf must not give −inf − −inf.
             shift = tl.where(new_maximum == float("-inf"), 0.0, new_maximum)
-            sum_exp = sum_exp * tl.exp(maximum - shift) + tl.sum(tl.exp(logits - shift), 1, keep_dims=True)
+            decay, weights = tl.exp(maximum - shift), tl.exp(logits - shift)
+            if entropy_ptr is not None or entropy_scale_ptr is not None:
+                moment = decay * moment + sum_exp * _times(decay, maximum - shift)
+                moment += tl.sum(_times(weights, logits - shift), 1, keep_dims=True)
+            sum_exp = sum_exp * decay + tl.sum(weights, 1, keep_dims=True)
             maximum = new_maximum
 
         log_of_sum = tl.log(sum_exp)
@@ -72,12 +95,22 @@ def cross_entropy_kernel(
             growth *= 1.0 + 2.0 * z_loss * (maximum + log_of_sum)
         if loss_ptr is not None:
             tl.store(loss_ptr + rows, tl.where(counted, tl.where(known, loss, float("nan")), 0.0), in_range)
+        if entropy_ptr is not None:
+            tl.store(entropy_ptr + rows, tl.where(counted, log_of_sum - moment / sum_exp, 0.0), in_range)
+        if mean_ptr is not None:
+            tl.store(mean_ptr + rows, tl.where(counted, total / VOCABULARY, 0.0), in_range)
+        if top_ptr is not None:
+            is_top = counted & (rivals == 0) & (loss == loss)
+            tl.store(top_ptr + rows, is_top.to(tl.float32), in_range)
 
         if scale_ptr is not None:
             scale = load(scale_ptr + rows * scale_stride, counted)
             if logit_scale is not None:
                 scale *= logit_scale
-            hit = tl.where(counted & known, target, -1).to(tl.int32)
+            if entropy_scale_ptr is not None:
+                entropy_scale = load(entropy_scale_ptr + rows, counted) / sum_exp
+                if logit_scale is not None:
+                    entropy_scale *= logit_scale
             # Every thread must have read the target's logit before any thread overwrites it.
             tl.debug_barrier()
             for block in range(blocks):
@@ -88,14 +121,18 @@ def cross_entropy_kernel(
                     row_ptr + columns, mask=mask & counted, other=0.0, eviction_policy="evict_first"
                 )
                 logits = _shaped(raw.to(tl.float32), logit_scale, softcap)
-                gradient = tl.exp(logits - maximum) * growth
+                weights = tl.exp(logits - maximum)
+                gradient = weights * growth
                 if smoothing is not None:
                     gradient -= tl.where(columns == hit, 1.0 - smoothing, 0.0) + smoothing / VOCABULARY
                 else:
                     gradient = tl.where(columns == hit, gradient - 1.0, gradient)
+                gradient *= scale
+                if entropy_scale_ptr is not None:
+                    gradient -= entropy_scale * _times(weights, logits - maximum - moment / sum_exp)
                 if softcap is not None:
                     gradient *= 1.0 - (logits / softcap) * (logits / softcap)
-                store(row_ptr + columns, gradient * scale, mask)
+                store(row_ptr + columns, gradient, mask)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -122,15 +159,16 @@ def logits_buffer(like: Tensor, n_rows: int, vocabulary: int) -> Tensor:
 def cross_entropy_in_place(
     logits: Tensor,
     target: Tensor,
-    losses: Tensor | None,
+    scores: Scores,
     scale: Tensor | None,
+    entropy_scale: Tensor | None,
     ignore_index: int,
     smoothing: float,
     logit_scale: float,
     softcap: float | None,
     z_loss: float,
 ) -> None:
-    """Write each row's loss; given a `scale` per row, also replace the logits by their scaled gradient.
+    """Write each row's scores; given a `scale` per row, also replace the logits by their scaled gradient.
 
     `logits` must come from `logits_buffer`.
     """
@@ -138,9 +176,9 @@ def cross_entropy_in_place(
     plan = plan_tiles(describe(logits.device), CROSS_ENTROPY, vocabulary)
     launch(
         cross_entropy_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps,
-        logits, logits.stride(0), target, losses, scale, 0 if scale is None else scale.stride(0),
-        n_rows, ignore_index, smoothing or None, None if logit_scale == 1 else logit_scale, softcap,
-        z_loss or None,
+        logits, logits.stride(0), target, *scores, scale, 0 if scale is None else scale.stride(0),
+        entropy_scale, n_rows, ignore_index, smoothing or None, None if logit_scale == 1 else logit_scale,
+        softcap, z_loss or None,
         VOCABULARY=vocabulary, PADDED=logits.stride(0), ROWS=plan.rows, BLOCK=plan.block,
     )  # fmt: skip
 

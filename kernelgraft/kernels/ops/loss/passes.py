@@ -6,19 +6,24 @@ from torch import Tensor
 from ...runtime.device import matmul_into, without_autocast
 from ...runtime.launch import opaque
 from .kernels import cross_entropy_in_place, logits_buffer
+from .reference import Scores
 
 # Each chunk rounds a 16-bit running sum once. Beyond this many, the drift outweighs the memory saved.
 MAX_ROUNDED_CHUNKS = 16
 
 
-@opaque("losses", "dx", "dweight", "dbias")
+@opaque("losses", "entropy", "mean_logit", "is_top", "dx", "dweight", "dbias")
 def linear_cross_entropy_chunks(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
     scale: Tensor | None,
+    entropy_scale: Tensor | None,
     losses: Tensor | None,
+    entropy: Tensor | None,
+    mean_logit: Tensor | None,
+    is_top: Tensor | None,
     dx: Tensor | None,
     dweight: Tensor | None,
     dbias: Tensor | None,
@@ -29,8 +34,9 @@ def linear_cross_entropy_chunks(
     z_loss: float,
     chunk_size: int,
 ) -> None:
-    """Fill whichever outputs are given. The gradients are those of sum(`scale` · `losses`).
+    """Fill whichever outputs are given.
 
+    The gradients are those of sum(`scale` · `losses` + `entropy_scale` · `entropy`).
     `x` is [tokens, hidden] in the dtype of the matmuls, `scale` is a scalar or one value per token, and
     `dbias` is float32.
     """
@@ -44,6 +50,7 @@ def linear_cross_entropy_chunks(
     weight = weight.to(x.dtype)
     target = target.contiguous()
     scale = None if scale is None else scale.expand(n_tokens)
+    entropy_scale = None if entropy_scale is None else entropy_scale.contiguous()
     running = dweight
     if dweight is not None and n_tokens > MAX_ROUNDED_CHUNKS * chunk_size and dweight.dtype != torch.float32:
         running = torch.empty_like(dweight, dtype=torch.float32)
@@ -61,8 +68,9 @@ def linear_cross_entropy_chunks(
             cross_entropy_in_place(
                 logits,
                 target[rows],
-                losses=None if losses is None else losses[rows],
+                Scores(*(None if y is None else y[rows] for y in (losses, entropy, mean_logit, is_top))),
                 scale=None if scale is None else scale[rows],
+                entropy_scale=None if entropy_scale is None else entropy_scale[rows],
                 ignore_index=ignore_index,
                 smoothing=smoothing,
                 logit_scale=logit_scale,

@@ -1,6 +1,6 @@
 """The loss's options, and its formula in plain PyTorch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,17 +10,33 @@ from ...runtime.rows import widened
 
 
 class Options(NamedTuple):
-    ignore_index: int
-    smoothing: float
-    logit_scale: float
-    softcap: float | None
-    z_loss: float
-    chunk_size: int
+    ignore_index: int = -100
+    smoothing: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    z_loss: float = 0.0
+    chunk_size: int = 2048
 
 
-def reference(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options) -> Tensor:
-    """Per-token losses. Unlike the kernels, this holds all the logits."""
-    logits = widened(F.linear(x, weight, bias))
+class Scores(NamedTuple):
+    """One float32 value a token in each, or None where it was not asked for. An ignored token has zeros."""
+
+    loss: Any = None
+    entropy: Any = None
+    # These two have no gradient. The second is one where the target is the first of the likeliest entries.
+    mean_logit: Any = None
+    is_top: Any = None
+
+
+def reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options, wanted: tuple[str, ...]
+) -> Scores:
+    """The loss, and the `wanted` scores. Unlike the kernels, this holds all the logits."""
+    return scores_of(F.linear(x, weight, bias), target, options, wanted)
+
+
+def scores_of(logits: Tensor, target: Tensor, options: Options, wanted: tuple[str, ...]) -> Scores:
+    logits, counted = widened(logits), target != options.ignore_index
     if options.logit_scale != 1:
         logits = logits * options.logit_scale
     if options.softcap is not None:
@@ -29,5 +45,14 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, op
         logits, target, ignore_index=options.ignore_index, reduction="none", label_smoothing=options.smoothing
     )
     if options.z_loss:
-        losses = losses + options.z_loss * logits.logsumexp(-1).square() * (target != options.ignore_index)
-    return losses
+        losses = losses + options.z_loss * logits.logsumexp(-1).square() * counted
+    entropy = None
+    if "entropy" in wanted:
+        logs = logits.log_softmax(-1)
+        entropy = -(logs.exp() * logs.masked_fill(logs.isneginf(), 0)).sum(-1) * counted
+    return Scores(
+        losses,
+        entropy,
+        torch.where(counted, logits.detach().mean(-1), 0) if "mean_logit" in wanted else None,
+        (counted & (logits.argmax(-1) == target)).to(logits.dtype) if "is_top" in wanted else None,
+    )
