@@ -1,5 +1,7 @@
 """Linear + cross-entropy."""
 
+import importlib
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernelgraft import kernels
+from kernelgraft.graft.libraries.trl import HeadCall
+from kernelgraft.kernels.ops.loss.autograd import Foresight
+from kernelgraft.swaps.loss.trl_head import scores_for
 
-from ..case import MATMULS, OpCase, against_size, beside_eager, liger, peer, random
+from ..case import MATMULS, OURS, OpCase, against_size, beside_eager, liger, peer, random
 
 
 def eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -40,8 +45,37 @@ def loss(tokens: int, hidden: int, vocabulary: int, frozen: bool = False) -> OpC
     )
 
 
+def trls_head(call: HeadCall) -> tuple[Tensor, ...]:
+    return importlib.import_module("trl.kernels").ChunkedLogProbFunction.apply(*call)
+
+
+def under_trl(trainer: str, tokens: int, hidden: int, vocabulary: int, frozen: bool) -> OpCase:
+    """The head as TRL's trainers call it, with the metrics that they log. DPO's tokens weigh differently."""
+    outputs = ("entropy", "is_top1", *(("mean_logits",) if trainer == "DPO" else ()))
+
+    def objective(
+        head: Callable[[HeadCall], tuple[Tensor, ...]], x: Tensor, weight: Tensor, target: Tensor
+    ) -> Tensor:
+        logprobs = head(HeadCall(x, weight, None, target, 1.0, 32768, None, 1.0, outputs))[0]
+        return logprobs if trainer == "DPO" else logprobs.mean()
+
+    foresight = Foresight()
+    heads = {OURS: lambda call: scores_for(call, foresight), "TRL": trls_head}
+    return OpCase(
+        f"TRL head {trainer} {tokens}x{hidden}x{vocabulary}{' frozen head' * frozen}",
+        loss(tokens, hidden, vocabulary, frozen).inputs,
+        {name: partial(objective, head) for name, head in heads.items()},
+        flops=2 * (2 if frozen else 3) * tokens * hidden * vocabulary,
+    )
+
+
 CASES = [
     *against_size("linear_cross_entropy", lambda tokens: loss(tokens, 2048, 151936), 512, 2048, 8192),
     loss(8192, 2048, 151936, frozen=True),
     loss(8192, 4096, 128256),
+    *(
+        under_trl(trainer, 4096, 2048, 128256, frozen)
+        for trainer in ("SFT", "DPO")
+        for frozen in (True, False)
+    ),
 ]

@@ -1,11 +1,13 @@
 """The Trainer flag. Checkpoints pickle these classes in `training_args.bin`, so they must not move."""
 
+import inspect
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
+from ..graft.libraries import trl
 from . import trainer
 from .table import SWITCHES, read_switches
 
@@ -39,6 +41,29 @@ class KernelgraftArguments:
         super().__post_init__()  # type: ignore[misc]
 
 
+def _advice_for_trl(arguments: object) -> str | None:
+    """For a method of `arguments`, if a trainer of TRL's called it and needs a config of its own."""
+    config = trl.config_in_place_of(arguments, inspect.currentframe().f_back.f_back)  # type: ignore[union-attr]
+    return config and (
+        f"This trainer needs TRL's {config}, not kernelgraft.TrainingArguments. Give it the flag with "
+        f"the mixin: `@dataclass class Config(kernelgraft.KernelgraftArguments, {config}): pass`"
+    )
+
+
 @dataclass
 class TrainingArguments(KernelgraftArguments, transformers.TrainingArguments):
     """`transformers.TrainingArguments` with `use_kernelgraft` and `kernelgraft_config`."""
+
+    def to_dict(self) -> dict[str, Any]:
+        # TRL's SFTTrainer would build its config from this, and fail on the flag.
+        if advice := _advice_for_trl(self):
+            raise TypeError(advice)
+        return super().to_dict()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if advice := _advice_for_trl(self):
+                raise AttributeError(f"There is no {name}. {advice}")
+            # Again, for the usual error, which may come from inside a property.
+            return object.__getattribute__(self, name)

@@ -4,9 +4,10 @@ Trainer asks on the host whether each loss is finite, and so waits for the whole
 idles while Python clips, steps the optimizer and collates the next batch.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,22 +37,24 @@ def _filtered(trainer: Trainer, loss: Tensor) -> Tensor:
     return torch.where(loss.isfinite(), loss, mean).as_subclass(_Finite)
 
 
-def _trainers_loop_called() -> bool:
-    """Any other caller of `training_step`, such as a subclass, may be looking for a NaN itself."""
-    frame: Any = inspect.currentframe()
-    while frame.f_globals is globals():
-        frame = frame.f_back
-    return frame.f_globals.get("__name__") == Trainer.__module__
+def _training_step(trainer: Trainer, inner: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    loss = inner(*args, **kwargs)
+    # Any caller but Trainer's own loop may be looking for a NaN itself.
+    caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+    from_the_loop = caller is not None and caller.f_globals.get("__name__") == Trainer.__module__
+    return _filtered(trainer, loss) if from_the_loop and trainer.args.logging_nan_inf_filter else loss
 
 
-def install(has_flag: Callable[[Any], bool]) -> None:
-    inner = Trainer.training_step
-
-    @functools.wraps(inner)
-    def training_step(self: Trainer, *args: Any, **kwargs: Any) -> Tensor:
-        loss = inner(self, *args, **kwargs)
-        if has_flag(self.args) and self.args.logging_nan_inf_filter and _trainers_loop_called():
-            return _filtered(self, loss)
-        return loss
-
-    Trainer.training_step = training_step  # type: ignore[method-assign, assignment]
+@contextlib.contextmanager
+def on_the_device(trainer: Trainer) -> Iterator[None]:
+    """On the instance, and so around a subclass's `training_step`, which still gets the real loss."""
+    own = vars(trainer)
+    before = own.get("training_step")
+    own["training_step"] = ours = functools.partial(_training_step, trainer, trainer.training_step)
+    try:
+        yield
+    finally:
+        if own.get("training_step") is ours:
+            del own["training_step"]
+            if before is not None:
+                own["training_step"] = before

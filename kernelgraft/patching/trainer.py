@@ -1,5 +1,6 @@
 """Make the stock `transformers.Trainer` honour `use_kernelgraft`. Without the flag, nothing changes."""
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -9,15 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from ..graft.libraries import trl
 from ..swaps.loss.fused import loss_only
-from . import loss_filter, walks
+from . import loss_filter, walks, with_trl
 from .api import apply_kernels
 from .apply import Patch
-from .future import is_supported
 from .report import Report, report
+from .table import NothingToSwap
 
 logger = logging.getLogger("kernelgraft")
 
@@ -86,11 +87,26 @@ class _AfterSetUp(TrainerCallback):
             # Patching again warns of what Liger has taken, or raises under `strict`.
             _patch(trainer.model, args)
         # With the same kernels, the policy and its reference round alike, so that they start out equal.
-        reference: Any = getattr(trainer, "ref_model", None) if trl.is_trainer(trainer) else None
-        parts = reference.modules() if isinstance(reference, nn.Module) else ()
-        if any(isinstance(part, PreTrainedModel) and is_supported(part) for part in parts):
-            apply_kernels(reference, **(args.kernelgraft_config or {}) | {"fused_loss": False})
+        for model, teaches in with_trl.models_beside(trainer):
+            # A teacher may be of any architecture, and strict programs have run with theirs unpatched.
+            changes = {"fused_loss": False} | ({"strict": False} if teaches else {})
+            with contextlib.suppress(NothingToSwap):
+                apply_kernels(model, **(args.kernelgraft_config or {}) | changes)
         self.show_report(trainer)
+
+
+def _running(method: Any, around: Any = contextlib.nullcontext) -> Any:
+    """For the methods that start a run, which come after any subclass's constructor."""
+
+    @functools.wraps(method)
+    def run(self: Trainer, *args: Any, **kwargs: Any) -> Any:
+        if not _has_flag(self.args):
+            return method(self, *args, **kwargs)
+        with_trl.take_heads(self)
+        with around(self):
+            return method(self, *args, **kwargs)
+
+    return run
 
 
 @functools.cache
@@ -140,5 +156,5 @@ def install() -> None:
     Trainer.call_model_init = patched_call_model_init  # type: ignore[method-assign, assignment]
     Trainer.prediction_step = patched_prediction_step  # type: ignore[method-assign, assignment]
     walks.install(_has_flag)
-    # Last, so that the loop is its direct caller.
-    loss_filter.install(_has_flag)
+    Trainer.train = _running(Trainer.train, loss_filter.on_the_device)  # type: ignore[method-assign]
+    Trainer.evaluate = _running(Trainer.evaluate)  # type: ignore[method-assign]

@@ -66,8 +66,10 @@ def test_a_subclass_gets_the_real_loss(tmp_path):
             seen.append(bool(torch.isnan(loss)))
             return loss
 
-    a_trainer(tmp_path, Watching, max_steps=2).train()
-    assert seen == [True, False]
+    trainer = a_trainer(tmp_path, Watching, max_steps=3)
+    trainer.train()
+    assert seen == [True, False, False]
+    assert math.isfinite(logged_losses(trainer)[0])
 
 
 class Reads(TorchDispatchMode, TrainerCallback):
@@ -86,11 +88,19 @@ class Reads(TorchDispatchMode, TrainerCallback):
         self.counting = False
 
 
-@pytest.mark.parametrize(("flag", "expected"), [(True, 0), (False, 4)])
-def test_the_host_reads_nothing_after_the_backward_pass(tmp_path, flag, expected):
-    trainer, reads = a_trainer(tmp_path, Trainer, use_kernelgraft=flag, max_steps=2), Reads()
+class Overriding(Trainer):
+    def training_step(self, *args, **kwargs):
+        return super().training_step(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("flag", "kind", "expected"), [(True, Trainer, 0), (True, Overriding, 0), (False, Trainer, 4)]
+)
+def test_the_host_reads_nothing_after_the_backward_pass(tmp_path, flag, kind, expected):
+    trainer, reads = a_trainer(tmp_path, kind, use_kernelgraft=flag, max_steps=2), Reads()
     trainer.add_callback(reads)
     trainer.model.get_input_embeddings().weight.register_post_accumulate_grad_hook(reads.start)
     with reads:
         trainer.train()
     assert reads.count == expected
+    assert "training_step" not in vars(trainer)

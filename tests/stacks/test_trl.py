@@ -1,23 +1,25 @@
-"""TRL's trainers with the flag. They bring a chunked loss of their own, and every other kernel is ours."""
+"""TRL's trainers with the flag. Our head takes the place of theirs, and they get the whole step."""
 
 import dataclasses
 import importlib
 import importlib.util
+from unittest import mock
 
 import peft
 import pytest
 import tokenizers
 import torch
 import transformers
-from support import launches
+from support import ON_GPU, launches
 from support.documents import with_separate_documents
-from support.graphs import dropped
+from support.graphs import dropped, replayed, with_graphs  # noqa: F401
 from support.models import LLAMA, PAD, VOCABULARY
-from support.runs import LOSS_KERNELS, Version, assert_same_runs, llama_first, outcome_of, slow_leads
+from support.runs import Version, assert_same_runs, llama_first, outcome_of, slow_leads
 from support.steps import a_batch, records
 from support.training import arguments
 
 import kernelgraft
+from kernelgraft.kernels.ops.loss import autograd
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="TRL is not installed")
 
@@ -34,6 +36,22 @@ def a_tokenizer():
 
 def texts(count):
     return [bytes(record["input_ids"]).decode() for record in records(count)]
+
+
+def preferences(count):
+    pairs = zip(texts(2 * count)[:count], texts(2 * count)[count:], strict=True)
+    return [{"prompt": good[:5], "chosen": good[5:], "rejected": bad} for good, bad in pairs]
+
+
+def prompts(count):
+    return [{"prompt": text[: 4 + index % 9]} for index, text in enumerate(texts(count))]
+
+
+def reward(completion_ids, **_):
+    return [sum(tokens) / VOCABULARY for tokens in completion_ids]
+
+
+GRPO = {"num_generations": 2, "per_device_train_batch_size": 4, "max_completion_length": 3, "beta": 0.1}
 
 
 def trl_trainer(kind, version, model, rows, folder, settings=None, **more):
@@ -71,7 +89,7 @@ def test_sft_and_its_metrics(row, tmp_path):
         )
         return trained(trainer, *SFT_METRICS)
 
-    assert_same_runs(row, run, without=LOSS_KERNELS)
+    assert_same_runs(row, run)
 
 
 @pytest.mark.parametrize("own_loss", [False, True])
@@ -98,7 +116,7 @@ def test_sft_in_bfloat16_with_lora(row, tmp_path):
         torch.manual_seed(1)
         return trained(trl_trainer("SFT", version, model, records(8), tmp_path, peft_config=lora), "entropy")
 
-    assert_same_runs(row, run, torch.bfloat16, without=LOSS_KERNELS)
+    assert_same_runs(row, run, torch.bfloat16)
 
 
 @slow_leads
@@ -114,7 +132,7 @@ def test_sft_on_packed_documents(row, settings, tmp_path):
         assert (next(iter(trainer.get_train_dataloader()))["position_ids"][:, 1:] == 0).any()
         return trained(trainer, *SFT_METRICS)
 
-    assert_same_runs(row, run, without=LOSS_KERNELS)
+    assert_same_runs(row, run)
 
 
 @slow_leads
@@ -124,23 +142,26 @@ def test_sft_with_selective_checkpointing(row, tmp_path):
         settings["checkpointing"] = True
         return trained(trl_trainer("SFT", version, version.build(row), records(8), tmp_path, settings))
 
-    assert_same_runs(row, run, without=LOSS_KERNELS)
+    assert_same_runs(row, run)
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
-def test_the_report_says_once_that_the_loss_is_trls(precision, tmp_path, capsys):
+def test_the_report_says_once_that_the_head_is_ours(precision, tmp_path, capsys):
     version = Version(patched=True, precision=precision)
     trainer = trl_trainer("SFT", version, version.build(LLAMA), records(8), tmp_path, {"max_steps": 1})
     trainer.train()
     trainer.train()
     shown = capsys.readouterr().err
-    assert shown.count("kernelgraft on LlamaForCausalLM") == shown.count("TRL computes the loss") == 1
-    assert [entry.switch for entry in kernelgraft.report(trainer.model).left] == ["fused_loss"]
+    assert shown.count("kernelgraft on LlamaForCausalLM") == shown.count("in the place of TRL's") == 1
+    assert not kernelgraft.report(trainer.model).left
     # Calls from outside TRL still reach ours.
     with launches() as launched:
         trainer.model.train()(**a_batch())
         kernelgraft.token_logprobs(trainer.model, a_batch())
     assert launched["cross_entropy"] == 2
+
+
+DPO_METRICS = ("logps/chosen", "logps/rejected", "logits/chosen", "entropy", "mean_token_accuracy")
 
 
 def saved(version, row, folder):
@@ -151,30 +172,20 @@ def saved(version, row, folder):
 
 @slow_leads
 def test_dpo(row, tmp_path):
-    pairs = zip(texts(8)[:4], texts(8)[4:], strict=True)
-    rows = [{"prompt": good[:5], "chosen": good[5:], "rejected": bad} for good, bad in pairs]
+    rows = preferences(4)
 
     def run(version):
         trainer = trl_trainer("DPO", version, saved(version, row, tmp_path), rows, tmp_path)
-        outcome = trained(trainer, "logps/chosen", "logps/rejected")
+        outcome = trained(trainer, *DPO_METRICS)
         assert bool(kernelgraft.report(trainer.ref_model).swapped) == version.patched
         return outcome
 
-    assert_same_runs(row, run, without=LOSS_KERNELS)
+    assert_same_runs(row, run)
 
 
 @slow_leads
 def test_grpo(row, tmp_path):
-    rows = [{"prompt": text[: 4 + index]} for index, text in enumerate(texts(4))]
-    settings = {
-        "num_generations": 2,
-        "per_device_train_batch_size": 4,
-        "max_completion_length": 3,
-        "beta": 0.1,
-    }
-
-    def reward(completion_ids, **_):
-        return [sum(tokens) / VOCABULARY for tokens in completion_ids]
+    rows, settings = prompts(4), GRPO | {"temperature": 0.7}
 
     def run(version):
         model = saved(version, row, tmp_path)
@@ -184,4 +195,173 @@ def test_grpo(row, tmp_path):
         del outcome["losses"]
         return outcome
 
-    assert_same_runs(row, run, without=LOSS_KERNELS)
+    assert_same_runs(row, run)
+
+
+def a_job(kind, version, folder, lora=False, **settings):
+    rows = {"SFT": records, "DPO": preferences, "GRPO": prompts}[kind](32)
+    more = {"reward_funcs": reward} if kind == "GRPO" else {}
+    if lora:
+        more["peft_config"] = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    settings = (GRPO if kind == "GRPO" else {"per_device_train_batch_size": 4}) | settings
+    model = saved(version, LLAMA, folder)
+    torch.manual_seed(1)
+    return trl_trainer(kind, version, model, rows, folder, settings, **more)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+def test_the_padding_is_dropped_and_the_layers_are_replayed(kind, lora, tmp_path, with_graphs):  # noqa: F811
+    """DPO and GRPO turn checkpointing off and on again for the reference, and GRPO generates at each step."""
+    settings = {"checkpointing": True, "gradient_checkpointing": True, "gradient_accumulation_steps": 4}
+    version = Version(patched=True, precision=with_graphs or torch.float32)
+    trainers = [
+        a_job(kind, version, tmp_path, lora, kernelgraft_config={"cuda_graphs": graphs}, **settings)
+        for graphs in (True, False)
+    ]
+    outcomes = []
+    for trainer in trainers:
+        transformers.set_seed(0)
+        outcomes.append(trained(trainer, "entropy"))
+    assert dropped(trainers[0].model) == dropped(trainers[1].model) > 0
+    # Only the model's first pass is not.
+    assert [replayed(trainer.model) for trainer in trainers] == [7, 0]
+    if not ON_GPU:
+        torch.testing.assert_close(*outcomes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "settings", "again"),
+    [
+        ("SFT", False, {}, 0),
+        ("SFT", True, {}, 0),
+        ("DPO", True, {}, 0),
+        # Their tokens weigh differently, which shows in the first backward pass.
+        ("SFT", False, {"loss_type": "dft"}, 2),
+        ("DPO", False, {}, 2),
+    ],
+)
+def test_the_logits_are_made_once_where_that_can_be(kind, lora, settings, again, tmp_path):
+    passes, fill = [], autograd.linear_cross_entropy_chunks
+
+    def counting(x, weight, bias, target, scale, entropy_scale, losses, *others):
+        passes.append("forward" if losses is not None else "backward")
+        fill(x, weight, bias, target, scale, entropy_scale, losses, *others)
+
+    def run(version):
+        # As on a GPU, TRL then gives the head only the tokens that count.
+        with mock.patch("trl.trainer.utils._use_triton", return_value=True):
+            return trained(a_job(kind, version, tmp_path, lora, **settings), "entropy", "mean_token_accuracy")
+
+    with mock.patch.object(autograd, "linear_cross_entropy_chunks", counting):
+        assert_same_runs(LLAMA, run)
+    assert "forward" in passes
+    assert passes.count("backward") == again
+
+
+def left_to_trl(trainer):
+    with launches() as launched:
+        trainer.train()
+    assert launched and "cross_entropy" not in launched
+    (entry,) = [entry for entry in kernelgraft.report(trainer.model).left if entry.switch == "fused_loss"]
+    return entry.reason
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "reason"),
+    [
+        ("SFT", {"kernelgraft_config": {"fused_loss": False}}, "switched off"),
+        ("DPO", {"use_weighting": True}, "asks for log_sum_sq_probs"),
+        ("GRPO", {"cast_lm_head_to_fp32": True}, "its head's forward has been replaced"),
+    ],
+)
+def test_trls_head_stays_and_the_report_says_why(kind, settings, reason, tmp_path):
+    assert reason in left_to_trl(a_job(kind, Version(patched=True), tmp_path, max_steps=1, **settings))
+
+
+def test_trls_head_stays_where_zero_3_gathers_the_weight(tmp_path):
+    def gather(*_):
+        pass
+
+    gather.__module__ = "deepspeed.runtime.zero.parameter_offload"
+    trainer = a_job("SFT", Version(patched=True), tmp_path, max_steps=1)
+    trainer.model.lm_head.register_forward_pre_hook(gather)
+    assert "the head is sharded" in left_to_trl(trainer)
+
+
+def test_a_call_with_a_samplers_support_is_trls_and_counted(tmp_path):
+    trainer, batch = a_job("SFT", Version(patched=True), tmp_path, max_steps=1), a_batch()
+    trainer.train()
+    output = trainer.model(**batch, support_ids=batch["input_ids"][..., None], fused_lm_head=True)
+    # Each token is the only one that could be drawn.
+    assert not output.log_probs.any()
+    assert "1 calls fell back: TRL computes the loss" in str(kernelgraft.report(trainer.model))
+
+
+def test_a_head_of_another_formula_stays(tmp_path):
+    from trl.trainer import utils
+
+    stock = utils._ChunkedLogProbFunction
+
+    class Other(stock):
+        @classmethod
+        def apply(cls, hidden, *others):
+            return stock.apply(2 * hidden, *others)
+
+    with mock.patch.object(utils, "_ChunkedLogProbFunction", Other):
+        assert "another formula" in left_to_trl(a_job("SFT", Version(patched=True), tmp_path, max_steps=1))
+
+
+def test_an_undone_patch_gives_trl_its_head_back(tmp_path):
+    trainer = a_job("SFT", Version(patched=True), tmp_path, max_steps=1)
+    trainer.train()
+    ours = trainer.model(**a_batch(), fused_lm_head=True)
+    kernelgraft.apply_kernels(trainer.model).undo()
+    with launches() as launched:
+        theirs = trainer.model(**a_batch(), fused_lm_head=True)
+    assert not launched
+    torch.testing.assert_close(dict(ours), dict(theirs))
+
+
+def test_a_batch_without_a_label_gives_zero_gradients(tmp_path):
+    with mock.patch("trl.trainer.utils._use_triton", return_value=True):
+        trainer = a_job("SFT", Version(patched=True), tmp_path, max_steps=1)
+        trainer.train()
+    batch = a_batch()
+    loss = trainer.model(
+        **batch | {"labels": torch.full_like(batch["labels"], -100)}, fused_lm_head=True
+    ).loss
+    loss.backward()
+    assert loss == 0 and not trainer.model.lm_head.weight.grad.any()
+
+
+def test_a_teacher_is_patched(tmp_path):
+    def run(version):
+        teacher = version.build(LLAMA, initializer_range=0.2)
+        settings = {"max_completion_length": 3}
+        trainer = trl_trainer(
+            "Distillation",
+            version,
+            version.build(LLAMA),
+            prompts(4),
+            tmp_path,
+            settings,
+            teacher_model=teacher,
+        )
+        outcome = trained(trainer, "entropy")
+        assert bool(kernelgraft.report(teacher).swapped) == version.patched
+        return outcome
+
+    assert_same_runs(LLAMA, run, without=("cross_entropy",))
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO", "KTO", "RLOO", "Reward", "Distillation"])
+def test_our_own_arguments_name_the_mixin(kind, tmp_path):
+    import datasets
+    import trl
+
+    given = {"train_dataset": datasets.Dataset.from_list(records(2)), "processing_class": a_tokenizer()}
+    given |= {"reward_funcs": reward} if kind in ("GRPO", "RLOO") else {}
+    given |= {"teacher_model": LLAMA.build()} if kind == "Distillation" else {}
+    with pytest.raises((TypeError, AttributeError), match=rf"KernelgraftArguments, {kind}Config\)"):
+        getattr(trl, f"{kind}Trainer")(LLAMA.build(), args=arguments(tmp_path), **given)

@@ -1,16 +1,70 @@
 """TRL, whose trainers set a forward on the model that computes the loss without calling the head."""
 
 import inspect
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType, MethodType
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+
+from ..obstacles import Obstacle
+from ..rebind import names_in, rebind
 
 OWN_HEAD = "TRL computes the loss with a chunked head of its own, which holds no logits either"
 _PASSING_CALLS_ON = ("kernelgraft.", "torch.", "transformers.", "peft.", "accelerate.", "deepspeed.")
+_FUNCTION = "_ChunkedLogProbFunction"
+# On our clone of its forward. Wrappers copy it.
+_REPLACEMENT = "_kernelgraft_head"
+
+
+class HeadCall(NamedTuple):
+    """The arguments of its head's autograd function."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    targets: Tensor
+    temperature: float
+    chunk_size: int
+    final_logit_softcapping: float | None
+    logit_scale: float
+    outputs: tuple[str, ...]
+    support_ids: Tensor | None = None
+    score_ids: Tensor | None = None
+
+
+class HeadOutput(NamedTuple):
+    log_probs: Tensor
+    entropy: Tensor | None
+    log_sum_sq_probs: Tensor | None
+    mean_logits: Tensor | None
+    is_top1: Tensor | None
+    score_log_probs: Tensor | None
+
+
+@dataclass
+class OwnHead:
+    """The head in one model's forward, with what its trainer asked of it."""
+
+    namespace: dict[str, Any]
+    outputs: tuple[str, ...]
+    in_float32: bool
+
+    @property
+    def function(self) -> Any:
+        return self.namespace[_FUNCTION]
+
+
+def check_head_takes_what_we_know(function: Any) -> None:
+    names = tuple(inspect.signature(function.forward).parameters)[1:]
+    if names != HeadCall._fields:
+        raise Obstacle(f"it takes {', '.join(names)}")
 
 
 def _is_trls(function: Any) -> bool:
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("trl.") or hasattr(function, _REPLACEMENT)
 
 
 def has_own_head(module: nn.Module) -> bool:
@@ -18,8 +72,58 @@ def has_own_head(module: nn.Module) -> bool:
     return forward is not None and _is_trls(inspect.unwrap(forward, stop=_is_trls))
 
 
+def own_head_of(module: nn.Module) -> OwnHead | None:
+    """None unless its forward is on `module`, with nothing around it."""
+    forward = getattr(vars(module).get("forward"), "__func__", None)
+    if forward is None or not _is_trls(forward) or hasattr(forward, _REPLACEMENT):
+        return None
+    if _FUNCTION not in names_in(forward.__code__) & forward.__globals__.keys():
+        return None
+    settings = inspect.getclosurevars(forward).nonlocals
+    return OwnHead(
+        forward.__globals__, settings.get("outputs", ()), bool(settings.get("cast_lm_head_to_fp32"))
+    )
+
+
+def replace_head(module: nn.Module, replacement: Any) -> None:
+    """For this module alone."""
+    forward = vars(module)["forward"].__func__
+    clone, _ = rebind(forward, {_FUNCTION: replacement}, helpers=False)
+    vars(clone).update(vars(forward), **{_REPLACEMENT: replacement})
+    module.forward = MethodType(clone, module)
+
+
+def replacement_in(module: nn.Module) -> Any:
+    forward = vars(module).get("forward")
+    return forward and getattr(inspect.unwrap(forward, stop=_is_trls), _REPLACEMENT, None)
+
+
+def other_models(trainer: Any) -> Iterator[tuple[Any, bool]]:
+    """What a trainer has under the names of its reference and its teachers, and which of them teach."""
+    yield getattr(trainer, "ref_model", None), False
+    yield getattr(trainer, "teacher_model", None), True
+    teachers = getattr(trainer, "teacher_models", None)
+    for teacher in teachers.values() if isinstance(teachers, dict) else ():
+        yield teacher, True
+
+
+def config_in_place_of(arguments: object, frame: FrameType | None) -> str | None:
+    """The name of the config class, if `frame` is a constructor of its trainers and `arguments` are none."""
+    if frame is None or frame.f_code.co_name != "__init__" or _is_of_its_classes(arguments):
+        return None
+    home, trainer = frame.f_globals.get("__name__", ""), frame.f_locals.get("self")
+    names = [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__ == home]
+    if not home.startswith("trl.") or not names or not names[0].endswith("Trainer"):
+        return None
+    return f"{names[0].removesuffix('Trainer')}Config"
+
+
+def _is_of_its_classes(thing: object) -> bool:
+    return any(cls.__module__.startswith("trl.") for cls in type(thing).__mro__)
+
+
 def is_trainer(trainer: object) -> bool:
-    return any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
+    return _is_of_its_classes(trainer)
 
 
 def is_the_caller() -> bool:

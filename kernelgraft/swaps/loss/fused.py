@@ -33,6 +33,7 @@ from ..modules import CausalLM
 from .form import Form
 from .head import Head, path_to_head, recognise_head
 from .lazy_logits import LazyLogits, UnreadableLogits
+from .trl_head import obstacle_under_trl
 from .twin import KEEP_IT, Twin
 
 _LOSS_ONLY = f"{MARK}_loss_only"
@@ -334,11 +335,10 @@ class FusedLossSwap(Swap):
         return Obstacle(WITHOUT_LABELS, Alarm.NONE) if given.get("labels") is None else obstacle
 
     def bypass(self, module: CausalLM) -> Obstacle | None:
-        return (
-            Obstacle(trl.OWN_HEAD, Alarm.NONE)
-            if trl.has_own_head(module)
-            else custom_loss(module, self.shifts)
-        )
+        return obstacle_under_trl(module) if trl.has_own_head(module) else custom_loss(module, self.shifts)
+
+    def detail(self, module: CausalLM) -> str:
+        return "in the place of TRL's chunked head" if trl.has_own_head(module) else ""
 
     def absence(self, model: nn.Module) -> str | None:
         has_head = any("lm_head" in children_of(module) for module in model.modules())

@@ -1,0 +1,124 @@
+"""Our head in the place of TRL's, in a clone of the forward that TRL sets on a model.
+
+TRL's makes the logits again in the backward pass. Ours makes the gradients while they exist, which spares one
+matmul of four, or of three with a frozen head.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...graft.guard import Reader
+from ...graft.libraries import trl
+from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
+from ...graft.probe import WIDTH, compare, noise, obstacle_in
+from ...graft.records import note_fallback
+from ...kernels.ops.loss.api import OP, token_scores
+from ...kernels.ops.loss.autograd import Foresight
+from ...kernels.ops.loss.reference import Options
+from ...kernels.runtime.device import autocast_dtype, has_kernels
+from .form import Form
+
+# Our names for the outputs that we make. The log-probabilities always come first.
+_SCORES = {"entropy": "entropy", "mean_logits": "mean_logit", "is_top1": "is_top"}
+# With a frozen head TRL holds one tile of logits and nothing else, and this many rows are about as large.
+FROZEN_CHUNK = 1024
+
+
+def _because(reason: str) -> Obstacle:
+    return Obstacle(f"{trl.OWN_HEAD}; ours does not take its place, since {reason}", Alarm.NONE)
+
+
+def scores_for(call: trl.HeadCall, foresight: Foresight | None = None) -> tuple[Tensor | None, ...]:
+    """What TRL's function returns."""
+    form = Form(call.logit_scale, call.final_logit_softcapping).times(1 / call.temperature)
+    options = Options(logit_scale=form.scale, softcap=form.softcap)
+    if not call.weight.requires_grad:
+        options = options._replace(chunk_size=FROZEN_CHUNK)
+    wanted = tuple(ours for theirs, ours in _SCORES.items() if theirs in call.outputs)
+    scores = token_scores(call.hidden, call.weight, call.targets, call.bias, options, wanted, foresight)
+    is_top = None if scores.is_top is None else scores.is_top.bool()
+    return trl.HeadOutput(-scores.loss, scores.entropy, None, scores.mean_logit, is_top, None)
+
+
+def _probe(function: Any) -> None:
+    trl.check_head_takes_what_we_know(function)
+    hidden, weight, bias = leaves = [x.requires_grad_() for x in (noise(6, 4), noise(WIDTH, 4), noise(WIDTH))]
+    likeliest = torch.nn.functional.linear(hidden, weight, bias).argmax(-1)
+    targets = (likeliest + torch.arange(6) % 2) % WIDTH
+    for temperature, softcap, scale, outputs in ((1.0, None, 1.0, ()), (0.7, 3.0, 0.5, tuple(_SCORES))):
+        call = trl.HeadCall(hidden, weight, bias, targets, temperature, WIDTH // 2, softcap, scale, outputs)
+        theirs, ours = function.apply(*call), scores_for(call)
+        if [getattr(y, "dtype", None) for y in theirs] != [getattr(y, "dtype", None) for y in ours]:
+            raise Obstacle("it has other outputs than the kernel")
+        compare(_in_float32(theirs), _in_float32(ours), leaves)
+
+
+def _in_float32(outputs: tuple[Tensor | None, ...]) -> Callable[[], list[Tensor]]:
+    return lambda: [y.float() for y in outputs if y is not None]
+
+
+class OurHead:
+    """It has the `apply` of TRL's function. It serves `model` for as long as `is_wanted` says so."""
+
+    def __init__(self, model: nn.Module, theirs: trl.OwnHead, is_wanted: Callable[[], bool]) -> None:
+        self.model, self.theirs, self.is_wanted = weakref.ref(model), theirs, is_wanted
+        self.foresight, self.probed = Foresight(), theirs.function
+        self.refusal = obstacle_in(lambda: _probe(self.probed))
+
+    def obstacle(self) -> Obstacle | None:
+        """Why no call would be ours."""
+        model: Any = self.model()
+        if model is None or not self.is_wanted():
+            return _because("fused_loss is off")
+        if self.refusal is not None:
+            return _because(f"TRL's is not the one that we know: {self.refusal.reason}")
+        if self.theirs.function is not self.probed:
+            return _because("someone has replaced TRL's")
+        if unknown := set(self.theirs.outputs) - {"log_probs", *_SCORES}:
+            return _because(f"the trainer asks for {', '.join(sorted(unknown))}")
+        if self.theirs.in_float32:
+            return _because("cast_lm_head_to_fp32 is on")
+        head = model.get_output_embeddings()
+        # TRL's backward pass gathers a weight that ZeRO-3 has released.
+        if Reader().is_hooked(head):
+            return _because("the head is sharded, or has a hook")
+        return None if has_kernels(head.weight.device) else _because(f"the head is on {head.weight.device}")
+
+    def _obstacle_for(self, call: trl.HeadCall) -> Obstacle | None:
+        if call.support_ids is not None or call.score_ids is not None:
+            return _because("the call scores or normalises over chosen tokens")
+        if obstacle := tensor_obstacle(call.hidden, call.weight, call.bias):
+            return _because(obstacle.reason)
+        dtypes = {x.dtype for x in (call.hidden, call.weight, call.bias) if x is not None}
+        if len(dtypes) > 1 and autocast_dtype(call.hidden) is None:
+            return _because("the head has another dtype than its input")
+        factors = call.temperature, call.logit_scale, call.final_logit_softcapping
+        if any(factor is not None and not factor > 0 for factor in factors):
+            return _because("a scale of its logits is not positive")
+        return None
+
+    def apply(self, *args: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            obstacle = self.obstacle() or self._obstacle_for(trl.HeadCall(*args))
+            if obstacle is None:
+                return scores_for(trl.HeadCall(*args), self.foresight)
+            if (model := self.model()) is not None and self.is_wanted():
+                note_fallback(OP, obstacle, model)
+        return self.theirs.function.apply(*args)
+
+
+def take_the_place_of_trls(model: nn.Module, is_wanted: Callable[[], bool]) -> None:
+    """Nothing happens unless TRL's forward is the outermost, and has the head that we know by name."""
+    theirs = trl.own_head_of(model)
+    if theirs is not None:
+        trl.replace_head(model, OurHead(model, theirs, is_wanted))
+
+
+def obstacle_under_trl(model: nn.Module) -> Obstacle | None:
+    """For a model that has TRL's forward."""
+    ours = trl.replacement_in(model)
+    return Obstacle(trl.OWN_HEAD, Alarm.NONE) if ours is None else ours.obstacle()
