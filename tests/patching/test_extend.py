@@ -78,7 +78,7 @@ def test_adapters_are_fused():
     [
         ("gemma", "Gemma", {}, "activation"),
         ("helium", "Helium", {"head_dim": 12}, "rope"),
-        ("granite", "Granite", {"logits_scaling": 4.0}, "fused_loss"),
+        ("granite", "Granite", {"logits_scaling": -4.0}, "fused_loss"),
     ],
 )
 def test_a_class_with_another_formula_is_left_alone(model_type, prefix, config, switch):

@@ -127,10 +127,10 @@ def test_a_norm_whose_epsilon_has_another_name():
     assert "eps" in reason and "turn this switch off" in reason and "AttributeError" not in reason
 
 
-def test_a_decoder_under_another_name():
+def test_a_decoder_that_its_forward_does_not_find():
     model = llama()
     model.backbone = model._modules.pop("model")
-    assert "named backbone" in only_reason(model)
+    assert "differ in having model" in only_reason(model)
 
 
 def test_experts_of_another_class():

@@ -96,7 +96,7 @@ def test_a_changed_rope(monkeypatch):
 
 def test_a_changed_loss(monkeypatch):
     def forward(self, input_ids=None, labels=None, **kwargs):
-        logits = self.lm_head(self.model(input_ids=input_ids, **kwargs).last_hidden_state).tanh()
+        logits = self.lm_head(self.model(input_ids=input_ids, **kwargs).last_hidden_state).sin()
         return upstream.CausalLMOutputWithPast(self.loss_function(logits, labels, logits.shape[-1]), logits)
 
     monkeypatch.setattr(upstream.LlamaForCausalLM, "forward", forward)

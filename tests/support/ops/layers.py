@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from kernelgraft import kernels
+from kernelgraft.kernels.ops.loss.api import token_scores
+from kernelgraft.kernels.ops.loss.reference import Options
 
 from .row import row, wide
 
@@ -60,14 +62,31 @@ def rope_inputs(draw, rotary_share=1.0, keys=True, table_batch=None):
     return {"q": heads(5), "k": k, "cos": draw.constant(*table), "sin": draw.constant(*table)}
 
 
-def plain_loss(x, weight, target, bias=None, softcap=None, z_loss=0.0, reduction="mean", **options):
-    logits = wide(F.linear(x, weight, bias))
+def plain_loss(
+    x, weight, target, bias=None, logit_scale=1.0, softcap=None, z_loss=0.0, reduction="mean", **options
+):
+    logits = wide(F.linear(x, weight, bias)) * logit_scale
     if softcap is not None:
         logits = (logits / softcap).tanh() * softcap
     counted = target != options.get("ignore_index", -100)
     losses = F.cross_entropy(logits.flatten(0, -2), target.flatten(), reduction="none", **options)
     losses = losses.view(target.shape) + z_loss * logits.logsumexp(-1) ** 2 * counted
     return losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
+
+
+def our_scores(x, weight, target, bias=None, foresight=None, **options):
+    wanted = ("entropy", "mean_logit", "is_top")
+    return tuple(token_scores(x, weight, target, bias, Options(chunk_size=8, **options), wanted, foresight))
+
+
+def plain_scores(x, weight, target, bias=None, logit_scale=1.0, softcap=None):
+    logits, counted = wide(F.linear(x, weight, bias)) * logit_scale, target != -100
+    if softcap is not None:
+        logits = (logits / softcap).tanh() * softcap
+    entropy = logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
+    others = entropy, logits.detach().mean(-1), (logits.argmax(-1) == target).to(logits.dtype)
+    loss = plain_loss(x, weight, target, bias, logit_scale, softcap, reduction="none")
+    return loss, *(y * counted for y in others)
 
 
 def loss_inputs(draw, bias=False, ignore_index=-100):
@@ -91,7 +110,7 @@ SWIGLU = ("swiglu_forward", "swiglu_backward")
 NORM = ("norm_forward", "norm_backward")
 WEIGHTED_NORM = (*NORM, "sum_partials")
 WIDER_THAN_A_BLOCK = (20000,)
-LOSS_OPTIONS = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01, "ignore_index": 3}
+LOSS_OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 3.0, "z_loss": 0.01, "ignore_index": 3}
 
 OPS = [
     row(
@@ -145,5 +164,10 @@ OPS = [
     row(
         "loss-per-token", partial(kernels.linear_cross_entropy, chunk_size=8), plain_loss,
         partial(loss_inputs, bias=True), ("cross_entropy",), {"reduction": "none"},
+    ),
+    row(
+        "loss-and-entropy", lambda **given: our_scores(**given)[:2],
+        lambda **given: plain_scores(**given)[:2], partial(loss_inputs, bias=True), ("cross_entropy",),
+        {"logit_scale": 0.7, "softcap": 3.0}, widths=WIDER_THAN_A_BLOCK,
     ),
 ]  # fmt: skip
