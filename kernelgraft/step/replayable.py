@@ -92,8 +92,8 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
             _check_runs_as_recognised(module, reader)
             _watch_settings(module, reader)
             code_of(upstream_class(module)).obstacle(module, reader)
-        function = reader.own(layer, transformers.CHECKPOINT_FUNCTION)
-        if reader.own(layer, transformers.CHECKPOINTS) and not transformers.is_plain_checkpoint(function):
+        options = reader.result(functools.partial(transformers.plain_checkpoint_options, vars(layer)))
+        if reader.own(layer, transformers.CHECKPOINTS) and options is None:
             raise because("its checkpointing is selective, or offloads")
         trainable = Places([parameters_of(module) for module in modules], lambda x: x.requires_grad)
         found.append(Replayable(layer, number(kind_of(layer, reader)), trainable, tensors_in(modules)))

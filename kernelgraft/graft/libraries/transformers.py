@@ -38,13 +38,16 @@ def is_checkpointed(module: nn.Module) -> bool:
     return module.training and bool(module.__dict__.get(CHECKPOINTS))
 
 
-def is_plain_checkpoint(function: Any) -> bool:
-    """Whether a layer's checkpointing function recomputes all of it, and does nothing else."""
+def plain_checkpoint_options(settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The options of a layer's checkpointing function, if that recomputes all of it and does nothing else.
+
+    Turning checkpointing off and on again, as TRL does at each step, makes a new function of equal options.
+    """
+    function, options = settings.get(CHECKPOINT_FUNCTION), {}
     if isinstance(function, functools.partial):
-        options = function.keywords
-        usual = options.keys() <= {"use_reentrant", "determinism_check", "early_stop", "preserve_rng_state"}
-        return usual and function.func is torch.utils.checkpoint.checkpoint
-    return function is torch.utils.checkpoint.checkpoint
+        options, function = dict(function.keywords), function.func
+    usual = options.keys() <= {"use_reentrant", "determinism_check", "early_stop", "preserve_rng_state"}
+    return options if usual and function is torch.utils.checkpoint.checkpoint else None
 
 
 @contextlib.contextmanager
