@@ -36,6 +36,9 @@ def test_a_released_call_means_the_same(path):
     released, current = SIGNATURES[path], parameters_of(pkgutil.resolve_name(path))
     if released is None:
         return
+    # A parameter that had no default may have gained one.
+    required = {name for name, _, default in released if default is None}
+    current = [[name, kind, None if name in required else default] for name, kind, default in current]
     positional = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]
     assert current[: len(positional)] == positional
     assert [parameter for parameter in released if parameter not in current] == []
