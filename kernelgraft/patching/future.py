@@ -1,48 +1,24 @@
-"""Patch every model of a family that is built from now on, by wrapping its classes' `__init__`."""
+"""Patch the models that are built from now on: those of one family, or all that we can help."""
 
-import functools
-import importlib
-import importlib.util
-from collections.abc import Iterator
+import contextlib
+import weakref
 from typing import Any
 
 from torch import nn
 
+from ..graft import construction
+from ..graft.classes import swaps_of
+from . import announce
 from .apply import Patch, patch_model
-from .table import ARCHITECTURES, SWITCHES, Switches, model_types_of
+from .table import ARCHITECTURES, SWITCHES, NothingToSwap, Switches, model_types_of
 
 Request = tuple[Switches, bool]
 
+# In place of a family's name.
+EVERY_MODEL = "Transformers"
+
 _requests: dict[str, Request] = {}
-# Per family: each wrapped class, our wrapper, and the `__init__` that the class itself had, if any.
-_wrapped: dict[str, list[tuple[type, Any, Any]]] = {}
-
-
-def _model_classes(family: str) -> Iterator[type]:
-    from transformers import PreTrainedModel
-
-    for architecture in ARCHITECTURES.values():
-        package = f"transformers.models.{architecture.model_type}"
-        if architecture.family != family or importlib.util.find_spec(package) is None:
-            continue
-        source = importlib.import_module(f"{package}.modeling_{architecture.model_type}")
-        for name, cls in vars(source).items():
-            is_model = isinstance(cls, type) and issubclass(cls, PreTrainedModel)
-            if is_model and cls.__module__ == source.__name__ and not name.endswith("PreTrainedModel"):
-                yield cls
-
-
-def _wrap(cls: Any, family: str) -> tuple[type, Any, Any]:
-    own, original = vars(cls).get("__init__"), cls.__init__
-
-    @functools.wraps(original)
-    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if family in _requests and is_supported(self):
-            patch_model(self, *_requests[family])
-
-    cls.__init__ = __init__
-    return cls, __init__, own
+_adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def is_supported(model: Any) -> bool:
@@ -50,20 +26,56 @@ def is_supported(model: Any) -> bool:
     return any(name in ARCHITECTURES for name in model_types_of(model.config))
 
 
+def _family_of(cls: type) -> str | None:
+    """Only for Transformers' own models. A subclass is patched when its base's `__init__` has run."""
+    model_type = cls.__module__.rpartition(".modeling_")[2]
+    is_upstreams = cls.__module__ == f"transformers.models.{model_type}.modeling_{model_type}"
+    if is_upstreams and model_type in ARCHITECTURES and not cls.__name__.endswith("PreTrainedModel"):
+        return ARCHITECTURES[model_type].family
+    return None
+
+
+def _patch_for_its_family(model: nn.Module, cls: type) -> None:
+    family = _family_of(cls)
+    if family in _requests and is_supported(model):
+        patch_model(model, *_requests[family])
+
+
+def takes_every_model() -> bool:
+    return EVERY_MODEL in _requests
+
+
+def adopt(model: nn.Module) -> Patch | None:
+    """Patch `model` if every model is asked for, unless the script has had its own say on it."""
+    if not takes_every_model() or any(swaps_of(part) or part in _adopted for part in model.modules()):
+        return None
+    # The report tells of it.
+    with contextlib.suppress(NothingToSwap):
+        patch = patch_model(model, *_requests[EVERY_MODEL])
+        _adopted.add(model)
+        return patch
+    return None
+
+
+def _adopt_and_announce(model: nn.Module) -> None:
+    if takes_every_model():
+        adopt(model)
+        announce.at_the_first_step(model)
+
+
 def _set_request(family: str, request: Request | None) -> None:
-    if request is not None:
-        if family not in _wrapped:
-            _wrapped[family] = [_wrap(cls, family) for cls in list(_model_classes(family))]
+    from transformers.modeling_utils import PreTrainedModel
+
+    if request is None:
+        _requests.pop(family, None)
+    else:
         _requests[family] = request
-        return
-    _requests.pop(family, None)
-    for cls, wrapper, own in _wrapped.pop(family, ()):
-        # If someone has wrapped ours since, it stays in their chain and does nothing.
-        if vars(cls).get("__init__") is wrapper:
-            if own is None:
-                delattr(cls, "__init__")
-            else:
-                cls.__init__ = own  # type: ignore[misc]
+    if _requests:
+        construction.listen(
+            PreTrainedModel, construction.Listener(_patch_for_its_family, _adopt_and_announce)
+        )
+    else:
+        construction.stop_listening()
 
 
 class FuturePatch(Patch):

@@ -1,0 +1,88 @@
+"""Show the report to a user who has no line of code in which to print it.
+
+It waits for the first step of an optimizer, by when the model has its device, its adapters and its sharding.
+"""
+
+import atexit
+import functools
+import logging
+import os
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .report import report
+from .table import NothingToSwap
+
+logger = logging.getLogger("kernelgraft")
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    model: "weakref.ref[nn.Module]"
+    # A script that never trains may have freed the model by its end.
+    when_built: str
+
+
+_waiting: list[_Waiting] = []
+_shown: set[str] = set()
+
+
+def show(text: str) -> None:
+    """It stands for the reports that still wait."""
+    # Transformers brings it. It writes above a progress bar, and not into its line.
+    from tqdm import tqdm
+
+    _waiting.clear()
+    if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
+        logger.info(text)
+    elif logger.level == logging.NOTSET:
+        # Python hides INFO by default, and whoever turned the kernels on should see what that did.
+        tqdm.write(text, file=sys.stderr)
+
+
+def _is_first_rank() -> bool:
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank() == 0
+    return os.environ.get("RANK", "0") in ("0", "-1")
+
+
+def _described(model: nn.Module) -> str:
+    try:
+        return str(report(model))
+    except NothingToSwap:
+        return f"kernelgraft on {type(model).__name__}: left alone, since no part of it has a kernel here"
+
+
+def _show_waiting(*_: Any) -> None:
+    if torch.compiler.is_compiling() or not _waiting:
+        return
+    found = [(entry.model(), entry.when_built) for entry in _waiting if _is_first_rank()]
+    _waiting.clear()
+    alive = [(model, text) for model, text in found if model is not None]
+    # A reference or reward model would only repeat or bury the report of the one that learns.
+    learning = [(model, text) for model, text in alive if model.training]
+    for model, when_built in learning or alive or found:
+        text = when_built if model is None else _described(model)
+        if text not in _shown:
+            _shown.add(text)
+            show(text)
+
+
+@functools.cache
+def _install() -> None:
+    # A hook on the model would travel with its copies, and stand in the kernels' way.
+    register_optimizer_step_post_hook(_show_waiting)
+    atexit.register(_show_waiting)
+
+
+def at_the_first_step(model: nn.Module) -> None:
+    """Or at the end of the process, if it takes none."""
+    if _is_first_rank():
+        _install()
+        _waiting.append(_Waiting(weakref.ref(model), _described(model)))
