@@ -1,10 +1,8 @@
-"""Make the stock `transformers.Trainer` honour `use_kernelgraft`. Without the flag, nothing changes."""
+"""Make the stock `transformers.Trainer` honour `use_kernelgraft`, and `apply_kernels()` with no model."""
 
 import contextlib
 import functools
 import inspect
-import logging
-import sys
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -12,23 +10,32 @@ from typing import Any
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
+from ..graft.classes import swaps_of
 from ..graft.libraries import trl
 from ..swaps.loss.fused import loss_only
-from . import loss_filter, walks, with_trl
+from . import future, loss_filter, walks, with_trl
+from .announce import show
 from .api import apply_kernels
 from .apply import Patch
 from .report import Report, report
 from .table import NothingToSwap
 
-logger = logging.getLogger("kernelgraft")
+# By id, the arguments that `apply_kernels()` has flagged. They get saved, so they bear no mark.
+_adopted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def _has_flag(args: Any) -> bool:
+def _asks(args: Any) -> bool:
     return bool(getattr(args, "use_kernelgraft", False))
 
 
-def _patch(model: nn.Module, args: Any) -> Patch:
-    return apply_kernels(model, **(args.kernelgraft_config or {}))
+def _has_flag(args: Any) -> bool:
+    return _asks(args) or id(args) in _adopted
+
+
+def _patch(model: nn.Module, args: Any, **changes: bool) -> Patch | None:
+    if not _asks(args):
+        return future.adopt(model)
+    return apply_kernels(model, **(args.kernelgraft_config or {}) | changes)
 
 
 def _report_of(trainer: Trainer) -> Report:
@@ -45,14 +52,6 @@ def _report_of(trainer: Trainer) -> Report:
         left=(*found.left, *(replace(entry, reason=reason) for entry in losses)),
         step=tuple(replace(e, reason=e.reason or reason) if e.switch == "unpad" else e for e in found.step),
     )
-
-
-def _show(text: str) -> None:
-    if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
-        logger.info(text)
-    elif logger.level == logging.NOTSET:
-        # Python hides INFO by default, and whoever set the flag should see what it did.
-        print(text, file=sys.stderr)
 
 
 class _AfterSetUp(TrainerCallback):
@@ -76,7 +75,7 @@ class _AfterSetUp(TrainerCallback):
         fates = [(e.switch, e.module_class, e.kernel, e.reason) for e in entries]
         if fates != self.shown:
             self.shown = fates
-            _show(str(found))
+            show(str(found))
 
     def on_train_begin(self, args: Any, *_: Any, **kwargs: Any) -> None:
         trainer = self.trainer()
@@ -91,7 +90,7 @@ class _AfterSetUp(TrainerCallback):
             # A teacher may be of any architecture, and strict programs have run with theirs unpatched.
             changes = {"fused_loss": False} | ({"strict": False} if teaches else {})
             with contextlib.suppress(NothingToSwap):
-                apply_kernels(model, **(args.kernelgraft_config or {}) | changes)
+                _patch(model, args, **changes)
         self.show_report(trainer)
 
 
@@ -122,7 +121,8 @@ def install() -> None:
     def patched_init(self: Trainer, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(self, *args, **kwargs).arguments
         model, arguments = given.get("model"), given.get("args")
-        if not _has_flag(arguments):
+        _adopted.pop(id(arguments), None)
+        if not (_asks(arguments) or future.takes_every_model()):
             return init(self, *args, **kwargs)
         patch = None if model is None else _patch(model, arguments)
         try:
@@ -131,9 +131,13 @@ def install() -> None:
             if patch is not None:
                 patch._restore()
             raise
+        if not _asks(arguments):
+            if self.model is None or not any(map(swaps_of, self.model.modules())):
+                return
+            _adopted[id(self.args)] = self.args
         callback = _AfterSetUp(self)
         self.add_callback(callback)
-        if not self.args.use_liger_kernel and not trl.is_trainer(self):
+        if _asks(arguments) and not self.args.use_liger_kernel and not trl.is_trainer(self):
             callback.show_report(self)
 
     @functools.wraps(call_model_init)
