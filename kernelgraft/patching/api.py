@@ -5,17 +5,27 @@ from typing import Any
 from torch import nn
 
 from .apply import Patch, patch_model
-from .future import FuturePatch
+from .future import EVERY_MODEL, FuturePatch
 from .table import architectures_in, read_switches
 
 
-def apply_kernels(model: nn.Module, *, strict: bool = False, **switches: float | None) -> Patch:
+def apply_kernels(model: nn.Module | None = None, *, strict: bool = False, **switches: float | None) -> Patch:
     """Run `model` on our kernels, in place. It may be bare or wrapped, as by PEFT.
+
+    With no model, do so for each that is built from now on and that we can help, and give every Trainer what
+    its flag would.
 
     Every switch is on unless it is set to False, but for `activation_budget`, which is a number of GiB. With
     `strict`, a kernel that would be left out is an error.
     """
-    return patch_model(model, read_switches(switches), strict)
+    chosen = read_switches(switches)
+    if model is not None:
+        return patch_model(model, chosen, strict)
+    # It imports Trainer, which nobody else should wait for.
+    from . import trainer
+
+    trainer.install()
+    return FuturePatch(EVERY_MODEL, chosen, strict)
 
 
 def apply_to_family(family: str, model: nn.Module | None, strict: bool, switches: dict[str, Any]) -> Patch:
