@@ -44,19 +44,30 @@ NEMOTRON_H = {
     "moe_intermediate_size": 1856,
     "moe_shared_expert_intermediate_size": 3712,
 }
+GEMMA3_1B = {
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+    "vocab_size": 262144,
+}
+# Transformers' defaults are the other sizes of these two.
+PHI3_MINI = {"sliding_window": 2047}
+GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32}
 QWEN3_MOE = {"num_hidden_layers": 6}
 QWEN3_NEXT = {"num_hidden_layers": 4, "num_experts": 128}
 DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed_experts": 16}
 
 
 def random_model(model_type: str, config: dict[str, Any], device: str = "cuda") -> Any:
-    """The same bf16 weights at each call, drawn on `device`."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    whole = AutoConfig.for_model(model_type, use_cache=False, **config)
-    torch.manual_seed(0)
-    with torch.device(device):
-        return AutoModelForCausalLM.from_config(whole, dtype=torch.bfloat16).train()
+    from .jobs.shared.training import drawn_model
+
+    return drawn_model(AutoConfig.for_model(model_type, **config), device)
 
 
 def apply_liger(model: Any) -> None:
@@ -71,6 +82,6 @@ def apply_compile(model: Any) -> None:
 
 
 def with_lora(model: Any, **settings: Any) -> Any:
-    from peft import LoraConfig, get_peft_model
+    from .jobs.shared import training
 
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **settings))
+    return training.with_lora(model, **settings)

@@ -1,28 +1,35 @@
 """The `kernelgraft` command."""
 
 import argparse
-import math
+import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .commands.run.command import SETTINGS, run
 from .kernels.runtime.device import INTERPRETED, kernel_device
 from .patching.table import BUDGET, SWITCHES
 
+LORA_RANK = 16
 MODEL_HELP = "a hub name, a model's folder or a config.json"
 
 
-def _gib(text: str) -> float:
-    try:
-        amount = float(text)
-    except ValueError:
-        amount = math.nan
-    if not amount >= 0:
-        raise argparse.ArgumentTypeError(f"expected zero or more GiB, but got {text!r}")
-    return amount
+def _number(kind: type, expected: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if is_valid(kind(text)):
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"expected {expected}, but got {text!r}")
+
+    return read
+
+
+_gib = _number(float, "zero or more GiB", lambda amount: amount >= 0)
+_count = _number(int, "a whole number above 0", lambda count: count > 0)
+_length = _number(int, "2 or more tokens", lambda count: count > 1)
+_share = _number(float, "a share from 0 to below 1, such as 0.5", lambda share: 0 <= share < 1)
 
 
 def _add_switches(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +75,50 @@ def _add_run(commands: Any) -> None:
     parser.set_defaults(error=parser.error)
 
 
+def _add_bench(commands: Any) -> None:
+    parser = commands.add_parser(
+        "bench",
+        help="time a model's training on this GPU, patched and unpatched",
+        description="Measure tokens a second and peak memory under Trainer on one GPU, patched and "
+        "unpatched. It reads only the config, and trains random bf16 weights on random tokens.",
+        epilog="exit status: 0 timed, 1 a side failed or the patched one ran out of memory, "
+        "2 bad model or options, 3 no GPU",
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("--batch-size", type=_count, default=4, metavar="ROWS", help="the rows of a batch (default: 4)")
+    add("--length", type=_length, metavar="TOKENS", help="of the longest row (default: 2048, if it fits)")
+    add("--padding", type=_share, default=0.0, metavar="SHARE", help="as 0.6 for chats (default: full rows)")
+    add("--lora", action="store_true", help="train LoRA adapters, and not all weights")
+    add("--lora-rank", type=_count, metavar="RANK", help=f"implies --lora (default: {LORA_RANK})")
+    add("--lora-targets", metavar="NAMES", help="as q_proj,v_proj; implies --lora (default: all-linear)")
+    add("--checkpointing", action="store_true", help="recompute activations in the backward pass")
+    add("--steps", type=_count, default=12, help="to warm up with, and then to time (default: 12)")
+    add("--json", action="store_true", help="print the result as JSON")
+    _add_switches(parser)
+
+
+def _bench(options: argparse.Namespace) -> int:
+    from .commands.bench.command import bench
+
+    lora = {}
+    if options.lora or options.lora_rank or options.lora_targets:
+        rank, targets = options.lora_rank or LORA_RANK, options.lora_targets or "all-linear"
+        names = targets if targets == "all-linear" else [name.strip() for name in targets.split(",")]
+        lora = {"r": rank, "lora_alpha": rank, "target_modules": names}
+    return bench(
+        options.model,
+        options.json,
+        rows=options.batch_size,
+        length=options.length,
+        padding=options.padding,
+        steps=options.steps,
+        lora=lora,
+        checkpointing=options.checkpointing,
+        switches=_switches(options),
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kernelgraft", description="Triton kernels for Transformers models."
@@ -75,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     _add_check(commands)
     _add_run(commands)
+    _add_bench(commands)
     return parser
 
 
@@ -96,6 +148,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return run(words, _switches(options) | {"strict": options.strict})
     # Inside `kernelgraft run`, these would otherwise find their plain models patched.
     os.environ.pop(SETTINGS, None)
+    if options.command == "bench":
+        return _bench(options)
     if kernel_device() is None and not INTERPRETED:
         return _in_the_interpreter(arguments)
     from .commands.check.command import check

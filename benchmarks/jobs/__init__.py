@@ -1,16 +1,17 @@
 """Whole fine-tuning jobs, by name: Trainer with bf16 weights, fused AdamW and clipping, on random tokens.
 
-Each contender's process imports this package before its own kernelgraft or Transformers, so only `passes.py`
-imports either at the top.
+Each contender's process imports this package before its own kernelgraft or Transformers, so only the two
+`passes.py` import either at the top.
 """
 
 import math
 from dataclasses import replace
 
 from ..case import OURS
-from ..models import LLAMA_1B, LLAMA_8B, NEMOTRON_H, QWEN3_MOE, QWEN3_NEXT
-from .contenders import everyone_but
-from .job import Batch, Job, Model
+from ..models import GEMMA3_1B, GPT_OSS_20B, LLAMA_1B, LLAMA_8B, NEMOTRON_H, PHI3_MINI, QWEN3_MOE, QWEN3_NEXT
+from .contenders import UNSLOTH, everyone_but
+from .job import Job, Model
+from .shared.batches import Batch
 
 SMALL = Model("llama-1b", "llama", LLAMA_1B)
 LARGE = Model("llama-8b", "llama", LLAMA_8B)
@@ -18,12 +19,20 @@ LARGE_CUT = Model("llama-8b, cut", "llama", LLAMA_8B | {"num_hidden_layers": 8})
 NEXT = Model("qwen3-next", "qwen3_next", QWEN3_NEXT, shallow={})
 MOE = Model("qwen3-moe", "qwen3_moe", QWEN3_MOE)
 HYBRID = Model("nemotron-h", "nemotron_h", NEMOTRON_H, shallow={"hybrid_override_pattern": "M*E"})
+GEMMA = Model(
+    "gemma3-1b", "gemma3_text", GEMMA3_1B,
+    shallow={"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+)  # fmt: skip
+PHI = Model("phi3-mini", "phi3", PHI3_MINI)
+GPT_OSS = Model("gpt-oss-20b, cut", "gpt_oss", GPT_OSS_20B | {"num_hidden_layers": 4})
 
 CHAT = Batch(8, 2048, sigma=0.8, median=math.exp(5.7), shortest=16, prompt=0.4)
 DENSE = Batch(4, 2048)
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 LORA = {"r": 16, "lora_alpha": 16, "target_modules": [*ATTENTION, "gate_proj", "up_proj", "down_proj"]}
+PHI_LORA = LORA | {"target_modules": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]}
+ATTENTION_LORA = LORA | {"target_modules": ATTENTION}
 EXPERT_LORA = LORA | {
     "target_modules": ATTENTION,
     "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
@@ -33,6 +42,9 @@ CHAT_1B = Job("chat-1b", SMALL, CHAT, LORA, checkpointing=True)
 CHAT_8B = replace(CHAT_1B, name="chat-8b", model=LARGE)
 # Unsloth is timed where it is at home, on Llama with adapters. Linear attention takes minutes to compile.
 STOCK = everyone_but("Unsloth")
+BESIDE_LIGER = OURS, "eager", "Liger"
+# Here "eager" is TRL alone.
+BESIDE_TRL = OURS, "eager", UNSLOTH
 
 JOBS: dict[str, Job] = {
     f"job {job.name}": job
@@ -56,5 +68,14 @@ JOBS: dict[str, Job] = {
         Job("moe", MOE, DENSE, contenders=STOCK),
         Job("moe-lora", MOE, DENSE, EXPERT_LORA, contenders=STOCK),
         Job("nemotron-h", HYBRID, Batch(1, 2048), contenders=everyone_but("Unsloth", "compile", "Liger")),
+        replace(CHAT_1B, name="chat-gemma3", model=GEMMA, contenders=BESIDE_LIGER),
+        replace(CHAT_1B, name="chat-phi3", model=PHI, lora=PHI_LORA, contenders=BESIDE_LIGER),
+        replace(CHAT_1B, name="chat-gpt-oss", model=GPT_OSS, lora=ATTENTION_LORA, contenders=BESIDE_LIGER),
+        Job("dense-gemma3", GEMMA, DENSE, contenders=BESIDE_LIGER),
+        Job("dense-phi3", PHI, DENSE, contenders=BESIDE_LIGER),
+        # Its attention keeps every score for the backward pass, so it gets half the rows.
+        Job("dense-gpt-oss", GPT_OSS, replace(DENSE, rows=2), contenders=BESIDE_LIGER),
+        replace(CHAT_1B, name="trl-sft-1b", trl="SFT", contenders=BESIDE_TRL),
+        replace(CHAT_1B, name="trl-dpo-1b", trl="DPO", contenders=BESIDE_TRL),
     )
 }  # fmt: skip

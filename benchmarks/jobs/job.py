@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .contenders import EVERYONE
+from .shared.batches import Batch
 
 # Changes to a config that leave a model of every kind of layer, small enough for a CPU.
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -11,6 +12,9 @@ TINY |= {"vocab_size": 512, "head_dim": 16}
 TINY_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 TINY_BY_TYPE: dict[str, dict[str, Any]] = {
     "llama": {},
+    "gemma3_text": {"sliding_window": 16, "query_pre_attn_scalar": 16},
+    "phi3": {"sliding_window": 63, "pad_token_id": 0, "eos_token_id": 2},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
     "qwen3_moe": TINY_EXPERTS | {"num_experts": 4},
     "qwen3_next": TINY_EXPERTS | {
         "num_experts": 4, "shared_expert_intermediate_size": 64, "linear_key_head_dim": 16,
@@ -34,24 +38,6 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """`rows` of `longest` tokens, or with `sigma`, of log-normal lengths and padded on the right."""
-
-    rows: int
-    longest: int
-    sigma: float = 0.0
-    median: float = 0.0
-    shortest: int = 0
-    # The share of each row, from its start, that is not scored.
-    prompt: float = 0.0
-
-    def __str__(self) -> str:
-        return (
-            f"{self.rows} uneven rows, sigma {self.sigma}" if self.sigma else f"{self.rows} x {self.longest}"
-        )
-
-
-@dataclass(frozen=True)
 class Job:
     name: str
     model: Model
@@ -60,6 +46,8 @@ class Job:
     lora: dict[str, Any] = field(default_factory=dict)
     checkpointing: bool = False
     nf4: bool = False
+    # One of TRL's trainers, as "SFT" or "DPO", in place of Transformers' own.
+    trl: str | None = None
     # Our own switches, and the job that is the same to everyone who lacks them.
     switches: dict[str, Any] = field(default_factory=dict)
     peers_from: str | None = None
@@ -70,6 +58,7 @@ class Job:
     def training(self) -> str:
         dropout = self.lora.get("lora_dropout")
         words = [
+            f"TRL's {self.trl}" if self.trl else "",
             ("QLoRA" if self.nf4 else "LoRA") if self.lora else "all weights",
             f"dropout {dropout}" if dropout else "",
             "checkpointing" if self.checkpointing else "",

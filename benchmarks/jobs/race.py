@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from . import tasks
-from .batches import lengths_of
 from .contenders import PLAIN, UNSLOTH, Contender
 from .job import Job, Schedule
+from .shared.batches import tokens_of
+from .shared.worker import TIMED_OUT, Worker
 from .trainers import loads_from_disk
-from .worker import TIMED_OUT, Worker, workers
+from .worker import workers
 
 Entry = tuple[Job, Contender]
 Found = dict[str, Any]
@@ -25,15 +26,13 @@ Chore = tuple[Contender, Callable[..., None], tuple[Any, ...]]
 
 
 def _described(job: Job, schedule: Schedule) -> Found:
-    lengths = lengths_of(job.batch, schedule.steps)
     return {
         "model": job.model.name,
         "batch": str(job.batch),
         "training": job.training,
         "peers_from": job.peers_from,
         "schedule": asdict(schedule),
-        "real_tokens": sum(map(sum, lengths)) / schedule.steps,
-        "padded_tokens": sum(len(rows) * max(rows) for rows in lengths) / schedule.steps,
+        **tokens_of(job.batch, schedule.steps),
         "contenders": {},
     }
 

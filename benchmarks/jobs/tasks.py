@@ -6,16 +6,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..case import OURS
 from ..rehearsal import share_the_gpu
 from . import trainers
-from .batches import right_padded, rows_of, scored_tokens
-from .contenders import UNSLOTH, Contender
+from .contenders import Contender
 from .job import Job, Model, Schedule
+from .shared.batches import IGNORED, Row, right_padded, rows_of
+from .shared.training import settings_for
+from .trl_trainers import as_pairs
 
 Tell = Callable[[dict[str, Any]], None]
 LIBRARIES = ("torch", "triton", "transformers", "peft", "accelerate", "bitsandbytes", "unsloth", "trl")
+
+
+def scored_tokens(batch: Row) -> Tensor:
+    """The labels that a loss sees, whether the rows are padded or laid end to end. No row's first is one."""
+    scored = batch["labels"] != IGNORED
+    scored[:, 0] = False
+    if "position_ids" in batch:
+        scored &= batch["position_ids"] != 0
+    return batch["labels"][scored].cpu()
+
+
+def _is_the_jobs(batch: Row, rows: list[Row], job: Job) -> bool:
+    if job.trl != "DPO":
+        return torch.equal(scored_tokens(batch), scored_tokens(right_padded(rows)))
+    answers = torch.cat([pair[side] for side in ("chosen", "rejected") for pair in as_pairs(rows)])
+    return torch.equal(batch["input_ids"][batch["completion_mask"].bool()].cpu(), answers)
 
 
 def prepared_trainer(
@@ -27,13 +46,10 @@ def prepared_trainer(
     tell({"parameters": model.num_parameters(), "layers": model.config.num_hidden_layers})
     batches = rows_of(job.batch, max(order) + 1, model.config.vocab_size)
     rows = [row for index in order for row in batches[index]]
-    arguments = trainers.arguments_of(job) | changes
-    if contender.method == UNSLOTH:
-        trainer = trainers.unsloth_trainer(job, model, tokenizer, rows, **arguments)
-    else:
-        trainer = trainers.stock_trainer(job, contender, model, rows, **arguments)
+    settings = settings_for(job.batch.rows, bool(job.lora), job.checkpointing) | changes
+    trainer = trainers.trainer_of(job, contender, model, tokenizer, rows, **settings)
     first = next(iter(trainer.get_train_dataloader()))
-    if not torch.equal(scored_tokens(first), scored_tokens(right_padded(batches[0]))):
+    if not _is_the_jobs(first, batches[0], job):
         raise RuntimeError("the trainer's first batch does not score the tokens of the job's first batch")
     tell({
         "trainer": type(trainer).__name__,
@@ -54,17 +70,13 @@ def rehearse(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: 
 
 
 def measure(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: Schedule) -> None:
-    from .passes import Passes
+    from .passes import ProfiledPasses
+    from .shared.passes import train_timed
 
     order = schedule.order()
     trainer = prepared_trainer(tell, job, contender, saved, order)
-    passes = Passes(trainer, schedule, tell)
-    trainer.add_callback(passes)
-    trainer.train()
-    tell(passes.curves())
+    train_timed(trainer, ProfiledPasses(trainer, schedule, tell), len(order))
     if contender.method == OURS:
         import kernelgraft
 
         tell({"report": str(kernelgraft.report(trainer.model))})
-    if trainer.state.global_step != len(order):
-        raise RuntimeError(f"the trainer took {trainer.state.global_step} steps, and not {len(order)}")

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 
 from ..case import OURS
-from ..models import apply_compile, apply_liger, random_model, with_lora
-from .batches import SPECIAL_TOKENS, Row, right_padded
+from ..models import apply_compile, apply_liger, random_model
 from .contenders import UNSLOTH, Contender
 from .job import Job, Model
-
-
-def _device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+from .shared.batches import SPECIAL_TOKENS, Row
+from .shared.training import stock_trainer, training_device, with_lora
+from .trl_trainers import trl_trainer
 
 
 def loads_from_disk(job: Job, contender: Contender) -> bool:
@@ -25,7 +23,9 @@ def save(model: Model, folder: Path) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    random_model(model.model_type, model.config, _device()).save_pretrained(folder, max_shard_size="4GB")
+    random_model(model.model_type, model.config, training_device()).save_pretrained(
+        folder, max_shard_size="4GB"
+    )
     words = [*SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
@@ -46,7 +46,7 @@ def base_model(job: Job, contender: Contender, saved: Path) -> tuple[Any, Any]:
             use_gradient_checkpointing=job.checkpointing and "unsloth",
         )
     if not job.nf4:
-        return random_model(job.model.model_type, job.model.config, _device()), None
+        return random_model(job.model.model_type, job.model.config, training_device()), None
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     nf4 = BitsAndBytesConfig(
@@ -62,62 +62,34 @@ def base_model(job: Job, contender: Contender, saved: Path) -> tuple[Any, Any]:
     return model, None
 
 
-def arguments_of(job: Job) -> dict[str, Any]:
-    return {
-        "output_dir": "unused",
-        "per_device_train_batch_size": job.batch.rows,
-        "gradient_accumulation_steps": 1,
-        "num_train_epochs": 1,
-        "train_sampling_strategy": "sequential",
-        "gradient_checkpointing": job.checkpointing,
-        "bf16": True,
-        "use_cpu": not torch.cuda.is_available(),
-        "optim": "adamw_torch_fused",
-        "learning_rate": 2e-4 if job.lora else 2e-5,
-        "lr_scheduler_type": "constant",
-        "warmup_steps": 0,
-        "weight_decay": 0.0,
-        "max_grad_norm": 1.0,
-        "seed": 0,
-        "logging_strategy": "no",
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-
-
-def stock_trainer(job: Job, contender: Contender, model: Any, rows: list[Row], **arguments: Any) -> Any:
-    from transformers import Trainer, TrainingArguments
-
+def trainer_of(
+    job: Job, contender: Contender, model: Any, tokenizer: Any, rows: list[Row], **settings: Any
+) -> Any:
+    if contender.method == UNSLOTH:
+        return _unsloth_trainer(job, model, tokenizer, rows, **settings)
     if contender.method == "Liger":
         apply_liger(model)
     elif contender.method == "compile":
         apply_compile(model)
     if job.lora:
-        torch.manual_seed(0)
         model = with_lora(model, **job.lora)
-    args: TrainingArguments
+    switches = None
     if contender.method == OURS:
-        import kernelgraft
-
         # An earlier kernelgraft may not know the job's switches.
         switches = {} if contender.folder else job.switches | contender.switches
-        args = kernelgraft.TrainingArguments(use_kernelgraft=True, kernelgraft_config=switches, **arguments)
-    else:
-        args = TrainingArguments(**arguments)
-    return Trainer(model=model, args=args, train_dataset=rows, data_collator=right_padded)
+    if job.trl:
+        return trl_trainer(job.trl, model, tokenizer, rows, switches, **settings)
+    return stock_trainer(model, rows, switches, **settings)
 
 
-def unsloth_trainer(job: Job, model: Any, tokenizer: Any, rows: list[Row], **arguments: Any) -> Any:
-    """Its own SFTTrainer, padding-free, with its own checkpointing."""
-    from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
+def _unsloth_trainer(job: Job, model: Any, tokenizer: Any, rows: list[Row], **settings: Any) -> Any:
+    """Its own versions of TRL's trainers, with its own checkpointing. Its SFT is padding-free."""
     from unsloth import FastLanguageModel
 
     if job.lora:
         model = FastLanguageModel.get_peft_model(
             model, use_gradient_checkpointing=job.checkpointing and "unsloth", random_state=0, **job.lora
         )
-    dataset = Dataset.from_list([{name: ids.tolist() for name, ids in row.items()} for row in rows])
-    args = SFTConfig(padding_free=True, max_length=None, dataset_num_proc=1, **arguments)
-    return SFTTrainer(model=model, args=args, train_dataset=dataset, processing_class=tokenizer)
+    if job.trl == "DPO":
+        return trl_trainer("DPO", model, None, rows, None, **settings)
+    return trl_trainer("SFT", model, tokenizer, rows, None, padding_free=True, **settings)

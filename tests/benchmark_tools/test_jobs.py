@@ -11,16 +11,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from benchmarks.jobs.shared.batches import IGNORED, lengths_of, right_padded, rows_of
 from torch.autograd import DeviceType
 
 import kernelgraft
 from benchmarks import publish
 from benchmarks.__main__ import job_entries, parsed
 from benchmarks.jobs import CHAT, JOBS, tasks
-from benchmarks.jobs.batches import IGNORED, lengths_of, right_padded, rows_of, scored_tokens
 from benchmarks.jobs.contenders import PLAIN, contender_named
 from benchmarks.jobs.job import Schedule
 from benchmarks.jobs.passes import gpu_figures
+from benchmarks.jobs.tasks import scored_tokens
 from benchmarks.jobs.worker import workers
 from benchmarks.present.jobs import job_tables
 

@@ -68,6 +68,17 @@ def llama_factory(folder):
     return [program("llamafactory-cli"), "train", "job.yaml"]
 
 
+def ms_swift(folder):
+    rows = [{"query": text[:6], "response": text[6:]} for text in TEXTS]
+    (folder / "data/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = SETTINGS | {
+        "model": "model", "model_type": "llama", "dataset": "data/rows.jsonl", "output_dir": "out",
+        "template": "default", "add_version": False, "check_model": False, "torch_dtype": "float32",
+        "lora_rank": 4, "lora_dropout": 0.0, "fp16": False,
+    }  # fmt: skip
+    return [program("swift"), "sft", *(f"--{name}={value}" for name, value in settings.items())]
+
+
 def outcome(version, command_in, folder):
     """The command's output, and Adam's running mean of each gradient from its checkpoint."""
     (folder / "data").mkdir(parents=True)
@@ -75,7 +86,12 @@ def outcome(version, command_in, folder):
     (folder / "site/sitecustomize.py").write_text(SITECUSTOMIZE)
     save_model(version, folder / "model")
     paths = [str(folder / "site"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {"PYTHONPATH": os.pathsep.join(paths), "HF_HOME": str(folder), "CUDA_VISIBLE_DEVICES": "0"}
+    environment = {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "HOME": str(folder),
+        "USE_HF": "1",
+        "CUDA_VISIBLE_DEVICES": "0",
+    }
     process = subprocess.run(
         [*[sys.executable, "-m", "kernelgraft", "run"] * version.patched, *command_in(folder)],
         cwd=folder, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
@@ -90,6 +106,7 @@ def outcome(version, command_in, folder):
     [
         pytest.param(trl_sft, (), marks=needs("trl"), id="trl"),
         pytest.param(llama_factory, ("cross_entropy",), marks=needs("llamafactory"), id="llamafactory"),
+        pytest.param(ms_swift, ("cross_entropy",), marks=needs("swift"), id="swift"),
     ],
 )
 def test_a_command_trains_on_the_kernels_to_the_same_gradients(command_in, kernels, tmp_path):

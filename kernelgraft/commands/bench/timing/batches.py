@@ -1,19 +1,36 @@
-"""A job's seeded batches, which are the same for every contender."""
+"""Seeded batches of random tokens, which are the same for every side."""
 
 import math
 import random
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-
-from .job import Batch
 
 IGNORED = -100
 # The first ids, which no row holds.
 SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 
 Row = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`rows` of `longest` tokens, or with `sigma`, of log-normal lengths and padded on the right."""
+
+    rows: int
+    longest: int
+    sigma: float = 0.0
+    median: float = 0.0
+    shortest: int = 0
+    # The share of each row, from its start, that is not scored.
+    prompt: float = 0.0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.rows} uneven rows, sigma {self.sigma}" if self.sigma else f"{self.rows} x {self.longest}"
+        )
 
 
 def lengths_of(batch: Batch, steps: int) -> list[list[int]]:
@@ -26,6 +43,15 @@ def lengths_of(batch: Batch, steps: int) -> list[list[int]]:
         return min(max(drawn, batch.shortest), batch.longest)
 
     return [[length() for _ in range(batch.rows)] for _ in range(steps)]
+
+
+def tokens_of(batch: Batch, steps: int) -> dict[str, float]:
+    """The mean count of a step, without its padding and with it."""
+    lengths = lengths_of(batch, steps)
+    return {
+        "real_tokens": sum(map(sum, lengths)) / steps,
+        "padded_tokens": sum(len(rows) * max(rows) for rows in lengths) / steps,
+    }
 
 
 def rows_of(batch: Batch, steps: int, vocabulary: int) -> list[list[Row]]:
@@ -47,12 +73,3 @@ def right_padded(rows: list[Row]) -> Row:
         "attention_mask": pad_sequence([torch.ones_like(row) for row in tokens], batch_first=True),
         "labels": pad_sequence([row["labels"] for row in rows], batch_first=True, padding_value=IGNORED),
     }
-
-
-def scored_tokens(batch: Row) -> Tensor:
-    """The labels that a loss sees, whether the rows are padded or laid end to end. No row's first is one."""
-    scored = batch["labels"] != IGNORED
-    scored[:, 0] = False
-    if "position_ids" in batch:
-        scored &= batch["position_ids"] != 0
-    return batch["labels"][scored].cpu()

@@ -1,0 +1,1 @@
+"""`kernelgraft bench`: time a model's training, patched and unpatched."""
