@@ -82,6 +82,8 @@ class Head:
 
 def path_to_head(model: Any) -> tuple[str, ...] | None:
     """The names of the children that lead to the layer which makes the logits."""
+    if hasattr(children_of(model).get("lm_head"), "out_features"):
+        return ("lm_head",)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     level: list[tuple[tuple[str, ...], nn.Module]] = [((), model)]
     for _ in range(0 if head is None else MOST_STEPS_TO_HEAD):
