@@ -74,6 +74,10 @@ class OurHead:
         model: Any = self.model()
         if model is None or not self.is_wanted():
             return _because("fused_loss is off")
+        head = model.get_output_embeddings()
+        # TRL's backward pass gathers a weight that ZeRO-3 has released.
+        if Reader().is_hooked(head):
+            return _because("the head is sharded, or has a hook")
         if self.refusal is not None:
             return _because(f"TRL's is not the one that we know: {self.refusal.reason}")
         if self.theirs.function is not self.probed:
@@ -82,10 +86,6 @@ class OurHead:
             return _because(f"the trainer asks for {', '.join(sorted(unknown))}")
         if self.theirs.in_float32:
             return _because("cast_lm_head_to_fp32 is on")
-        head = model.get_output_embeddings()
-        # TRL's backward pass gathers a weight that ZeRO-3 has released.
-        if Reader().is_hooked(head):
-            return _because("the head is sharded, or has a hook")
         return None if has_kernels(head.weight.device) else _because(f"the head is on {head.weight.device}")
 
     def _obstacle_for(self, call: trl.HeadCall) -> Obstacle | None:
