@@ -34,9 +34,8 @@ def compiled_for(target, pytestconfig):
 def kernels_in_the_package():
     """The other `@triton.jit` functions are called by a kernel, or handed to one."""
     sources = (path.read_text() for path in Path(kernelgraft.__file__).parent.rglob("*.py"))
-    return {
-        name for source in sources for name in re.findall(r"@triton\.jit[^:]*?def (\w+_kernel)\(", source)
-    }
+    names = (name for source in sources for name in re.findall(r"(?s)@triton\.jit.*?\ndef (\w+)\(", source))
+    return {name for name in names if name.endswith("_kernel")}
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile for the GPU that is here")

@@ -1,21 +1,21 @@
-"""SwiGLU: y = silu(min(gate, limit)) · clamp(up, −limit, limit), where the limit is optional.
+"""SwiGLU and its relatives: y = f(min(gate, limit)) · (clamp(up, −limit, limit) + shift).
 
-The kernels take the activation as a jit function, so that they serve any gated MLP.
+f is SiLU or a GELU. The limit, the shift and `up` itself are optional.
 """
 
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor, nn
 
 from ..runtime.device import uses_kernels
-from ..runtime.jit import load, locate_block, sigmoid, store
+from ..runtime.jit import load, locate_block, store
 from ..runtime.launch import opaque, refuse_double_backward
 from ..runtime.pointwise import launch_pointwise
 from ..runtime.rows import check_shape, empty_rows, widened
+from .nonlinearities import IN_PYTORCH, IN_TRITON
 
 
 def _clamp_passes_gradient_at_limit() -> bool:
@@ -29,43 +29,72 @@ def _clamp_passes_gradient_at_limit() -> bool:
 GRADIENT_AT_LIMIT = tl.constexpr(_clamp_passes_gradient_at_limit())
 
 
-def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
-    if up is not None:
-        return gate, up
-    half = gate.shape[-1] // 2
-    return gate[..., :half], gate[..., half:]
-
-
-def reference(gate: Tensor, up: Tensor | None = None, *, limit: float | None = None) -> Tensor:
-    gate, up = _halves(gate, up)
-    dtype = torch.promote_types(gate.dtype, up.dtype)
-    gate, up = widened(gate), widened(up)
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return (F.silu(gate) * up).to(dtype)
-
-
-@triton.jit
-def silu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    s = sigmoid(x)
-    return x * s, s * (1.0 + x * (1.0 - s))
+# What a tensor holds that comes without `up`: gate and then up, the two in turns, or the gate alone.
+HALVES, PAIRS, NO_UP = "halves", "pairs", "no up"
 
 
 class Activation(NamedTuple):
-    """`function` is a jit function that returns its value and its derivative. `limit` is the clamp's."""
-
-    function: Any
+    function: str = "silu"
     limit: float | None = None
+    # With one, f(x) becomes f(slope · x) / slope.
+    slope: float | None = None
+    shift: float | None = None
+    packing: str = HALVES
 
-    def forward(self, gate: Tensor, up: Tensor, y: Tensor) -> None:
-        launch_pointwise(swiglu_forward_kernel, gate, up, y, limit=self.limit, ACTIVATION=self.function)
+    def _unpacked(self, gate: Any, up: Tensor | None) -> tuple[Any, Any]:
+        """For the kernels, which find pairs from where a row starts."""
+        if gate is None or up is not None or self.packing == NO_UP:
+            return gate, up
+        half = gate.shape[-1] // 2
+        return gate[..., :half], None if self.packing == PAIRS else gate[..., half:]
+
+    def _settings(self, up: Tensor | None) -> dict[str, Any]:
+        numbers = {"limit": self.limit, "slope": self.slope, "shift": self.shift}
+        paired = up is None and self.packing == PAIRS
+        return numbers | {"FUNCTION": IN_TRITON[self.function], "PAIRED": paired}
+
+    def empty_output(self, gate: Tensor, up: Tensor | None) -> Tensor:
+        if up is not None:
+            return empty_rows(gate, torch.promote_types(gate.dtype, up.dtype))
+        return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // (1 if self.packing == NO_UP else 2)))
+
+    def forward(self, gate: Tensor, up: Tensor | None, y: Tensor) -> None:
+        inputs = self._unpacked(_whole_rows(gate, up, self.packing), up)
+        launch_pointwise(swiglu_forward_kernel, *inputs, y, **self._settings(up))
 
     def backward(
-        self, gate: Tensor, up: Tensor, dy: Tensor, dgate: Tensor | None, dup: Tensor | None, y: Tensor | None
+        self,
+        gate: Tensor,
+        up: Tensor | None,
+        dy: Tensor,
+        dgate: Tensor | None,
+        dup: Tensor | None,
+        y: Tensor | None,
     ) -> None:
         """`y`, if given, gets the forward pass's output again."""
-        tensors = gate, up, dy, dgate, dup, y
-        launch_pointwise(swiglu_backward_kernel, *tensors, limit=self.limit, ACTIVATION=self.function)
+        inputs = self._unpacked(_whole_rows(gate, up, self.packing), up)
+        gradients = self._unpacked(dgate, None) if up is None else (dgate, dup)
+        launch_pointwise(swiglu_backward_kernel, *inputs, dy, *gradients, y, **self._settings(up))
+
+
+def _whole_rows(gate: Tensor, up: Tensor | None, packing: str) -> Tensor:
+    """The launch would copy only the half of a row that it is shown."""
+    return gate.contiguous() if up is None and packing == PAIRS else gate
+
+
+def reference(gate: Tensor, up: Tensor | None = None, *, how: Activation) -> Tensor:
+    if up is None and how.packing != NO_UP:
+        half = gate.shape[-1] // 2
+        in_pairs = how.packing == PAIRS
+        gate, up = (gate[..., ::2], gate[..., 1::2]) if in_pairs else (gate[..., :half], gate[..., half:])
+    dtype = gate.dtype if up is None else torch.promote_types(gate.dtype, up.dtype)
+    gate = widened(gate) if how.limit is None else widened(gate).clamp(max=how.limit)
+    function = IN_PYTORCH[how.function]
+    y = function(gate) if how.slope is None else function(gate * how.slope) / how.slope
+    if up is not None:
+        up = widened(up) if how.limit is None else widened(up).clamp(-how.limit, how.limit)
+        y = y * (up if how.shift is None else up + how.shift)
+    return y.to(dtype)
 
 
 @triton.jit
@@ -75,21 +104,52 @@ def _clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tuple[tl.tenso
     return tl.where(gate > limit, limit, gate), up
 
 
+@triton.jit
+def _activated(gate: tl.tensor, slope: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if slope is None:
+        return FUNCTION(gate)
+    else:
+        value, derivative = FUNCTION(gate * slope)
+        return value * (1.0 / slope), derivative
+
+
+@triton.jit
+def _load_inputs(
+    gate_ptr: tl.tensor, gate_stride: tl.tensor, up_ptr: tl.tensor, up_stride: tl.tensor,
+    tile: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    PAIRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    if PAIRED:
+        rows, columns, mask = locate_block(tile, n_rows, 2 * width, ROWS, 2 * BLOCK)
+        return tl.split(tl.reshape(load(gate_ptr + rows * gate_stride + columns, mask), (ROWS, BLOCK, 2)))
+    else:
+        rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
+        gate = load(gate_ptr + rows * gate_stride + columns, mask)
+        if up_ptr is None:
+            return gate, tl.full((ROWS, BLOCK), 1.0, tl.float32)
+        else:
+            return gate, load(up_ptr + rows * up_stride + columns, mask)
+
+
 @triton.jit(do_not_specialize=["n_rows", "n_tiles"])
 def swiglu_forward_kernel(
     gate_ptr: tl.tensor, gate_stride: tl.tensor,
     up_ptr: tl.tensor, up_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, limit: tl.tensor,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor,
+    limit: tl.tensor, slope: tl.tensor, shift: tl.tensor,
+    FUNCTION: tl.constexpr, PAIRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
-        gate = load(gate_ptr + rows * gate_stride + columns, mask)
-        up = load(up_ptr + rows * up_stride + columns, mask)
+        gate, up = _load_inputs(
+            gate_ptr, gate_stride, up_ptr, up_stride, tile, n_rows, width, PAIRED, ROWS, BLOCK
+        )
         if limit is not None:
             gate, up = _clamped(gate, up, limit)
-        activated, _ = ACTIVATION(gate)
+        if shift is not None:
+            up += shift
+        activated, _ = _activated(gate, slope, FUNCTION)
         store(y_ptr + rows * y_stride + columns, activated * up, mask)
 
 
@@ -101,19 +161,23 @@ def swiglu_backward_kernel(
     dgate_ptr: tl.tensor, dgate_stride: tl.tensor,
     dup_ptr: tl.tensor, dup_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, limit: tl.tensor,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor,
+    limit: tl.tensor, slope: tl.tensor, shift: tl.tensor,
+    FUNCTION: tl.constexpr, PAIRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
-        gate = load(gate_ptr + rows * gate_stride + columns, mask)
-        up = load(up_ptr + rows * up_stride + columns, mask)
+        gate, up = _load_inputs(
+            gate_ptr, gate_stride, up_ptr, up_stride, tile, n_rows, width, PAIRED, ROWS, BLOCK
+        )
         dy = load(dy_ptr + rows * dy_stride + columns, mask)
         if limit is not None:
             gate_cut = gate > limit if GRADIENT_AT_LIMIT else gate >= limit
             up_cut = tl.abs(up) > limit if GRADIENT_AT_LIMIT else tl.abs(up) >= limit
             gate, up = _clamped(gate, up, limit)
-        activated, derivative = ACTIVATION(gate)
+        if shift is not None:
+            up += shift
+        activated, derivative = _activated(gate, slope, FUNCTION)
         if y_ptr is not None:
             store(y_ptr + rows * y_stride + columns, activated * up, mask)
         dgate = dy * up * derivative
@@ -122,35 +186,39 @@ def swiglu_backward_kernel(
             dgate = tl.where(gate_cut, 0.0, dgate)
             dup = tl.where(up_cut, 0.0, dup)
         if dgate_ptr is not None:
-            store(dgate_ptr + rows * dgate_stride + columns, dgate, mask)
+            if PAIRED:
+                _, pairs, in_range = locate_block(tile, n_rows, 2 * width, ROWS, 2 * BLOCK)
+                both = tl.reshape(tl.join(dgate, dup), (ROWS, 2 * BLOCK))
+                store(dgate_ptr + rows * dgate_stride + pairs, both, in_range)
+            else:
+                store(dgate_ptr + rows * dgate_stride + columns, dgate, mask)
         if dup_ptr is not None:
             store(dup_ptr + rows * dup_stride + columns, dup, mask)
 
 
 @opaque("y")
-def swiglu_forward(gate: Tensor, up: Tensor | None, y: Tensor, limit: float | None) -> None:
-    Activation(silu, limit).forward(*_halves(gate, up), y)
+def swiglu_forward(
+    gate: Tensor, up: Tensor | None, y: Tensor,
+    function: str, limit: float | None, slope: float | None, shift: float | None, packing: str,
+) -> None:  # fmt: skip
+    Activation(function, limit, slope, shift, packing).forward(gate, up, y)
 
 
 @opaque("dgate", "dup")
 def swiglu_backward(
-    gate: Tensor, up: Tensor | None, dy: Tensor, dgate: Tensor | None, dup: Tensor | None, limit: float | None
-) -> None:
-    if up is None and dgate is not None:
-        dgate, dup = _halves(dgate, None)
-    Activation(silu, limit).backward(*_halves(gate, up), dy, dgate, dup, None)
+    gate: Tensor, up: Tensor | None, dy: Tensor, dgate: Tensor | None, dup: Tensor | None,
+    function: str, limit: float | None, slope: float | None, shift: float | None, packing: str,
+) -> None:  # fmt: skip
+    Activation(function, limit, slope, shift, packing).backward(gate, up, dy, dgate, dup, None)
 
 
 class SwiGLUFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor | None, limit: float | None) -> Tensor:
-        if up is None:
-            y = gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2))
-        else:
-            y = empty_rows(gate, torch.promote_types(gate.dtype, up.dtype))
-        swiglu_forward(gate, up, y, limit)
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, how: Activation) -> Tensor:
+        y = how.empty_output(gate, up)
+        swiglu_forward(gate, up, y, *how)
         ctx.save_for_backward(gate, up)
-        ctx.limit, ctx.materialize_grads = limit, False
+        ctx.how, ctx.materialize_grads = how, False
         return y
 
     @staticmethod
@@ -161,8 +229,21 @@ class SwiGLUFunction(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         dgate = empty_rows(gate) if ctx.needs_input_grad[0] else None
         dup = empty_rows(up) if ctx.needs_input_grad[1] else None
-        swiglu_backward(gate, up, dy, dgate, dup, ctx.limit)
+        swiglu_backward(gate, up, dy, dgate, dup, *ctx.how)
         return dgate, dup, None
+
+
+def activate(gate: Tensor, up: Tensor | None = None, *, how: Activation) -> Tensor:
+    if gate.ndim == 0:
+        raise ValueError("swiglu: expected at least one dimension, but got a scalar")
+    check_shape("swiglu", "up", up, gate.shape)
+    if up is None and how.packing != NO_UP and gate.shape[-1] % 2:
+        raise ValueError(f"swiglu: cannot split a last dimension of {gate.shape[-1]} into two halves")
+    if how.limit is not None and not how.limit > 0:
+        raise ValueError(f"swiglu: the limit must be positive, but got {how.limit}")
+    if not uses_kernels("swiglu", gate, up):
+        return reference(gate, up, how=how)
+    return SwiGLUFunction.apply(gate, up, how)
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None, *, limit: float | None = None) -> Tensor:
@@ -170,16 +251,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None, *, limit: float | None = None
 
     `limit` caps the gate from above and `up` from both sides first.
     """
-    if gate.ndim == 0:
-        raise ValueError("swiglu: expected at least one dimension, but got a scalar")
-    check_shape("swiglu", "up", up, gate.shape)
-    if up is None and gate.shape[-1] % 2:
-        raise ValueError(f"swiglu: cannot split a last dimension of {gate.shape[-1]} into two halves")
-    if limit is not None and not limit > 0:
-        raise ValueError(f"swiglu: the limit must be positive, but got {limit}")
-    if not uses_kernels("swiglu", gate, up):
-        return reference(gate, up, limit=limit)
-    return SwiGLUFunction.apply(gate, up, None if limit is None else float(limit))
+    return activate(gate, up, how=Activation(limit=None if limit is None else float(limit)))
 
 
 class SwiGLU(nn.Module):

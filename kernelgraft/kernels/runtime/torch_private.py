@@ -57,6 +57,11 @@ tensor_without_storage = Tensor._make_wrapper_subclass
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 
 
+def autocast_widens(op: str) -> bool:
+    """Whether a GPU's autocast runs this op of ATen's, a norm, in float32. The CPU's does not."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", "AutocastCUDA")
+
+
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from kernelgraft import kernels
 from kernelgraft.kernels.ops.loss.api import token_scores
 from kernelgraft.kernels.ops.loss.reference import Options
+from kernelgraft.kernels.ops.swiglu import NO_UP, PAIRS, Activation, activate
 
 from .row import row, wide
 
@@ -18,6 +19,11 @@ def plain_swiglu(gate, up=None, limit=None):
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return F.silu(gate) * up
+
+
+def plain_in_pairs(gate):
+    gate, up = gate[..., ::2].clamp(max=1.5), gate[..., 1::2].clamp(-1.5, 1.5)
+    return gate * (1.702 * gate).sigmoid() * (up + 1)
 
 
 def plain_rms_norm(x, weight=None, eps=1e-6, zero_centered=False):
@@ -124,6 +130,19 @@ OPS = [
     row(
         "swiglu-halves-clamped", kernels.swiglu, plain_swiglu, lambda d: {"gate": d.rows(2 * d.width)},
         SWIGLU, {"limit": 1.5},
+    ),
+    row(
+        "geglu-tanh", partial(activate, how=Activation("gelu_tanh")),
+        lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+        lambda d: {"gate": d.rows(scale=2), "up": d.rows()}, SWIGLU,
+    ),
+    row(
+        "gelu", partial(activate, how=Activation("gelu", packing=NO_UP)), lambda gate: F.gelu(gate),
+        lambda d: {"gate": d.rows(scale=2)}, SWIGLU,
+    ),
+    row(
+        "swiglu-pairs-shifted", partial(activate, how=Activation("silu", 1.5, 1.702, 1.0, PAIRS)),
+        plain_in_pairs, lambda d: {"gate": d.rows(2 * d.width)}, SWIGLU, widths=(2500,),
     ),
     row(
         "rms_norm", kernels.rms_norm, plain_rms_norm, norm_inputs("x", "weight"), WEIGHTED_NORM,

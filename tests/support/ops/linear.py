@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from kernelgraft.kernels.ops.linear.api import gated_mlp, linear_group
 from kernelgraft.kernels.ops.linear.parts import GatedMLP, Linear, LoRA
 from kernelgraft.kernels.ops.linear.weights import Dense
-from kernelgraft.kernels.ops.swiglu import Activation, silu
+from kernelgraft.kernels.ops.swiglu import Activation
 
 from .layers import SWIGLU, plain_swiglu
 from .row import row
@@ -29,7 +29,7 @@ def layers_of(named, dropouts=(0, 0, 0), adapter_dtype=None):
     if any(dropouts):
         # Every version draws the same masks.
         torch.manual_seed(5)
-    return [layer(i) for i in range(3)]
+    return [layer(i) for i in range(3) if f"weight{i}" in named]
 
 
 def our_group(x, options=(), **named):
@@ -37,7 +37,12 @@ def our_group(x, options=(), **named):
 
 
 def our_mlp(x, options=(), **named):
-    return gated_mlp(x, GatedMLP(*layers_of(named, *options), Activation(silu)))
+    return gated_mlp(x, GatedMLP(*layers_of(named, *options), Activation()))
+
+
+def our_packed_mlp(x, **named):
+    both, down = layers_of(named)
+    return gated_mlp(x, GatedMLP(both, None, down, Activation("gelu_tanh")))
 
 
 def plain_layer(layer, x):
@@ -63,6 +68,12 @@ def plain_mlp(x, options=(), **named):
     return plain_layer(down, plain_swiglu(plain_layer(gate, x), plain_layer(up, x)))
 
 
+def plain_packed_mlp(x, **named):
+    both, down = layers_of(named)
+    gate, up = plain_layer(both, x).chunk(2, -1)
+    return plain_layer(down, F.gelu(gate, approximate="tanh") * up)
+
+
 def layer_inputs(shapes, draw, ranks=(8, 0, 3), adapter_dtype=None):
     """`shapes` are the weights'. A rank of zero is no adapter, and the last layer has no bias."""
     inputs = {"x": draw.rows(shapes[0][1])}
@@ -84,6 +95,10 @@ def mlp_inputs(draw, **options):
     return layer_inputs([(INNER, draw.width), (INNER, draw.width), (draw.width, INNER)], draw, **options)
 
 
+def packed_mlp_inputs(draw):
+    return layer_inputs([(2 * INNER, draw.width), (draw.width, INNER)], draw, ranks=(8, 3))
+
+
 LORA = ("lora_forward", "lora_input_gradient", "lora_parameter_gradient")
 linear_row = partial(row, kernels_in_16_bits=LORA, compiles=False, widest=4096)
 # PEFT keeps its adapters in float32 beside 16-bit weights.
@@ -96,4 +111,8 @@ OPS = [
         main=False,
     ),
     linear_row("swiglu_mlp", our_mlp, plain_mlp, mlp_inputs, SWIGLU, has_reference=False),
+    linear_row(
+        "geglu_mlp-one-layer", our_packed_mlp, plain_packed_mlp, packed_mlp_inputs, SWIGLU,
+        has_reference=False, main=False,
+    ),
 ]  # fmt: skip

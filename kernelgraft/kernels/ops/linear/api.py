@@ -22,6 +22,7 @@ def linear_group(x: Tensor, layers: Sequence[Linear]) -> tuple[Tensor, ...]:
 
 def gated_mlp(x: Tensor, mlp: GatedMLP) -> Tensor:
     """The device must run the kernels."""
-    inner, outer = Group((mlp.gate, mlp.up), recipe_of(x)), Group((mlp.down,))
+    first = (mlp.gate,) if mlp.up is None else (mlp.gate, mlp.up)
+    inner, outer = Group(first, recipe_of(x)), Group((mlp.down,))
     trained = *inner.trained.values(), *outer.trained.values()
     return _apply_mlp(x, inner, mlp.activation, outer, *trained)

@@ -43,7 +43,7 @@ class LinearGroupFunction(torch.autograd.Function):
 
 class Halves(NamedTuple):
     gate: Tensor
-    up: Tensor
+    up: Tensor | None = None
 
 
 class GatedMLPFunction(torch.autograd.Function):
@@ -56,9 +56,9 @@ class GatedMLPFunction(torch.autograd.Function):
         rows, ctx.shape = flat_rows(x), x.shape
         halves, inner_saved = inner.start(rows, rows.shape[:1])
         inner.finish(rows, halves, inner_saved)
-        gate, up = halves
+        gate, up = Halves(*halves)
         check_shape("a gated MLP", "up", up, gate.shape)
-        hidden = torch.empty_like(gate)
+        hidden = activation.empty_output(gate, up)
         activation.forward(gate, up, hidden)
         ys, outer_saved = outer.start(hidden, ctx.shape[:-1], saves_input=False)
         if inner.grad_enabled and True in ctx.needs_input_grad:
@@ -78,13 +78,13 @@ class GatedMLPFunction(torch.autograd.Function):
         with without_any_autocast():
             dys = outer.as_rows([incoming])
             dhidden, dlows = outer.input_gradient(outer_saved, dys, True)
-            hidden = torch.empty_like(gate) if outer.reads_input else None
-            dgate, dup = torch.empty_like(gate), torch.empty_like(up)
+            hidden = activation.empty_output(gate, up) if outer.reads_input else None
+            dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
             activation.backward(gate, up, dhidden, dgate, dup, hidden)
             last = outer.parameter_gradients(outer_saved, dys, dlows, hidden)
             del dhidden, hidden
 
-            dys = inner.as_rows([dgate, dup])
+            dys = inner.as_rows([dgate] if dup is None else [dgate, dup])
             dx, dlows = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0])
             first = inner.parameter_gradients(inner_saved, dys, dlows)
         return None if dx is None else dx.view(ctx.shape), None, None, None, *first, *last

@@ -28,10 +28,10 @@ class Linear(NamedTuple):
 
 
 class GatedMLP(NamedTuple):
-    """down(activation(gate(x)) · up(x))"""
+    """down(activation(gate(x)) · up(x)). Without `up`, `gate` makes both."""
 
     gate: Linear
-    up: Linear
+    up: Linear | None
     down: Linear
     activation: Activation
 
