@@ -1,5 +1,6 @@
 import functools
 import sys
+import warnings
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from support import DEVICE, ON_GPU, launches
 from support.faults import one_percent_off
 from support.models import DELTA_MODELS, QWEN3_5, QWEN3_NEXT
+from support.older import HOLDS_HELPERS
 from support.steps import Expected, a_batch, assert_same_step, step, unpatched_copy
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -107,9 +109,11 @@ def test_a_cache_carries_on_from_a_prompt():
     tokens = a_batch()["input_ids"][:2, :12]
     with torch.no_grad():
         expected = model(tokens).logits
+        # Older releases carry on from a cache with single tokens only.
+        prompt = [10] if HOLDS_HELPERS else [2, 8]
         apply_kernels(model, strict=True)
         cache, pieces = None, []
-        for piece in tokens.split([2, 8, 1, 1], 1):
+        for piece in tokens.split([*prompt, 1, 1], 1):
             output = model(piece, past_key_values=cache, use_cache=True)
             cache = output.cache if hasattr(output, "cache") else output.past_key_values
             pieces.append(output.logits)
@@ -140,16 +144,41 @@ def test_no_call_enters_upstreams_helpers_and_no_head_is_repeated(row):
 def test_it_works_the_same_where_another_package_has_taken_over_the_helpers(monkeypatch):
     model = QWEN3_NEXT.build()
     expected, source = Expected(model), sys.modules[type(model).__module__]
-    for name in delta_net.HELPERS:
+    for name in delta_net.HELD if HOLDS_HELPERS else delta_net.HELPERS:
 
         def refuse(*args, **kwargs):
             raise RuntimeError("FLA refuses this GPU")
 
-        refuse.__wrapped__ = delta_net.plain_function(getattr(source, name))
-        monkeypatch.setattr(source, name, refuse)
+        if HOLDS_HELPERS:
+            monkeypatch.setattr(source, delta_net.HELD[name][1][-1], refuse)
+            setattr(model.model.layers[0].linear_attn, name, refuse)
+        else:
+            refuse.__wrapped__ = delta_net.plain_function(getattr(source, name))
+            monkeypatch.setattr(source, name, refuse)
     apply_kernels(model, strict=True)
     expected.assert_met_by(model)
     assert verify(model, a_batch(1))
+
+
+@pytest.mark.skipif(not HOLDS_HELPERS, reason="in this Transformers, the helpers are global")
+@pytest.mark.parametrize("change", ["helper", "hook", "forward"])
+def test_a_layer_that_holds_its_helpers_steps_aside_for_others(change):
+    model, calls = QWEN3_NEXT.build(), []
+    expected, mixer = step(model), model.model.layers[0].linear_attn
+    apply_kernels(model, strict=True)
+    if change == "hook":
+        mixer.conv1d.register_forward_hook(lambda *_: calls.append(change))
+    elif change == "helper":
+        rule = mixer.chunk_gated_delta_rule
+        mixer.chunk_gated_delta_rule = lambda *args, **kwargs: calls.append(change) or rule(*args, **kwargs)
+    else:
+        plain = functools.partial(type(mixer).__base__.forward, mixer)
+        mixer.forward = lambda **kwargs: calls.append(change) or plain(**kwargs)
+    with warnings.catch_warnings(), launches() as launched:
+        warnings.simplefilter("ignore")
+        torch.testing.assert_close(step(model), expected)
+    assert calls == [change] and "delta_prepare" not in launched
+    assert "linear_attention" in {entry.switch for entry in report(model).left}
 
 
 def test_the_router_loss():

@@ -1,6 +1,7 @@
 """Liger, or kernels from the Hub, on the same model. Put either package on the path to run its tests."""
 
 import functools
+import importlib.metadata
 from types import MethodType
 from unittest import mock
 
@@ -136,7 +137,11 @@ class Rotary(torch.nn.Module):
 @pytest.fixture
 def kernelize(tmp_path):
     """Hugging Face's own `kernelize`, with kernels from a file that is laid out as the Hub's are."""
-    if not transformers.utils.is_kernels_available():
+    # Transformers 5.6 would take the folder tests/kernels for the package.
+    if (
+        not any(importlib.metadata.distributions(name="kernels"))
+        or not transformers.utils.is_kernels_available()
+    ):
         pytest.skip("no release of Hugging Face's kernels package that this Transformers takes is installed")
     import kernels
 

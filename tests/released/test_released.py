@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from support import DEVICE, launches
 from torch.utils._pytree import tree_map_only
 from write_files import parameters_of
@@ -20,6 +22,10 @@ SIGNATURES = json.loads((HERE / "signatures.json").read_text())
 MODULES = [path.split(":")[1].removesuffix(".forward") for path in SIGNATURES if path.endswith(".forward")]
 
 
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.17"),
+    reason="the release needed Transformers 5.17, whose stored arguments an older Trainer cannot use",
+)
 def test_a_released_program_runs(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(Path(kernelgraft.__file__).parents[1])}
     process = subprocess.run(

@@ -1,5 +1,6 @@
 """Several processes. Imports are slow, so one launch runs every case in scripts/ranks.py."""
 
+import contextlib
 import importlib.util
 import json
 import warnings
@@ -88,6 +89,9 @@ def test_one_process_over_nccl(stack, rows, tmp_path):
 @pytest.mark.parametrize("row", [DEEPSEEK_V4, QWEN3_NEXT], ids=repr)
 def test_context_parallelism_is_still_refused_where_a_layer_needs_the_whole_sequence(row):
     version = Version(patched=True)
+    with contextlib.suppress(ValueError):
+        _attach_context_parallel_hooks(version.build(row))
+        pytest.skip("this Accelerate does not refuse the unpatched model either")
     with pytest.raises(ValueError, match=r"(?i)context parallelism"):
         _attach_context_parallel_hooks(version.patch(version.build(row)))
 

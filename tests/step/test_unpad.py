@@ -24,6 +24,7 @@ from support.models import (
     QWEN3_NEXT,
     slow_unless,
 )
+from support.older import keeps_its_padding, skip_if_it_keeps_its_padding
 from support.steps import Expected, assert_same_step, step, unpatched_copy
 from support.training import arguments, logged_losses, make_trainer
 
@@ -65,6 +66,7 @@ def right_padded():
 
 
 def patched(row=LLAMA, **changes):
+    skip_if_it_keeps_its_padding(row)
     model = row.build(**changes)
     kernelgraft.apply_kernels(model, strict=True)
     return model
@@ -104,6 +106,14 @@ def test_every_model_drops_its_padding_or_says_which_layer_needs_it(row):
         model = patched(row, **row.shallow)
         assert_same_step(model, right_padded())
     assert dropped(model) == 30
+
+
+@pytest.mark.parametrize("row", list(filter(keeps_its_padding, MODELS)), ids=repr)
+def test_an_older_form_keeps_its_padding_and_says_so(row):
+    model = row.build()
+    kernelgraft.apply_kernels(model, strict=True)
+    assert_same_step(model, right_padded())
+    assert not dropped(model) and "cannot keep documents apart" in said(model)
 
 
 @pytest.mark.parametrize("row", [LLAMA, QWEN3_NEXT], ids=repr)
@@ -231,7 +241,7 @@ def test_without_labels_every_position_may_be_read():
     del batch["labels"]
     assert_same_step(model, batch, lambda output: output.logits.square().mean())
     assert not dropped(model)
-    assert "without labels" in said(model)
+    assert "no labels" in said(model)
 
 
 def test_a_classification_head_keeps_its_padding():
@@ -354,6 +364,7 @@ def test_adapters_by_row_keep_their_rows():
 
 
 def test_an_image_among_the_tokens():
+    skip_if_it_keeps_its_padding(QWEN3_5)
     model = QWEN3_5.build()
     config, batch = model.config, right_padded()
     config.image_token_id, vision = 101, model.config.vision_config

@@ -1,6 +1,9 @@
 """The swap for a gated delta-rule layer. Its forward and cache handling stay, and its helpers are rebound."""
 
+import functools
+import inspect
 import itertools
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.code import Code
-from ...graft.obstacles import Obstacle, tensor_obstacle
+from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
 from ...graft.probe import WIDTH, bare, compare_forwards, noise, small_linear, twin_of
-from ...graft.rebind import plain_function, rebind
+from ...graft.rebind import names_in, plain_function, rebind
 from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
 from ...graft.stand_in import StandIn
@@ -22,10 +25,9 @@ from ...kernels.ops.delta_rule.layout import MAX_KEY_SIZE
 from ...kernels.ops.delta_rule.reference import reference as delta_rule_reference
 from ...kernels.runtime.torch_private import children_of
 from ..modules import DeltaNetModule
-from .documents import MIXER, POSITIONS, document_starts
+from .documents import BOUNDARIES, MIXER, POSITIONS, document_starts
 
 STARTS = "_kernelgraft_starts"
-BOUNDARIES = ("cu_seq_lens_q", "seq_idx", POSITIONS)
 
 
 def _convolve(
@@ -90,7 +92,11 @@ HELPERS = {
 def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
     """The input, and the keywords with the mask among them."""
     named = {"attention_mask": args[2]} if len(args) > 2 else {}
-    return args[0] if args else kwargs["hidden_states"], named | kwargs
+    named |= kwargs
+    # Older releases hand a 4-D mask on, though it is for the other layers.
+    if getattr(named.get("attention_mask"), "ndim", 2) != 2:
+        del named["attention_mask"]
+    return args[0] if args else kwargs["hidden_states"], named
 
 
 def _each_document_alone(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +143,9 @@ class DeltaNetSwap(Swap):
     kernel = "causal_conv1d, gated_delta_rule"
     keeps_documents_apart = True
 
+    def variants(self, module: nn.Module) -> tuple[Swap, ...]:
+        return self, HeldDeltaNetSwap(), KeywordlessDeltaNetSwap()
+
     def baseline(self) -> Swap:
         return SeparateDocumentsSwap()
 
@@ -181,6 +190,8 @@ class DeltaNetSwap(Swap):
             if name.startswith("in_proj_")
         }
         children["conv1d"] = bare(nn.Conv1d, {"weight": noise(channels, 1, 3), "bias": None})
+        layout = {"stride": 1, "padding": 2, "dilation": 1, "groups": channels, "padding_mode": "zeros"}
+        vars(children["conv1d"]).update(layout)
         children |= {"out_proj": small_linear(values, WIDTH), "norm": _ProbeNorm()}
         twin = twin_of(module, {"dt_bias": noise(heads), "A_log": noise(heads) - 1}, children)
         vars(twin).update(num_k_heads=key_heads, num_v_heads=heads, head_k_dim=size, head_v_dim=size)
@@ -188,10 +199,99 @@ class DeltaNetSwap(Swap):
         return twin
 
     def probe(self, module: DeltaNetModule, upstream: Forward) -> None:
-        forwards = forward_with(self.baseline()), forward_with(self)
+        # Every variant compares the one that fits, so that the reason for a refusal is the real one.
+        fitting = _variant_for(upstream)
+        forwards = forward_with(fitting.baseline()), forward_with(fitting)
         packed: dict[str, Any] = {POSITIONS: torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0]])}
         x, mask = noise(1, 8, WIDTH), torch.tensor([[1] * 7 + [0]])
         compare_forwards(self.twin(module), *forwards, x, attention_mask=mask, **packed)
+        if fitting != self:
+            raise Obstacle("it has another release's form")
+
+
+# Older releases keep each helper on the layer. By attribute: ours, and the globals that theirs may be.
+HELD: dict[str, tuple[Forward, tuple[str, ...]]] = {
+    "causal_conv1d_fn": (_convolve, ("causal_conv1d_fn",)),
+    "causal_conv1d_update": (_convolve_next, ("torch_causal_conv1d_update", "causal_conv1d_update")),
+    "chunk_gated_delta_rule": (_apply_rule, ("torch_chunk_gated_delta_rule", "chunk_gated_delta_rule")),
+    "recurrent_gated_delta_rule": (
+        _apply_rule_next,
+        ("torch_recurrent_gated_delta_rule", "fused_recurrent_gated_delta_rule"),
+    ),
+}
+
+
+def _home_of(module: nn.Module) -> Any:
+    return sys.modules[type(module).forward.__module__]
+
+
+def _each_alone_in_pytorch(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    plain = {name: getattr(_home_of(module), sources[0]) for name, (_, sources) in HELD.items()}
+    # Without this one, the forward calls its `nn.Conv1d`.
+    stand_in: Any = StandIn(module, **plain | {"causal_conv1d_fn": None})
+    return _each_document_alone(inner, stand_in, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class HeldSeparateDocumentsSwap(SeparateDocumentsSwap):
+    own_keywords = BOUNDARIES
+
+    def rebound(self, forward: Forward) -> Forward:
+        return forward
+
+    def recognise(self, module: DeltaNetModule, found: Recognition) -> Part:
+        return _each_alone_in_pytorch
+
+
+def _with_own_helpers(
+    taken: tuple[str, ...], inner: Forward, module: DeltaNetModule, /, *args: Any, **kwargs: Any
+) -> Any:
+    told = {STARTS: document_starts(*_by_name(args, kwargs))}
+    helpers = {name: functools.partial(ours, **told) for name, (ours, _) in HELD.items()}
+    given = {name: value for name, value in kwargs.items() if name not in taken}
+    return inner(StandIn(module, num_k_heads=module.num_v_heads, **helpers), *args, **given)
+
+
+@dataclass(frozen=True)
+class HeldDeltaNetSwap(DeltaNetSwap):
+    """For a layer that holds its helpers as attributes. It finds ours on a stand-in."""
+
+    def baseline(self) -> Swap:
+        return HeldSeparateDocumentsSwap()
+
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        code.add(upstream)
+
+    def rebound(self, forward: Forward) -> Forward:
+        return forward
+
+    def recognise(self, module: DeltaNetModule, found: Recognition) -> Part:
+        super().recognise(module, found)
+        home, reader = _home_of(module), found.reader
+        for name, (_, sources) in HELD.items():
+            held = reader.attribute(module, name)
+            if not any(held is getattr(home, source, None) for source in sources):
+                raise Obstacle(f"someone has replaced its {name}", Alarm.WARNING)
+        # Upstream may call this layer, and we only read its weights.
+        filters = reader.child(module, "conv1d")
+        if type(filters) is not nn.Conv1d or reader.is_hooked(filters) or reader.own(filters, "forward"):
+            raise Obstacle("its convolution is wrapped, hooked, sharded or offloaded", Alarm.WARNING)
+        return functools.partial(_with_own_helpers, self.own_keywords)
+
+
+@dataclass(frozen=True)
+class KeywordlessDeltaNetSwap(HeldDeltaNetSwap):
+    """As in Transformers 5.6. Only our own part in its decoder layer can tell it of documents."""
+
+    keeps_documents_apart = False
+    own_keywords = BOUNDARIES
+
+
+def _variant_for(upstream: Forward) -> DeltaNetSwap:
+    code = inspect.unwrap(upstream).__code__
+    if not names_in(code) >= HELD.keys():
+        return DeltaNetSwap()
+    return HeldDeltaNetSwap() if code.co_flags & inspect.CO_VARKEYWORDS else KeywordlessDeltaNetSwap()
 
 
 class _ProbeNorm(nn.Module):

@@ -1,5 +1,6 @@
 """Where the documents of a packed batch begin. The model knows the positions; a mixer does not."""
 
+import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,14 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...graft.classes import graft_of
 from ...graft.code import Code
-from ...graft.obstacles import Obstacle
+from ...graft.obstacles import Alarm, Obstacle
 from ...graft.probe import WIDTH, noise, twin_of
 from ...graft.recognition import Recognition, forward_with
+from ...graft.stand_in import StandIn
 from ...graft.swap import Forward, Swap
 from ...kernels.runtime.torch_private import children_of
+from ..children import has_own_forward
 
 POSITIONS = "_kernelgraft_positions"
+BOUNDARIES = ("cu_seq_lens_q", "seq_idx", POSITIONS)
 MIXER = "linear_attn"
 
 
@@ -37,7 +42,7 @@ def _restarts(positions: Tensor) -> Tensor:
 def document_starts(x: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
     """For `x` of shape [batch, tokens, ...]: True at each document's first token, if anything tells."""
     batch, tokens = x.shape[:2]
-    lengths, documents, positions = (arguments.get(name) for name in ("cu_seq_lens_q", "seq_idx", POSITIONS))
+    lengths, documents, positions = (arguments.get(name) for name in BOUNDARIES)
     if tokens == 1:
         return None
     if lengths is not None and batch == 1:
@@ -83,6 +88,9 @@ class PositionsSwap(Swap):
     kernel = "document boundaries"
     own_keywords = (POSITIONS,)
 
+    def variants(self, module: nn.Module) -> tuple[Swap, ...]:
+        return self, HandedPositionsSwap()
+
     def baseline(self) -> Swap:
         return self
 
@@ -107,11 +115,45 @@ class PositionsSwap(Swap):
             raise Obstacle("it does not pass its keywords on to its linear attention")
 
 
+class _HandedPositions(Positions):
+    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(functools.partial(self._handing_over, inner), module, *args, **kwargs)
+
+    def _handing_over(self, inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        mixer = getattr(module, MIXER)
+        call = functools.partial(mixer, **{name: kwargs[name] for name in BOUNDARIES if name in kwargs})
+        return inner(StandIn(module, **{MIXER: StandIn(mixer, call)}), *args, **kwargs)
+
+
+def _takes_boundaries(mixer: nn.Module, found: Recognition) -> bool:
+    """Upstream's own forward would refuse these keywords, so a part of ours must be there to take them."""
+    found.reader.attribute(mixer, "__class__")
+    graft = graft_of(mixer)
+    swaps = [] if graft is None else [swap for swap in graft.swaps if POSITIONS in swap.own_keywords]
+    if graft is None or not swaps or has_own_forward(mixer, found.reader):
+        return isinstance(mixer, _ProbeMixer)
+    return Recognition(graft, mixer, found.reader, torch.compiler.is_compiling(), swaps[0]).runs(swaps[0])
+
+
+@dataclass(frozen=True)
+class HandedPositionsSwap(PositionsSwap):
+    """For a layer that passes no keywords on to its mixer, as in Transformers 5.6."""
+
+    def recognise(self, module: nn.Module, found: Recognition) -> Positions:
+        mixer = found.reader.child(module, MIXER)
+        if mixer is None or not _takes_boundaries(mixer, found):
+            raise Obstacle("its linear attention does not run on our kernels", Alarm.NONE)
+        return _HandedPositions(found.parameters.index("position_ids"), feeds_mixer=True)
+
+
 @dataclass(frozen=True)
 class ModelPositionsSwap(PositionsSwap):
     """For a decoder that gives its layers no positions when it has only M-RoPE's three axes."""
 
     demanded_by_strict = False
+
+    def variants(self, module: nn.Module) -> tuple[Swap, ...]:
+        return (self,)
 
     def feeds_mixer(self, module: nn.Module, found: Recognition) -> bool:
         return True
