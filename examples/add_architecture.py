@@ -1,4 +1,4 @@
-"""Adds OLMo 2, which kernelgraft does not know, and verifies a small one.
+"""Names a part that kernelgraft would not find by itself, and verifies a small model that has it.
 
 python examples/add_architecture.py
 """
@@ -10,27 +10,34 @@ if __name__ == "__main__":
     interpret_kernels_without_gpu()
 
 import torch
-from transformers.models.olmo2 import modeling_olmo2 as olmo2
+from transformers import Olmo2Config, Olmo2ForCausalLM
 
 import kernelgraft
 from kernelgraft.extend import add_architecture
 
 
+class UnitScale(torch.nn.Module):
+    """An RMSNorm, though its name does not say so."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.ones(width)), 1e-6
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
+
+
 def main() -> None:
-    add_architecture(
-        "olmo2",
-        rms_norm=olmo2.Olmo2RMSNorm,
-        swiglu_mlp=olmo2.Olmo2MLP,
-        attention=olmo2.Olmo2Attention,
-        causal_lm=olmo2.Olmo2ForCausalLM,
-    )
+    add_architecture("olmo2", rms_norm=UnitScale, causal_lm=Olmo2ForCausalLM)
 
     torch.manual_seed(0)
-    config = olmo2.Olmo2Config(
+    config = Olmo2Config(
         vocab_size=500, hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=2,
         eos_token_id=2,
     )  # fmt: skip
-    model = olmo2.Olmo2ForCausalLM(config).to(torch.accelerator.current_accelerator(True) or "cpu")
+    model = Olmo2ForCausalLM(config)
+    model.model.norm = UnitScale(config.hidden_size)
+    model.to(torch.accelerator.current_accelerator(True) or "cpu")
     print(kernelgraft.apply_kernels(model, strict=True))
 
     tokens = torch.randint(config.vocab_size, (2, 24))

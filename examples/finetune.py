@@ -105,7 +105,7 @@ def train(
             callbacks=[meter],
         )
     except (ValueError, TypeError) as error:
-        # An unsupported model or an unknown switch; the message lists valid ones.
+        # A model with nothing to swap, or an unknown switch.
         raise SystemExit(f"error: {error}") from error
     trainer.remove_callback(ProgressCallback)
     trainer.add_callback(LossBar)

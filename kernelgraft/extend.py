@@ -5,12 +5,28 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from .models.added import FAMILY, KINDS, rules_of
-from .patching.table import ARCHITECTURES, Architecture, register
+from .graft.swap import Swap
+from .patching.table import ADDED, ARCHITECTURES, Architecture, Rule, register
+from .swaps.activation import ReLUSquaredSwap
+from .swaps.attention.projections import ProjectionsSwap
+from .swaps.attention.rope import RopeSwap
+from .swaps.experts import ExpertsSwap
+from .swaps.loss.fused import FusedLossSwap
+from .swaps.mlp import GatedMLPSwap
+from .swaps.norm import RMSNormSwap
 
 __all__ = ["add_architecture"]
 
 _Class = type[nn.Module] | str
+
+KINDS: dict[str, tuple[Swap, ...]] = {
+    "rms_norm": (RMSNormSwap(),),
+    "swiglu_mlp": (GatedMLPSwap(),),
+    "relu_squared": (ReLUSquaredSwap(),),
+    "attention": (RopeSwap(), ProjectionsSwap()),
+    "experts": (ExpertsSwap(),),
+    "causal_lm": (FusedLossSwap(),),
+}
 
 
 def _names(kind: str, given: object) -> list[str]:
@@ -28,7 +44,7 @@ def _names(kind: str, given: object) -> list[str]:
 
 
 def add_architecture(model_type: str, /, **kinds: _Class | Sequence[_Class]) -> None:
-    """Make `apply_kernels`, `verify` and the Trainer flag accept models whose config has `model_type`.
+    """Name the parts of models whose config has `model_type`, where `apply_kernels` would not find them.
 
     Each keyword is a kind of module: `rms_norm`, `swiglu_mlp`, `relu_squared`, `attention`, `experts` or
     `causal_lm`. Its value is the architecture's class of that kind, the name of the class, or a list of
@@ -38,10 +54,15 @@ def add_architecture(model_type: str, /, **kinds: _Class | Sequence[_Class]) -> 
         raise TypeError(f"add_architecture: expected a config's model_type, but got {model_type!r}")
     if not kinds:
         raise TypeError(f"add_architecture: name the class of at least one of {', '.join(KINDS)}")
-    rules = rules_of({kind: _names(kind, given) for kind, given in kinds.items()})
+    rules = tuple(
+        Rule(name, swap)
+        for kind, given in kinds.items()
+        for name in _names(kind, given)
+        for swap in KINDS[kind]
+    )
     model_type = model_type.removesuffix("_text")
-    if model_type in ARCHITECTURES and ARCHITECTURES[model_type].family != FAMILY:
+    if model_type in ARCHITECTURES and ARCHITECTURES[model_type].family != ADDED:
         # No error, because a later release may learn the type, and the caller's script must go on working.
         warnings.warn(f"kernelgraft supports {model_type!r} already, and keeps its own table", stacklevel=2)
     else:
-        register(Architecture(model_type, FAMILY, rules))
+        register(Architecture(model_type, ADDED, rules))

@@ -4,10 +4,11 @@
 defined would not do, since Transformers' class decorators look up the file that `__init__` comes from.
 """
 
+import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,16 @@ def _building(make: Callable[[], Any], model_in: Callable[[Any], nn.Module]) -> 
         if _listener is not None and not nested:
             _listener.finished(model_in(made))
         return made
+    finally:
+        _thread.building = nested
+
+
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """For a model that we build for ourselves."""
+    nested, _thread.building = _thread.building, True
+    try:
+        yield
     finally:
         _thread.building = nested
 

@@ -20,16 +20,18 @@ class Alarm(enum.Enum):
 class Obstacle(Exception):
     """Upstream's code must run in place of ours. The reason says what the user can change."""
 
-    def __init__(self, reason: str, alarm: Alarm = Alarm.STRICT) -> None:
+    def __init__(self, cause: str, alarm: Alarm = Alarm.STRICT, way_out: str = "") -> None:
+        """`way_out` tells how to be rid of the alarm, and so is left unsaid without one."""
         # Dynamo cannot trace `super().__init__` here, and an exception has its `args` without it.
-        self.reason, self.alarm = reason, alarm
+        self.cause, self.alarm, self.way_out = cause, alarm, way_out
+        self.reason = f"{cause}; {way_out}" if way_out and alarm is not Alarm.NONE else cause
 
     def __str__(self) -> str:
         return self.reason
 
     def with_alarm(self, alarm: Alarm) -> "Obstacle":
         """A copy. It has no traceback, so keeping it keeps no module alive."""
-        return Obstacle(self.reason, alarm)
+        return Obstacle(self.cause, alarm, self.way_out)
 
 
 def tensor_obstacle(*tensors: Tensor | None) -> Obstacle | None:

@@ -56,7 +56,9 @@ def isolated() -> Iterator[None]:
 
 
 def built_otherwise(how: str) -> Obstacle:
-    return Obstacle(f"{how}; if it is remote code, load Transformers' own class, or turn this switch off")
+    return Obstacle(
+        how, way_out="if it is remote code, load Transformers' own class, or turn this switch off"
+    )
 
 
 def obstacle_in(probe: Callable[[], None]) -> Obstacle | None:

@@ -1,6 +1,7 @@
 """Changing a forward by rebinding: a clone of it finds our helper, in a copy of its globals or closure."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -21,6 +22,21 @@ def wrapped_functions(function: FunctionType) -> dict[int, FunctionType]:
     for position, cell in enumerate(function.__closure__ or ()):
         if cell != CellType() and isinstance(cell.cell_contents, FunctionType):
             found[position] = cell.cell_contents
+    return found
+
+
+def functions_reached(function: Any, stop_at: re.Pattern[str]) -> set[FunctionType]:
+    """`function`, those that it wraps, and the helpers of its own file that they name, but for `stop_at`."""
+    found: set[FunctionType] = set()
+    waiting = [function]
+    while waiting:
+        function = waiting.pop()
+        if isinstance(function, FunctionType) and function not in found:
+            found.add(function)
+            names = names_in(function.__code__) & function.__globals__.keys()
+            helpers = [function_in(function.__globals__[n]) for n in names if not stop_at.fullmatch(n)]
+            waiting += [each for each in helpers if getattr(each, "__module__", None) == function.__module__]
+            waiting += wrapped_functions(function).values()
     return found
 
 

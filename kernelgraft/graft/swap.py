@@ -1,7 +1,7 @@
 """What a swap and a part are."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -32,7 +32,7 @@ class Swap(abc.ABC):
 
     # The user's toggle, which several swaps of a module may share.
     switch: ClassVar[str]
-    # Names the swap in the report. A module has one swap for each.
+    # A module has one swap for each.
     kernel: ClassVar[str]
     # False where `torch.compile` does this work by itself.
     compiles: ClassVar[bool] = True
@@ -47,8 +47,8 @@ class Swap(abc.ABC):
 
     # When patching
 
-    def variants(self) -> "tuple[Swap, ...]":
-        """The forms to try, in order, where upstream's releases differ. The first to pass its probe wins."""
+    def variants(self, module: Any) -> "Iterable[Swap]":
+        """The forms to try on `module`, in order. The first to pass its probe wins. May raise `Obstacle`."""
         return (self,)
 
     @abc.abstractmethod
@@ -74,6 +74,11 @@ class Swap(abc.ABC):
         return obstacle
 
     # For the report and `verify`
+
+    @property
+    def name(self) -> str:
+        """What the report calls this form of the kernel."""
+        return self.kernel
 
     def has_work(self, module: nn.Module) -> bool:
         """False while the swap only waits for something, such as an adapter. The report leaves it out."""

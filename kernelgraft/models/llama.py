@@ -9,7 +9,7 @@ from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
-from ..swaps.mlp import SwiGLUMLPSwap
+from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import RMSNormSwap
 from .step import step_rules
 
@@ -22,7 +22,7 @@ def like_llama(prefix: str, experts: bool = False) -> tuple[Rule, ...]:
     return (
         Rule(f"{prefix}RMSNorm", RMSNormSwap(feeds_only_matmuls=True), attributes=before_matmuls),
         Rule(f"{prefix}RMSNorm", RMSNormSwap()),
-        Rule(f"{prefix}MLP", SwiGLUMLPSwap(), optional=experts),
+        Rule(f"{prefix}MLP", GatedMLPSwap(), optional=experts),
         Rule(f"{prefix}Experts", ExpertsSwap()),
         Rule(f"{prefix}Attention", RopeSwap()),
         Rule(f"{prefix}Attention", ProjectionsSwap()),

@@ -5,13 +5,13 @@ from torch import nn
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
-from ..swaps.attention.rope import DeinterleavingRopeSwap, TrailingRopeSwap
+from ..swaps.attention.rope import RopeSwap
 from ..swaps.attention.sinks import SinkAttentionSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mhc.layer import HyperLayerSwap
 from ..swaps.mhc.site import HyperConnectionSwap, HyperHeadSwap
-from ..swaps.mlp import SwiGLUMLPSwap
+from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import RMSNormSwap
 from .step import step_rules
 
@@ -21,15 +21,15 @@ DEEPSEEK_V4 = (
     Rule("DeepseekV4HyperHead", HyperHeadSwap()),
     Rule("DeepseekV4RMSNorm", RMSNormSwap()),
     Rule("DeepseekV4UnweightedRMSNorm", RMSNormSwap(), attributes=("q_b_norm",)),
-    Rule("DeepseekV4MLP", SwiGLUMLPSwap(limit="limit")),
-    Rule("DeepseekV4Experts", ExpertsSwap(limit="limit")),
-    Rule("DeepseekV4Attention", TrailingRopeSwap()),
+    Rule("DeepseekV4MLP", GatedMLPSwap()),
+    Rule("DeepseekV4Experts", ExpertsSwap()),
+    Rule("DeepseekV4Attention", RopeSwap()),
     Rule(
         "DeepseekV4Compressor|DeepseekV4HCACompressor|DeepseekV4CSACompressor",
-        TrailingRopeSwap(),
+        RopeSwap(),
         optional=True,
     ),
-    Rule("DeepseekV4Indexer", TrailingRopeSwap(), optional=True),
+    Rule("DeepseekV4Indexer", RopeSwap(), optional=True),
     Rule("DeepseekV4Attention", SinkAttentionSwap()),
     Rule("DeepseekV4ForCausalLM", FusedLossSwap()),
     *step_rules("DeepseekV4Model", "DeepseekV4Attention", "DeepseekV4ForCausalLM", pads_attention=True),
@@ -40,8 +40,8 @@ GLM5_NEXT = (
     Rule("Glm5NextTextDecoderLayer", HyperLayerSwap()),
     Rule("Glm5NextTextHyperConnection", HyperConnectionSwap()),
     Rule("Glm5NextTextRMSNorm", RMSNormSwap()),
-    Rule("Glm5NextTextMLP", SwiGLUMLPSwap(limit="swiglu_limit")),
-    Rule("Glm5NextTextExperts", ExpertsSwap(limit="swiglu_limit")),
+    Rule("Glm5NextTextMLP", GatedMLPSwap()),
+    Rule("Glm5NextTextExperts", ExpertsSwap()),
     Rule("Glm5NextForConditionalGeneration", FusedLossSwap()),
     *step_rules(
         "Glm5NextTextModel", "Glm5NextTextAttention", "Glm5NextForConditionalGeneration", pads_attention=True
@@ -55,10 +55,10 @@ def hy_v4(prefix: str, decoder: str, head: str) -> tuple[Rule, ...]:
         Rule(f"{prefix}HyperConnection", HyperConnectionSwap(parts=2)),
         Rule(f"{prefix}HyperHead", HyperHeadSwap()),
         Rule(f"{prefix}RMSNorm", RMSNormSwap(), outside=("vision_tower",)),
-        Rule(f"{prefix}MLP", SwiGLUMLPSwap()),
-        Rule(f"{prefix}Experts", ExpertsSwap(limit="swiglu_limit")),
-        Rule(f"{prefix}Attention", DeinterleavingRopeSwap()),
-        Rule(f"{prefix}Indexer", DeinterleavingRopeSwap(), optional=True),
+        Rule(f"{prefix}MLP", GatedMLPSwap()),
+        Rule(f"{prefix}Experts", ExpertsSwap()),
+        Rule(f"{prefix}Attention", RopeSwap()),
+        Rule(f"{prefix}Indexer", RopeSwap(), optional=True),
         Rule(f"{prefix}{head}", FusedLossSwap()),
         *step_rules(f"{prefix}{decoder}", f"{prefix}Attention", f"{prefix}{head}", pads_attention=True),
     )

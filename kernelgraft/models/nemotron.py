@@ -5,19 +5,21 @@ from torch import nn
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
+from ..swaps.activation import ReLUSquaredSwap
 from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
-from ..swaps.mlp import ReLUSquaredSwap
 from ..swaps.norm import LayerNormSwap, RMSNormSwap
 from .step import step_rules
 
+# Older releases have a subclass for each implementation.
+ATTENTION = "NemotronSdpaAttention|NemotronFlashAttention2|NemotronAttention"
 NEMOTRON = (
-    Rule("NemotronLayerNorm1P", LayerNormSwap(zero_centered=True)),
+    Rule("NemotronLayerNorm1P", LayerNormSwap(follows_autocast=True)),
     Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
-    Rule("NemotronAttention", RopeSwap(partial=True)),
-    Rule("NemotronAttention", ProjectionsSwap()),
+    Rule(ATTENTION, RopeSwap()),
+    Rule(ATTENTION, ProjectionsSwap()),
     Rule("NemotronForCausalLM", FusedLossSwap()),
     *step_rules("NemotronModel", "NemotronAttention", "NemotronForCausalLM"),
 )

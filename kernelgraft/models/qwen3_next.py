@@ -12,25 +12,25 @@ from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mixers.delta_net import DeltaNetSwap
 from ..swaps.mixers.documents import ModelPositionsSwap, PositionsSwap
-from ..swaps.mlp import SwiGLUMLPSwap
+from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
 from .step import step_rules
 
 
 def like_qwen3_next(prefix: str, decoder: str = "TextModel") -> tuple[Rule, ...]:
     heads = f"{prefix}ForCausalLM|{prefix}ForConditionalGeneration"
-    before_matmuls = RMSNormSwap(zero_centered=True, feeds_only_matmuls=True)
+    before_matmuls = RMSNormSwap(feeds_only_matmuls=True)
     return (
         Rule(f"{prefix}RMSNorm", before_matmuls, attributes=("input_layernorm",)),
-        Rule(f"{prefix}RMSNorm", RMSNormSwap(zero_centered=True)),
+        Rule(f"{prefix}RMSNorm", RMSNormSwap()),
         Rule(f"{prefix}RMSNormGated", GatedRMSNormSwap(), optional=True),
         Rule(f"{prefix}GatedDeltaNet", DeltaNetSwap()),
         Rule(f"{prefix}DecoderLayer", PositionsSwap()),
         Rule(f"{prefix}TextModel", ModelPositionsSwap(), optional=True),
-        Rule(f"{prefix}MLP", SwiGLUMLPSwap()),
+        Rule(f"{prefix}MLP", GatedMLPSwap()),
         Rule(f"{prefix}Experts", ExpertsSwap()),
         Rule(f"{prefix}Attention", OutputGateSwap(), optional=True),
-        Rule(f"{prefix}Attention", RopeSwap(partial=True), optional=True),
+        Rule(f"{prefix}Attention", RopeSwap(), optional=True),
         Rule(f"{prefix}Attention", ProjectionsSwap(), optional=True),
         Rule(heads, FusedLossSwap()),
         *step_rules(f"{prefix}{decoder}", f"{prefix}Attention", heads),

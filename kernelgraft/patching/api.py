@@ -32,7 +32,13 @@ def apply_to_family(family: str, model: nn.Module | None, strict: bool, switches
     chosen = read_switches(switches)
     if model is None:
         return FuturePatch(family, chosen, strict)
-    for architecture in architectures_in(model):
+    architectures = architectures_in(model)
+    if not architectures:
+        raise ValueError(
+            f"apply_kernels_to_{family} does not support {type(model).__name__}; "
+            "call apply_kernels, which recognises the parts of any model"
+        )
+    for architecture in architectures:
         if architecture.family != family:
             raise ValueError(
                 f"apply_kernels_to_{family} was given a model of type {architecture.model_type!r}; "

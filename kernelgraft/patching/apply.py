@@ -1,6 +1,7 @@
 """Patch one model, and take the patch back."""
 
 import abc
+import dataclasses
 import functools
 import warnings
 import weakref
@@ -15,9 +16,10 @@ from ..graft.obstacles import Alarm, Obstacle
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
 from ..step.decoder import ActivationBudgetSwap
+from .matching import matched_modules
 from .peers import hidden_by, taken_by_liger
-from .report import report, rules_for
-from .table import Rule, Switches, matched_modules
+from .report import FLOAT64, report
+from .table import NothingToSwap, Rule, Switches, architectures_in
 
 
 class Patch(abc.ABC):
@@ -91,13 +93,26 @@ def _choose_variant(module: nn.Module, rule: Rule) -> Swap | Obstacle:
     for cls in upstream.__mro__[: upstream.__mro__.index(named)]:
         if "forward" in vars(cls) and getattr(cls.forward, "__wrapped__", None) is not named.forward:  # type: ignore[attr-defined]
             return Obstacle(f"it overrides the forward of {named.__name__}")
+    variants: list[Swap] = []
+    if obstacle := probe.obstacle_in(lambda: variants.extend(rule.swap.variants(module))):
+        return obstacle
     obstacles = []
-    for variant in rule.swap.variants():
+    for variant in variants:
         obstacle = probe.obstacle_in(functools.partial(variant.probe, module, upstream.forward))
         if obstacle is None:
             return variant
         obstacles.append(obstacle)
-    return obstacles[0]
+    return obstacles[0] if obstacles else probe.built_otherwise("it has no form that we know")
+
+
+def _check_something_is_swapped(model: nn.Module) -> None:
+    """Or would be, were its switch on. Swaps that wait for an adapter or serve a whole step do not count."""
+    found = report(model)
+    if not found.swapped and all(
+        entry.reason not in (SWITCHED_OFF.reason, FLOAT64.reason) for entry in found.left
+    ):
+        reasons = "".join(f"\n{entry}" for entry in found.left)
+        raise NothingToSwap(f"kernelgraft has a kernel for no part of {type(model).__name__}{reasons}")
 
 
 def _raise_alarms(model: nn.Module, off: frozenset[str], strict: bool) -> None:
@@ -113,7 +128,9 @@ def _raise_alarms(model: nn.Module, off: frozenset[str], strict: bool) -> None:
 
 def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
     """Bring `model` to the state that the switches ask for, whatever its state was."""
-    rules, off = rules_for(model), switches.off
+    matches, off, has_table = matched_modules(model), switches.off, bool(architectures_in(model))
+    # Strict programs have run with a table, and without what is proposed beside it.
+    demands_proposed = strict and not has_table
     before = Snapshot(model)
     make_class: Any = functools.cache(patched_class)
     parents = {child: weakref.ref(parent) for parent in model.modules() for child in parent.children()}
@@ -127,18 +144,20 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
         return probed[key]
 
     try:
-        for _, module, matching in matched_modules(model, rules):
+        for _, module, matching in matches:
             graft = graft_of(module)
             current = () if graft is None else graft.current_swaps(module)
             kept = {swap.kernel: swap for swap in current}
-            record, chosen = Record(parent=parents.get(module), strict=strict), list[Swap]()
+            demanded = demands_proposed or not all(rule.proposed for rule in matching)
+            record, chosen = Record(parent=parents.get(module), strict=strict and demanded), list[Swap]()
             for rule in matching:
                 kernel = rule.swap.kernel
                 choice = SWITCHED_OFF if rule.swap.switch in off else kept.get(kernel) or choose(module, rule)
                 if isinstance(choice, Obstacle):
-                    record.left_because[kernel] = choice
+                    is_news = demands_proposed or not rule.proposed
+                    record.left_because[kernel] = choice if is_news else choice.with_alarm(Alarm.NONE)
                 elif isinstance(choice, ActivationBudgetSwap):
-                    chosen.append(ActivationBudgetSwap(switches.budget_gib))
+                    chosen.append(dataclasses.replace(choice, gib=switches.budget_gib))
                 else:
                     chosen.append(choice)
             if not tuple(chosen) == current == swaps_of(module):
@@ -148,6 +167,8 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
                 record.fallbacks, record.ended, record.tally = old.fallbacks, old.ended, old.tally
             RECORDS[module] = record
             refresh(module)
+        if not has_table:
+            _check_something_is_swapped(model)
         _raise_alarms(model, off, strict)
     except BaseException:
         before.restore()

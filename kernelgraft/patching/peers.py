@@ -11,6 +11,7 @@ from ..graft.code import homes_of
 from ..graft.libraries import accelerate, hub, liger, trl
 from ..graft.obstacles import Alarm, Obstacle
 from ..graft.swap import Swap
+from ..swaps.attention.rope import RopeSwap, rope_helpers
 
 
 def hidden_by(module: nn.Module, swap: Swap) -> Obstacle | None:
@@ -40,7 +41,7 @@ def taken_by_liger(module: nn.Module, swap: Swap) -> Obstacle | None:
     """Why `swap` has nothing to replace. A probe would run Liger's kernel, and could not tell."""
     upstream = upstream_class(module)
     replaced: dict[str, Any] = {f"{upstream.__name__}.forward": upstream.forward}
-    if helper := getattr(swap, "helper", None):
+    for helper in rope_helpers(upstream.forward) if isinstance(swap, RopeSwap) else ():
         replaced[helper] = getattr(sys.modules.get(upstream.__module__), helper, None)
     if swap.switch == "fused_loss":
         replaced["F.cross_entropy"] = F.cross_entropy

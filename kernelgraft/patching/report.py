@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from ..graft.classes import graft_of, upstream_class
+from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.guard import Reader
 from ..graft.libraries import fsdp, liger
 from ..graft.obstacles import Alarm, Obstacle
@@ -16,8 +16,10 @@ from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
 from ..kernels.runtime.device import INTERPRETED, has_kernels
 from ..kernels.runtime.torch_private import is_compiled
+from ..swaps.loss.fused import FusedLossSwap
+from .matching import matched_modules, rules_for
 from .peers import hidden_by, notes_on_peers
-from .table import STEP_SWITCHES, SWITCHES, Rule, architectures_in, matched_modules
+from .table import STEP_SWITCHES, SWITCHES, Rule
 
 NOT_PATCHED = Obstacle("not patched")
 COMPILED = Obstacle("torch.compile fuses this by itself", Alarm.NONE)
@@ -116,10 +118,6 @@ def _fates(
         yield from found.obstacles_of(swap)
 
 
-def rules_for(model: nn.Module) -> list[Rule]:
-    return [rule for architecture in architectures_in(model) for rule in architecture.rules]
-
-
 def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
     """The classes that the architecture should have, and `model` lacks."""
     for rule in rules:
@@ -131,14 +129,18 @@ def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
 
 def report(model: nn.Module) -> Report:
     """What runs in `model` now, what is left alone and why, and how many calls fell back."""
-    rules = rules_for(model)
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
     entries: dict[tuple[str, str, str, str | None], Entry] = {}
     seen: set[str] = set()
+    # A wrapper's loss stands for that of the language model inside it.
+    served: set[str] = set()
     compiled = _compiled_modules(model)
-    for path, module, matching in matched_modules(model, rules):
+    for path, module, matching in matched_modules(model):
         found, record = recognise_now(module), RECORDS.get(module, Record())
         seen.update(rule.upstream for rule in matching)
+        if any(isinstance(rule.swap, FusedLossSwap) for rule in matching):
+            served.add(FusedLossSwap.switch)
+        chosen = {swap.kernel: swap for swap in swaps_of(module)}
         for swap in (rule.swap for rule in matching if rule.swap.has_work(module)):
             own = []
             for fate in _fates(module, swap, found, module in compiled):
@@ -146,7 +148,7 @@ def report(model: nn.Module) -> Report:
                 reason, alarm = (None, Alarm.NONE) if obstacle is None else (obstacle.reason, obstacle.alarm)
                 if alarm is Alarm.STRICT and not swap.demanded_by_strict:
                     alarm = Alarm.WARNING
-                key = swap.switch, upstream_class(module).__name__, swap.kernel, reason
+                key = swap.switch, upstream_class(module).__name__, chosen.get(swap.kernel, swap).name, reason
                 detail = swap.detail(module) if reason is None else ""
                 own.append(entries.setdefault(key, Entry(*key, alarm=alarm, detail=detail)))
                 own[-1].modules.append(path)
@@ -154,7 +156,7 @@ def report(model: nn.Module) -> Report:
                 if kernel == swap.kernel:
                     own[0].fallbacks[reason] += count
     off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF.reason}
-    unseen = [rule for rule in rules if rule.upstream not in seen and rule.swap.switch not in off]
+    unseen = [r for r in rules_for(model) if r.upstream not in seen and r.swap.switch not in off | served]
     listed = [*entries.values(), *_absent(model, unseen)]
     kernels = [entry for entry in listed if entry.switch not in STEP_SWITCHES]
     return Report(

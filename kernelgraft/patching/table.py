@@ -7,11 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..graft.classes import upstream_class
 from ..graft.swap import Swap
 from ..step.decoder import ActivationBudgetSwap
-from ..swaps.linear.adapters import AdaptersSwap, LinearChildrenSwap
-from ..swaps.mlp import SwiGLUMLPSwap
 
 # The one switch that takes a number, and is off by default.
 BUDGET = ActivationBudgetSwap.switch
@@ -30,17 +27,16 @@ SWITCHES = (
 )
 
 
-# Beside the modules whose linear layers we group, these have their adapters fused, outside a vision tower.
-ADAPTED_CLASSES = ("Attention", "MLP", "GatedDeltaNet")
-VISION_TOWERS = ("visual", "vision_tower")
+# The family of the tables that users add. Proposals fill in what those leave out.
+ADDED = "added"
 
 
 @dataclass(frozen=True)
 class Rule:
     """Swap modules of the class named `upstream`, or only those under one of `attributes`, or `outside` all.
 
-    A bar separates alternative names. An `optional` class exists only in some configurations or releases,
-    so its absence is no news.
+    A bar separates alternative names, of which the first that fits counts. An `optional` class exists only
+    in some configurations or releases, so its absence is no news.
     """
 
     upstream: str
@@ -48,6 +44,8 @@ class Rule:
     attributes: tuple[str, ...] = ()
     outside: tuple[str, ...] = ()
     optional: bool = False
+    # True if no table has it. That a probe refuses it is then no news either.
+    proposed: bool = False
 
     def matches(self, path: str, module: nn.Module) -> bool:
         parts = set(path.split("."))
@@ -58,13 +56,13 @@ class Rule:
     def named_class(self, module: nn.Module) -> Any:
         """The base class of `module` that has the name: upstream's, and not our subclass of the same name."""
         names = self.upstream.split("|")
-        from_base_to_subclass = reversed(type(module).__mro__)
-        return next((cls for cls in from_base_to_subclass if cls.__name__ in names), None)
+        from_base_to_subclass = type(module).__mro__[::-1]
+        return next((cls for name in names for cls in from_base_to_subclass if cls.__name__ == name), None)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A Transformers model type. For each kernel, the first rule that matches a module decides.
+    """A Transformers model type: the classes that it must have, and hints that no probe could give.
 
     A module's swaps wrap each other in the order of their rules, from the outside in.
     """
@@ -99,50 +97,16 @@ def _model_types(model: nn.Module) -> Iterator[str]:
             yield from model_types_of(module.config)
 
 
-def supported_types() -> str:
-    return f"Supported model types: {', '.join(sorted(ARCHITECTURES))}."
-
-
 def architectures_in(model: nn.Module) -> list[Architecture]:
-    """The supported architectures in `model`, which may be wrapped by PEFT, DDP or `torch.compile`."""
+    """Those in `model` that have a table. It may be wrapped by PEFT, DDP or `torch.compile`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model, but got {type(model).__name__}; load it first")
     model_types = list(dict.fromkeys(_model_types(model)))
-    found = [ARCHITECTURES[name] for name in model_types if name in ARCHITECTURES]
-    if not found:
-        what = f"model type {model_types[0]!r}" if model_types else "it holds no Transformers model"
+    if not model_types:
         raise NothingToSwap(
-            f"kernelgraft does not support {type(model).__name__} ({what}). {supported_types()}"
+            f"kernelgraft does not support {type(model).__name__} (it holds no Transformers model)"
         )
-    return found
-
-
-def _adapters_rule(path: str, module: nn.Module, swaps: list[Swap], homes: set[str]) -> Rule | None:
-    """No table names the parents of LoRA layers: any may get them, before or after it is patched."""
-    grouped = any(isinstance(swap, LinearChildrenSwap | SwiGLUMLPSwap) for swap in swaps)
-    cls = upstream_class(module)
-    proposed = cls.__name__.endswith(ADAPTED_CLASSES) and cls.__module__ in homes
-    if grouped or (proposed and set(path.split(".")).isdisjoint(VISION_TOWERS)):
-        return Rule(cls.__name__, AdaptersSwap())
-    return None
-
-
-def matched_modules(model: nn.Module, rules: list[Rule]) -> Iterator[tuple[str, nn.Module, list[Rule]]]:
-    """Each module that has swaps, with its path and their rules."""
-    found: list[tuple[str, nn.Module, list[Rule]]] = []
-    for path, module in model.named_modules():
-        by_kernel: dict[str, Rule] = {}
-        for rule in rules:
-            if rule.matches(path, module):
-                by_kernel.setdefault(rule.swap.kernel, rule)
-        found.append((path, module, list(by_kernel.values())))
-    # The files that define this architecture, as opposed to those of a model around it.
-    homes = {upstream_class(module).__module__ for _, module, matching in found if matching}
-    for path, module, matching in found:
-        if adapters := _adapters_rule(path, module, [rule.swap for rule in matching], homes):
-            matching.append(adapters)
-        if matching:
-            yield path, module, matching
+    return [ARCHITECTURES[name] for name in model_types if name in ARCHITECTURES]
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from ..graft.classes import swaps_of
 from ..graft.code import Code
 from ..graft.guard import Reader
 from ..graft.libraries import transformers
-from ..graft.obstacles import Obstacle
-from ..graft.probe import WIDTH, built_otherwise, noise, twin_of
+from ..graft.obstacles import Alarm, Obstacle
+from ..graft.probe import WIDTH, built_otherwise, noise, obstacle_in, twin_of
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback, record_of
 from ..graft.stand_in import StandIn, real_module
 from ..graft.swap import Forward, Swap
 from ..kernels.runtime.torch_private import children_of, under_dynamo
-from . import budget, graphs, replayable, unpad
+from . import budget, graphs, proof, replayable, unpad
 from .budget import Budget, Spending
 from .call import Cache, Call, check_not_stopped
 from .flat_batch import FlatBatch, unread_mask
@@ -29,6 +29,8 @@ from .recordings import Abandoned, Replay
 from .unpad import Unpad
 
 T = TypeVar("T")
+TRIED, PROVEN = "tried", "proven"
+_KERNELS = unpad.KERNEL, graphs.KERNEL, budget.KERNEL
 
 
 def _unless_hindered(kernel: str, counts: bool, decide: Callable[..., T], *args: Any) -> T | None:
@@ -79,6 +81,7 @@ class _Pass:
 class Decoder:
     def __init__(self, swaps: list[Swap], parameters: tuple[str, ...]) -> None:
         self.parameters = parameters
+        self.needs_proof = not all(getattr(swap, "known", False) for swap in swaps)
         self.unpad = next((Unpad(s.pads_attention) for s in swaps if isinstance(s, UnpadSwap)), None)
         self.graphs = next((Graphs() for s in swaps if isinstance(s, GraphsSwap)), None)
         self.budget = next((Budget(s.gib) for s in swaps if isinstance(s, ActivationBudgetSwap)), None)
@@ -95,6 +98,8 @@ class Decoder:
         ):
             return inner(module, *args, **kwargs)
         call = Call(real_module(module), given, inputs)
+        if self.needs_proof and not self._is_proven(call):
+            return inner(module, *args, **kwargs)
         plan = self._plan(call)
         if plan.flat is None and plan.replay is None and plan.spending is None:
             return inner(module, *args, **kwargs)
@@ -106,6 +111,26 @@ class Decoder:
 
             output = with_late_cache(output, call, self.parameters)
         return output.to_tuple() if call.setting("return_dict") is False else output
+
+    def _prove(self, decoder: nn.Module) -> None:
+        """Not while patching: a model may then be loading, and no other can be built."""
+        record = record_of(decoder)
+        record.tally[TRIED] = 1
+        if obstacle := obstacle_in(functools.partial(proof.prove_layers_stand_alone, decoder)):
+            record.ended |= dict.fromkeys(_KERNELS, obstacle.with_alarm(Alarm.NONE))
+            return
+        record.tally[PROVEN] = 1
+        if self.unpad is not None:
+            pads = self.unpad.pads_attention
+            prove = functools.partial(proof.prove_documents_stay_apart, decoder, UnpadSwap(True, pads), pads)
+            if obstacle := obstacle_in(prove):
+                record.ended[unpad.KERNEL] = obstacle.with_alarm(Alarm.NONE)
+
+    def _is_proven(self, call: Call) -> bool:
+        tally = record_of(call.decoder).tally
+        if not tally[TRIED] and call.cache is not Cache.WANTED:
+            self._prove(call.decoder)
+        return bool(tally[PROVEN])
 
     def _plan(self, call: Call) -> _Pass:
         trains, flat, spending, replay = call.trains, None, None, None
@@ -162,6 +187,9 @@ class _DecoderSwap(Swap):
     displaces_hub = False
     demanded_by_strict = False
 
+    # True if a table vouches for the decoder. Otherwise its first step tries the switches on a small one.
+    known: bool = False
+
     def relies_on(self, upstream: Forward, code: Code) -> None:
         """The forward runs as it is."""
 
@@ -204,12 +232,13 @@ class UnpadSwap(_DecoderSwap):
         unpad.survey(module, Reader(), self.pads_attention)
 
     def detail(self, module: nn.Module) -> str:
-        return unpad.describe(module)
+        waits = not self.known and not record_of(module).tally[TRIED]
+        return "if a probe at the first step agrees" if waits else unpad.describe(module)
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         """The decoder must hand each layer the last one's output, and the mask that it was given or none."""
         super().probe(module, upstream)
-        if self.pads_attention:
+        if self.pads_attention or not self.known:
             return
         x, mask, calls = noise(2, 4, WIDTH), unread_mask(noise(1)), []
 

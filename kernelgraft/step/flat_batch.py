@@ -100,7 +100,10 @@ class FlatBatch:
 
     def _flatten_once(self, x: Tensor) -> Tensor:
         if id(x) not in self._flattened:
-            self._flattened[id(x)] = x, self.layout.flatten(x)
+            # M-RoPE's positions have their axes first.
+            has_axes = x.ndim == 3 and not x.is_floating_point() and not x.is_complex()
+            flat = torch.stack(list(map(self.layout.flatten, x))) if has_axes else self.layout.flatten(x)
+            self._flattened[id(x)] = x, flat
         return self._flattened[id(x)][1]
 
     def call_layer(self, layer: Forward, hidden: Tensor, /, **kwargs: Any) -> Any:

@@ -70,12 +70,17 @@ def check_known(module: nn.Module, reader: Reader, packages: tuple[str, ...]) ->
             )
 
 
+def check_attention_is_one_of(known: tuple[str, ...], module: nn.Module, reader: Reader) -> str:
+    chosen = reader.attribute(reader.attribute(module, "config"), "_attn_implementation")
+    if chosen not in known:
+        raise because(f"the model was set to attn_implementation={chosen!r}")
+    return str(chosen)
+
+
 def check_is_stock_attention(attention: nn.Module, reader: Reader, known: tuple[str, ...]) -> None:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    chosen = reader.attribute(reader.attribute(attention, "config"), "_attn_implementation")
-    if chosen not in known:
-        raise because(f"the model was set to attn_implementation={chosen!r}")
+    chosen = check_attention_is_one_of(known, attention, reader)
     registered = reader.result(functools.partial(ALL_ATTENTION_FUNCTIONS.get, chosen))
     replaced = reader.attribute(F, "scaled_dot_product_attention") is not STOCK_ATTENTION
     if replaced or (registered and not is_stock(registered, "transformers.integrations.sdpa_attention")):

@@ -15,6 +15,7 @@ from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..kernels.runtime import device as hardware
 from ..kernels.runtime.torch_private import parameters_of
+from ..swaps.attention.rope_form import NOTHING_ROTATED
 from .call import because
 from .modules import (
     STOCK,
@@ -46,7 +47,9 @@ class Replayable:
 
 def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
     left = RECORDS.get(module, Record()).left_because.values()
-    obstacles = [obstacle for obstacle in left if obstacle is not SWITCHED_OFF]
+    obstacles = [
+        obstacle for obstacle in left if obstacle.reason not in (SWITCHED_OFF.reason, NOTHING_ROTATED)
+    ]
     if graft := graft_of(module):
         obstacles += [obstacle for _, obstacle in Recognition(graft, module, reader).obstacles]
     if obstacles:

@@ -78,7 +78,7 @@ class LabelsSwap(UnpadHelperSwap):
     # Whether the forward hands `shift_labels` and `ignore_index` to its loss.
     takes_options: bool = True
 
-    def variants(self) -> tuple[Swap, ...]:
+    def variants(self, module: nn.Module) -> tuple[Swap, ...]:
         return self, LabelsSwap(takes_options=False)
 
     def relies_on(self, upstream: Forward, code: Code) -> None:

@@ -25,10 +25,13 @@ from .flat_batch import FlatBatch, bucket, documents_for
 from .modules import STOCK, check_is_stock_attention, check_known, check_unwatched, modules_in, name_of
 
 KERNEL = "real tokens only"
+# In the tally of a decoder that takes no notice of positions that start again.
+JOINS_DOCUMENTS = "joins documents"
 
 # They run before the batch is flattened.
 _BEFORE_THE_LAYERS = ("embed_tokens", "embeddings", "rotary_emb")
 _MIXERS = ("Attention", "Mixer", "GatedDeltaNet")
+_HEAD_SIZE = ("qk_head_dim", "head_dim", "head_size")
 # Their modules treat each token alone, or wrap one that does.
 _BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", "peft.utils.other", "bitsandbytes.")
 # The flash kernel beats attention with a mask however little is dropped. Without it, this much must be.
@@ -44,7 +47,8 @@ STRAY_GRADIENT = (
 class Mixers:
     """What the decoder's token mixers need of a flattened batch."""
 
-    head_sizes: set[int]
+    # Of queries and keys. None where a layer does not tell.
+    head_sizes: set[int | None]
     # Whether any is a recurrence, which is told its documents by `seq_idx`.
     recurrent: bool = False
 
@@ -78,7 +82,8 @@ def survey(decoder: nn.Module, reader: Reader, pads_attention: bool) -> Mixers:
             check_is_stock_attention(module, reader, ("sdpa",))
             if reader.attribute(module, "is_causal") is False:
                 raise because("its attention is not causal")
-            mixers.head_sizes.add(reader.attribute(module, "head_dim"))
+            sizes = (reader.attribute(module, name) for name in _HEAD_SIZE)
+            mixers.head_sizes.add(next(filter(None, sizes), None))
     return mixers
 
 
@@ -100,7 +105,7 @@ class _Census:
     def check_padding_is_idle(self, only_right: bool) -> None:
         real = self.real
         if self.scored is None and not trl.is_the_caller():
-            raise because("it was called without labels, so padded positions may be read")
+            raise because("it got no labels or has a loss of its own, so padded positions may be read")
         if self.scored is not None and (self.scored & ~real).any():
             raise because("a label is predicted from a padded position; give that label -100")
         after_padding = (real[:, 1:] & ~real[:, :-1]).sum(1)
@@ -175,10 +180,12 @@ class Unpad:
         if not real or not (dropped or needs_bucket or (packed and not self.pads_attention)):
             return None
 
+        if packed and record_of(call.decoder).tally[JOINS_DOCUMENTS]:
+            return None
         mixers, device = self._mixers_for(call), call.inputs.device
         dtype = call.matmul_dtype
         flash = not self.pads_attention and all(
-            has_flash_attention(device, dtype, n) for n in mixers.head_sizes
+            n is not None and has_flash_attention(device, dtype, n) for n in mixers.head_sizes
         )
         if not (flash or packed or dropped >= MIN_DROPPED_SHARE * rows * width):
             return None
@@ -200,6 +207,8 @@ class Unpad:
 
 def describe(decoder: Any) -> str:
     tally = record_of(decoder).tally
-    if not tally["dropped"]:
-        return ""
-    return f"{tally['dropped']:,} of {tally['positions']:,} positions were padding, and dropped"
+    remarks = {
+        "dropped": f"{tally['dropped']:,} of {tally['positions']:,} positions were padding, and dropped",
+        JOINS_DOCUMENTS: "a packed row keeps the model's own attention, which reads across documents",
+    }
+    return "; ".join(text for name, text in remarks.items() if tally[name])

@@ -1,6 +1,5 @@
 """Children whose work a kernel does, so that they are never called, and parameters that a kernel saves."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..graft.classes import instance_forward, upstream_class
@@ -34,13 +33,13 @@ def check_skippable(child: nn.Module, what: str, reader: Reader) -> None:
         raise Obstacle(f"its {what}'s forward has been replaced, and the replacement runs", Alarm.WARNING)
 
 
-def check_silu(activation: nn.Module, reader: Reader) -> None:
-    name = type(activation).__name__
-    if name not in ("SiLU", "SiLUActivation"):
-        raise Obstacle(f"its activation is {name}, not SiLU")
-    check_skippable(activation, "activation", reader)
-    if not is_stock(reader.attribute(F, "silu"), F.__name__):
-        raise Obstacle("F.silu has been replaced, and the replacement runs", Alarm.WARNING)
+def linear_children(module: nn.Module) -> dict[str, int]:
+    """Their outputs' widths, by name. Adapted and quantised layers count, and GPT-2's, which say `nf`."""
+    widths = {
+        name: getattr(child, "out_features", getattr(child, "nf", None))
+        for name, child in module.named_children()
+    }
+    return {name: width for name, width in widths.items() if width is not None}
 
 
 def keeping_values(parameter: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Swaps for a gated MLP, and for an activation on its own."""
+"""The swap for a gated MLP whose whole forward we know."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,85 +11,94 @@ from ..graft.obstacles import Alarm, Obstacle, tensor_obstacle
 from ..graft.probe import WIDTH, small_linear, twin_of
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
-from ..kernels import relu_squared, swiglu
+from ..graft.swap import Forward, Swap
 from ..kernels.ops.linear.api import gated_mlp
 from ..kernels.ops.linear.parts import GatedMLP
-from ..kernels.ops.swiglu import Activation, silu
-from ..kernels.ops.swiglu import reference as swiglu_reference
+from ..kernels.ops.swiglu import activate, reference
 from ..kernels.runtime.device import has_kernels
 from ..kernels.runtime.recompute import recomputed
-from .children import check_silu
+from ..kernels.runtime.torch_private import children_of
+from .gating import SILU, Gating, activation_child, gatings_of
 from .leaf import LeafSwap
 from .linear.layers import Layers, one_by_one, recognise_layers
-from .modules import MLPModule
 
 NAMES = ("gate_proj", "up_proj", "down_proj")
 ONE_BY_ONE = "the grouping of its layers, as {}"
 
 
-def _relu_squared(module: nn.Module, x: Tensor) -> Tensor:
-    return relu_squared(x)
-
-
-@dataclass(frozen=True)
-class ReLUSquaredSwap(LeafSwap):
-    """Keeps the input's dtype. Under autocast upstream returns float32, which the next matmul casts back."""
-
-    switch = "activation"
-    kernel = "relu_squared"
-
-    def formula(self, module: nn.Module, found: Recognition) -> Callable[..., Tensor]:
-        return _relu_squared
-
-
 @dataclass(eq=False)
 class MLP:
-    """down(silu(gate(x)) · up(x)), which never saves the input of `down`."""
+    """down(activation(gate(x)) · up(x)), which never saves the input of `down`."""
 
-    # All three as one step of autograd, where none has to be called as a module.
+    # All the layers as one step of autograd, where none has to be called as a module.
     layers: Layers | None
-    gate: Callable[[Tensor], Tensor]
-    up: Callable[[Tensor], Tensor]
+    # Gate and up, or the one layer that makes both.
+    first: list[Callable[[Tensor], Tensor]]
     down: Callable[[Tensor], Tensor]
-    limit_name: str | None
+    gating: Gating
 
     def __call__(self, module: nn.Module, x: Tensor) -> Tensor:
-        limit = None if self.limit_name is None else getattr(module, self.limit_name)
+        how = self.gating.read(module)
         if self.layers is not None and self.layers.pay() and has_kernels(x.device):
-            operands = self.layers.read(x, SwiGLUMLPSwap.kernel)
+            operands = self.layers.read(x, GatedMLPSwap.kernel)
             if operands is not None:
-                rows, (gate, up, down) = operands
-                activation = Activation(silu, None if limit is None else float(limit))
-                return gated_mlp(rows, GatedMLP(gate, up, down, activation))
-        halves = self.gate(x), self.up(x)
+                rows, (gate, *up, down) = operands
+                return gated_mlp(rows, GatedMLP(gate, up[0] if up else None, down, how))
+        halves = [layer(x) for layer in self.first]
         obstacle = tensor_obstacle(*halves)
         if obstacle is not None:
-            note_fallback(SwiGLUMLPSwap.kernel, obstacle)
-            return self.down(swiglu_reference(*halves, limit=limit))
-        with recomputed(swiglu, *halves, limit=limit) as hidden:
+            note_fallback(GatedMLPSwap.kernel, obstacle)
+            return self.down(reference(*halves, how=how))
+        with recomputed(activate, *halves, how=how) as hidden:
             return self.down(hidden)
 
 
+def gated_name(gating: Gating) -> str:
+    return "swiglu" if gating.function == "silu" else "geglu"
+
+
 @dataclass(frozen=True)
-class SwiGLUMLPSwap(LeafSwap):
+class GatedMLPSwap(LeafSwap):
     switch = "activation"
     kernel = "swiglu"
 
-    # The attribute that holds the clamp's limit.
-    limit: str | None = None
+    # Gate, up and down; or gate and up in one layer, and down.
+    names: tuple[str, ...] = NAMES
+    gating: Gating = SILU
 
-    def formula(self, module: MLPModule, found: Recognition) -> MLP:
-        check_silu(found.reader.child(module, "act_fn"), found.reader)
+    @property
+    def name(self) -> str:
+        return gated_name(self.gating)
+
+    def variants(self, module: nn.Module) -> Iterator[Swap]:
+        others = [name for name in children_of(module) if name != activation_child(module)]
+        usual = set(others).issuperset(NAMES) or len(others) not in (2, 3)
+        for names in [NAMES] if usual else itertools.permutations(others):
+            for gating in gatings_of(module):
+                yield GatedMLPSwap(names, gating)
+
+    def formula(self, module: nn.Module, found: Recognition) -> MLP:
+        self.gating.check(module, found.reader)
         if torch.compiler.is_compiling():
-            return MLP(None, module.gate_proj, module.up_proj, module.down_proj, self.limit)
+            *first, down = [getattr(module, name) for name in self.names]
+            return MLP(None, first, down, self.gating)
         try:
-            layers = recognise_layers(module, NAMES, found)
+            layers = recognise_layers(module, self.names, found)
         except Obstacle as obstacle:
             found.leave(self, Obstacle(ONE_BY_ONE.format(obstacle.reason), Alarm.NONE))
             layers = None
-        gate, up, down = (one_by_one(found.reader.child(module, name), found) for name in NAMES)
-        return MLP(layers, gate, up, down, self.limit)
+        *first, down = (one_by_one(found.reader.child(module, name), found) for name in self.names)
+        return MLP(layers, first, down, self.gating)
 
-    def twin(self, module: MLPModule) -> nn.Module:
-        children = {name: small_linear(WIDTH, WIDTH) for name in NAMES}
-        return twin_of(module, children={**children, "act_fn": twin_of(module.act_fn)})
+    def twin(self, module: nn.Module) -> nn.Module:
+        *first, down = self.names
+        children = {name: small_linear(WIDTH, 2 * WIDTH // len(first)) for name in first}
+        children |= {down: small_linear(WIDTH, WIDTH), **self.gating.twin_children(module)}
+        twin = twin_of(module, children=children)
+        vars(twin).update(self.gating.twin_settings())
+        return twin
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        self.gating.probe_child(module)
+        super().probe(module, upstream)
+        self.gating.check_reads_no_other_setting(module, upstream)

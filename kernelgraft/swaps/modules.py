@@ -19,18 +19,12 @@ class NormModule(nn.Module):
     normalized_shape: tuple[int, ...]
 
 
-class MLPModule(nn.Module):
-    gate_proj: nn.Module
-    up_proj: nn.Module
-    down_proj: nn.Module
-    act_fn: nn.Module
-
-
 class ExpertsModule(nn.Module):
     """As Transformers' experts interface sets it up. Without a gate, it has `up_proj` for `gate_up_proj`."""
 
     config: Any
     has_gate: bool
+    has_bias: bool
     is_transposed: bool
     act_fn: nn.Module
     gate_up_proj: Tensor

@@ -1,26 +1,30 @@
 """Swaps for norms."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..graft.classes import upstream_class
 from ..graft.code import Code, homes_of
 from ..graft.guard import Reader
-from ..graft.libraries import hub, transformers
+from ..graft.libraries import deepspeed, hub, transformers
 from ..graft.obstacles import Obstacle
-from ..graft.probe import WIDTH, compare_forwards, noise, twin_of
+from ..graft.probe import WIDTH, compare_forwards, noise, rows_of_every_scale, twin_of
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import RECORDS
 from ..graft.swap import Forward, Swap
 from ..kernels import gated_rms_norm, layer_norm, rms_norm
 from ..kernels.runtime.device import autocast_dtype
 from ..kernels.runtime.recompute import with_recipe
-from ..kernels.runtime.torch_private import children_of
+from ..kernels.runtime.torch_private import autocast_widens, children_of, parameters_of
 from .children import SHARDING, has_own_forward, keeping_values
 from .leaf import LeafSwap
 from .modules import NormModule
@@ -41,10 +45,14 @@ class Norm:
     promotes: bool
     # Sharding's hooks release the weight after the call, so nothing may keep it for later.
     hooked: bool
+    # PyTorch's own norms return float32 under a GPU's autocast.
+    widens: bool = False
 
     def __call__(self, module: NormModule, x: Tensor) -> Tensor:
         parameters = [p for name in self.parameters if (p := getattr(module, name, None)) is not None]
         dtype = autocast_dtype(x) if self.follows_autocast else None
+        if self.widens and not x.is_cpu and autocast_dtype(x):
+            dtype = torch.float32
         if dtype is None and self.promotes and parameters and parameters[0].dtype != x.dtype:
             dtype = torch.promote_types(x.dtype, parameters[0].dtype)
         options = {"eps": epsilon_of(module), "zero_centered": self.zero_centered, "output_dtype": dtype}
@@ -77,19 +85,64 @@ def _only_matmuls_read(norm: nn.Module, reader: Reader) -> bool:
     return upstreams and not reader.has_own(layer, "forward")
 
 
+def _width_of(norm: NormModule) -> int:
+    """The real one, since a norm may split its rows into groups."""
+    weight = parameters_of(norm).get("weight")
+    shape = getattr(norm, "normalized_shape", (WIDTH,)) if weight is None else deepspeed.whole_shape(weight)
+    if len(shape) != 1:
+        raise Obstacle("it normalises over several dimensions")
+    return int(shape[0])
+
+
+class _GpuAutocast(TorchFunctionMode):
+    """Does to PyTorch's norms what a GPU's autocast would."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        return result.float() if name in ("layer_norm", "rms_norm") and autocast_widens(name) else result
+
+
 @dataclass(frozen=True)
-class RMSNormSwap(LeafSwap):
+class _NormSwap(LeafSwap):
     switch = "norm"
+
+    # The probe finds these out: whether the gain is 1 + weight, whether a wider weight widens the output,
+    # and whether a GPU's autocast does.
+    zero_centered: bool = False
+    promotes: bool = True
+    widens: bool = False
+
+    def variants(self, module: NormModule) -> Iterator[Swap]:
+        with _GpuAutocast():
+            y = self.twin(module).bfloat16().forward(noise(1, 2, _width_of(module)).bfloat16())
+        widens = y.dtype == torch.float32
+        for zero_centered, promotes in itertools.product((False, True), (True, False)):
+            yield dataclasses.replace(self, zero_centered=zero_centered, promotes=promotes, widens=widens)
+
+    def twin(self, module: NormModule) -> nn.Module:
+        width = _width_of(module)
+        return twin_of(module, {name: noise(width) for name in ("weight", "bias") if hasattr(module, name)})
+
+    def probe_inputs(self, module: NormModule) -> tuple[Tensor, ...]:
+        return (rows_of_every_scale(_width_of(module)),)
+
+    def probe(self, module: NormModule, upstream: Forward) -> None:
+        super().probe(module, upstream)
+        x, ours = noise(1, 2, _width_of(module)), forward_with(self)
+        compare_forwards(self.twin(module), upstream, ours, x.bfloat16())
+        compare_forwards(self.twin(module).bfloat16(), upstream, ours, x.bfloat16())
+        # PyTorch's own norms refuse this pair.
+        with contextlib.suppress(RuntimeError):
+            compare_forwards(self.twin(module).bfloat16(), upstream, ours, x)
+
+
+@dataclass(frozen=True)
+class RMSNormSwap(_NormSwap):
     kernel = "rms_norm"
 
-    zero_centered: bool = False
     # If so, the output may take the autocast dtype, which spares each matmul a cast and a saved copy.
+    # No probe of a norm can tell.
     feeds_only_matmuls: bool = False
-    # Whether a wider weight widens the output. The probe finds out.
-    promotes: bool = True
-
-    def variants(self) -> tuple[Swap, ...]:
-        return self, dataclasses.replace(self, promotes=not self.promotes)
 
     def formula(self, module: NormModule, found: Recognition) -> Norm:
         reader = found.reader
@@ -102,14 +155,7 @@ class RMSNormSwap(LeafSwap):
             and not reader.is_hooked(module, besides=SHARDING)
             and _only_matmuls_read(module, reader)
         )
-        return Norm(rms_norm, ("weight",), self.zero_centered, narrows, self.promotes, hooked)
-
-    def twin(self, module: NormModule) -> nn.Module:
-        return twin_of(module, {"weight": noise(WIDTH)} if hasattr(module, "weight") else {})
-
-    def probe(self, module: NormModule, upstream: Forward) -> None:
-        super().probe(module, upstream)
-        compare_forwards(self.twin(module), upstream, forward_with(self), noise(2, WIDTH).bfloat16())
+        return Norm(rms_norm, ("weight",), self.zero_centered, narrows, self.promotes, hooked, self.widens)
 
 
 def _gated_norm(module: NormModule, x: Tensor, gate: Tensor) -> Tensor:
@@ -131,31 +177,21 @@ class GatedRMSNormSwap(LeafSwap):
         return _gated_norm
 
     def twin(self, module: NormModule) -> nn.Module:
-        return twin_of(module, {"weight": noise(WIDTH)})
+        return twin_of(module, {"weight": noise(_width_of(module))})
 
     def probe_inputs(self, module: NormModule) -> tuple[Tensor, ...]:
-        return *super().probe_inputs(module), noise(1, 4, WIDTH)
+        return rows_of_every_scale(_width_of(module)), noise(1, 4, _width_of(module))
 
 
 @dataclass(frozen=True)
-class LayerNormSwap(LeafSwap):
-    """For a LayerNorm that, like Nemotron's, returns the autocast dtype."""
-
-    switch = "norm"
+class LayerNormSwap(_NormSwap):
     kernel = "layer_norm"
 
-    zero_centered: bool = False
+    # Nemotron's returns the autocast dtype.
+    follows_autocast: bool = False
 
     def formula(self, module: NormModule, found: Recognition) -> Norm:
-        parameters = "weight", "bias"
-        hooked = found.reader.is_hooked(module)
+        names, hooked = ("weight", "bias"), found.reader.is_hooked(module)
         return Norm(
-            layer_norm, parameters, self.zero_centered, follows_autocast=True, promotes=False, hooked=hooked
+            layer_norm, names, self.zero_centered, self.follows_autocast, self.promotes, hooked, self.widens
         )
-
-    def twin(self, module: NormModule) -> nn.Module:
-        if len(module.normalized_shape) != 1:
-            raise Obstacle("it normalises over several dimensions")
-        twin = twin_of(module, {"weight": noise(WIDTH), "bias": noise(WIDTH)})
-        vars(twin)["normalized_shape"] = (WIDTH,)
-        return twin

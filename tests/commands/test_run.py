@@ -1,5 +1,6 @@
 """`kernelgraft run`, in real processes."""
 
+import importlib.util
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import ON_GPU
+from support.models import LLAMA
 from support.processes import ROOT, accelerate_launch, free_port
 
 from kernelgraft.cli import main
@@ -90,6 +92,17 @@ assert transformers.Trainer.__init__.__code__.co_name == "patched_init"
 assert type(transformers.trainer.__loader__).__name__ == "SourceFileLoader"
 """
     assert "kernelgraft" not in child(code).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
+def test_models_that_zero3_shards_as_they_are_built(tmp_path):
+    LLAMA.build().save_pretrained(tmp_path)
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "DS_ACCELERATOR": "cpu"}
+    alone |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    process = finished(*RUN, sys.executable, TRAIN.with_name("zero3.py"), tmp_path, env=os.environ | alone)
+    found = re.findall(r"sharded (\w+), swapped (.*)", process.stdout)
+    assert [(sharded, "rms_norm" in names) for sharded, names in found] == [("True", True)] * 3
 
 
 def test_the_command_gets_the_process_with_its_input_signals_and_status():

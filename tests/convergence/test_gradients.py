@@ -7,12 +7,13 @@ import torch
 from support import launches
 from support.accuracy import needs_gradient
 from support.faults import gradients_made_by, one_percent_off, one_percent_off_in, scaled_by
-from support.models import LEADS, LLAMA, MODELS, slow_unless
+from support.models import LEADS, LLAMA, MODELS, WITHOUT_A_TABLE, slow_unless
 from support.ops import MAIN_OPS, OPS, Draw
 from support.steps import Expected, assert_same_step
 
 from kernelgraft import apply_kernels
 
+ROWS = [*MODELS, *WITHOUT_A_TABLE]
 PRECISIONS = {
     "fp32": (torch.float32, None),
     "bf16-autocast": (torch.float32, torch.bfloat16),
@@ -26,7 +27,7 @@ def is_quick(row, tuning, precision):
 
 @pytest.mark.parametrize(
     ("row", "tuning", "precision"),
-    [slow_unless(is_quick(*case), *case) for case in itertools.product(MODELS, ("full", "lora"), PRECISIONS)],
+    [slow_unless(is_quick(*case), *case) for case in itertools.product(ROWS, ("full", "lora"), PRECISIONS)],
     ids=str,
 )
 def test_every_gradient(row, tuning, precision):

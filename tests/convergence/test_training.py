@@ -14,7 +14,19 @@ import torch
 from support import launches
 from support.accuracy import nudged
 from support.graphs import dropped, replayed
-from support.models import EXPERTS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless, with_lora
+from support.models import (
+    EXPERTS,
+    GEMMA3,
+    LLAMA,
+    MODELS,
+    NEMOTRON,
+    PHI3,
+    QWEN3_NEXT,
+    WITHOUT_A_TABLE,
+    slow_unless,
+    with_lora,
+)
+from support.older import keeps_its_padding, skip_if_it_keeps_its_padding
 from support.runs import has_experts
 from support.steps import a_batch, in_float64, model_bound
 from support.tolerance import Error, assert_within, errors_of
@@ -93,7 +105,7 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=N
     batch = a_batch(8)
     with contextlib.nullcontext() if choices is None else choices.follow(model):
         trainer.train()
-        assert bool(dropped(model)) == patched
+        assert bool(dropped(model)) == (patched and not keeps_its_padding(row))
         # The hooks that share the choices keep the layers from being replayed.
         assert replayed(model) == (STEPS - 1 if patched and choices is None else 0)
         with torch.no_grad():
@@ -123,7 +135,9 @@ def is_quick(row, name):
 
 
 @pytest.mark.parametrize(
-    ("row", "name"), [slow_unless(is_quick(r, n), r, n) for r in MODELS for n in SCENARIOS], ids=str
+    ("row", "name"),
+    [slow_unless(is_quick(r, n), r, n) for r in MODELS + WITHOUT_A_TABLE for n in SCENARIOS],
+    ids=str,
 )
 def test_training_follows_the_unpatched_model(row, name, tmp_path):
     assert_follows(row, name, tmp_path, ChoicesByCall())
@@ -131,8 +145,9 @@ def test_training_follows_the_unpatched_model(row, name, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["bf16-full-checkpointing", "bf16-lora-checkpointing"])
-@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, QWEN3_NEXT], ids=repr)
+@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, QWEN3_NEXT, GEMMA3, PHI3], ids=repr)
 def test_training_on_replayed_layers_follows_the_unpatched_model(row, name, tmp_path):
+    skip_if_it_keeps_its_padding(row)
     assert_follows(row, name, tmp_path, None)
 
 

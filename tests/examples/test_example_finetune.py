@@ -9,6 +9,8 @@ import finetune
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+from support import launches
 from support.accuracy import relative_error
 from support.steps import MODEL_ALLOWANCE
 from support.training import example_tolerance
@@ -110,6 +112,8 @@ def test_lora_follows_the_unpatched_curve(lora_run):
     "architecture", [name for name in ARCHITECTURES if name not in ("llama", "nemotron")]
 )
 def test_the_other_architectures(architecture, tmp_path):
+    if architecture not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"Transformers {transformers.__version__} has no {architecture}")
     run_example("--architecture", architecture, "--lora", "--compare", "--steps", 2, "--output", tmp_path)
     assert_curves_match(tmp_path, steps=2)
 
@@ -133,12 +137,14 @@ def test_a_checkpoint_folder_trains_further(full_run, tmp_path, capsys):
     assert (tmp_path / "model" / "model.safetensors").is_file()
 
 
-def test_an_unsupported_model_lists_the_supported_ones(tmp_path):
+@pytest.mark.slow
+def test_a_type_without_a_table_trains_on_the_kernels(tmp_path):
     config = GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=2)
     GPT2LMHeadModel(config).save_pretrained(tmp_path)
     builtin_tokenizer(300).save_pretrained(tmp_path)
-    with pytest.raises(SystemExit, match=r"(?is)^error: .*nemotron"):
-        run_example("--model", tmp_path, "--data", SAMPLES / "notes.txt", "--output", tmp_path)
+    with launches() as launched:
+        run_example("--model", tmp_path, "--data", SAMPLES / "notes.txt", "--output", tmp_path, "--steps", 2)
+    assert {"norm_backward", "swiglu_backward", "cross_entropy"} <= set(launched)
 
 
 @pytest.mark.parametrize(

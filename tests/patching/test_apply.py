@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, Llam
 
 from kernelgraft import apply_kernels, apply_kernels_to_llama, apply_kernels_to_nemotron, report
 from kernelgraft.kernels.runtime.device import reference_only
-from kernelgraft.swaps.mlp import SwiGLUMLPSwap
+from kernelgraft.swaps.mlp import GatedMLPSwap
 
 
 def forward_launches(model):
@@ -80,10 +80,10 @@ def test_a_mistake_is_named_and_changes_nothing(call, error, message):
     assert classes_of(model) == before
 
 
-def test_an_unsupported_model_lists_the_supported_ones():
+def test_a_family_call_refuses_a_type_without_a_table():
     model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1))
-    with pytest.raises(ValueError, match=r"'gpt2'.*Supported model types: .*llama.*nemotron"):
-        apply_kernels(model)
+    with pytest.raises(ValueError, match="does not support GPT2LMHeadModel; call apply_kernels"):
+        apply_kernels_to_llama(model)
 
 
 def test_patching_twice_is_harmless():
@@ -109,7 +109,7 @@ def test_a_failure_halfway_undoes_the_rest():
     model = LLAMA.build()
     before = classes_of(model)
     with (
-        mock.patch.object(SwiGLUMLPSwap, "probe", side_effect=KeyboardInterrupt),
+        mock.patch.object(GatedMLPSwap, "probe", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         apply_kernels(model)

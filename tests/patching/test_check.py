@@ -92,7 +92,7 @@ def test_the_copy_is_small_and_keeps_each_kind_of_layer():
 
 
 def test_what_is_left_is_explained(tmp_path, capsys):
-    assert main(["check", str(config_file(tmp_path, "llama", num_hidden_layers=1, hidden_act="gelu"))]) == 0
+    assert main(["check", str(config_file(tmp_path, "llama", num_hidden_layers=1, hidden_act="mish"))]) == 0
     assert "LlamaMLP x1 left alone: " in capsys.readouterr().out
 
 
@@ -118,7 +118,7 @@ def test_a_crash_ends_with_status_3_and_its_traceback(tmp_path, capsys, monkeypa
         ({"adapter_config.json": "{}"}, ".", "give its base model"),
         ({"config.json": "{"}, ".", "cannot read the config"),
         ({"config.json": '{"model_type": "unheard_of"}'}, ".", "unheard_of"),
-        ({"config.json": '{"model_type": "gpt2"}'}, ".", "does not support model type 'gpt2'. Supported"),
+        ({"config.json": '{"model_type": "resnet"}'}, ".", "no part of ResNetModel"),
         (
             {"config.json": '{"model_type": "llama", "hidden_act": "no"}'},
             ".",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import launches
 from support.models import LLAMA, Model, slow_unless, with_lora
-from support.steps import assert_same_step
+from support.steps import a_batch, assert_same_step
 from transformers.models.olmo2 import modeling_olmo2
 
 from kernelgraft import apply_kernels, apply_kernels_to_llama, report
@@ -33,7 +33,7 @@ def test_the_example(capsys):
         example.main()
     LLAMA.assert_kernels_ran(launched)
     printed = capsys.readouterr().out
-    assert "Olmo2RMSNorm x9 -> rms_norm" in printed and "\nmatch: " in printed
+    assert "UnitScale x1 -> rms_norm" in printed and "\nmatch: " in printed
 
 
 @pytest.mark.parametrize(
@@ -76,13 +76,13 @@ def test_adapters_are_fused():
 @pytest.mark.parametrize(
     ("model_type", "prefix", "config", "switch"),
     [
-        ("gemma", "Gemma", {}, "activation"),
-        ("helium", "Helium", {"head_dim": 12}, "rope"),
+        ("gemma", "Gemma", {"hidden_act": "mish"}, "activation"),
+        ("nanochat", "NanoChat", {}, "rope"),
         ("granite", "Granite", {"logits_scaling": -4.0}, "fused_loss"),
     ],
 )
 def test_a_class_with_another_formula_is_left_alone(model_type, prefix, config, switch):
-    model = added(model_type, prefix, config)
+    model = added(model_type, prefix, config, **{"swiglu_mlp": None} if model_type == "nanochat" else {})
     with pytest.warns(UserWarning, match="kernelgraft left kernels out"):
         apply_kernels(model)
     assert [entry.switch for entry in report(model).left] == [switch]
@@ -91,13 +91,13 @@ def test_a_class_with_another_formula_is_left_alone(model_type, prefix, config, 
 def test_a_rope_that_differs_only_for_shorter_tables_is_left_alone(monkeypatch):
     whole = modeling_olmo2.apply_rotary_pos_emb
 
-    def at_the_end(q, k, cos, sin, unsqueeze_dim=1):
-        start = q.shape[-1] - cos.shape[-1]
-        rotated = whole(q[..., start:], k[..., start:], cos, sin, unsqueeze_dim)
-        return [torch.cat((x[..., :start], y), -1).to(x.dtype) for x, y in zip((q, k), rotated, strict=True)]
+    def negating_the_rest(q, k, cos, sin, unsqueeze_dim=1):
+        size = cos.shape[-1]
+        rotated = whole(q[..., :size], k[..., :size], cos, sin, unsqueeze_dim)
+        return [torch.cat((y, -x[..., size:]), -1).to(x.dtype) for x, y in zip((q, k), rotated, strict=True)]
 
     model = added("olmo2", "Olmo2")
-    monkeypatch.setattr(modeling_olmo2, "apply_rotary_pos_emb", at_the_end)
+    monkeypatch.setattr(modeling_olmo2, "apply_rotary_pos_emb", negating_the_rest)
     with pytest.raises(RuntimeError, match="Olmo2Attention x1 left alone"):
         apply_kernels(model, strict=True)
 
@@ -108,6 +108,15 @@ def test_a_misspelt_class_is_reported_and_a_family_call_refuses():
         apply_kernels(model, strict=True)
     with pytest.raises(ValueError, match="call apply_kernels"):
         apply_kernels_to_llama(model)
+
+
+def test_what_is_not_named_is_found_but_for_the_loss():
+    model = added("olmo2", "Olmo2", swiglu_mlp=None, causal_lm=None)
+    apply_kernels(model, strict=True)
+    assert {entry.switch for entry in report(model).swapped} == {"norm", "activation", "rope", "attention"}
+    output = model(**a_batch())
+    output.loss.backward()
+    assert output.logits.isfinite().all()
 
 
 def test_a_built_in_table_stays():

@@ -120,6 +120,17 @@ def test_a_class_that_the_script_defines_later_is_patched_whole():
         assert list(inspect.signature(Scorer.__init__).parameters) == ["self", "config"]
 
 
+def test_remote_code_is_patched_as_it_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    LLAMA.build(auto_map={"AutoModelForCausalLM": "mine.Mine"}).save_pretrained(tmp_path)
+    (tmp_path / "mine.py").write_text("import transformers\nclass Mine(transformers.LlamaForCausalLM): pass")
+    # Loading it registers the class for every Llama.
+    monkeypatch.setattr(AutoModelForCausalLM._model_mapping, "_extra_content", {})
+    with apply_kernels():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    assert type(model).__name__ == "Mine" and "model.norm" in swaps(model)
+
+
 def test_a_model_that_fails_to_build_does_not_hide_the_next():
     with apply_kernels():
         with pytest.raises(TypeError, match="should be an instance"):

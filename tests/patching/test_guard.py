@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from support import DEVICE, launches
 from support.guards import assert_alike, layer_of, steps_aside, warmed
 from support.models import DEEPSEEK_V4, LEADS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless
+from support.older import HOLDS_HELPERS
 from support.runs import gradients_of
 from support.steps import a_batch, step
 from torch import nn
@@ -115,6 +116,7 @@ def test_a_replacement_is_seen_under_the_compiler(monkeypatch):
     assert_alike(step(model, batch), step(plain, batch))
 
 
+@pytest.mark.skipif(HOLDS_HELPERS, reason="in this Transformers, the helpers are passed no keywords")
 @pytest.mark.parametrize("wrapped_first", [False, True])
 @pytest.mark.parametrize("helper", ["causal_conv1d_fn", "torch_chunk_gated_delta_rule"])
 def test_a_keyword_that_a_wrapped_helper_reads_is_not_swallowed(helper, wrapped_first, monkeypatch):

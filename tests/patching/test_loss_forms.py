@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import warnings
 from unittest import mock
 
@@ -15,9 +16,8 @@ from support.steps import a_batch, assert_same_step, unpatched_copy
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from kernelgraft import apply_kernels, report, token_logprobs
-from kernelgraft.extend import add_architecture
 from kernelgraft.graft.probe import obstacle_in
-from kernelgraft.patching.table import ARCHITECTURES, SWITCHES
+from kernelgraft.patching.table import SWITCHES
 from kernelgraft.step import scored
 from kernelgraft.step.scored import LabelsSwap
 from kernelgraft.swaps.loss.fused import has_language_head
@@ -70,14 +70,7 @@ def build(model_type, **changes):
     return model.to(DEVICE).train()
 
 
-@pytest.fixture(autouse=True)
-def _own_registry():
-    with mock.patch.dict(ARCHITECTURES):
-        yield
-
-
 def with_fused_loss(model):
-    add_architecture(model.config.model_type, causal_lm=type(model))
     apply_kernels(model, **{name: False for name in SWITCHES if name != "fused_loss"})
     return model
 
@@ -102,7 +95,10 @@ FUSED = (*QUICK, "cohere", "gpt_neox_japanese", "opt", "electra", "gemma3", "t5g
 
 @pytest.mark.parametrize("model_type", [slow_unless(name in QUICK, name) for name in FUSED])
 def test_the_loss_is_fused_and_no_logits_are_made(model_type):
-    model = with_fused_loss(build(model_type))
+    model = build(model_type)
+    if "CrossEntropyLoss()" in inspect.getsource(type(model).forward):
+        pytest.skip(f"in Transformers {transformers.__version__}, {model_type} has a loss of its own")
+    model = with_fused_loss(model)
     with mock.patch.object(HeadInputs, "compute", side_effect=AssertionError):
         assert_fused(model)
 
@@ -233,7 +229,8 @@ def test_a_change_that_begins_after_patching_runs_as_upstreams():
 
 def test_a_z_loss_is_refused_or_right():
     assert "as for a z-loss" in reason_of(build("bamba", z_loss_coefficient=0.1))
-    model = with_fused_loss(build("bamba"))
+    # Older releases cannot make a cache for it, since it has no Mamba layer.
+    model = with_fused_loss(build("bamba", use_cache=False))
     model.z_loss_coefficient = 0.1
     with pytest.warns(UserWarning, match="as for a z-loss"):
         assert_same_step(model)
@@ -279,7 +276,9 @@ def test_what_has_a_language_head():
 )
 def test_scored_positions_are_claimed_only_for_the_shifted_loss(make, known):
     model = make()
-    probes = [functools.partial(swap.probe, model, type(model).forward) for swap in LabelsSwap().variants()]
+    probes = [
+        functools.partial(swap.probe, model, type(model).forward) for swap in LabelsSwap().variants(model)
+    ]
     assert (None in map(obstacle_in, probes)) == known
 
 

@@ -100,14 +100,14 @@ LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_r
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_rope_is_named_only_if_the_forward_reaches_it(interleaved):
+def test_the_config_may_choose_between_two_rope_helpers(interleaved):
     add_architecture("deepseek_v3", attention="DeepseekV3Attention")
     config = LATENT | {"rope_interleave": interleaved, "num_hidden_layers": 1}
     model = Model("deepseek_v3", "added", {}, (), config).build()
     apply_kernels(model, strict=True)
     with launches() as launched:
         model(**a_batch(1))
-    assert ("rope" in launched) == (not interleaved) == ("rope" in {e.switch for e in report(model).swapped})
+    assert "rope" in launched and "rope" in {e.switch for e in report(model).swapped}
     reasons = {entry.switch: entry.reason for entry in report(model).left}
     assert reasons["attention"] == "it has no q_proj to group with the other projections"
 

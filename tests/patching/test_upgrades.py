@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama as upstream
 from kernelgraft import apply_kernels, report
 from kernelgraft.graft.obstacles import Obstacle
 from kernelgraft.graft.rebind import rebind
-from kernelgraft.swaps.mlp import SwiGLUMLPSwap
+from kernelgraft.swaps.mlp import GatedMLPSwap
 
 
 def norm_with(formula):
@@ -45,12 +45,12 @@ def assert_left_alone(model, switch, reason):
 @pytest.mark.parametrize(
     "formula",
     [
-        lambda x, weight, eps: unit(x, eps) * (1 + weight),
+        lambda x, weight, eps: unit(x, eps) * (2 + weight),
         lambda x, weight, eps: x / (x.square().mean(-1, keepdim=True).sqrt() + eps) * weight,
         lambda x, weight, eps: unit(x - x.mean(-1, keepdim=True), eps) * weight,
         lambda x, weight, eps: unit(x, eps) * (2 * weight - weight.detach()),
     ],
-    ids=["one-plus-weight", "epsilon-outside", "centred", "same-output-other-gradient"],
+    ids=["two-plus-weight", "epsilon-outside", "centred", "same-output-other-gradient"],
 )
 def test_a_look_alike_is_probed(formula):
     model = LLAMA.build(num_hidden_layers=1)
@@ -75,18 +75,20 @@ def test_a_subclass_with_a_forward_of_its_own():
     assert_left_alone(model, "norm", "overrides the forward")
 
 
-def test_a_renamed_sub_module(monkeypatch):
+def test_a_renamed_sub_module_is_found(monkeypatch):
     model = LLAMA.build(num_hidden_layers=1)
     mlp = model.model.layers[0].mlp
     mlp.out_proj = mlp._modules.pop("down_proj")
     monkeypatch.setattr(
         upstream.LlamaMLP, "forward", lambda m, x: m.out_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x))
     )
-    assert_left_alone(model, "activation", "it has no down_proj")
+    apply_kernels(model, strict=True)
+    assert "swiglu" in {entry.kernel for entry in report(model).swapped}
+    assert_same_step(model)
 
 
 def test_another_activation():
-    assert_left_alone(LLAMA.build(num_hidden_layers=1, hidden_act="gelu"), "activation", "not SiLU")
+    assert_left_alone(LLAMA.build(num_hidden_layers=1, hidden_act="mish"), "activation", "not SiLU")
 
 
 def test_a_changed_rope(monkeypatch):
@@ -159,12 +161,12 @@ def test_rebinding_reaches_through_decorators_and_helpers_and_changes_no_origina
 
 
 def test_alike_modules_share_a_probe_and_an_odd_one_gets_its_own(monkeypatch):
-    model, probed, probe = LLAMA.build(num_hidden_layers=4), [], SwiGLUMLPSwap.probe
-    monkeypatch.setattr(SwiGLUMLPSwap, "probe", lambda *given: (probed.append(given[1]), probe(*given)))
+    model, probed, probe = LLAMA.build(num_hidden_layers=4), [], GatedMLPSwap.probe
+    monkeypatch.setattr(GatedMLPSwap, "probe", lambda *given: (probed.append(given[1]), probe(*given)))
     layers = [layer.mlp for layer in model.model.layers]
-    layers[2].act_fn = torch.nn.GELU()
+    layers[2].act_fn = torch.nn.Mish()
     layers[3].setting = 1
     with pytest.warns(UserWarning, match="LlamaMLP x1 left alone"):
         apply_kernels(model)
-    assert probed == [layers[0], layers[2], layers[3]]
+    assert probed == [layers[0], layers[3]]
     assert [entry.modules for entry in report(model).left] == [["model.layers.2.mlp"]]

@@ -12,7 +12,20 @@ import torch
 import transformers
 from support import DEVICE, ON_GPU, launches
 from support.graphs import ROOMY, decoder_of, replayed, report_on, state_of
-from support.models import DEEPSEEK_V4, LLAMA, NEMOTRON, NEMOTRON_H, PAD, QWEN3_NEXT, with_lora
+from support.models import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V4,
+    GEMMA3,
+    LLAMA,
+    NEMOTRON,
+    NEMOTRON_H,
+    PAD,
+    PHI3,
+    QWEN3_NEXT,
+    QWEN3_VL,
+    with_lora,
+)
+from support.older import skip_if_it_keeps_its_padding
 from support.steps import Expected
 from support.training import arguments, logged_losses, make_trainer
 from torch.overrides import TorchFunctionMode
@@ -61,6 +74,7 @@ def taken_gradients(model):
 
 def warmed_up(row=LLAMA, checkpointing=None, dropout=None, switches=None, **changes):
     """After its first step, which is never replayed."""
+    skip_if_it_keeps_its_padding(row)
     model = row.build(**changes)
     if checkpointing is not None:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
@@ -125,7 +139,9 @@ def test_accumulation_over_several_buckets(checkpointing, dropout):
 
 
 @pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
-@pytest.mark.parametrize("row", [NEMOTRON, pytest.param(QWEN3_NEXT, marks=pytest.mark.gpu)], ids=repr)
+@pytest.mark.parametrize(
+    "row", [NEMOTRON, GEMMA3, PHI3, QWEN3_VL, pytest.param(QWEN3_NEXT, marks=pytest.mark.gpu)], ids=repr
+)
 def test_other_families(row, checkpointing):
     assert_same_as_without_graphs(warmed_up(row, checkpointing), three_buckets, replays=5)
 
@@ -139,7 +155,7 @@ def test_mhc_layers_replay_a_shape_that_repeats(checkpointing):
     assert_same_as_without_graphs(warmed_up(DEEPSEEK_V4, checkpointing), work, replays=3)
 
 
-@pytest.mark.parametrize("row", [LLAMA, NEMOTRON], ids=repr)
+@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, GEMMA3, DEEPSEEK_V3], ids=repr)
 def test_a_replayed_step_is_the_unpatched_models(row):
     model, batch = warmed_up(row, "non-reentrant"), rows_of(20, 7, 13)
     train_step(model, rows_of(5, 9, 11))
@@ -473,6 +489,7 @@ def test_a_trial_that_fails_leaves_an_earlier_pass_its_gradients(monkeypatch):
 
 
 def test_a_layer_that_waits_for_the_gpu_is_not_captured():
+    skip_if_it_keeps_its_padding(QWEN3_NEXT)
     model = QWEN3_NEXT.build()
     model.set_experts_implementation("eager")
     kernelgraft.apply_kernels(model, experts=False)

@@ -91,12 +91,13 @@ class _Holding(TorchDispatchMode):
 
 
 def _flash_attention(q, k, v, bounds, longest, window, **options):
+    assert q.shape[-1] == v.shape[-1], "the real kernel takes one head size"
     places = torch.arange(len(q))
     documents, back = torch.bucketize(places, bounds, right=True), places[:, None] - places
     mask = (documents[:, None] == documents) & (back >= 0) & (back < min(longest, window or longest))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
-    return output[0].transpose(0, 1)
+    return output[0].transpose(0, 1).contiguous()
 
 
 @pytest.fixture

@@ -34,7 +34,8 @@ TINY = {
 @dataclass(frozen=True)
 class Model:
     model_type: str
-    family: str
+    # None for a type that has no table.
+    family: str | None
     # The launches of the forward kernels in one training step, and the other kernels that it must launch.
     forward: dict[str, int]
     backward: tuple[str, ...]
@@ -241,6 +242,40 @@ QWEN3_NEXT = dataclasses.replace(QWEN3_5_MOE, model_type="qwen3_next", vision=No
 DELTA_MODELS = [QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE]
 HYPER_MODELS = [DEEPSEEK_V4, GLM5_NEXT, HY_V4, HY_V4_VL]
 MODELS = [LLAMA, NEMOTRON, *HYPER_MODELS, *DELTA_MODELS, NEMOTRON_H, *LIKE_LLAMA]
+
+GEMMA3 = Model(
+    "gemma3_text",
+    None,
+    LLAMA.forward | {"norm_forward": 13},
+    LLAMA.backward,
+    {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8},
+    shallow={"num_hidden_layers": 1, "layer_types": ["sliding_attention"]},
+)
+PHI3 = dataclasses.replace(LLAMA, model_type="phi3", family=None, config={"head_dim": 12})
+GPT_OSS = dataclasses.replace(
+    GEMMA3,
+    model_type="gpt_oss",
+    forward=LLAMA.forward | {"experts_spread": 2, "experts_collect": 2},
+    config=GEMMA3.config | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
+)
+QWEN3_VL = Model(
+    "qwen3_vl",
+    None,
+    LLAMA.forward | {"norm_forward": 9},
+    LLAMA.backward,
+    {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
+    vision=QWEN3_5.vision | {"deepstack_visual_indexes": [0]},
+)
+# Its values are narrower than its keys.
+DEEPSEEK_V3 = Model(
+    "deepseek_v3",
+    None,
+    LLAMA.forward | {"norm_forward": 9},
+    LLAMA.backward,
+    LATENT_ATTENTION | {"q_lora_rank": 24, "head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8},
+)
+# Their parts are found by proposals alone.
+WITHOUT_A_TABLE = [GEMMA3, PHI3, GPT_OSS, QWEN3_VL]
 
 # One model for each family. The others are made of the same swaps.
 LEADS = [LLAMA, NEMOTRON, DEEPSEEK_V4, QWEN3_NEXT]

@@ -16,6 +16,7 @@ from ...kernels.runtime.device import INTERPRETED, device_name, kernel_device
 from ...kernels.runtime.launch import launch_counts
 from ...patching.api import apply_kernels
 from ...patching.report import Report, report
+from ...patching.table import NothingToSwap
 from ...patching.verify.verdict import verify
 from .loading import BadModel, empty_model, read_config
 from .shrink import random_batch, shrunken_copy
@@ -103,6 +104,9 @@ def check(name: str) -> int:
         planned = _patch(model)
         _say(f"\n{planned}\n")
         return _verify_small(model, planned, device)
+    except NothingToSwap as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_MODEL
     except Exception:
         traceback.print_exc()
         _say("not verified, because of the error above. Please report it with all of this output.")

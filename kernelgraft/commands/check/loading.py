@@ -7,8 +7,6 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
-from ...patching.table import ARCHITECTURES, model_types_of, supported_types
-
 
 class BadModel(Exception):
     """The model cannot be read or is not supported. The message is for the user."""
@@ -27,8 +25,6 @@ def read_config(name: str) -> Any:
         config = AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
     except Exception as error:
         raise BadModel(f"cannot read the config of {name}: {type(error).__name__}: {error}") from error
-    if ARCHITECTURES.keys().isdisjoint([*model_types_of(config), *model_types_of(config.get_text_config())]):
-        raise BadModel(f"kernelgraft does not support model type {config.model_type!r}. {supported_types()}")
     return config
 
 

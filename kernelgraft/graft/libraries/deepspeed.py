@@ -17,6 +17,11 @@ def is_its_linear(function: Any) -> bool:
     return function is not STOCK_LINEAR and getattr(function, "__name__", "") == "zero3_linear_wrap"
 
 
+def whole_shape(parameter: Any) -> tuple[int, ...]:
+    """Between calls, a parameter's own shape is empty."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def would_call_its_linear(linear: Any) -> bool:
     return is_its_linear(F.linear) and "forward" not in vars(linear)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ CACHE = ("past_key_values", "cache")
 FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index")
 CHECKPOINTS, CHECKPOINT_FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 
+_RANDOM = re.compile(r".*(dropout|pdrop|drop_prob|jitter).*")
 _GENERAL = {"use_cache", "cache_position", "position_ids", "return_dict", "ignore_index", "shift_labels"}
 
 
@@ -32,6 +34,17 @@ def setting(name: str, given: Mapping[str, Any], config: Any) -> Any:
     """A call's argument, or else the config's."""
     value = given.get(name)
     return getattr(config, name, None) if value is None else value
+
+
+def random_rates(owner: Any) -> list[str]:
+    """The settings of a module or a config that make it draw random numbers in training."""
+    rates = {name: value for name, value in vars(owner).items() if isinstance(value, float) and value}
+    return list(filter(_RANDOM.fullmatch, rates))
+
+
+def use_default_attention(config: Any) -> None:
+    """SDPA where the model has it, and otherwise eager."""
+    config._attn_implementation = None
 
 
 def is_checkpointed(module: nn.Module) -> bool:

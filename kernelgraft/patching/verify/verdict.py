@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...graft.classes import graft_of, patched_class, set_class, upstream_class
+from ...graft.libraries import transformers
 from ...graft.records import RECORDS
 from ...graft.swap import Swap
 from ...step.decoder import UnpadSwap
@@ -185,7 +186,7 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
 
 
 def _drops_out(module: nn.Module) -> bool:
-    return bool(module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout"))
+    return bool(module.p if isinstance(module, nn.Dropout) else transformers.random_rates(module))
 
 
 def _compare(step: _Step, without: type[Swap] | tuple[()] = ()) -> Verdict:

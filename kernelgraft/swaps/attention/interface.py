@@ -40,7 +40,7 @@ def _attend_by_document(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    documents: Documents,
+    attention_mask: Documents,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -48,17 +48,20 @@ def _attend_by_document(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
     options = {"dropout_p": dropout, "scale": scaling}
-    bounds, lengths = documents.bounds, list(documents.lengths)
+    bounds, longest, lengths = attention_mask
     if bounds is not None:
-        dtype = autocast_dtype(q) or q.dtype
-        if dtype in FLASH_DTYPES:
+        dtype, size, value_size = autocast_dtype(q) or q.dtype, q.shape[3], v.shape[3]
+        if dtype in FLASH_DTYPES and value_size <= size:
             q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
-            return flash_attention(q, k, v, bounds, documents.longest, sliding_window, **options)[None], None
-        # This layer is wider than the embedding, by which the kernel was chosen.
-        lengths = [length for length in bounds.diff().tolist() if length]
+            # Latent attention has narrower values, and the kernel takes one size.
+            v = v if value_size == size else F.pad(v, (0, size - value_size))
+            y = flash_attention(q, k, v, bounds, longest, sliding_window, **options)[None]
+            return y if value_size == size else y[..., :value_size].contiguous(), None
+        # This layer's dtype or values are wider than those by which the kernel was chosen.
+        lengths = tuple(filter(None, bounds.diff().tolist()))
     # With grouped heads, PyTorch would fall to its slowest kernel.
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    pieces = zip(*(x.split(lengths, 2) for x in (q, k, v)), strict=True)
+    pieces = zip(*(x.split(list(lengths), 2) for x in (q, k, v)), strict=True)
     outputs = [_attend_plainly(q, k, v, sliding_window, **options).transpose(1, 2) for q, k, v in pieces]
     return torch.cat(outputs, 1), None
 
@@ -80,7 +83,7 @@ def with_own_interface(forward: Forward) -> Forward:
         theirs = shared.get_interface(*args, **kwargs)
 
         def attend(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if len(args) > 3 and type(args[3]) is Documents:
+            if type(args[3] if len(args) > 3 else kwargs.get("attention_mask")) is Documents:
                 return _attend_by_document(*args, **kwargs)
             return theirs(real_module(module), *args, **kwargs)
 

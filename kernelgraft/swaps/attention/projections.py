@@ -11,11 +11,17 @@ from ...graft.recognition import Recognition
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward
 from ...kernels.ops.linear.api import linear_group
-from ...kernels.runtime.torch_private import version_of
+from ...kernels.runtime.torch_private import children_of, version_of
 from ..linear.adapters import LinearChildrenSwap
 from ..linear.layers import Layers, adapted_children, recognise_layers
 
 NAMES = ("q_proj", "k_proj", "v_proj")
+
+
+def has_projections(module: nn.Module) -> bool:
+    """Whether it has all three, and they can read one input."""
+    widths = {getattr(children_of(module).get(name), "in_features", None) for name in NAMES}
+    return len(widths) == 1 and None not in widths
 
 
 class _Outputs:

@@ -154,10 +154,10 @@ class _HeadCall:
     def note_read(self, method: str) -> None:
         if self.is_open and self.fused:
             reason = f"its forward reads the logits beside the loss ({method}), as for a z-loss"
-            self.leave(Obstacle(f"{reason}; {KEEP_IT}", Alarm.WARNING))
+            self.leave(Obstacle(reason, Alarm.WARNING, KEEP_IT))
         elif self.is_open:
             reason = f"its forward changes the logits before the loss ({method}), beyond a scale and a cap"
-            self.leave(Obstacle(f"{reason}; {KEEP_IT}"))
+            self.leave(Obstacle(reason, way_out=KEEP_IT))
 
 
 def _is_unread(logits: Any) -> bool:
@@ -191,8 +191,8 @@ class _Call:
             accounted_for = accounted_for or head_call.fused or head_call.left
             head_call.close()
         if not accounted_for:
-            reason = f"its forward does not give its head's logits to loss_function; {KEEP_IT}"
-            note_fallback(FusedLossSwap.kernel, Obstacle(reason))
+            reason = "its forward does not give its head's logits to loss_function"
+            note_fallback(FusedLossSwap.kernel, Obstacle(reason, way_out=KEEP_IT))
 
     def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
         """The fused loss and True, or real logits and False. `target` is flat."""
@@ -314,7 +314,7 @@ class FusedLossSwap(Swap):
     # False where a position has the label that it predicts, as in an encoder-decoder.
     shifts: bool = True
 
-    def variants(self) -> tuple[Swap, ...]:
+    def variants(self, module: nn.Module) -> tuple[Swap, ...]:
         return self, FusedLossSwap(shifts=False)
 
     def relies_on(self, upstream: Forward, code: Code) -> None:
@@ -348,7 +348,7 @@ class FusedLossSwap(Swap):
         twin, names = Twin(module, upstream), _names_in(upstream)
         if "loss_function" not in names and not names.isdisjoint(_INLINE_LOSSES):
             raise Obstacle(
-                f"its forward makes a cross-entropy of its own, and not by loss_function; {KEEP_IT}"
+                "its forward makes a cross-entropy of its own, and not by loss_function", way_out=KEEP_IT
             )
         leaves = [twin.hidden, *twin.head.parameters()]
         for given in twin.calls():

@@ -72,7 +72,7 @@ class Twin:
                 parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
             )
             if needed and name not in ("input_ids", "inputs_embeds", "labels"):
-                raise Obstacle(f"its forward needs {name}, so we cannot probe its loss; {KEEP_IT}")
+                raise Obstacle(f"its forward needs {name}, so we cannot probe its loss", way_out=KEEP_IT)
         self.hidden = (noise(1, 6, WIDTH // 4) * 4).requires_grad_()
         self.head, self.body_calls = small_linear(WIDTH // 4, VOCABULARY), 0
         self.model = self._along(module, path)

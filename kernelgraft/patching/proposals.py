@@ -1,0 +1,69 @@
+"""Propose swaps for a module from its name, children and attributes. Only a probe accepts one."""
+
+import inspect
+import re
+from collections.abc import Iterator
+
+from torch import nn
+
+from ..graft.classes import upstream_class
+from ..graft.swap import Swap
+from ..kernels.runtime.torch_private import children_of, parameters_of
+from ..step.decoder import ActivationBudgetSwap, GraphsSwap, UnpadSwap
+from ..step.modules import LAYERS
+from ..step.scored import LabelsSwap
+from ..swaps.activation import ActivationSwap, ReLUSquaredSwap
+from ..swaps.attention.documents import DocumentAttentionSwap, PaddedAttentionSwap
+from ..swaps.attention.projections import ProjectionsSwap, has_projections
+from ..swaps.attention.rope import RopeSwap, rope_helpers
+from ..swaps.children import linear_children
+from ..swaps.experts import ExpertsSwap
+from ..swaps.gating import activation_child
+from ..swaps.loss.fused import FusedLossSwap
+from ..swaps.norm import GatedRMSNormSwap, LayerNormSwap, RMSNormSwap
+
+FOR_A_HEAD: tuple[Swap, ...] = FusedLossSwap(), LabelsSwap()
+_NORM = re.compile("(?<!Group)(?<!Batch)(?<!Instance)Norm")
+_MLP = re.compile("MLP|Mlp|FeedForward|FFN")
+
+
+def _for_a_norm(module: nn.Module) -> Swap:
+    cls = upstream_class(module)
+    if "gate" in inspect.signature(cls.forward).parameters:
+        return GatedRMSNormSwap()
+    return LayerNormSwap() if "LayerNorm" in cls.__name__ else RMSNormSwap()
+
+
+def _is_mlp(module: nn.Module) -> bool:
+    layers, name = linear_children(module), activation_child(module)
+    if name is None:
+        return len(layers) > 1 and _MLP.search(upstream_class(module).__name__) is not None
+    mixes_tokens = any(isinstance(child, nn.Conv1d) for child in module.children())
+    has_own_swap = upstream_class(getattr(module, name)).__name__ == "ReLUSquaredActivation"
+    return bool(layers) and not mixes_tokens and not has_own_swap
+
+
+def proposals(path: str, module: nn.Module, pads_attention: bool) -> Iterator[Swap]:
+    """`pads_attention` is for a model whose attention SDPA cannot reproduce, and so needs its rows back."""
+    from transformers import PreTrainedModel
+
+    cls, children = upstream_class(module), children_of(module)
+    if _NORM.search(cls.__name__) and not children:
+        yield _for_a_norm(module)
+    elif cls.__name__ == "ReLUSquaredActivation":
+        yield ReLUSquaredSwap()
+    elif hasattr(module, "has_gate") or (cls.__name__.endswith("Experts") and parameters_of(module)):
+        yield ExpertsSwap()
+    elif isinstance(module, PreTrainedModel):
+        if isinstance(children.get(LAYERS), nn.ModuleList):
+            yield from (UnpadSwap(pads_attention=pads_attention), GraphsSwap(), ActivationBudgetSwap())
+    elif _is_mlp(module):
+        yield ActivationSwap()
+    elif children:
+        if rope_helpers(cls.forward):
+            yield RopeSwap()
+        if cls.__name__.endswith("Attention"):
+            # Attention to another sequence would make its keys and values twice.
+            if has_projections(module) and not re.search("cross|encoder_attn", path.rpartition(".")[2]):
+                yield ProjectionsSwap()
+            yield PaddedAttentionSwap() if pads_attention else DocumentAttentionSwap()

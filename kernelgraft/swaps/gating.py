@@ -1,0 +1,113 @@
+"""How an MLP or a block of experts activates: where its function and its settings are to be found."""
+
+import inspect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..graft.classes import upstream_class
+from ..graft.code import is_stock
+from ..graft.guard import Reader
+from ..graft.obstacles import Alarm, Obstacle
+from ..graft.probe import twin_of
+from ..graft.rebind import names_in
+from ..kernels.ops.nonlinearities import IN_PYTORCH
+from ..kernels.ops.swiglu import HALVES, Activation
+from .children import check_skippable
+
+# What a class's name proposes.
+_FUNCTIONS = {
+    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
+    **dict.fromkeys(("GELU", "GELUActivation"), "gelu"),
+    **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation", "BloomGelu"), "gelu_tanh"),
+    "AccurateGELUActivation": "gelu_tanh",
+}
+_HOMES = ("transformers.activations", "torch.nn.modules.activation")
+# A probe's values reach this limit, whatever the model's is.
+_PROBED = {"limit": 1.5, "alpha": 1.3}
+
+
+def activation_child(module: nn.Module) -> str | None:
+    for name, child in module.named_children():
+        cls = upstream_class(child)
+        if cls.__name__ in _FUNCTIONS or ("act" in name and (cls.__module__ in _HOMES or name == "act_fn")):
+            return name
+    return None
+
+
+def _function_of(child: nn.Module, reader: Reader) -> str:
+    name = reader.attribute(child, "__class__").__name__
+    if name not in _FUNCTIONS:
+        raise Obstacle(f"its activation is {name}, not SiLU or GELU")
+    return "gelu_tanh" if name == "GELU" and reader.own(child, "approximate") == "tanh" else _FUNCTIONS[name]
+
+
+@dataclass(frozen=True)
+class Gating:
+    # The child that we do not call. Without one, the forward calls a function.
+    child: str | None = None
+    function: str = "silu"
+    # The names of attributes, which are read at each call. A slope comes with a shift of one, as in gpt-oss.
+    limit: str | None = None
+    slope: str | None = None
+    packing: str = HALVES
+
+    def check(self, module: nn.Module, reader: Reader) -> None:
+        if self.child is not None:
+            child = reader.child(module, self.child)
+            if _function_of(child, reader) != self.function:
+                raise Obstacle(f"its activation is now {type(child).__name__}; patch again to have it probed")
+            check_skippable(child, "activation", reader)
+        name = self.function.partition("_")[0]
+        stock = reader.attribute(F, name)
+        if not (is_stock(stock, F.__name__) or stock is IN_PYTORCH["gelu"]):
+            raise Obstacle(f"F.{name} has been replaced, and the replacement runs", Alarm.WARNING)
+
+    def read(self, module: nn.Module) -> Activation:
+        limit = None if self.limit is None else getattr(module, self.limit)
+        slope, shift = (None, None) if self.slope is None else (float(getattr(module, self.slope)), 1.0)
+        return Activation(self.function, None if limit is None else float(limit), slope, shift, self.packing)
+
+    def probe_child(self, module: nn.Module) -> None:
+        """The two GELUs differ by less than a probe of the whole module tolerates."""
+        if self.child is not None:
+            x = torch.cat((torch.linspace(-6, 6, 49), torch.tensor([-90.0, 90.0]))).double()
+            theirs = twin_of(getattr(module, self.child)).forward(x.clone())
+            if not torch.allclose(theirs, IN_PYTORCH[self.function](x), rtol=1e-7, atol=1e-7):
+                raise Obstacle("its activation computes another formula than the kernel")
+
+    def check_reads_no_other_setting(self, module: nn.Module, formula: Any) -> None:
+        """A probe sees one value of each, such as a dropout of zero, and nothing would see it change."""
+        settings = {name for name in vars(module) if not name.startswith("_")} - {self.limit, self.slope}
+        code = getattr(inspect.unwrap(formula), "__code__", None)
+        if code is not None and (read := settings & names_in(code)):
+            raise Obstacle(f"its formula depends on {', '.join(sorted(read))}")
+
+    def twin_children(self, module: nn.Module) -> dict[str, nn.Module]:
+        return {} if self.child is None else {self.child: twin_of(getattr(module, self.child))}
+
+    def twin_settings(self) -> dict[str, float]:
+        pairs = (self.limit, _PROBED["limit"]), (self.slope, _PROBED["alpha"])
+        return {name: value for name, value in pairs if name is not None}
+
+
+SILU = Gating()
+
+
+def plain_gating(module: nn.Module, packing: str = HALVES) -> Gating:
+    child = activation_child(module)
+    function = "silu" if child is None else _function_of(getattr(module, child), Reader())
+    return Gating(child, function, packing=packing)
+
+
+def gatings_of(module: nn.Module, packing: str = HALVES) -> Iterator[Gating]:
+    """The forms to try. A module may have a limit or a slope that its forward ignores."""
+    plain = plain_gating(module, packing)
+    limits, slopes = ([*(name for name in vars(module) if name.endswith(end)), None] for end in _PROBED)
+    for limit, slope in itertools.product(limits, slopes):
+        yield Gating(plain.child, plain.function, limit, slope, packing)
