@@ -12,7 +12,7 @@ TESTS :=
 # pip compiles nothing here, so without cached bytecode each process of the tests would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-stacks test-oldest lint benchmark figures
+.PHONY: demo test test-all test-stacks test-oldest lint benchmark figures census
 
 demo: $(READY)
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
@@ -37,11 +37,15 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/peers.txt
+	$(BIN)/pip install --quiet trl
 	$(BIN)/python -m benchmarks $(ARGS)
 
 figures: $(READY)
 	$(MAKE) benchmark ARGS="--output outputs/figures"
 	$(BIN)/python -m benchmarks.publish outputs/figures/results.json
+
+census: $(READY)
+	$(BIN)/python -m benchmarks.census $(ARGS)
 
 $(READY): setup.cfg $(PINS)
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,214 @@
+"""python -m benchmarks.census [TYPE ...]: which of Transformers' model types run on our kernels.
+
+For each causal and image-text type, it patches the default config's model without weights. It then trains a
+shrunken model for a step, patched and unpatched, and counts the kernels that ran. Without types, it takes
+them all and rewrites docs/models.md. It fails if a patched model is wrong or breaks.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import os
+import sys
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+# Some types would look for a kernel on the Hub.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+if __name__ == "__main__" and not Path("/dev/nvidiactl").exists():
+    # Triton reads this when it is first imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+import kernelgraft
+from kernelgraft.commands.check.shrink import shrunken_copy
+from kernelgraft.kernels.runtime.device import kernel_device
+from kernelgraft.kernels.runtime.launch import uncounted
+from kernelgraft.patching.report import Report
+from kernelgraft.patching.table import NothingToSwap
+from kernelgraft.swaps.attention.rope_form import NOTHING_ROTATED
+
+from .census_configs import config_of
+from .present import table
+from .publish import ROOT, with_tables
+
+PAGE = "docs/models.md"
+TYPES = (
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+)
+# Each part's switch, and the kernels of which one must have run.
+PARTS = {
+    "norm": ("norm_backward",),
+    "activation": ("swiglu_backward", "relu_squared_backward"),
+    "rope": ("rope",),
+    "experts": ("experts_collect",),
+    "fused_loss": ("cross_entropy",),
+}
+ALL, SOME, NONE, ABSENT = "yes", "some", "no", ""
+LENGTHS = 21, 9
+
+
+@dataclass
+class Finding:
+    model_type: str
+    parts: dict[str, str] = field(default_factory=dict)
+    unpads: bool = False
+    launches: int = 0
+    # Why the unpatched model could not be built or trained.
+    untested: str = ""
+    fault: str = ""
+    left: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if self.fault or self.untested:
+            state = f"WRONG: {self.fault}" if self.fault else f"untested: {self.untested}"
+        else:
+            state = "whole" if self.is_whole else str(self.parts)
+        return "\n    ".join([f"{self.model_type}: {state}", *self.left])
+
+    @property
+    def is_whole(self) -> bool:
+        return (
+            self.parts.get("fused_loss") == ALL
+            and set(self.parts.values()) <= {ALL, ABSENT}
+            and not self.fault
+        )
+
+
+def _batch(model: Any) -> dict[str, Any]:
+    tokens = torch.randint(3, 100, (len(LENGTHS), max(LENGTHS)), generator=torch.Generator().manual_seed(0))
+    real = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
+    batch = {"input_ids": tokens, "attention_mask": real.long(), "labels": tokens.masked_fill(~real, -100)}
+    return {name: value.to(model.device) for name, value in batch.items()} | {"use_cache": False}
+
+
+def _share(switch: str, reports: list[Report], launched: Counter[str]) -> str:
+    swapped = [entry for found in reports for entry in found.swapped if entry.switch == switch]
+    left = [
+        entry
+        for found in reports
+        for entry in found.left
+        # A layer without positions has no RoPE, and an MLP whose layers are called one by one has its kernel.
+        if entry.switch == switch and entry.reason != NOTHING_ROTATED and "grouping" not in str(entry.reason)
+    ]
+    if not any(launched[f"{kernel}_kernel"] for kernel in PARTS[switch]) or not swapped:
+        return NONE if swapped or left else ABSENT
+    return SOME if left or any(entry.fallbacks for entry in swapped) else ALL
+
+
+def _has_unproposed(switch: str, model: Any) -> bool:
+    """Parts that the report is silent on, since nothing was proposed for them."""
+    text = model.get_decoder()
+    names = " ".join(f"{path} {type(module).__name__}" for path, module in text.named_modules()).lower()
+    words = {
+        "rope": ("rotary",),
+        "experts": ("experts", "moe"),
+        "activation": ("fc1", "feed_forward"),
+        "fused_loss": ("",),
+    }
+    return any(word in names for word in words.get(switch, ()))
+
+
+def _patched_step(full: Any, small: Any, batch: dict[str, Any], finding: Finding) -> None:
+    for model in (full, small):
+        kernelgraft.apply_kernels(model)
+    with uncounted() as launched:
+        small(**batch).loss.backward()
+    small.zero_grad()
+    reports = [kernelgraft.report(model) for model in (full, small)]
+    for switch in PARTS:
+        share = _share(switch, reports, launched)
+        is_missed = share == ABSENT and _has_unproposed(switch, small)
+        finding.parts[switch] = NONE if is_missed else share
+    finding.launches = launched.total()
+    finding.unpads = any(entry.switch == "unpad" and "dropped" in entry.detail for entry in reports[1].step)
+    entries = [entry for found in reports for entry in (*found.left, *found.swapped, *found.step)]
+    finding.left = sorted(
+        {
+            str(e).replace("\n", " ")
+            for e in entries
+            if (e.reason or e.fallbacks) and e.reason != "switched off"
+        }
+    )
+    if not (verdict := kernelgraft.verify(small, batch)):
+        finding.fault = str(verdict)
+
+
+def examine(model_type: str) -> Finding:
+    finding = Finding(model_type)
+    transformers.logging.set_verbosity_error()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            with torch.device("meta"):
+                full = getattr(transformers, TYPES[model_type])(config_of(model_type))
+            small = shrunken_copy(full).to(kernel_device()).train()
+            batch = _batch(small)
+            if not copy.deepcopy(small)(**batch).loss.isfinite():
+                raise ValueError("its loss is not finite")
+        except Exception as error:
+            finding.untested = f"{type(error).__name__}: {error}"
+            return finding
+        try:
+            _patched_step(full, small, batch, finding)
+        except NothingToSwap:
+            finding.parts = dict.fromkeys(PARTS, NONE)
+        except Exception as error:
+            finding.fault = f"{type(error).__name__}: {error}"
+    return finding
+
+
+def blocks_of(findings: list[Finding]) -> dict[str, str]:
+    tested = [found for found in findings if not found.untested]
+    rows = (
+        [
+            f"`{f.model_type}`",
+            *(f.parts.get(s, "") for s in PARTS),
+            "yes" * f.unpads,
+            "**wrong**" if f.fault else str(f.launches),
+        ]
+        for f in tested
+    )
+    untested = ", ".join(f"`{found.model_type}`" for found in findings if found.untested)
+    return {
+        "census": (
+            f"Transformers {transformers.__version__} has {len(findings)} causal and image-text types. "
+            f"{len(tested)} were tested, and **{sum(f.is_whole for f in tested)}** have all their norms, "
+            "MLPs, RoPE, experts and loss on our kernels. "
+            f"{sum(f.unpads for f in tested)} drop their padding. "
+            f"{sum(bool(f.fault) for f in tested)} gave a wrong loss or gradient, or broke."
+        ),
+        "types": table(
+            ["Type", "Norms", "MLPs", "RoPE", "Experts", "Loss", "Drops padding", "Launches"], rows
+        ),
+        "untested": f"{untested}.",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.census", description=__doc__)
+    parser.add_argument("types", nargs="*", metavar="TYPE")
+    parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 8))
+    options = parser.parse_args()
+    if unknown := set(options.types) - TYPES.keys():
+        raise SystemExit(f"error: no causal or image-text type is called {', '.join(sorted(unknown))}")
+    findings = []
+    with multiprocessing.get_context("spawn").Pool(options.processes, torch.set_num_threads, (1,)) as pool:
+        for found in pool.imap(examine, options.types or sorted(TYPES)):
+            findings.append(found)
+            print(found, flush=True)
+    blocks = blocks_of(findings)
+    print(blocks["census"])
+    if not options.types:
+        (ROOT / PAGE).write_text(with_tables((ROOT / PAGE).read_text(), blocks))
+    sys.exit(any(found.fault for found in findings))
+
+
+if __name__ == "__main__":
+    main()
