@@ -16,6 +16,7 @@ from support.models import (
     DEEPSEEK_V3,
     DEEPSEEK_V4,
     GEMMA3,
+    GPT_OSS,
     LLAMA,
     NEMOTRON,
     NEMOTRON_H,
@@ -146,13 +147,19 @@ def test_other_families(row, checkpointing):
     assert_same_as_without_graphs(warmed_up(row, checkpointing), three_buckets, replays=5)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
-def test_mhc_layers_replay_a_shape_that_repeats(checkpointing):
+@pytest.mark.parametrize(
+    ("row", "lengths"),
+    [pytest.param(DEEPSEEK_V4, (24, 24), marks=pytest.mark.gpu), (GPT_OSS, (40, 11, 5))],
+    ids=repr,
+)
+def test_attention_on_padded_rows_replays_a_shape_that_repeats(row, lengths, checkpointing):
     def work(model):
-        return [train_step(model, rows_of(24, 24, seed=seed)) for seed in range(4)]
+        """The tokens move between the rows, so a replay must read their places anew."""
+        moved = [lengths[turn % len(lengths) :] + lengths[: turn % len(lengths)] for turn in range(4)]
+        return [train_step(model, rows_of(*rows, seed=seed)) for seed, rows in enumerate(moved)]
 
-    assert_same_as_without_graphs(warmed_up(DEEPSEEK_V4, checkpointing), work, replays=3)
+    assert_same_as_without_graphs(warmed_up(row, checkpointing), work, replays=3)
 
 
 @pytest.mark.parametrize("row", [LLAMA, NEMOTRON, GEMMA3, DEEPSEEK_V3], ids=repr)

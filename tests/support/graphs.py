@@ -27,7 +27,11 @@ class RecordedOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if "empty" not in func.__name__ and not func.is_view:
+        if "empty" in func.__name__:
+            # Unlike a capture, this runs the ops, and indices that nobody wrote yet would be out of range.
+            if not result.is_floating_point():
+                result.zero_()
+        elif not func.is_view:
             self.ops.append(
                 (func, *torch.utils._pytree.tree_map_only(torch.Tensor, _alias, (args, kwargs or {}, result)))
             )
