@@ -27,7 +27,7 @@ from support.models import (
     with_lora,
 )
 from support.older import keeps_its_padding, skip_if_it_keeps_its_padding
-from support.runs import has_experts
+from support.runs import DRAWS, has_experts
 from support.steps import a_batch, in_float64, model_bound
 from support.tolerance import Error, assert_within, errors_of
 from support.training import arguments, logged_losses, make_trainer
@@ -164,6 +164,6 @@ def assert_follows(row, name, folder, choices):
     assert len(losses) == STEPS
     assert losses[-5:].mean() < losses[:5].mean() - 0.1
 
-    further = (errors(run(nudge=seed), run(nudge=seed, exact=True)) for seed in range(3))
+    further = (errors(run(nudge=seed), run(nudge=seed, exact=True)) for seed in range(DRAWS - 1))
     precision = torch.bfloat16 if SCENARIOS[name].bf16 else torch.float32
     assert_within(errors(ours, truth), itertools.chain([own], further), bound, precision)

@@ -20,7 +20,9 @@ from support.training import arguments, logged_losses
 
 # In units of the dtype's epsilon: `accuracy.nudged` for float32, and one rounding for 16 bits.
 NUDGES = {torch.float32: 4, torch.bfloat16: 1 / 4, torch.float16: 1 / 4}
-DRAWS = 5
+# Training amplifies rounding along one direction, so a run's error is a single random number. It exceeds
+# three times the largest of 4 like it once in a hundred runs, and of 8 once in a thousand.
+DRAWS = 8
 LOSS_KERNELS = ("cross_entropy",)
 
 llama_first = pytest.mark.parametrize("row", [slow_unless(row is LLAMA, row) for row in LEADS], ids=repr)
