@@ -13,26 +13,28 @@ import sys
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
+
+import torch
 
 # Some types would look for a kernel on the Hub.
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
-if __name__ == "__main__" and not Path("/dev/nvidiactl").exists():
+if __name__ == "__main__" and not torch.accelerator.is_available():
     # Triton reads this when it is first imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 import kernelgraft
 from kernelgraft.commands.check.shrink import shrunken_copy
+from kernelgraft.graft.records import SWITCHED_OFF
 from kernelgraft.kernels.runtime.device import kernel_device
 from kernelgraft.kernels.runtime.launch import uncounted
 from kernelgraft.patching.report import Report
 from kernelgraft.patching.table import NothingToSwap
 from kernelgraft.swaps.attention.rope_form import NOTHING_ROTATED
+from kernelgraft.swaps.mlp import ONE_BY_ONE
 
 from .census_configs import config_of
 from .present import table
@@ -50,6 +52,8 @@ PARTS = {
     "experts": ("experts_collect",),
     "fused_loss": ("cross_entropy",),
 }
+# A layer without positions has no RoPE, and an MLP whose layers are called one by one has its kernel.
+HARMLESS_REASONS = (NOTHING_ROTATED, ONE_BY_ONE.format(""))
 ALL, SOME, NONE, ABSENT = "yes", "some", "no", ""
 LENGTHS = 21, 9
 
@@ -94,8 +98,7 @@ def _share(switch: str, reports: list[Report], launched: Counter[str]) -> str:
         entry
         for found in reports
         for entry in found.left
-        # A layer without positions has no RoPE, and an MLP whose layers are called one by one has its kernel.
-        if entry.switch == switch and entry.reason != NOTHING_ROTATED and "grouping" not in str(entry.reason)
+        if entry.switch == switch and not str(entry.reason).startswith(HARMLESS_REASONS)
     ]
     if not any(launched[f"{kernel}_kernel"] for kernel in PARTS[switch]) or not swapped:
         return NONE if swapped or left else ABSENT
@@ -110,9 +113,9 @@ def _has_unproposed(switch: str, model: Any) -> bool:
         "rope": ("rotary",),
         "experts": ("experts", "moe"),
         "activation": ("fc1", "feed_forward"),
-        "fused_loss": ("",),
     }
-    return any(word in names for word in words.get(switch, ()))
+    # Every one of these types has a loss.
+    return switch == "fused_loss" or any(word in names for word in words.get(switch, ()))
 
 
 def _patched_step(full: Any, small: Any, batch: dict[str, Any], finding: Finding) -> None:
@@ -133,7 +136,7 @@ def _patched_step(full: Any, small: Any, batch: dict[str, Any], finding: Finding
         {
             str(e).replace("\n", " ")
             for e in entries
-            if (e.reason or e.fallbacks) and e.reason != "switched off"
+            if (e.reason or e.fallbacks) and e.reason != SWITCHED_OFF.reason
         }
     )
     if not (verdict := kernelgraft.verify(small, batch)):
