@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernelgraft import kernels
+from kernelgraft.kernels.ops.swiglu import NO_UP, PAIRS, Activation, activate
 
 from ..case import OpCase, against_size, beside_eager, host_time, liger, peer, random
 
@@ -27,6 +28,38 @@ def swiglu(rows: int, width: int) -> OpCase:
         f"swiglu {rows}x{width}",
         lambda: (random(rows, width), random(rows, width)),
         beside_eager(kernels.swiglu, lambda gate, up: F.silu(gate) * up, {"Liger": liger("swiglu")}),
+        16 * rows * width,
+    )
+
+
+def geglu(rows: int, width: int, tanh: bool) -> OpCase:
+    ours = partial(activate, how=Activation("gelu_tanh" if tanh else "gelu"))
+    gelu = partial(F.gelu, approximate="tanh" if tanh else "none")
+    return OpCase(
+        f"geglu, {'tanh' if tanh else 'exact'} {rows}x{width}",
+        lambda: (random(rows, width), random(rows, width)),
+        beside_eager(ours, lambda gate, up: gelu(gate) * up, {"Liger": liger("geglu")} if tanh else {}),
+        16 * rows * width,
+    )
+
+
+def plain_gelu(rows: int, width: int) -> OpCase:
+    contenders = beside_eager(partial(activate, how=Activation("gelu", packing=NO_UP)), F.gelu, {})
+    return OpCase(f"gelu {rows}x{width}", lambda: (random(rows, width),), contenders, 10 * rows * width)
+
+
+def interleaved_swiglu(rows: int, width: int) -> OpCase:
+    """gpt-oss's activation."""
+    limit, slope = 7.0, 1.702
+
+    def eager(both: Tensor) -> Tensor:
+        gate, up = both[:, ::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
+        return gate * (slope * gate).sigmoid() * (up + 1)
+
+    return OpCase(
+        f"swiglu, interleaved {rows}x{width}",
+        lambda: (random(rows, 2 * width),),
+        beside_eager(partial(activate, how=Activation("silu", limit, slope, 1.0, PAIRS)), eager, {}),
         16 * rows * width,
     )
 
@@ -109,6 +142,10 @@ def rope(batch: int, tokens: int, q_heads: int, k_heads: int, size: int) -> OpCa
 CASES = [
     *against_size("relu_squared", lambda rows: relu_squared(rows, 4096), 1024, 4096, 16384),
     *against_size("swiglu", lambda rows: swiglu(rows, 14336), 512, 2048, 8192),
+    geglu(8192, 6912, tanh=True),
+    geglu(8192, 6912, tanh=False),
+    plain_gelu(8192, 8192),
+    interleaved_swiglu(16384, 2880),
     rms_norm(8192, 2048),
     *against_size("rms_norm", lambda rows: rms_norm(rows, 4096), 1024, 4096, 16384),
     *against_size("add_rms_norm", lambda rows: add_rms_norm(rows, 4096), 1024, 4096, 16384),
