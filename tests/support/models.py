@@ -251,7 +251,7 @@ GEMMA3 = Model(
     {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8},
     shallow={"num_hidden_layers": 1, "layer_types": ["sliding_attention"]},
 )
-PHI3 = dataclasses.replace(LLAMA, model_type="phi3", family=None, config={"head_dim": 12})
+PHI3 = dataclasses.replace(LLAMA, model_type="phi3", family=None)
 GPT_OSS = dataclasses.replace(
     GEMMA3,
     model_type="gpt_oss",
