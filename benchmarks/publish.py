@@ -25,6 +25,7 @@ PUBLISHED_JOBS = "benchmarks/published_jobs.json"
 # What the tables read of a contender.
 FIGURES = ("ms", "gpu_ms", "idle", "first_pass_ms", "first_pass_steps_ms", "reserved_mib", "losses")
 FIGURES += ("parameters", "layers", "versions", "error")
+FOR_CASES_ONLY = ("fla-core", "cut-cross-entropy")
 BLOCK = re.compile(r"(<!-- measured: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -34,10 +35,15 @@ def _machine_of(parts: list[Results]) -> Results:
     return dict(parts[0])
 
 
+def _machine_for_jobs(results: Results) -> Results:
+    versions = {name: version for name, version in results["versions"].items() if name not in FOR_CASES_ONLY}
+    return {"gpu": results["gpu"], "versions": versions, "tiny": results["tiny"]}
+
+
 def merged_jobs(parts: list[Results]) -> Results:
     if any(part["tiny"] for part in parts):
         raise SystemExit("error: the figures of --tiny mean nothing")
-    whole = _machine_of(parts)
+    whole = _machine_of(list(map(_machine_for_jobs, parts)))
     jobs: Results = {}
     for name, job in (item for part in parts for item in part["jobs"].items()):
         before = jobs.get(name, job)
@@ -49,9 +55,12 @@ def merged_jobs(parts: list[Results]) -> Results:
 
 def with_published(results: Results, file: Path) -> Results:
     """Adds the jobs of `file` that `results` lack, and writes all of them back."""
-    machine = {key: results[key] for key in ("gpu", "versions", "tiny")}
-    before = json.loads(file.read_text()) if file.exists() else {}
-    jobs = before["jobs"] if machine.items() <= before.items() else {}
+    machine = _machine_for_jobs(results)
+    before = json.loads(file.read_text()) if file.exists() else machine | {"jobs": {}}
+    jobs = before["jobs"]
+    if _machine_for_jobs(before) != machine:
+        print(f"the GPU or a version has changed, so the figures of {', '.join(jobs)} are dropped")
+        jobs = {}
     for name, job in results["jobs"].items():
         figures = {c: {k: f[k] for k in FIGURES if k in f} for c, f in job["contenders"].items()}
         jobs[name] = job | {"contenders": figures}

@@ -42,18 +42,21 @@ def _model(job: Results) -> str:
 
 
 def _machine(results: Results) -> str:
-    versions: dict[str, str] = {}
-    newest = ""
+    versions: dict[str, dict[str, str]] = {OURS: {}, NEWEST: {}, UNSLOTH: {}}
     for job in results["jobs"].values():
         for name, found in timed(job).items():
-            if name == NEWEST:
-                newest = (
-                    f' "{NEWEST}" is the unpatched model on transformers {found["versions"]["transformers"]}.'
-                )
-            else:
-                versions = found["versions"] | versions
-    listed = ", ".join(" ".join(pair) for pair in sorted(versions.items()))
-    return f"One {results['gpu']}, with {listed}.{newest}" if versions else ""
+            versions[name if name in versions else OURS] |= found["versions"]
+
+    def listed(name: str) -> str:
+        own = versions[name].items() - (() if name == OURS else versions[OURS].items())
+        return ", ".join(map(" ".join, sorted(own)))
+
+    sentences = {
+        OURS: f"One {results['gpu']}, with",
+        NEWEST: f'"{NEWEST}" is the unpatched model on',
+        UNSLOTH: "Unsloth ran with",
+    }
+    return " ".join(f"{start} {listed(name)}." for name, start in sentences.items() if listed(name))
 
 
 def _definitions(jobs: Results) -> Iterator[Row]:

@@ -90,14 +90,14 @@ def test_publishing_replaces_only_the_marked_tables():
 
 
 def test_a_job_keeps_its_published_figures_on_the_same_machine(tmp_path):
-    def published(gpu, name, ms):
+    def published(gpu, name, ms, versions=()):
         job = {"schedule": {"steps": 1, "profiled": 1}, "contenders": {"eager": {"ms": ms, "output": "long"}}}
-        results = {"gpu": gpu, "versions": {}, "tiny": False, "jobs": {name: job}}
+        results = {"gpu": gpu, "versions": dict(versions), "tiny": False, "jobs": {name: job}}
         jobs = publish.with_published(results, tmp_path / "jobs.json")["jobs"]
         return {name: job["contenders"]["eager"] for name, job in jobs.items()}
 
     published("A", "chat-1b", 1)
-    published("A", "moe", 2)
+    published("A", "moe", 2, {"fla-core": "which no job uses"})
     assert published("A", "moe", 3) == {"chat-1b": {"ms": 1}, "moe": {"ms": 3}}
     assert published("B", "moe", 4) == {"moe": {"ms": 4}}
 

@@ -159,6 +159,23 @@ def test_a_decoder_that_proves_itself_drops_its_padding(model_type, settings):
     assert dropped(model) and "were padding, and dropped" in report_on(model, "unpad")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gemma3_text", GEMMA3.config),
+        # Without experts, whose choice a rounding can change.
+        ("deepseek_v3", DEEPSEEK_V3.config | {"first_k_dense_replace": 2}),
+    ],
+    ids=["a sliding window", "narrower values"],
+)
+def test_the_flash_kernel_takes_other_attentions_by_document(model_type, settings):
+    model = build(model_type, **settings)
+    apply_kernels(model)
+    assert_same_step(model, uneven_rows(), autocast=torch.bfloat16)
+    assert dropped(model)
+
+
 def test_the_proof_leaves_the_random_state_alone():
     model = PHI3.build()
     apply_kernels(model)
