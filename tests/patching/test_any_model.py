@@ -163,7 +163,7 @@ def test_a_decoder_that_proves_itself_drops_its_padding(model_type, settings):
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
-        ("gemma3_text", GEMMA3.config),
+        ("gemma3_text", GEMMA3.config | GEMMA3.shallow),
         # Without experts, whose choice a rounding can change.
         ("deepseek_v3", DEEPSEEK_V3.config | {"first_k_dense_replace": 2}),
     ],
