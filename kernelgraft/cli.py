@@ -10,7 +10,7 @@ from typing import Any
 
 from .commands.run.command import SETTINGS, run
 from .kernels.runtime.device import INTERPRETED, kernel_device
-from .patching.table import BUDGET, SWITCHES
+from .patching.table import BUDGET, FP8, SWITCHES
 
 LORA_RANK = 16
 MODEL_HELP = "a hub name, a model's folder or a config.json"
@@ -33,12 +33,17 @@ _share = _number(float, "a share from 0 to below 1, such as 0.5", lambda share: 
 
 
 def _add_switches(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("switches", "As in apply_kernels. Each is on unless it is turned off.")
+    group = parser.add_argument_group("switches", "As in apply_kernels. Most are on by default.")
     for name in SWITCHES:
         option = name.replace("_", "-")
         if name == BUDGET:
             text = "keep this much of the activations that checkpointing would recompute (default: none)"
             group.add_argument(f"--{option}", dest=f"switch_{name}", type=_gib, metavar="GIB", help=text)
+        elif name == FP8:
+            text = "run the decoder's linear layers in fp8, on sm_89 and later (default: off)"
+            group.add_argument(
+                f"--{option}", dest=f"switch_{name}", action="store_true", default=None, help=text
+            )
         else:
             group.add_argument(f"--no-{option}", dest=f"switch_{name}", action="store_false", default=None)
 

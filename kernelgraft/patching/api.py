@@ -15,8 +15,8 @@ def apply_kernels(model: nn.Module | None = None, *, strict: bool = False, **swi
     With no model, do so for each that is built from now on and that we can help, and give every Trainer what
     its flag would.
 
-    Every switch is on unless it is set to False, but for `activation_budget`, which is a number of GiB. With
-    `strict`, a kernel that would be left out is an error.
+    Every switch is on unless it is set to False, but for `fp8` and `activation_budget`, which is a number of
+    GiB. With `strict`, a kernel that would be left out is an error.
     """
     chosen = read_switches(switches)
     if model is not None:

@@ -8,8 +8,11 @@ from torch import nn
 from ..graft.classes import upstream_class
 from ..swaps.activation import ActivationSwap
 from ..swaps.linear.adapters import AdaptersSwap, LinearChildrenSwap
+from ..swaps.linear.fp8 import FP8Swap
 from ..swaps.loss.fused import FusedLossSwap, has_language_head
 from ..swaps.mlp import GatedMLPSwap
+from ..swaps.norm import LayerNormSwap, RMSNormSwap
+from ..swaps.relu_squared_mlp import ReLUSquaredMLPSwap, is_relu_squared_mlp
 from .proposals import FOR_A_HEAD, proposals
 from .table import ADDED, ARCHITECTURES, NothingToSwap, Rule, architectures_in, model_types_of
 
@@ -92,13 +95,21 @@ def rules_for(model: nn.Module) -> list[Rule]:
     return [rule for architecture in architectures_in(model) for rule in architecture.rules]
 
 
-def _adapters_rule(module: nn.Module, rules: list[Rule], scope: _Scope) -> Rule | None:
-    """No table names the parents of LoRA layers: any may get them, before or after it is patched."""
-    grouped = any(isinstance(rule.swap, LinearChildrenSwap | GatedMLPSwap | ActivationSwap) for rule in rules)
+def _implied_rules(module: nn.Module, rules: list[Rule], scope: _Scope) -> Iterator[Rule]:
+    """No table names these, which follow from a module's other swaps and its children.
+
+    Any parent of linear layers may get adapters, before or after it is patched.
+    """
     name = upstream_class(module).__name__
-    if grouped or (scope.in_text_model and name.endswith(ADAPTED_CLASSES)):
-        return Rule(name, AdaptersSwap(), proposed=not scope.has_table and all(r.proposed for r in rules))
-    return None
+    grouped = any(isinstance(rule.swap, LinearChildrenSwap | GatedMLPSwap | ActivationSwap) for rule in rules)
+    has_layers = grouped or (scope.in_text_model and name.endswith(ADAPTED_CLASSES))
+    is_norm = any(isinstance(rule.swap, RMSNormSwap | LayerNormSwap) for rule in rules)
+    if has_layers and is_relu_squared_mlp(module):
+        yield Rule(name, ReLUSquaredMLPSwap(), proposed=True)
+    if (has_layers or is_norm) and scope.in_text_model:
+        yield Rule(name, FP8Swap(), proposed=True)
+    if has_layers:
+        yield Rule(name, AdaptersSwap(), proposed=not scope.has_table and all(r.proposed for r in rules))
 
 
 def matched_modules(model: nn.Module) -> list[Match]:
@@ -109,8 +120,7 @@ def matched_modules(model: nn.Module) -> list[Match]:
         for rule in _offered(path, module, scope, tabled):
             by_kernel.setdefault(rule.swap.kernel, rule)
         rules = list(by_kernel.values())
-        if adapters := _adapters_rule(module, rules, scope):
-            rules.append(adapters)
+        rules = [*rules, *_implied_rules(module, rules, scope)]
         if rules:
             matches.append(Match(path, module, rules))
     if not matches and not tabled:

@@ -19,10 +19,11 @@ from ..kernels.runtime.torch_private import is_compiled
 from ..swaps.loss.fused import FusedLossSwap
 from .matching import matched_modules, rules_for
 from .peers import hidden_by, notes_on_peers
-from .table import STEP_SWITCHES, SWITCHES, Rule
+from .table import FP8, STEP_SWITCHES, SWITCHES, Rule
 
 NOT_PATCHED = Obstacle("not patched")
 COMPILED = Obstacle("torch.compile fuses this by itself", Alarm.NONE)
+COMPILED_WITHOUT_FP8 = Obstacle("under torch.compile the layers stay in 16 bits", Alarm.NONE)
 FLOAT64 = Obstacle("the model is in float64; cast it to float32 or to 16 bits", Alarm.NONE)
 
 
@@ -111,7 +112,7 @@ def _fates(
     elif hidden := hidden_by(module, swap):
         yield hidden
     elif compiled and not swap.compiles:
-        yield COMPILED
+        yield COMPILED_WITHOUT_FP8 if swap.switch == FP8 else COMPILED
     else:
         if found.runs(swap):
             yield swap.bypass(module)

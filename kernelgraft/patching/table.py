@@ -9,9 +9,10 @@ from torch import nn
 
 from ..graft.swap import Swap
 from ..step.decoder import ActivationBudgetSwap
+from ..swaps.linear.fp8 import FP8Swap
 
-# The one switch that takes a number, and is off by default.
-BUDGET = ActivationBudgetSwap.switch
+# These two are off by default. The budget is the one switch that takes a number.
+BUDGET, FP8 = ActivationBudgetSwap.switch, FP8Swap.switch
 STEP_SWITCHES = ("unpad", "cuda_graphs", BUDGET)
 SWITCHES = (
     "norm",
@@ -23,6 +24,7 @@ SWITCHES = (
     "experts",
     "attention",
     "lora",
+    FP8,
     *STEP_SWITCHES,
 )
 
@@ -126,5 +128,5 @@ def read_switches(given: Mapping[str, Any]) -> Switches:
         raise TypeError(f"{BUDGET} must be a number of GiB, but got {budget!r}")
     if budget is not None and (budget < 0 or math.isnan(budget)):
         raise ValueError(f"{BUDGET} must be zero or more GiB, but got {budget!r}")
-    off = frozenset(name for name, value in {BUDGET: None, **given}.items() if not value)
+    off = frozenset(name for name, value in {BUDGET: None, FP8: False, **given}.items() if not value)
     return Switches(off, float(budget or 0))

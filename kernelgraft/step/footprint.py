@@ -9,15 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..graft.libraries import transformers
+from ..graft.libraries import bitsandbytes, transformers
 from ..kernels.runtime.device import autocast_dtype
 from ..kernels.runtime.launch import uncounted
 from ..kernels.runtime.torch_private import DispatchMode, tree_leaves
 from .flat_batch import bucket
 
 
+def _has_storage(x: Any) -> bool:
+    return type(x) in (Tensor, nn.Parameter) or bitsandbytes.is_4bit_weight(x)
+
+
 def _storages(tree: Any) -> dict[StorageWeakRef, int]:
-    storages = [x.untyped_storage() for x in tree_leaves(tree) if type(x) in (Tensor, nn.Parameter)]
+    storages = [x.untyped_storage() for x in tree_leaves(tree) if _has_storage(x)]
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
 
 

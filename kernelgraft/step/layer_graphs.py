@@ -27,6 +27,7 @@ from ..kernels.runtime.torch_private import (
     tree_flatten,
     tree_unflatten,
     without_any_autocast,
+    without_subclass_dispatch,
 )
 from .footprint import without_cached_casts
 from .replayable import Replayable
@@ -185,8 +186,9 @@ class Replayed(torch.autograd.Function):
         ctx.save_for_backward(*inputs)
         ctx.place, ctx.random_state = (tenant, step, index), graphs.pool.generator.get_state()
         # The backward graph reads this memory, even if someone gives the parameters new data meanwhile.
-        storages = list(map(Tensor.untyped_storage, weights))
-        ctx.kept = graphs, Held(() if graphs.recompute else weights), storages
+        with without_subclass_dispatch():
+            storages = list(map(Tensor.untyped_storage, weights))
+            ctx.kept = graphs, Held(() if graphs.recompute else weights), storages
         tenant.step, tenant.layers = step, index + 1
         outputs = graphs.forward(inputs)
         ctx.mark_non_differentiable(

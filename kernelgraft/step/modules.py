@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from ..graft.classes import upstream_class
 from ..graft.code import homes_of, is_stock
 from ..graft.guard import Reader
-from ..graft.libraries import hub, transformers
+from ..graft.libraries import bitsandbytes, hub, transformers
 from ..kernels.runtime.torch_private import (
     COMPILED_CALL,
     STOCK_ATTENTION,
     buffers_of,
     is_compiled,
     parameters_of,
+    without_subclass_dispatch,
 )
 from ..swaps.children import SHARDING, has_own_forward
 from .call import because
@@ -91,7 +92,12 @@ class Places:
     """Where some tensors are kept. It holds none of them, so a weight that is replaced is freed."""
 
     def __init__(self, tables: list[dict[str, Any]], keep: Callable[[Tensor], bool] = lambda x: True) -> None:
-        places = [(table, name) for table in tables for name, x in table.items() if x is not None and keep(x)]
+        places = [
+            (table, name)
+            for table in tables
+            for name, x in table.items()
+            if isinstance(x, Tensor) and keep(x)
+        ]
         self.tables, self.names = [table for table, _ in places], [name for _, name in places]
 
     def read(self) -> list[Any]:
@@ -103,14 +109,20 @@ class Places:
 
 
 def tensors_in(modules: list[nn.Module]) -> Places:
-    return Places([table(module) for module in modules for table in (parameters_of, buffers_of)])
+    tables = [
+        (parameters_of(module), buffers_of(module), *bitsandbytes.tables_of(module)) for module in modules
+    ]
+    return Places(list(chain.from_iterable(tables)))
 
 
 def _kinds(places: Places) -> list[Any]:
     tensors = places.read()
-    return [
-        [*map(getattr, tensors, repeat(name), repeat(None))] for name in ("shape", "dtype", "requires_grad")
-    ]
+    # A 4-bit weight would answer each of these through Python.
+    with without_subclass_dispatch():
+        return [
+            [*map(getattr, tensors, repeat(name), repeat(None))]
+            for name in ("shape", "dtype", "requires_grad")
+        ]
 
 
 def watch_tensors(modules: list[nn.Module], reader: Reader) -> Places:

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from ..graft.classes import graft_of, upstream_class
 from ..graft.code import Code
 from ..graft.guard import Reader
-from ..graft.libraries import accelerate, hub, peft, transformers
+from ..graft.libraries import accelerate, bitsandbytes, hub, peft, transformers
 from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..kernels.runtime import device as hardware
-from ..kernels.runtime.torch_private import parameters_of
+from ..kernels.runtime.torch_private import parameters_of, without_subclass_dispatch
 from ..swaps.attention.rope_form import NOTHING_ROTATED
+from ..swaps.linear.four_bit import compute_dtype_of
+from ..swaps.linear.fp8_limits import FP8
 from .call import because
 from .modules import (
     STOCK,
@@ -41,7 +43,7 @@ class Replayable:
     layer: nn.Module
     kind: Hashable
     trainable: Places
-    # Every parameter and buffer.
+    # Every parameter and buffer, and the scales of 4-bit weights.
     tensors: Places
 
 
@@ -51,13 +53,17 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
         obstacle for obstacle in left if obstacle.reason not in (SWITCHED_OFF.reason, NOTHING_ROTATED)
     ]
     if graft := graft_of(module):
-        obstacles += [obstacle for _, obstacle in Recognition(graft, module, reader).obstacles]
+        # A layer that stays in 16 bits runs as it would without that switch.
+        found = Recognition(graft, module, reader)
+        obstacles += [obstacle for swap, obstacle in found.obstacles if swap.kernel != FP8]
     if obstacles:
         raise because(f"a {name_of(module)} in it is left to Transformers: {obstacles[0].reason}")
     if name_of(module).endswith(_UNRECOGNISED) or hub.has_kernel(module):
         raise because(f"it has a {name_of(module)}, which does not run on our kernels")
     if peft.is_lora(module):
         peft.active_adapter(module, reader)
+    elif bitsandbytes.is_4bit_layer(module):
+        compute_dtype_of(module, reader)
     elif name_of(module).endswith("Attention"):
         check_is_stock_attention(module, reader, ("sdpa", "eager"))
 
@@ -91,7 +97,9 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
                 raise because("verify is watching its layers")
             if accelerate.has_device_hook(module, reader):
                 raise because("its layers are offloaded, or spread over devices")
-            check_known(module, reader, STOCK)
+            check_known(
+                module, reader, (bitsandbytes.MODULES,) if bitsandbytes.is_4bit_layer(module) else STOCK
+            )
             _check_runs_as_recognised(module, reader)
             _watch_settings(module, reader)
             code_of(upstream_class(module)).obstacle(module, reader)
@@ -104,8 +112,8 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
     # A new attribute may hide a method.
     reader.result(functools.partial(_sizes, [vars(module) for module in everything]))
     tensors = watch_tensors(everything, reader)
-    if any(type(x) not in (Tensor, nn.Parameter) for x in tensors.read()):
-        raise because("a weight is quantised or sharded")
+    if not all(type(x) in (Tensor, nn.Parameter) or bitsandbytes.is_4bit_weight(x) for x in tensors.read()):
+        raise because("a weight is sharded, or quantised in a way that we do not know")
     devices = {x.device for x in tensors.read()}
     if len(devices) != 1 or not hardware.has_graphs(devices.pop()):
         raise because("its layers are not all on one NVIDIA GPU")
@@ -119,4 +127,5 @@ def _sizes(tables: list[dict[str, Any]]) -> list[int]:
 
 def _addresses(tensors: Places) -> list[Any]:
     values = tensors.read()
-    return [*map(Tensor.data_ptr, values), *map(Tensor.stride, values)]
+    with without_subclass_dispatch():
+        return [*map(Tensor.data_ptr, values), *map(Tensor.stride, values)]

@@ -1,12 +1,14 @@
 """Up to how many tokens the host, and not the GPU, is the limit of a layer."""
 
+import math
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..graft.libraries import peft, transformers
+from ..graft.libraries import bitsandbytes, peft, transformers
 from ..kernels.runtime import device as hardware
+from ..swaps.linear.fp8 import names_in_fp8
 from .modules import LAYERS
 
 # Tokens times a layer's active weights, up to which a replay pays on an H100 (`benchmarks.break_even`).
@@ -16,13 +18,16 @@ BREAK_EVEN = {(False, False): 3.6e11, (False, True): 7e11, (True, False): 4.8e11
 MOST_TOKENS = 16384
 # Float32 matmuls take about this many times as long.
 FLOAT32_COST = 8
+# In fp8 a layer takes the GPU less time, and the host more.
+FP8_GAIN = 2
 
 
 def _active_weights(layer: nn.Module, config: Any) -> float:
     """Those that one token meets. A weight with three dimensions holds a matrix for each expert."""
     chosen = getattr(config, "num_experts_per_tok", None)
     return sum(
-        p.numel() * (chosen / len(p) if chosen and p.ndim == 3 and "experts" in name else 1)
+        math.prod(getattr(bitsandbytes.state_of(p), "shape", p.shape))
+        * (chosen / len(p) if chosen and p.ndim == 3 and "experts" in name else 1)
         for name, p in layer.named_parameters()
     )
 
@@ -33,7 +38,10 @@ def threshold(decoder: Any) -> int:
     weights = sum(_active_weights(layer, decoder.config) for layer in layers) / len(layers)
     adapted = any(map(peft.is_lora, layers.modules()))
     checkpointed = any(vars(layer).get(transformers.CHECKPOINTS) for layer in layers)
-    speed = hardware.matmul_speed(next(layers.parameters()).device)
+    device = next(layers.parameters()).device
+    speed = hardware.matmul_speed(device)
+    if hardware.has_fp8_matmul(device) and any(map(names_in_fp8, layers.modules())):
+        speed *= FP8_GAIN
     return min(MOST_TOKENS, int(BREAK_EVEN[adapted, checkpointed] * speed / weights))
 
 

@@ -42,8 +42,8 @@ class MLP:
         if self.layers is not None and self.layers.pay() and has_kernels(x.device):
             operands = self.layers.read(x, GatedMLPSwap.kernel)
             if operands is not None:
-                rows, (gate, *up, down) = operands
-                return gated_mlp(rows, GatedMLP(gate, up[0] if up else None, down, how))
+                rows, (gate, *up, down), fp8 = operands
+                return gated_mlp(rows, GatedMLP(gate, up[0] if up else None, down, how), fp8)
         halves = [layer(x) for layer in self.first]
         obstacle = tensor_obstacle(*halves)
         if obstacle is not None:
@@ -87,7 +87,7 @@ class GatedMLPSwap(LeafSwap):
         except Obstacle as obstacle:
             found.leave(self, Obstacle(ONE_BY_ONE.format(obstacle.reason), Alarm.NONE))
             layers = None
-        *first, down = (one_by_one(found.reader.child(module, name), found) for name in self.names)
+        *first, down = (one_by_one(module, name, found) for name in self.names)
         return MLP(layers, first, down, self.gating)
 
     def twin(self, module: nn.Module) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,11 +23,13 @@ from ..graft.recognition import Recognition, forward_with
 from ..graft.records import RECORDS
 from ..graft.swap import Forward, Swap
 from ..kernels import gated_rms_norm, layer_norm, rms_norm
-from ..kernels.runtime.device import autocast_dtype
+from ..kernels.ops.norm.api import norm_with_peaks
+from ..kernels.runtime.device import autocast_dtype, has_kernels
 from ..kernels.runtime.recompute import with_recipe
 from ..kernels.runtime.torch_private import autocast_widens, children_of, parameters_of
 from .children import SHARDING, has_own_forward, keeping_values
 from .leaf import LeafSwap
+from .linear.fp8_limits import FP8, may_be_cast
 from .modules import NormModule
 
 
@@ -47,6 +50,8 @@ class Norm:
     hooked: bool
     # PyTorch's own norms return float32 under a GPU's autocast.
     widens: bool = False
+    # The same op, for an output that may be cast to fp8.
+    op_with_peaks: Callable[..., Tensor] | None = None
 
     def __call__(self, module: NormModule, x: Tensor) -> Tensor:
         parameters = [p for name in self.parameters if (p := getattr(module, name, None)) is not None]
@@ -56,11 +61,20 @@ class Norm:
         if dtype is None and self.promotes and parameters and parameters[0].dtype != x.dtype:
             dtype = torch.promote_types(x.dtype, parameters[0].dtype)
         options = {"eps": epsilon_of(module), "zero_centered": self.zero_centered, "output_dtype": dtype}
+        op = self.op
+        if self.op_with_peaks is not None and has_kernels(x.device) and may_be_cast(x):
+            op = self.op_with_peaks
         if self.hooked:
-            return self.op(x, *parameters, **options)
+            return op(x, *parameters, **options)
         if self.zero_centered and parameters:
             parameters[0] = keeping_values(parameters[0])
-        return with_recipe(self.op, x, *parameters, **options)
+        return with_recipe(op, x, *parameters, **options)
+
+
+def _with_peaks(found: Recognition, subtracts_mean: bool) -> Callable[..., Tensor] | None:
+    if torch.compiler.is_compiling() or all(swap.kernel != FP8 for swap in found.swaps):
+        return None
+    return functools.partial(norm_with_peaks, subtracts_mean=subtracts_mean)
 
 
 def _runs_upstreams_forward(module: nn.Module, reader: Reader) -> bool:
@@ -155,7 +169,16 @@ class RMSNormSwap(_NormSwap):
             and not reader.is_hooked(module, besides=SHARDING)
             and _only_matmuls_read(module, reader)
         )
-        return Norm(rms_norm, ("weight",), self.zero_centered, narrows, self.promotes, hooked, self.widens)
+        return Norm(
+            rms_norm,
+            ("weight",),
+            self.zero_centered,
+            narrows,
+            self.promotes,
+            hooked,
+            self.widens,
+            _with_peaks(found, False),
+        )
 
 
 def _gated_norm(module: NormModule, x: Tensor, gate: Tensor) -> Tensor:
@@ -193,5 +216,12 @@ class LayerNormSwap(_NormSwap):
     def formula(self, module: NormModule, found: Recognition) -> Norm:
         names, hooked = ("weight", "bias"), found.reader.is_hooked(module)
         return Norm(
-            layer_norm, names, self.zero_centered, self.follows_autocast, self.promotes, hooked, self.widens
+            layer_norm,
+            names,
+            self.zero_centered,
+            self.follows_autocast,
+            self.promotes,
+            hooked,
+            self.widens,
+            _with_peaks(found, True),
         )

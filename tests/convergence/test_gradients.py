@@ -60,7 +60,7 @@ def test_a_gradient_a_few_percent_off_fails_the_model_check_in_bfloat16(tuning, 
     expected = Expected(model, autocast=torch.bfloat16)
     with launches() as launched:
         gradients = gradients_made_by(lambda: expected.assert_met_by(model))
-    assert ("lora_parameter_gradient" in launched) == (tuning == "lora")
+    assert ("lora_down_gradient" in launched) == (tuning == "lora")
     assert len(gradients) > len(LLAMA.backward)
     for function, position in gradients:
         with scaled_by(factor, function, position), pytest.raises(AssertionError, match="is off by"):

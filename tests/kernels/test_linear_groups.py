@@ -34,7 +34,7 @@ def test_values_and_gradients(ours, plain, shapes, dtype, ranks):
     with launches() as launched:
         assert_accurate(ours, plain, layer_inputs(shapes, Draw(dtype), ranks, torch.float32))
     if ranks[0] != 72:
-        assert ("lora_parameter_gradient" in launched) == (dtype != torch.float32 and any(ranks))
+        assert ("lora_down_gradient" in launched) == (dtype != torch.float32 and any(ranks))
 
 
 @both
@@ -62,7 +62,7 @@ def test_dropout(ours, plain, shapes, dtype, dropouts):
     with launches() as launched:
         assert_accurate(ours, plain, inputs)
     if all(dropouts):
-        assert ("lora_parameter_gradient" in launched) == (dtype != torch.float32)
+        assert ("lora_down_gradient" in launched) == (dtype != torch.float32)
 
 
 @both
@@ -70,7 +70,7 @@ def test_adapters_that_keep_their_own_precision(ours, plain, shapes):
     inputs = layer_inputs(shapes, Draw(torch.bfloat16), adapter_dtype=torch.float32)
     with launches() as launched:
         assert_accurate(ours, plain, inputs | {"options": ((0.2, 0, 0), torch.float32)})
-    assert "lora_forward" not in launched
+    assert "lora_down" not in launched
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=short_name)

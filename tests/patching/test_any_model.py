@@ -79,7 +79,7 @@ def test_adapters_on_a_layer_that_makes_gate_and_up_are_fused():
     apply_kernels(model, strict=True)
     with launches() as launched:
         assert_same_step(model, autocast=torch.bfloat16)
-    assert launched["lora_parameter_gradient"]
+    assert launched["lora_down_gradient"]
     assert not [str(entry) for entry in report(model).left]
 
 

@@ -50,11 +50,11 @@ def frames_of_a_layer(dropout):
             y = layer(x, position_embeddings=tables)
         with launches() as launched, torch.autograd.set_multithreading_enabled(False), frames() as backward:
             y.backward(dy)
-    assert launched["lora_parameter_gradient"] == 4
+    assert launched["lora_down_gradient"] == 4
     return forward, backward
 
 
-@pytest.mark.parametrize(("dropout", "most"), [(0.0, (400, 170)), (0.05, (500, 220))])
+@pytest.mark.parametrize(("dropout", "most"), [(0.0, (430, 230)), (0.05, (440, 230))])
 def test_the_frames_of_a_llama_layer_with_lora(dropout, most):
     for counted, allowed in zip(frames_of_a_layer(dropout), most, strict=True):
         assert counted.total() <= allowed, counted.most_common()

@@ -96,7 +96,7 @@ def test_float32_adapters_with_dropout_on_bf16_weights(autocast):
         with launches() as launched:
             # A flattened batch would draw other masks.
             results = step(version.patch(model, unpad=False), autocast=autocast)
-        assert launched["lora_forward"] == (4 if version.patched and autocast else 0)
+        assert launched["lora_down"] == (4 if version.patched and autocast else 0)
         assert not version.patched or not reasons(model)
         return results
 

@@ -15,8 +15,8 @@ from kernelgraft.patching.verify import verdict as verification
 @pytest.mark.parametrize(
     ("function", "position", "module", "switch"),
     [
-        (GatedMLPFunction, 4, "model.layers.0.mlp", "activation"),
-        (LinearGroupFunction, 2, "model.layers.0.self_attn", "attention"),
+        (GatedMLPFunction, 5, "model.layers.0.mlp", "activation"),
+        (LinearGroupFunction, 3, "model.layers.0.self_attn", "attention"),
         (RopeFunction, 1, "model.layers.0.self_attn", "rope"),
         (LinearCrossEntropyFunction, 1, "LlamaForCausalLM", "fused_loss"),
     ],

@@ -5,13 +5,11 @@ import contextlib
 import peft
 import pytest
 import torch
-import transformers
-from support import DEVICE, launches
+from support import launches
 from support.guards import left_besides_linear_layers
 from support.models import LEADS, LINEAR_LAYERS, LLAMA, slow_unless, with_lora
 from support.runs import LOSS_KERNELS, assert_same_runs, has_experts, llama_first, slow_leads
 from support.steps import a_batch, step
-from toolkit.architectures import NO_LORA
 
 from kernelgraft import apply_kernels, report
 
@@ -148,42 +146,3 @@ def test_merging_lora_on_experts_keeps_their_kernels(row, patched_first):
         return step(model.merge_and_unload().requires_grad_())
 
     assert_same_runs(row, run)
-
-
-@slow_leads
-@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
-def test_qlora(row, precision, tmp_path):
-    def prepared(model):
-        return peft.prepare_model_for_kbit_training(model, True, {"use_reentrant": False})
-
-    pytest.importorskip("bitsandbytes")
-    # A grouped layer is no plain matmul, and bitsandbytes would turn it into one.
-    skipped = ["lm_head", *(f".*{name}" for name in NO_LORA.get(row.model_type, ()))]
-    quantization = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=precision,
-        llm_int8_skip_modules=skipped,
-    )  # fmt: skip
-    # In 16 bits, values that cross a tight clamp move the unpatched gradients too far to judge by.
-    unclamped = {"swiglu_limit": 10.0} if "swiglu_limit" in row.config else {}
-
-    def run(version):
-        # Rows are whole blocks of 64, as in real models. A nudge comes later, or it would change the codes.
-        type(version)(precision=precision).build(row, hidden_size=64, **unclamped).save_pretrained(tmp_path)
-        model = row.auto.from_pretrained(tmp_path, quantization_config=quantization, device_map={"": DEVICE})
-        assert any(type(module).__name__ == "Linear4bit" for module in model.modules())
-        model = version.patch(with_lora(prepared(version.nudged(model))).train())
-        with launches() as launched:
-            results = step(model, autocast=None if precision == torch.float32 else precision)
-        # PEFT computes the adapted 4-bit layers. That every other kernel runs is checked for each run.
-        assert [kernel for kernel in launched if kernel.startswith("lora_")] == []
-        assert any(gradient.any() for name, gradient in results.items() if "lora_A" in name)
-        if version.patched:
-            assert "lora" not in {entry.switch for entry in report(model).swapped}
-            assert not left_besides_linear_layers(model)
-        if version.patched and row is LLAMA:
-            # One layer, whose forward pass checkpointing repeats.
-            forward = {"norm_forward": 5, "rope": 3, "swiglu_forward": 2, "cross_entropy": 1}
-            assert {kernel: launched[kernel] for kernel in forward} == forward
-        return results
-
-    assert_same_runs(row, run, precision)

@@ -10,7 +10,9 @@ import peft
 import pytest
 import torch
 import transformers
+from peft import prepare_model_for_kbit_training
 from support import DEVICE, ON_GPU, launches
+from support.fp8 import fp8_anywhere  # noqa: F401
 from support.graphs import ROOMY, decoder_of, replayed, report_on, state_of
 from support.models import (
     DEEPSEEK_V3,
@@ -27,6 +29,7 @@ from support.models import (
     with_lora,
 )
 from support.older import skip_if_it_keeps_its_padding
+from support.quantised import in_4_bits
 from support.steps import Expected
 from support.training import arguments, logged_losses, make_trainer
 from torch.overrides import TorchFunctionMode
@@ -137,6 +140,47 @@ def test_accumulation_over_several_buckets(checkpointing, dropout):
     model = warmed_up(LLAMA, checkpointing, dropout, attention_dropout=(dropout or 0.0) * ON_GPU)
     assert_same_as_without_graphs(model, three_buckets, replays=5)
     assert len(state_of(model).recordings.by_shape) == 3
+
+
+def with_4_bit_weights(checkpointing, **switches):
+    model = in_4_bits(LLAMA, LLAMA.build(hidden_size=64, intermediate_size=128), AUTOCAST or torch.float32)
+    model = prepare_model_for_kbit_training(model, checkpointing, {"use_reentrant": False})
+    # o_proj has no adapter, and so is bitsandbytes' to compute.
+    model = with_lora(model, lora_dropout=0.1, target_modules=["q_proj", "v_proj", "down_proj"]).train()
+    kernelgraft.apply_kernels(model, strict=True, **switches)
+    train_step(model)
+    model.zero_grad()
+    return model
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_4_bit_weights(checkpointing):
+    assert_same_as_without_graphs(with_4_bit_weights(checkpointing), three_buckets, replays=5)
+
+
+@pytest.mark.parametrize("whole_state", [False, True])
+def test_new_scales_of_a_4_bit_weight_are_followed(whole_state):
+    def work(model):
+        losses, weight = one_step(model), decoder_of(model).layers[0].mlp.up_proj.weight
+        if whole_state:
+            weight.quant_state = copy.deepcopy(weight.quant_state)
+        weight.quant_state.state2.absmax = weight.quant_state.state2.absmax * 8
+        return losses + one_step(model)
+
+    assert_same_as_without_graphs(with_4_bit_weights(True), work, replays=2)
+
+
+@pytest.mark.usefixtures("fp8_anywhere")
+@pytest.mark.parametrize("form", ["full", "full, checkpointing", "QLoRA"])
+def test_fp8(form):
+    if form == "QLoRA":
+        model = with_4_bit_weights(True, fp8=True)
+    else:
+        checkpointing = "non-reentrant" if "checkpointing" in form else None
+        model = warmed_up(LLAMA, checkpointing, switches={"fp8": True}, intermediate_size=96)
+    with launches() as launched:
+        assert_same_as_without_graphs(model, three_buckets, replays=5)
+    assert launched["fp8_matmul"]
 
 
 @pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])

@@ -15,20 +15,21 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
+from kernelgraft.kernels.ops.linear import casts, epilogue, four_bit, fp8
 from kernelgraft.kernels.ops.linear.api import linear_group
 from kernelgraft.kernels.ops.linear.parts import Linear, LoRA
 from kernelgraft.kernels.ops.linear.weights import Dense
+from kernelgraft.kernels.ops.norm.api import norm_with_peaks
 from kernelgraft.kernels.runtime import device
 from support import SMALL_NPU
 from support.accuracy import evaluate
 from support.live_tiles import peak_bytes
-from support.ops import MAIN_OPS, Draw
+from support.ops import MAIN_OPS, Draw, linear
 from support.ops.serving import FP8, our_serving, serving_inputs
 
 
 def nvidia(capability, cores, shared_kib):
-    limits = device.Device(cores, 32, shared_kib * 1024, native_fp8=device.nvidia_fp8(capability))
-    return GPUTarget("cuda", capability, 32), limits
+    return GPUTarget("cuda", capability, 32), device.nvidia(capability, cores, shared_kib * 1024)
 
 
 # Triton's target, and the device's limits.
@@ -77,7 +78,8 @@ def compile_instead_of_launching(name):
     """Returns a list that fills with a description of each launch."""
     target, device.assumed = TARGETS[name]
     triton.runtime.driver.set_active(AbsentDriver(target))
-    device.has_kernels = lambda _: True
+    for module in (device, casts, four_bit, fp8):
+        module.has_kernels = lambda _: True
     launched, lowered, run = [], {}, JITFunction.run
     if name == "ascend":
         triton.knobs.compilation.always_compile = True
@@ -112,7 +114,32 @@ def main(name, *flags):
         layer = Linear(Dense(x.new_zeros(outputs, width)), None, LoRA(a, b, 1.0, dropout))
         sum(linear_group(x, [layer] * 3)).sum().backward()
 
+    def in_other_formats(tokens):
+        draw = Draw(torch.bfloat16, 1, tokens, 512, "cpu")
+        inputs = linear.layer_inputs([(256, 512), (256, 512), (512, 256)], draw, (16, 16, 16))
+        evaluate(linear.our_mlp, linear.in_four_bits(inputs, draw))
+        if device.assumed.multiplies_fp8:
+            evaluate(linear.our_mlp, inputs | {"fp8": True})
+            evaluate(linear.our_mlp, linear.in_four_bits(inputs, draw) | {"fp8": True})
+            evaluate(
+                linear.our_relu_squared_mlp,
+                linear.layer_inputs([(512, 512)] * 2, draw, (0, 0)) | {"fp8": True},
+            )
+            norm_with_peaks(
+                inputs["x"], subtracts_mean=False, eps=1.0, zero_centered=False, output_dtype=None
+            )
+        if device.assumed.own_matmuls:
+            x, weight = inputs["x"][0], inputs["weight0"]
+            epilogue.output(x, weight, squares := x.new_empty(tokens, 256))
+            epilogue.input_gradient(x, inputs["weight2"], squares)
+
     recompiled = []
+    in_other_formats(200)
+    if name in (QUICK, "sm_90"):
+        before = {launch["hash"] for launch in launched}
+        for tokens in (1, 16, 1025):
+            in_other_formats(tokens)
+        recompiled += [launch["name"] for launch in launched if launch["hash"] not in before]
     for op in MAIN_OPS:
         # With so many tokens, a grid that follows the rows would exceed an NPU's cores.
         run(op, width=4096, **{"tokens": 200, "batch": 1} if name == "ascend" else {})

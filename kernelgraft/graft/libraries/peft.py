@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ..guard import Reader
 from ..obstacles import Alarm, Obstacle
 
-LAYERS = "peft.tuners.lora.layer"
+_LAYERS = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")
 # The attributes behind `active_adapters`, `disable_adapters` and `merged`, which a guard reads faster.
 _STATE = ("_active_adapter", "_disable_adapters", "merged_adapters")
 
@@ -39,7 +39,7 @@ def _watch_state(layer: Any, reader: Reader, names: tuple[str, ...]) -> None:
 def active_adapter(layer: Any, reader: Reader) -> tuple[nn.Module, Adapter | None]:
     """The base layer, and the one plain adapter that PEFT would apply now, if any."""
     cls, state = reader.attribute(layer, "__class__"), cast(LoRALayer, layer)
-    if (cls.__module__, cls.__name__) != (LAYERS, "Linear"):
+    if (cls.__module__, cls.__name__) not in _LAYERS:
         raise Obstacle(f"its adapters are on a {cls.__name__} layer, which PEFT computes", Alarm.NONE)
     _watch_state(layer, reader, _STATE)
     base, lora_as = reader.child(layer, "base_layer"), reader.children(reader.child(layer, "lora_A"))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..runtime.device import uses_kernels
 from ..runtime.jit import load, locate_block, store
 from ..runtime.launch import opaque, refuse_double_backward
+from ..runtime.peaks import raised, store_peak
 from ..runtime.pointwise import launch_pointwise
 from ..runtime.rows import empty_rows, widened
 
@@ -27,13 +28,19 @@ def reference(x: Tensor) -> Tensor:
 def relu_squared_forward_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, peaks_ptr: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    peak = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
         x = load(x_ptr + rows * x_stride + columns, mask)
-        store(y_ptr + rows * y_stride + columns, tl.where(x <= 0, 0.0, x * x), mask)
+        y = tl.where(x <= 0, 0.0, x * x)
+        store(y_ptr + rows * y_stride + columns, y, mask)
+        if peaks_ptr is not None:
+            peak = raised(peak, y, mask)
+    if peaks_ptr is not None:
+        store_peak(peaks_ptr, peak, y_ptr.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_tiles"])
@@ -41,33 +48,41 @@ def relu_squared_backward_kernel(
     saved_ptr: tl.tensor, saved_stride: tl.tensor,
     dy_ptr: tl.tensor, dy_stride: tl.tensor,
     dx_ptr: tl.tensor, dx_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, peaks_ptr: tl.tensor,
     SAVED_OUTPUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    peak = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
         x = load(saved_ptr + rows * saved_stride + columns, mask)
         dy = load(dy_ptr + rows * dy_stride + columns, mask)
         if SAVED_OUTPUT:
             x = tl.sqrt(x)
-        store(dx_ptr + rows * dx_stride + columns, tl.where(x <= 0, 0.0, 2.0 * dy * x), mask)
+        dx = tl.where(x <= 0, 0.0, 2.0 * dy * x)
+        store(dx_ptr + rows * dx_stride + columns, dx, mask)
+        if peaks_ptr is not None:
+            peak = raised(peak, dx, mask)
+    if peaks_ptr is not None:
+        store_peak(peaks_ptr, peak, dx_ptr.dtype.element_ty)
 
 
-@opaque("y")
-def relu_squared_forward(x: Tensor, y: Tensor) -> None:
-    launch_pointwise(relu_squared_forward_kernel, x, y)
+@opaque("y", "peaks")
+def relu_squared_forward(x: Tensor, y: Tensor, peaks: Tensor | None) -> None:
+    launch_pointwise(relu_squared_forward_kernel, x, y, peaks=(peaks,))
 
 
-@opaque("dx")
-def relu_squared_backward(saved: Tensor, dy: Tensor, dx: Tensor, saved_output: bool) -> None:
-    launch_pointwise(relu_squared_backward_kernel, saved, dy, dx, SAVED_OUTPUT=saved_output)
+@opaque("dx", "peaks")
+def relu_squared_backward(
+    saved: Tensor, dy: Tensor, dx: Tensor, peaks: Tensor | None, saved_output: bool
+) -> None:
+    launch_pointwise(relu_squared_backward_kernel, saved, dy, dx, peaks=(peaks,), SAVED_OUTPUT=saved_output)
 
 
 class ReLUSquaredFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         y = empty_rows(x)
-        relu_squared_forward(x, y)
+        relu_squared_forward(x, y, None)
         ctx.saved_output = x.dtype != torch.float16
         ctx.save_for_backward(y if ctx.saved_output else x)
         ctx.materialize_grads = False
@@ -80,7 +95,7 @@ class ReLUSquaredFunction(torch.autograd.Function):
             return None
         (saved,) = ctx.saved_tensors
         dx = empty_rows(saved)
-        relu_squared_backward(saved, dy, dx, ctx.saved_output)
+        relu_squared_backward(saved, dy, dx, None, ctx.saved_output)
         return dx
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..runtime.device import uses_kernels
 from ..runtime.jit import load, locate_block, store
 from ..runtime.launch import opaque, refuse_double_backward
+from ..runtime.peaks import raised, store_peak
 from ..runtime.pointwise import launch_pointwise
 from ..runtime.rows import check_shape, empty_rows, widened
 from .nonlinearities import IN_PYTORCH, IN_TRITON
@@ -58,9 +59,9 @@ class Activation(NamedTuple):
             return empty_rows(gate, torch.promote_types(gate.dtype, up.dtype))
         return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // (1 if self.packing == NO_UP else 2)))
 
-    def forward(self, gate: Tensor, up: Tensor | None, y: Tensor) -> None:
+    def forward(self, gate: Tensor, up: Tensor | None, y: Tensor, peaks: Tensor | None = None) -> None:
         inputs = self._unpacked(_whole_rows(gate, up, self.packing), up)
-        launch_pointwise(swiglu_forward_kernel, *inputs, y, **self._settings(up))
+        launch_pointwise(swiglu_forward_kernel, *inputs, y, peaks=(peaks,), **self._settings(up))
 
     def backward(
         self,
@@ -70,11 +71,14 @@ class Activation(NamedTuple):
         dgate: Tensor | None,
         dup: Tensor | None,
         y: Tensor | None,
+        peaks: Tensor | None = None,
     ) -> None:
-        """`y`, if given, gets the forward pass's output again."""
+        """`y`, if given, gets the forward pass's output again. `peaks` has two rows: the gate's and up's."""
         inputs = self._unpacked(_whole_rows(gate, up, self.packing), up)
         gradients = self._unpacked(dgate, None) if up is None else (dgate, dup)
-        launch_pointwise(swiglu_backward_kernel, *inputs, dy, *gradients, y, **self._settings(up))
+        launch_pointwise(
+            swiglu_backward_kernel, *inputs, dy, *gradients, y, peaks=(peaks,), **self._settings(up)
+        )
 
 
 def _whole_rows(gate: Tensor, up: Tensor | None, packing: str) -> Tensor:
@@ -136,10 +140,11 @@ def swiglu_forward_kernel(
     gate_ptr: tl.tensor, gate_stride: tl.tensor,
     up_ptr: tl.tensor, up_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, peaks_ptr: tl.tensor,
     limit: tl.tensor, slope: tl.tensor, shift: tl.tensor,
     FUNCTION: tl.constexpr, PAIRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    peak = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
         gate, up = _load_inputs(
@@ -151,6 +156,10 @@ def swiglu_forward_kernel(
             up += shift
         activated, _ = _activated(gate, slope, FUNCTION)
         store(y_ptr + rows * y_stride + columns, activated * up, mask)
+        if peaks_ptr is not None:
+            peak = raised(peak, activated * up, mask)
+    if peaks_ptr is not None:
+        store_peak(peaks_ptr, peak, y_ptr.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_tiles"])
@@ -161,10 +170,11 @@ def swiglu_backward_kernel(
     dgate_ptr: tl.tensor, dgate_stride: tl.tensor,
     dup_ptr: tl.tensor, dup_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, peaks_ptr: tl.tensor,
     limit: tl.tensor, slope: tl.tensor, shift: tl.tensor,
     FUNCTION: tl.constexpr, PAIRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    gate_peak, up_peak = tl.zeros((ROWS, BLOCK), tl.int32), tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
         gate, up = _load_inputs(
@@ -194,6 +204,13 @@ def swiglu_backward_kernel(
                 store(dgate_ptr + rows * dgate_stride + columns, dgate, mask)
         if dup_ptr is not None:
             store(dup_ptr + rows * dup_stride + columns, dup, mask)
+        if peaks_ptr is not None:
+            gate_peak = raised(gate_peak, dgate, mask)
+            if PAIRED or dup_ptr is not None:
+                up_peak = raised(up_peak, dup, mask)
+    if peaks_ptr is not None:
+        store_peak(peaks_ptr, gate_peak, dgate_ptr.dtype.element_ty)
+        store_peak(peaks_ptr + tl.num_programs(0), up_peak, dgate_ptr.dtype.element_ty)
 
 
 @opaque("y")

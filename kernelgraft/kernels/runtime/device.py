@@ -44,15 +44,24 @@ class Device:
     matrix_cores: int | None = None
     # Whether a loop of products that feed each other may be pipelined. Triton 3.6 cannot compile one for AMD.
     pipelines_chains: bool = True
+    multiplies_fp8: bool = False
+    # Whether a matmul in Triton keeps up with the maker's library. It does on Hopper.
+    own_matmuls: bool = False
 
     @property
     def max_dot_programs(self) -> int:
         return self.matrix_cores or self.max_programs
 
 
-def nvidia_fp8(capability: int) -> tuple[torch.dtype, ...]:
-    # For sm_89, Triton first truncates to float16.
-    return (torch.float8_e4m3fn, torch.float8_e5m2) if capability >= 90 else ()
+def nvidia(capability: int, cores: int, shared_bytes: int) -> Device:
+    return Device(
+        cores,
+        shared_bytes=shared_bytes,
+        # For sm_89, Triton first truncates to float16.
+        native_fp8=(torch.float8_e4m3fn, torch.float8_e5m2) if capability >= 90 else (),
+        multiplies_fp8=capability >= 89,
+        own_matmuls=capability == 90,
+    )
 
 
 # A vector core's unified buffer on a 910B. The driver does not report it.
@@ -87,13 +96,11 @@ def _measured(device: torch.device) -> Device:
     if device.type == "npu":
         return ascend(*npu_cores(device.index))
     found = torch.cuda.get_device_properties(device)
-    return Device(
-        cores=found.multi_processor_count,
-        warp_size=found.warp_size,
-        shared_bytes=getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block),
-        native_fp8=nvidia_fp8(10 * found.major + found.minor) if CUDA_IS_NVIDIA else (),
-        pipelines_chains=CUDA_IS_NVIDIA,
-    )
+    cores = found.multi_processor_count
+    shared_bytes = getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block)
+    if CUDA_IS_NVIDIA:
+        return nvidia(10 * found.major + found.minor, cores, shared_bytes)
+    return Device(cores, found.warp_size, shared_bytes, pipelines_chains=False)
 
 
 class _ThreadState(threading.local):
@@ -189,6 +196,10 @@ class Later:
 
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda" and CUDA_IS_NVIDIA and not INTERPRETED
+
+
+def has_fp8_matmul(device: torch.device) -> bool:
+    return device.type == "cuda" and _measured(device).multiplies_fp8
 
 
 def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:

@@ -21,9 +21,9 @@ FORMATS = {
 }
 
 
-def as_target(out: Tensor, device: Device) -> tuple[Tensor, dict[str, int]]:
+def as_target(out: Tensor, device: Device, as_bytes: bool = False) -> tuple[Tensor, dict[str, int]]:
     """What a kernel is given in place of `out`, and the compile-time arguments of `store_any`."""
-    if out.dtype not in FORMATS or out.dtype in device.native_fp8:
+    if out.dtype not in FORMATS or (out.dtype in device.native_fp8 and not as_bytes):
         return out, {"MANTISSA": 0, "BIAS": 0, "NAN": 0}
     mantissa, bias, nan = FORMATS[out.dtype]
     # Signed, because Ascend has no unsigned types.

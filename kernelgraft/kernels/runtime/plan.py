@@ -111,22 +111,28 @@ class DotTuning:
 
 @functools.lru_cache(maxsize=4096)
 def plan_dot_tiles(
-    device: Device, tuning: DotTuning, width: int, loaded_bytes: int, column_bytes: int = 0
+    device: Device,
+    tuning: DotTuning,
+    width: int,
+    loaded_bytes: int,
+    column_bytes: int = 0,
+    row_bytes: int = 0,
 ) -> Plan:
-    """As `plan_tiles`. A stage also holds `column_bytes` for each column of the block."""
+    """As `plan_tiles`. A stage also holds so many bytes for each column of the block, and for each row."""
     rows, widest, stages = tuning.rows, tuning.block, tuning.stages
     if device.tile_elements is not None:
         widest = device.tile_elements // 64
     elif device.buffer_bytes is not None:
         rows, stages = MIN_DOT, 1
-        depth = power_of_two(max(MIN_DOT, column_bytes // 4))
+        depth = power_of_two(max(MIN_DOT, column_bytes // 4, row_bytes // 2))
         widest = buffered_elements(device.buffer_bytes, tuning.live_tiles) // depth
     block = max(min(power_of_two(width), widest, device.max_block), MIN_DOT)
     if device.tile_elements is not None:
         rows = max(min(device.tile_elements // block, 128), MIN_DOT)
     else:
         # A quarter of the shared memory is left for operands and layout changes.
-        while stages * block * (rows * loaded_bytes + column_bytes) > device.shared_bytes * 3 // 4:
+        room = device.shared_bytes * 3 // 4
+        while stages * (block * (rows * loaded_bytes + column_bytes) + rows * row_bytes) > room:
             if stages > 2 or (stages == 2 and rows == MIN_DOT):
                 stages -= 1
             elif rows > MIN_DOT:

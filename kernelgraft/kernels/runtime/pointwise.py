@@ -1,5 +1,6 @@
 """The launch that all elementwise kernels share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +13,10 @@ from .rows import as_rows
 TUNING = Tuning(tile_elements=1024, per_thread=16, max_block=1024)
 
 
-def launch_pointwise(kernel: Any, *tensors: Tensor | None, **named: Any) -> None:
-    """Run `kernel(pointer, row_stride, ..., n_rows, width, n_tiles)` over tensors of one shape.
+def launch_pointwise(
+    kernel: Any, *tensors: Tensor | None, peaks: Sequence[Tensor | None] = (), **named: Any
+) -> None:
+    """Run `kernel(pointer, row_stride, ..., n_rows, width, n_tiles, *peaks)` over tensors of one shape.
 
     Outputs must be describable by one row stride, or the kernel would write to a copy.
     """
@@ -28,7 +31,8 @@ def launch_pointwise(kernel: Any, *tensors: Tensor | None, **named: Any) -> None
     strided: list[Any] = []
     for tensor in tensors:
         strided += (tensor, width) if tensor is None or tensor.is_contiguous() else as_rows(tensor)
+    programs = plan.programs(tiles) if not peaks or peaks[0] is None else peaks[0].shape[-1]
     launch(
-        kernel, plan.programs(tiles), plan.warps, *strided, n_rows, width, tiles,
+        kernel, programs, plan.warps, *strided, n_rows, width, tiles, *peaks,
         ROWS=plan.rows, BLOCK=plan.block, **named,
     )  # fmt: skip

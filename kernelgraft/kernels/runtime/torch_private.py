@@ -87,6 +87,9 @@ def borrowed(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
 
+scaled_matmul = torch._scaled_mm
+
+
 def flash_attention(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None, **options: Any
 ) -> Tensor:

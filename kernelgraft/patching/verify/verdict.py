@@ -15,6 +15,7 @@ from ...graft.libraries import transformers
 from ...graft.records import RECORDS
 from ...graft.swap import Swap
 from ...step.decoder import UnpadSwap
+from ...swaps.linear.fp8 import FP8Swap, names_in_fp8
 from ..apply import Snapshot, patch_model
 from ..report import report
 from ..table import read_switches
@@ -198,9 +199,12 @@ def _compare(step: _Step, without: type[Swap] | tuple[()] = ()) -> Verdict:
         if not before.classes:
             patch_model(model, read_switches({}), strict=False)
         backend = report(model).backend
+        if any(map(names_in_fp8, model.modules())):
+            # Its rounding would hide any fault.
+            backend += ", checked without fp8"
         grafts = {module: graft_of(module) for module in model.modules()}
         swaps = {
-            module: [swap for swap in graft.current_swaps(module) if not isinstance(swap, without)]
+            module: [swap for swap in graft.current_swaps(module) if not isinstance(swap, (FP8Swap, without))]
             for module, graft in grafts.items()
             if graft is not None
         }

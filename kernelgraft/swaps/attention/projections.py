@@ -13,7 +13,7 @@ from ...graft.swap import Forward
 from ...kernels.ops.linear.api import linear_group
 from ...kernels.runtime.torch_private import children_of, version_of
 from ..linear.adapters import LinearChildrenSwap
-from ..linear.layers import Layers, adapted_children, recognise_layers
+from ..linear.layers import Layers, fused_children, recognise_layers
 
 NAMES = ("q_proj", "k_proj", "v_proj")
 
@@ -57,7 +57,7 @@ class _Outputs:
 @dataclass(eq=False)
 class Projections:
     layers: Layers
-    # What runs a child alone: the three projections, and any other whose adapter is fused.
+    # What runs a child alone: the three projections, and any other that is fused.
     children: Mapping[str, Callable[..., Tensor]]
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,4 +79,4 @@ class ProjectionsSwap(LinearChildrenSwap):
     def recognise(self, module: nn.Module, found: Recognition) -> Projections:
         layers = recognise_layers(module, NAMES, found)
         plain = {name: found.reader.child(module, name) for name in NAMES}
-        return Projections(layers, plain | adapted_children(module, found))
+        return Projections(layers, plain | fused_children(module, found))

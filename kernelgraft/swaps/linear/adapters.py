@@ -13,12 +13,12 @@ from ...graft.recognition import Recognition
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward, Part, Swap
 from ..attention.interface import interface_in, with_own_interface
-from .layers import LORA, fuse_adapter
+from .layers import LORA, fuse_layer
 
 
 @dataclass(eq=False)
 class Adapted:
-    """Runs the forward on a stand-in whose children have their adapters fused."""
+    """Runs the forward on a stand-in whose linear children run on our kernels."""
 
     children: Mapping[str, Callable[..., Tensor]]
 
@@ -43,6 +43,10 @@ class LinearChildrenSwap(Swap):
     def rebound(self, forward: Forward) -> Forward:
         return with_own_interface(forward)
 
+    def is_served(self, found: Recognition) -> bool:
+        """The outermost of these swaps stands in for every child that any of them would."""
+        return any(isinstance(swap, LinearChildrenSwap) for swap, _ in found.parts)
+
 
 @dataclass(frozen=True)
 class AdaptersSwap(LinearChildrenSwap):
@@ -59,11 +63,10 @@ class AdaptersSwap(LinearChildrenSwap):
         for name, child in found.reader.children(module).items():
             if peft.is_lora(child):
                 try:
-                    calls[name] = fuse_adapter(child, found)
+                    calls[name] = fuse_layer(module, name, found)
                 except Obstacle as obstacle:
                     found.leave(self, obstacle)
                     obstacles.append(obstacle.with_alarm(obstacle.alarm))
         if obstacles and not calls:
             raise obstacles.pop()
-        served = any(isinstance(swap, LinearChildrenSwap) for swap, _ in found.parts)
-        return Adapted(calls) if calls and not served else None
+        return Adapted(calls) if calls and not self.is_served(found) else None

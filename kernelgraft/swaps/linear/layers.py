@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,16 +12,25 @@ from torch import Tensor, nn
 from ...graft import probe
 from ...graft.code import is_stock
 from ...graft.guard import Reader
-from ...graft.libraries import deepspeed, peft
+from ...graft.libraries import bitsandbytes, deepspeed, peft
 from ...graft.obstacles import Alarm, Obstacle
 from ...graft.recognition import Recognition
 from ...graft.records import note_fallback
 from ...graft.stand_in import StandIn
 from ...kernels.ops.linear.api import linear_group
 from ...kernels.ops.linear.parts import Linear, LoRA
-from ...kernels.ops.linear.weights import Dense
+from ...kernels.ops.linear.weights import Dense, Weight
 from ...kernels.runtime.device import KERNEL_DTYPES, autocast_dtype
-from ...kernels.runtime.torch_private import PARAMETERS, STOCK_LINEAR, ops_are_replayed, parameters_of
+from ...kernels.runtime.peaks import note_peaks, noted_peaks
+from ...kernels.runtime.torch_private import (
+    PARAMETERS,
+    STOCK_LINEAR,
+    in_autograd_function,
+    ops_are_replayed,
+    parameters_of,
+)
+from . import four_bit, fp8_limits
+from .fp8_limits import FP8
 
 LORA = "fused LoRA"
 _PLAIN = nn.Parameter, Tensor
@@ -39,16 +48,24 @@ class Layer:
     base: nn.Module
     adapter: peft.Adapter | None = None
     dropout: float = 0.0
+    weight_of: Callable[[Any], Weight] = Dense
 
     def read(self, autocast: bool) -> Linear:
         adapter = self.adapter
         own = self.base.__dict__[PARAMETERS]
         if adapter is None:
-            return Linear(Dense(own["weight"]), own["bias"])
+            return Linear(self.weight_of(own["weight"]), own["bias"])
         a, b = adapter.a.__dict__[PARAMETERS]["weight"], adapter.b.__dict__[PARAMETERS]["weight"]
         # Outside autocast, PEFT multiplies in the adapter's own dtype.
         lora = LoRA(a, b, adapter.scale, self.dropout, None if autocast else a.dtype)
-        return Linear(Dense(own["weight"]), own["bias"], lora)
+        return Linear(self.weight_of(own["weight"]), own["bias"], lora)
+
+
+class Operands(NamedTuple):
+    # In the products' dtype.
+    x: Tensor
+    layers: list[Linear]
+    fp8: bool
 
 
 @dataclass(eq=False)
@@ -59,13 +76,18 @@ class Layers:
     # The one dtype in which they can run outside autocast, if there is one.
     dtype: torch.dtype | None
     adapted: bool
+    quantised: bool
+    fp8: bool
 
     def pay(self) -> bool:
-        """Without adapters, all the gain is in the backward pass."""
-        return self.adapted or torch.is_grad_enabled()
+        """Plain layers gain only in the backward pass, and bitsandbytes has its own kernels for inference."""
+        if self.quantised:
+            # Reentrant checkpointing runs its first pass in an autograd function.
+            return torch.is_grad_enabled() or in_autograd_function()
+        return self.adapted or self.fp8 or torch.is_grad_enabled()
 
-    def read(self, x: Any, kernel: str) -> tuple[Tensor, list[Linear]] | None:
-        """`x` in the products' dtype, and the layers. None, counted under `kernel`, if `x` will not do."""
+    def read(self, x: Any, kernel: str) -> Operands | None:
+        """None, counted under `kernel`, if `x` will not do."""
         if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES or x.ndim < 2:
             note_fallback(kernel, _unfused("its input is no ordinary tensor of rows"))
             return None
@@ -74,7 +96,13 @@ class Layers:
             note_fallback(kernel, _unfused("outside autocast, a weight has another dtype than its input"))
             return None
         rows = x if dtype is None or dtype == x.dtype else x.to(dtype)
-        return rows, [layer.read(dtype is not None) for layer in self.layers]
+        fp8 = self.fp8 and fp8_limits.has_hardware(x.device)
+        if fp8 and not fp8_limits.has_enough_rows(x):
+            note_fallback(FP8, _unfused(f"fp8 gains nothing below {fp8_limits.LIMITS.rows:,} tokens"))
+            fp8 = False
+        if fp8 and rows is not x:
+            note_peaks(rows, noted_peaks(x))
+        return Operands(rows, [layer.read(dtype is not None) for layer in self.layers], fp8)
 
 
 def _check_unwatched(module: nn.Module, reader: Reader) -> None:
@@ -103,6 +131,13 @@ def _dtypes_of(linear: nn.Module, reader: Reader) -> tuple[torch.dtype | None, .
     return tuple(dtype for _, dtype in kinds)
 
 
+def _base_of(linear: nn.Module, reader: Reader) -> tuple[Layer, set[torch.dtype | None]]:
+    if not bitsandbytes.is_4bit_layer(linear):
+        return Layer(linear), set(_dtypes_of(linear, reader))
+    _check_unwatched(linear, reader)
+    return Layer(linear, weight_of=four_bit.weight_of), {four_bit.compute_dtype_of(linear, reader)}
+
+
 def _dropout_of(dropout: nn.Module, reader: Reader) -> float:
     _check_stock(dropout, nn.Identity if type(dropout) is nn.Identity else nn.Dropout, reader)
     if type(dropout) is nn.Identity or not reader.attribute(dropout, "training"):
@@ -117,23 +152,31 @@ def _recognise_layer(child: nn.Module, found: Recognition) -> tuple[Layer, set[t
     """The layer, and the dtypes that its input must have outside autocast."""
     reader = found.reader
     if not peft.is_lora(child):
-        return Layer(child), set(_dtypes_of(child, reader))
+        return _base_of(child, reader)
     if not any(swap.kernel == LORA for swap in found.swaps):
         raise _unfused("it has adapters, and the lora switch is off")
     base, adapter = peft.active_adapter(child, reader)
     _check_unwatched(child, reader)
-    dtypes = set(_dtypes_of(base, reader))
+    layer, dtypes = _base_of(base, reader)
     _check_peft(child, reader)
     if adapter is None:
-        return Layer(base), dtypes
+        return layer, dtypes
     of_a, of_b = _dtypes_of(adapter.a, reader), _dtypes_of(adapter.b, reader)
     if len(of_a) > 1 or len(of_b) > 1:
         raise _unfused("an adapter has a bias")
-    layer = Layer(base, adapter, _dropout_of(adapter.dropout, reader))
+    layer.adapter, layer.dropout = adapter, _dropout_of(adapter.dropout, reader)
     return layer, dtypes if of_a == of_b else {None}
 
 
-def _recognise(children: Sequence[nn.Module], found: Recognition) -> Layers:
+def _wants_fp8(name: str, found: Recognition) -> bool:
+    return any(swap.kernel == FP8 and name in getattr(swap, "names", ()) for swap in found.swaps)
+
+
+def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition) -> Layers:
+    """The children `names`, to be run together. Raises `Obstacle` if one must be called as a module."""
+    children = [found.reader.child(module, name) for name in names]
+    if missing := [name for name, child in zip(names, children, strict=True) if child is None]:
+        raise _unfused(f"it has no {missing[0]} to group with the other projections")
     linear = found.reader.attribute(F, "linear")
     if linear is not STOCK_LINEAR:
         who = "ZeRO-3" if deepspeed.is_its_linear(linear) else "someone"
@@ -142,43 +185,47 @@ def _recognise(children: Sequence[nn.Module], found: Recognition) -> Layers:
         raise _unfused("selective checkpointing or a tracer must see each matmul")
     layers, dtypes = zip(*(_recognise_layer(child, found) for child in children), strict=True)
     dtype, *others = set().union(*dtypes)
-    return Layers(layers, None if others else dtype, any(layer.adapter for layer in layers))
-
-
-def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition) -> Layers:
-    """The children `names`, to be run together. Raises `Obstacle` if one must be called as a module."""
-    children = [found.reader.child(module, name) for name in names]
-    if missing := [name for name, child in zip(names, children, strict=True) if child is None]:
-        raise _unfused(f"it has no {missing[0]} to group with the other projections")
-    return _recognise(children, found)
+    fp8 = any(_wants_fp8(name, found) for name in names)
+    if fp8 and not all(map(fp8_limits.is_aligned, children)):
+        reason = "a layer's group has a width that fp8 does not take"
+        found.leave(next(swap for swap in found.swaps if swap.kernel == FP8), _unfused(reason))
+        fp8 = False
+    adapted, quantised = (
+        any(layer.adapter for layer in layers),
+        any(layer.weight_of is not Dense for layer in layers),
+    )
+    return Layers(layers, None if others else dtype, adapted, quantised, fp8)
 
 
 def _call_fused(layers: Layers, child: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    kernel = LORA if layers.adapted else FP8
     if kwargs or len(args) != 1:
-        note_fallback(LORA, _unfused("an adapter was called with other arguments than usual"))
-    elif operands := layers.read(args[0], LORA):
+        note_fallback(kernel, _unfused("a linear layer was called with other arguments than usual"))
+    elif layers.pay() and (operands := layers.read(args[0], kernel)):
         return linear_group(*operands)[0]
     return child(*args, **kwargs)
 
 
-def fuse_adapter(child: nn.Module, found: Recognition) -> Callable[..., Tensor]:
-    """What stands for one of PEFT's layers. Raises `Obstacle` if it must be called as a module."""
-    layers = _recognise([child], found)
-    return StandIn(child, functools.partial(_call_fused, layers, child)) if layers.adapted else child
+def fuse_layer(module: nn.Module, name: str, found: Recognition) -> Callable[..., Tensor]:
+    """What stands for a child with adapters, or in fp8. Raises `Obstacle` if it must be called itself."""
+    layers, child = recognise_layers(module, [name], found), found.reader.child(module, name)
+    gains = layers.adapted or layers.fp8
+    return StandIn(child, functools.partial(_call_fused, layers, child)) if gains else child
 
 
-def one_by_one(child: nn.Module, found: Recognition) -> Callable[..., Tensor]:
-    """What to call for `child` outside a group. The `lora` switch reports why an adapter is not fused."""
+def one_by_one(module: nn.Module, name: str, found: Recognition) -> Callable[..., Tensor]:
+    """What to call for a child outside a group. The `lora` and `fp8` switches report why it is not fused."""
+    child = found.reader.child(module, name)
     try:
-        return fuse_adapter(child, found) if peft.is_lora(child) else child
+        return fuse_layer(module, name, found) if peft.is_lora(child) or _wants_fp8(name, found) else child
     except Obstacle:
         return child
 
 
-def adapted_children(module: nn.Module, found: Recognition) -> dict[str, Callable[..., Tensor]]:
-    """The stand-ins for those children whose adapters are fused."""
+def fused_children(module: nn.Module, found: Recognition) -> dict[str, Callable[..., Tensor]]:
+    """The stand-ins for those children that need one."""
     children = found.reader.children(module).items()
-    return {name: call for name, child in children if (call := one_by_one(child, found)) is not child}
+    return {name: call for name, child in children if (call := one_by_one(module, name, found)) is not child}
 
 
 # By PEFT's forward.
@@ -191,7 +238,7 @@ def _check_peft(layer: nn.Module, reader: Reader) -> None:
         _probed[forward] = probe.obstacle_in(functools.partial(_compare_with_peft, layer))
     if obstacle := _probed[forward]:
         raise _unfused(f"PEFT's layer was probed, and {obstacle.reason}")
-    if not is_stock(forward, peft.LAYERS):
+    if not is_stock(forward, type(layer).__module__):
         raise _unfused("the forward of PEFT's layer has been replaced")
 
 

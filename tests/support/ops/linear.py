@@ -5,7 +5,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from kernelgraft.kernels.ops.linear.api import gated_mlp, linear_group
+from kernelgraft.kernels.ops.linear.api import gated_mlp, linear_group, relu_squared_mlp
+from kernelgraft.kernels.ops.linear.four_bit import CodedScales, FourBit
 from kernelgraft.kernels.ops.linear.parts import GatedMLP, Linear, LoRA
 from kernelgraft.kernels.ops.linear.weights import Dense
 from kernelgraft.kernels.ops.swiglu import Activation
@@ -24,7 +25,10 @@ def layers_of(named, dropouts=(0, 0, 0), adapter_dtype=None):
     def layer(i):
         a, b = named.get(f"lora_a{i}"), named.get(f"lora_b{i}")
         adapter = None if a is None else LoRA(a, b, SCALES[i], dropouts[i], adapter_dtype)
-        return Linear(Dense(named[f"weight{i}"]), named.get(f"bias{i}"), adapter)
+        weight = named[f"weight{i}"]
+        return Linear(
+            weight if isinstance(weight, FourBit) else Dense(weight), named.get(f"bias{i}"), adapter
+        )
 
     if any(dropouts):
         # Every version draws the same masks.
@@ -32,23 +36,40 @@ def layers_of(named, dropouts=(0, 0, 0), adapter_dtype=None):
     return [layer(i) for i in range(3) if f"weight{i}" in named]
 
 
-def our_group(x, options=(), **named):
-    return linear_group(x, layers_of(named, *options))
+def our_group(x, options=(), fp8=False, **named):
+    return linear_group(x, layers_of(named, *options), fp8)
 
 
-def our_mlp(x, options=(), **named):
-    return gated_mlp(x, GatedMLP(*layers_of(named, *options), Activation()))
+def our_mlp(x, options=(), fp8=False, **named):
+    return gated_mlp(x, GatedMLP(*layers_of(named, *options), Activation()), fp8)
 
 
-def our_packed_mlp(x, **named):
+def our_packed_mlp(x, fp8=False, **named):
     both, down = layers_of(named)
-    return gated_mlp(x, GatedMLP(both, None, down, Activation("gelu_tanh")))
+    return gated_mlp(x, GatedMLP(both, None, down, Activation("gelu_tanh")), fp8)
+
+
+def our_relu_squared_mlp(x, fp8=False, **named):
+    return relu_squared_mlp(x, *layers_of(named), fp8)
+
+
+def plain_matrix(weight):
+    places = torch.arange(weight.shape.numel(), device=weight.stored.device)
+    codes = weight.stored.view(-1).long()[places // 2] // torch.where(places % 2 == 0, 16, 1) % 16
+    blocks, coded = places // weight.block, weight.coded
+    scales = weight.scales[blocks]
+    if coded is not None:
+        scales = coded.levels[scales.long()] * coded.scales[blocks // coded.block] + coded.offset
+    return (weight.levels[codes] * scales).view(weight.shape).to(weight.dtype)
 
 
 def plain_layer(layer, x):
     # cuBLAS reads out of bounds at a row stride of 2³⁰.
     x = x.contiguous()
-    y = F.linear(x, layer.weight.stored, layer.bias)
+    weight = (
+        plain_matrix(layer.weight).to(x.dtype) if isinstance(layer.weight, FourBit) else layer.weight.stored
+    )
+    y = F.linear(x, weight, layer.bias)
     if layer.adapter is None:
         return y
     a, b, scale, dropout, dtype = layer.adapter
@@ -72,6 +93,26 @@ def plain_packed_mlp(x, **named):
     both, down = layers_of(named)
     gate, up = plain_layer(both, x).chunk(2, -1)
     return plain_layer(down, F.gelu(gate, approximate="tanh") * up)
+
+
+def plain_relu_squared_mlp(x, **named):
+    up, down = layers_of(named)
+    return plain_layer(down, plain_layer(up, x).relu().square())
+
+
+def in_four_bits(inputs, draw):
+    """The same inputs with random 4-bit weights, of which the first has coded scales."""
+
+    def weight(shape, coded):
+        wide, blocks = {"dtype": torch.float32}, -(-shape.numel() // 64)
+        codes = draw.integers(256, shape.numel() // 2, 1).byte()
+        scales, coding = draw.constant(blocks, scale=shape[1] ** -0.5, **wide), None
+        if coded:
+            coding = CodedScales(draw.constant(256, **wide), scales[: -(-blocks // 4)], scales[-1].clone(), 4)
+            scales = draw.integers(256, blocks).byte()
+        return FourBit(codes, shape, draw.constant(16, **wide), scales, 64, coding, draw.dtype)
+
+    return {name: weight(x.shape, name[-1] == "0") if "weight" in name else x for name, x in inputs.items()}
 
 
 def layer_inputs(shapes, draw, ranks=(8, 0, 3), adapter_dtype=None):
@@ -99,7 +140,11 @@ def packed_mlp_inputs(draw):
     return layer_inputs([(2 * INNER, draw.width), (draw.width, INNER)], draw, ranks=(8, 3))
 
 
-LORA = ("lora_forward", "lora_input_gradient", "lora_parameter_gradient")
+def relu_squared_mlp_inputs(draw):
+    return layer_inputs([(INNER, draw.width), (draw.width, INNER)], draw, ranks=(8, 3))
+
+
+LORA = tuple(f"lora_{name}" for name in ("down", "up", "up_gradient", "input_gradient", "down_gradient"))
 linear_row = partial(row, kernels_in_16_bits=LORA, compiles=False, widest=4096)
 # PEFT keeps its adapters in float32 beside 16-bit weights.
 AS_IN_PEFT = {"ranks": (16, 16, 16), "adapter_dtype": torch.float32}
@@ -109,6 +154,10 @@ OPS = [
     linear_row(
         "linear_group-float32-adapters", our_group, plain_group, partial(group_inputs, **AS_IN_PEFT), (),
         main=False,
+    ),
+    linear_row(
+        "linear_group-4-bit", our_group, plain_group, lambda draw: in_four_bits(group_inputs(draw), draw),
+        ("dequantise",), main=False,
     ),
     linear_row("swiglu_mlp", our_mlp, plain_mlp, mlp_inputs, SWIGLU, has_reference=False),
     linear_row(

@@ -4,6 +4,6 @@ low = scale · dropout(x) · Aᵀ
 y   = low · Bᵀ + bias + x · Wᵀ
 
 The products with W are the weight's own (`weights.py`). Each adds onto its output, so no pass of its own
-casts, scales or adds anything as large as `x` or `y`. The products with A and B are small, and launching
-them costs more than running them, so a whole group's take one launch forward and two backward.
+casts, scales or adds anything as large as `x` or `y`. The products with A and B only move memory, so
+a whole group's are launched together, and read each tensor once in each pass.
 """

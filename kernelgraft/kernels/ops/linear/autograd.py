@@ -9,15 +9,19 @@ from ...runtime.launch import refuse_double_backward
 from ...runtime.recompute import restore, save
 from ...runtime.rows import check_shape
 from ...runtime.torch_private import without_any_autocast
+from ..relu_squared import relu_squared_backward, relu_squared_forward
 from ..swiglu import Activation
-from .passes import Group, flat_rows
+from . import epilogue
+from .passes import Group, Halfway, flat_rows
 
 
 class LinearGroupFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, *trained: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, x: Tensor, peaks: Tensor | None, group: Group, *trained: Tensor
+    ) -> tuple[Tensor, ...]:
         rows, ctx.shape = flat_rows(x), x.shape
-        ys, saved = group.start(rows, ctx.shape[:-1])
+        ys, saved = group.start(rows, ctx.shape[:-1], peaks)
         if group.grad_enabled and True in ctx.needs_input_grad:
             save(ctx, saved)
         group.finish(rows, ys, saved)
@@ -36,9 +40,9 @@ class LinearGroupFunction(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         # The backward pass may run under an autocast that the forward pass did not.
         with without_any_autocast():
-            dx, dlows = group.input_gradient(saved, dys, ctx.needs_input_grad[0])
-            gradients = group.parameter_gradients(saved, dys, dlows)
-        return None if dx is None else dx.view(ctx.shape), None, *gradients
+            dx, halfway = group.input_gradient(saved, dys, ctx.needs_input_grad[0])
+            gradients = group.parameter_gradients(saved, dys, halfway)
+        return None if dx is None else dx.view(ctx.shape), None, None, *gradients
 
 
 class Halves(NamedTuple):
@@ -51,16 +55,23 @@ class GatedMLPFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, inner: Group, activation: Activation, outer: Group, *trained: Tensor
+        ctx: Any,
+        x: Tensor,
+        peaks: Tensor | None,
+        inner: Group,
+        activation: Activation,
+        outer: Group,
+        *trained: Tensor,
     ) -> Tensor:
         rows, ctx.shape = flat_rows(x), x.shape
-        halves, inner_saved = inner.start(rows, rows.shape[:1])
+        halves, inner_saved = inner.start(rows, rows.shape[:1], peaks)
         inner.finish(rows, halves, inner_saved)
         gate, up = Halves(*halves)
         check_shape("a gated MLP", "up", up, gate.shape)
         hidden = activation.empty_output(gate, up)
-        activation.forward(gate, up, hidden)
-        ys, outer_saved = outer.start(hidden, ctx.shape[:-1], saves_input=False)
+        peaks = outer.empty_peaks(hidden)
+        activation.forward(gate, up, hidden, peaks)
+        ys, outer_saved = outer.start(hidden, ctx.shape[:-1], peaks, saves_input=False)
         if inner.grad_enabled and True in ctx.needs_input_grad:
             save(ctx, inner_saved, Halves(gate, up), outer_saved)
         outer.finish(hidden, ys, outer_saved)
@@ -77,14 +88,68 @@ class GatedMLPFunction(torch.autograd.Function):
 
         with without_any_autocast():
             dys = outer.as_rows([incoming])
-            dhidden, dlows = outer.input_gradient(outer_saved, dys, True)
+            dhidden, halfway = outer.input_gradient(outer_saved, dys, True)
             hidden = activation.empty_output(gate, up) if outer.reads_input else None
             dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
-            activation.backward(gate, up, dhidden, dgate, dup, hidden)
-            last = outer.parameter_gradients(outer_saved, dys, dlows, hidden)
+            peaks = inner.empty_peaks(gate, 2)
+            activation.backward(gate, up, dhidden, dgate, dup, hidden, peaks)
+            last = outer.parameter_gradients(outer_saved, dys, halfway, hidden)
             del dhidden, hidden
 
             dys = inner.as_rows([dgate] if dup is None else [dgate, dup])
-            dx, dlows = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0])
-            first = inner.parameter_gradients(inner_saved, dys, dlows)
+            peaks = None if peaks is None else peaks.view(len(dys), -1)
+            dx, halfway = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0], peaks)
+            first = inner.parameter_gradients(inner_saved, dys, halfway)
+        return None if dx is None else dx.view(ctx.shape), None, None, None, None, *first, *last
+
+
+class Squares(NamedTuple):
+    squares: Tensor
+
+
+class ReLUSquaredMLPFunction(torch.autograd.Function):
+    """Only the activation's output is saved, and its root stands for its input. That rules out float16."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, peaks: Tensor | None, inner: Group, outer: Group, *trained: Tensor
+    ) -> Tensor:
+        rows, ctx.shape = flat_rows(x), x.shape
+        (squares,), inner_saved = inner.start(rows, rows.shape[:1], peaks)
+        (weight,), peaks = inner_saved.operands, outer.empty_peaks(squares)
+        if inner.is_bare() and epilogue.takes(epilogue.FORWARD, rows, weight, squares.shape[1]):
+            epilogue.output(rows, weight, squares)
+        else:
+            inner.finish(rows, [squares], inner_saved)
+            relu_squared_forward(squares, squares, peaks)
+        ys, outer_saved = outer.start(squares, ctx.shape[:-1], peaks, saves_input=False)
+        if inner.grad_enabled and True in ctx.needs_input_grad:
+            save(ctx, inner_saved, Squares(squares), outer_saved)
+        outer.finish(squares, ys, outer_saved)
+        ctx.parts, ctx.materialize_grads = (inner, outer), False
+        return ys[0]
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("an MLP")
+        if incoming is None:
+            return (None,) * len(ctx.needs_input_grad)
+        inner, outer = ctx.parts
+        inner_saved, (squares,), outer_saved = restore(ctx)
+
+        with without_any_autocast():
+            dys, (weight,) = outer.as_rows([incoming]), outer_saved.operands
+            peaks = inner.empty_peaks(squares, 1)
+            if outer.is_bare() and epilogue.takes(epilogue.BACKWARD, dys[0], weight, squares.shape[1]):
+                dup, halfway = epilogue.input_gradient(dys[0], weight, squares), Halfway((), {})
+            else:
+                dup, halfway = outer.input_gradient(outer_saved, dys, True)
+                relu_squared_backward(squares, dup, dup, peaks, True)
+            last = outer.parameter_gradients(
+                outer_saved, dys, halfway, squares if outer.reads_input else None
+            )
+
+            dys = inner.as_rows([dup])
+            dx, halfway = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0], peaks)
+            first = inner.parameter_gradients(inner_saved, dys, halfway)
         return None if dx is None else dx.view(ctx.shape), None, None, None, *first, *last

@@ -1,7 +1,8 @@
 """The small products of a group's adapters, for 16-bit rows. Parameters are rounded as they are loaded.
 
 A tuple has an entry for each adapter, and `masks` is None without dropout. `low` and its gradient are
-[rows, adapters, RANK], padded with zeros.
+[adapters, rows, RANK], padded with zeros. A few thousand rows are too few tiles to fill a GPU, so a long sum
+is split among programs, and a second kernel adds their parts in a fixed order.
 The outer loops have one stage: around an inner loop of one trip, the compiler would pipeline every load.
 """
 
@@ -9,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ...runtime.dot import dot
-from ...runtime.jit import rounded, store, tile_rows
+from ...runtime.jit import load, rounded, store, tile_rows
 
 
 @triton.jit
@@ -40,6 +41,16 @@ def _write(
 
 
 @triton.jit
+def _start(
+    pointer: tl.tensor, rows: tl.tensor, n_rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """What a product is added onto."""
+    pointers, mask = _tile(pointer, rows, n_rows, columns, WIDTH)
+    return load(pointers, mask) if ACCUMULATE else tl.zeros(mask.shape, tl.float32)
+
+
+@triton.jit
 def _kept(
     values: tl.tensor, mask_ptr: tl.tensor, rows: tl.tensor, n_rows: tl.tensor, columns: tl.tensor,
     WIDTH: tl.constexpr,
@@ -49,120 +60,226 @@ def _kept(
     return tl.where(tl.load(pointers, mask=in_range, other=0) != 0, values, tl.zeros_like(values))
 
 
-@triton.jit(do_not_specialize=["n_rows"])
-def lora_forward_kernel(
-    x_ptr: tl.tensor, low_ptr: tl.tensor, ys: tl.tuple, lora_as: tl.tuple, lora_bs: tl.tuple,
-    masks: tl.tuple, scales: tl.tuple, n_rows: tl.tensor,
+@triton.jit
+def _layer(pointer: tl.tensor, index: tl.tensor, n_rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """One of several [rows, WIDTH] matrices that lie end to end."""
+    return pointer + tl.cast(index, tl.int64) * n_rows * WIDTH
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_splits"])
+def lora_down_kernel(
+    x_ptr: tl.tensor, parts_ptr: tl.tensor, lora_as: tl.tuple, masks: tl.tuple, scales: tl.tuple,
+    n_rows: tl.tensor, n_splits: tl.tensor,
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The parts of `low`: one for each split of the columns."""
     dtype: tl.constexpr = x_ptr.dtype.element_ty
-    ranks, within = tl.arange(0, RANK), tl.arange(0, BLOCK)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=1):
-        rows = tile_rows(tile, ROWS)[:, None]
+    count: tl.constexpr = len(RANKS)
+    ranks = tl.arange(0, RANK)[None, :]
+    for item in tl.range(
+        tl.program_id(0), tl.cdiv(n_rows, ROWS) * n_splits, tl.num_programs(0), num_stages=1
+    ):
+        rows, split = tile_rows(item // n_splits, ROWS)[:, None], item % n_splits
         lows: tl.tuple = ()
-        for _ in tl.static_range(len(OUTPUTS)):
+        for _ in tl.static_range(count):
             lows += (tl.zeros((ROWS, RANK), tl.float32),)
-        for start in tl.range(0, WIDTH, BLOCK, num_stages=STAGES):
-            columns = start + within
+        for block in tl.range(split, (WIDTH + BLOCK - 1) // BLOCK, n_splits, num_stages=STAGES):
+            columns = block * BLOCK + tl.arange(0, BLOCK)
             x = _read(x_ptr, rows, n_rows, columns[None, :], WIDTH, dtype)
             summed: tl.tuple = ()
-            for i in tl.static_range(len(OUTPUTS)):
+            for i in tl.static_range(count):
                 kept = x if masks is None else _kept(x, masks[i], rows, n_rows, columns[None, :], WIDTH)
-                a = _read(lora_as[i], ranks[None, :], RANKS[i], columns[:, None], WIDTH, dtype)
+                a = _read(lora_as[i], ranks, RANKS[i], columns[:, None], WIDTH, dtype)
                 summed += (dot(kept, a, lows[i], 1),)
             lows = summed
+        for i in tl.static_range(count):
+            _write(
+                _layer(parts_ptr, split * count + i, n_rows, RANK),
+                rows,
+                n_rows,
+                ranks,
+                RANK,
+                lows[i] * scales[i],
+            )
+
+
+@triton.jit
+def _sum_parts(
+    total_ptr: tl.tensor, parts_ptr: tl.tensor, n_parts: tl.tensor, size: tl.tensor, block: tl.tensor,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One block of the sum of [n_parts, size]."""
+    places = tile_rows(block, BLOCK)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in range(0, n_parts, ROWS):
+        parts = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        total += load(
+            parts_ptr + parts * size + places[None, :], (parts < n_parts) & (places < size)[None, :]
+        )
+    store(total_ptr + places, tl.sum(total, 0), places < size)
+
+
+@triton.jit
+def _sum_gradients(
+    gradients: tl.tuple, parts_ptr: tl.tensor, n_splits: tl.tensor, block: tl.tensor,
+    SIZES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One block of one gradient. Their blocks are numbered in a row, and their parts lie end to end."""
+    for i in tl.static_range(len(SIZES)):
+        if (block >= 0) & (block * BLOCK < SIZES[i]):
+            _sum_parts(gradients[i], parts_ptr, n_splits, SIZES[i], block, ROWS, BLOCK)
+        block -= (SIZES[i] + BLOCK - 1) // BLOCK
+        parts_ptr += n_splits * SIZES[i]
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_splits"])
+def lora_down_sum_kernel(
+    low_ptr: tl.tensor, parts_ptr: tl.tensor, n_rows: tl.tensor, n_splits: tl.tensor,
+    PER_ROW: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    size = tl.cast(n_rows, tl.int64) * PER_ROW
+    for block in range(tl.program_id(0), tl.cdiv(size, BLOCK).to(tl.int32), tl.num_programs(0)):
+        _sum_parts(low_ptr, parts_ptr, n_splits, size, block, ROWS, BLOCK)
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_items"])
+def lora_up_kernel(
+    low_ptr: tl.tensor, ys: tl.tuple, lora_bs: tl.tuple, n_rows: tl.tensor, n_items: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """An item is a tile of one output. The outputs' blocks of columns are numbered in a row."""
+    dtype: tl.constexpr = low_ptr.dtype.element_ty
+    ranks, blocks = tl.arange(0, RANK), n_items // tl.cdiv(n_rows, ROWS)
+    for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), num_stages=1, disable_licm=True):
+        rows, block = tile_rows(item // blocks, ROWS)[:, None], item % blocks
         for i in tl.static_range(len(OUTPUTS)):
-            low = rounded(lows[i] * scales[i], dtype)
-            tl.store(low_ptr + (rows * len(OUTPUTS) + i) * RANK + ranks[None, :], low, rows < n_rows)
-            for start in tl.range(0, OUTPUTS[i], BLOCK, num_stages=STAGES):
-                outputs = start + within[None, :]
+            if (block >= 0) & (block * BLOCK < OUTPUTS[i]):
+                outputs = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+                low = _read(_layer(low_ptr, i, n_rows, RANK), rows, n_rows, ranks[None, :], RANK, dtype)
                 b = _read(lora_bs[i], outputs, OUTPUTS[i], ranks[:, None], RANKS[i], dtype)
-                y = dot(low, b, tl.zeros((ROWS, BLOCK), tl.float32), 1)
+                y = dot(low, b, _start(ys[i], rows, n_rows, outputs, OUTPUTS[i], ACCUMULATE), 1)
                 _write(ys[i], rows, n_rows, outputs, OUTPUTS[i], y)
+            block -= (OUTPUTS[i] + BLOCK - 1) // BLOCK
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_splits", "n_items"])
+def lora_up_gradient_kernel(
+    low_ptr: tl.tensor, dlow_parts_ptr: tl.tensor, db_parts_ptr: tl.tensor, dys: tl.tuple, lora_bs: tl.tuple,
+    scales: tl.tuple, n_rows: tl.tensor, n_splits: tl.tensor, n_items: tl.tensor,
+    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """One read of `dys` gives a part of `dlow` for each block of columns, and of dB for each split."""
+    dtype: tl.constexpr = low_ptr.dtype.element_ty
+    rows, ranks, blocks = tl.arange(0, ROWS)[:, None], tl.arange(0, RANK)[None, :], n_items // n_splits
+    for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), num_stages=1, disable_licm=True):
+        split, block, passed = item // blocks, item % blocks, 0
+        dlow_ptr = _layer(dlow_parts_ptr, block, n_rows, RANK)
+        for i in tl.static_range(len(OUTPUTS)):
+            if (block >= 0) & (block * BLOCK < OUTPUTS[i]):
+                outputs = block * BLOCK + tl.arange(0, BLOCK)
+                b = _read(lora_bs[i], outputs[:, None], OUTPUTS[i], ranks, RANKS[i], dtype)
+                db = tl.zeros((BLOCK, RANK), tl.float32)
+                for tile in tl.range(split, tl.cdiv(n_rows, ROWS), n_splits, num_stages=STAGES):
+                    # Only the tile's start needs 64 bits. Wide offsets for every element would spill.
+                    first, left = tl.cast(tile, tl.int64) * ROWS, n_rows - tile * ROWS
+                    dy = _read(dys[i] + first * OUTPUTS[i], rows, left, outputs[None, :], OUTPUTS[i], dtype)
+                    dlow = dot(dy, b, tl.zeros((ROWS, RANK), tl.float32), 1)
+                    _write(dlow_ptr + first * RANK, rows, left, ranks, RANK, dlow * scales[i])
+                    if db_parts_ptr is not None:
+                        low = _read(
+                            _layer(low_ptr, i, n_rows, RANK) + first * RANK, rows, left, ranks, RANK, dtype
+                        )
+                        db = dot(tl.trans(dy), low, db, 1)
+                if db_parts_ptr is not None:
+                    own = db_parts_ptr + n_splits * passed + split * (OUTPUTS[i] * RANKS[i])
+                    _write(own, outputs[:, None], OUTPUTS[i], ranks, RANKS[i], db)
+            block -= (OUTPUTS[i] + BLOCK - 1) // BLOCK
+            passed += OUTPUTS[i] * RANKS[i]
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_splits", "n_items"])
+def lora_up_gradient_sum_kernel(
+    dlow_ptr: tl.tensor, dlow_parts_ptr: tl.tensor, db_parts_ptr: tl.tensor, dbs: tl.tuple,
+    n_rows: tl.tensor, n_splits: tl.tensor, n_items: tl.tensor,
+    PARTS: tl.constexpr, SIZES: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """An item is a block of one sum: first of each `dlow`, which has so many `PARTS`, and then of each dB."""
+    size = tl.cast(n_rows, tl.int64) * RANK
+    for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), disable_licm=True):
+        block, passed = item, 0
+        for i in tl.static_range(len(PARTS)):
+            if (block >= 0) & (block < tl.cdiv(size, BLOCK)):
+                parts = _layer(dlow_parts_ptr, passed, n_rows, RANK)
+                _sum_parts(_layer(dlow_ptr, i, n_rows, RANK), parts, PARTS[i], size, block, ROWS, BLOCK)
+            block -= tl.cdiv(size, BLOCK).to(tl.int32)
+            passed += PARTS[i]
+        if dbs is not None:
+            _sum_gradients(dbs, db_parts_ptr, n_splits, block, SIZES, ROWS, BLOCK)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def lora_input_gradient_kernel(
-    dlow_ptr: tl.tensor, dx_ptr: tl.tensor, dys: tl.tuple, lora_as: tl.tuple, lora_bs: tl.tuple,
-    masks: tl.tuple, scales: tl.tuple, n_rows: tl.tensor,
+    dlow_ptr: tl.tensor, dx_ptr: tl.tensor, lora_as: tl.tuple, masks: tl.tuple, n_rows: tl.tensor,
+    ACCUMULATE: tl.constexpr,
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = dlow_ptr.dtype.element_ty
-    ranks, within = tl.arange(0, RANK), tl.arange(0, BLOCK)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=1):
-        rows = tile_rows(tile, ROWS)[:, None]
-        dlows: tl.tuple = ()
-        for i in tl.static_range(len(OUTPUTS)):
-            total = tl.zeros((ROWS, RANK), tl.float32)
-            for start in tl.range(0, OUTPUTS[i], BLOCK, num_stages=STAGES):
-                outputs = start + within
-                dy = _read(dys[i], rows, n_rows, outputs[None, :], OUTPUTS[i], dtype)
-                b = _read(lora_bs[i], outputs[:, None], OUTPUTS[i], ranks[None, :], RANKS[i], dtype)
-                total = dot(dy, b, total, 1)
-            dlows += (rounded(total * scales[i], dtype),)
-            tl.store(dlow_ptr + (rows * len(OUTPUTS) + i) * RANK + ranks[None, :], dlows[i], rows < n_rows)
-        if dx_ptr is not None:
-            for start in tl.range(0, WIDTH, BLOCK, num_stages=STAGES):
-                columns = start + within[None, :]
-                dx = tl.zeros((ROWS, BLOCK), tl.float32)
-                for i in tl.static_range(len(OUTPUTS)):
-                    a = _read(lora_as[i], ranks[:, None], RANKS[i], columns, WIDTH, dtype)
-                    if masks is None:
-                        dx = dot(dlows[i], a, dx, 1)
-                    else:
-                        dx += _kept(
-                            dot(dlows[i], a, tl.zeros_like(dx), 1), masks[i], rows, n_rows, columns, WIDTH
-                        )
-                _write(dx_ptr, rows, n_rows, columns, WIDTH, dx)
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    ranks = tl.arange(0, RANK)
+    for item in tl.range(tl.program_id(0), tl.cdiv(n_rows, ROWS) * blocks, tl.num_programs(0), num_stages=1):
+        rows = tile_rows(item // blocks, ROWS)[:, None]
+        columns = item % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+        dx = _start(dx_ptr, rows, n_rows, columns, WIDTH, ACCUMULATE)
+        for i in tl.static_range(len(RANKS)):
+            dlow = _read(_layer(dlow_ptr, i, n_rows, RANK), rows, n_rows, ranks[None, :], RANK, dtype)
+            a = _read(lora_as[i], ranks[:, None], RANKS[i], columns, WIDTH, dtype)
+            if masks is None:
+                dx = dot(dlow, a, dx, 1)
+            else:
+                dx += _kept(dot(dlow, a, tl.zeros_like(dx), 1), masks[i], rows, n_rows, columns, WIDTH)
+        _write(dx_ptr, rows, n_rows, columns, WIDTH, dx)
 
 
-@triton.jit
-def _sum_over_rows(
-    wide_ptr: tl.tensor, mask_ptr: tl.tensor, columns: tl.tensor, low_ptr: tl.tensor, n_rows: tl.tensor,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """wideᵀ · low, for a block of `columns`."""
-    total = tl.zeros((columns.shape[0], RANK), tl.float32)
-    rows, ranks = tl.arange(0, ROWS)[:, None], tl.arange(0, RANK)[None, :]
-    for start in tl.range(0, n_rows, ROWS, num_stages=STAGES):
-        # Only the tile's start needs 64 bits. Wide offsets for every element would spill.
-        first, left = tl.cast(start, tl.int64), n_rows - start
-        wide = _read(wide_ptr + first * WIDTH, rows, left, columns[None, :], WIDTH, low_ptr.dtype.element_ty)
-        if mask_ptr is not None:
-            wide = _kept(wide, mask_ptr + first * WIDTH, rows, left, columns[None, :], WIDTH)
-        lows = low_ptr + first * (COUNT * RANK) + (rows * (COUNT * RANK) + ranks)
-        total = dot(tl.trans(wide), tl.load(lows, mask=rows < left, other=0.0), total, 1)
-    return total
-
-
-@triton.jit(do_not_specialize=["n_rows", "n_items"])
-def lora_parameter_gradient_kernel(
-    low_ptr: tl.tensor, dlow_ptr: tl.tensor, x_ptr: tl.tensor, dys: tl.tuple, das: tl.tuple, dbs: tl.tuple,
-    masks: tl.tuple, n_rows: tl.tensor, n_items: tl.tensor,
+@triton.jit(do_not_specialize=["n_rows", "n_splits"])
+def lora_down_gradient_kernel(
+    dlow_ptr: tl.tensor, x_ptr: tl.tensor, parts_ptr: tl.tensor, masks: tl.tuple,
+    n_rows: tl.tensor, n_splits: tl.tensor,
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    # An item is a block of columns of one gradient, summed over all rows. Each A has its blocks, then its B.
-    count: tl.constexpr = len(OUTPUTS)
-    ranks = tl.arange(0, RANK)[None, :]
+    """One read of `x` gives a part of every dA for each split of the rows."""
+    dtype: tl.constexpr = dlow_ptr.dtype.element_ty
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    rows, ranks = tl.arange(0, ROWS)[:, None], tl.arange(0, RANK)[None, :]
+    for item in tl.range(tl.program_id(0), blocks * n_splits, tl.num_programs(0), num_stages=1):
+        split, columns = item // blocks, item % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+        totals: tl.tuple = ()
+        for _ in tl.static_range(len(RANKS)):
+            totals += (tl.zeros((RANK, BLOCK), tl.float32),)
+        for tile in tl.range(split, tl.cdiv(n_rows, ROWS), n_splits, num_stages=STAGES):
+            first, left = tl.cast(tile, tl.int64) * ROWS, n_rows - tile * ROWS
+            x = _read(x_ptr + first * WIDTH, rows, left, columns, WIDTH, dtype)
+            summed: tl.tuple = ()
+            for i in tl.static_range(len(RANKS)):
+                kept = x if masks is None else _kept(x, masks[i] + first * WIDTH, rows, left, columns, WIDTH)
+                dlow = _read(_layer(dlow_ptr, i, n_rows, RANK) + first * RANK, rows, left, ranks, RANK, dtype)
+                summed += (dot(tl.trans(dlow), kept, totals[i], 1),)
+            totals = summed
+        own = parts_ptr
+        for i in tl.static_range(len(RANKS)):
+            _write(own + split * (RANKS[i] * WIDTH), tl.trans(ranks), RANKS[i], columns, WIDTH, totals[i])
+            own += n_splits * (RANKS[i] * WIDTH)
+
+
+@triton.jit(do_not_specialize=["n_splits", "n_items"])
+def lora_down_gradient_sum_kernel(
+    parts_ptr: tl.tensor, das: tl.tuple, n_splits: tl.tensor, n_items: tl.tensor,
+    SIZES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), disable_licm=True):
-        block = item
-        for i in tl.static_range(count):
-            if x_ptr is not None:
-                if (block >= 0) & (block * BLOCK < WIDTH):
-                    columns = block * BLOCK + tl.arange(0, BLOCK)
-                    da = _sum_over_rows(
-                        x_ptr, None if masks is None else masks[i], columns, dlow_ptr + i * RANK, n_rows,
-                        WIDTH, count, RANK, ROWS, STAGES,
-                    )  # fmt: skip
-                    _write(das[i], ranks, RANKS[i], columns[:, None], WIDTH, da)
-                block -= (WIDTH + BLOCK - 1) // BLOCK
-            if (block >= 0) & (block * BLOCK < OUTPUTS[i]):
-                columns = block * BLOCK + tl.arange(0, BLOCK)
-                db = _sum_over_rows(
-                    dys[i], None, columns, low_ptr + i * RANK, n_rows, OUTPUTS[i], count, RANK, ROWS, STAGES
-                )
-                _write(dbs[i], columns[:, None], OUTPUTS[i], ranks, RANKS[i], db)
-            block -= (OUTPUTS[i] + BLOCK - 1) // BLOCK
+        _sum_gradients(das, parts_ptr, n_splits, item, SIZES, ROWS, BLOCK)

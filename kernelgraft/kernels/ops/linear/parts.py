@@ -1,6 +1,6 @@
 """What a linear layer and a gated MLP are made of, and what they save."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ class Saved(NamedTuple):
     # The input, or its recipe's inputs. Empty if no gradient needs it.
     sources: list[Tensor]
     # One for each layer.
-    operands: list[Tensor]
+    operands: list[Any]
     # One for each adapter.
     lora_as: list[Tensor]
     lora_bs: list[Tensor]
@@ -50,3 +50,6 @@ class Saved(NamedTuple):
     masks: list[Tensor | None]
     # scale · dropout(x) · Aᵀ, laid out as the adapters' products like it.
     lows: list[Tensor]
+    # In fp8: each weight's peaks, and if one is trained, the input's transpose and its scale.
+    weight_peaks: list[Tensor | None]
+    cast_input: list[Tensor]

@@ -1,12 +1,13 @@
 """The formats in which a layer's weight is stored. Each knows the three products with it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ...runtime.device import matmul_into
+from ...runtime.peaks import measure_peaks
 from ...runtime.torch_private import STOCK_LINEAR
 
 
@@ -20,13 +21,19 @@ class Weight(Protocol):
     @property
     def outputs(self) -> int: ...
 
-    def operand(self, dtype: torch.dtype) -> Tensor:
-        """What the next two products read, and so what is kept for the backward pass."""
+    def operand(self, dtype: torch.dtype | None) -> Any:
+        """What the methods below read, and so what is kept for the backward pass. None keeps its dtype."""
 
-    def output(self, operand: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
+    def matrix(self, operand: Any) -> Tensor:
+        """W itself."""
+
+    def peaks(self, operand: Any) -> Tensor:
+        """Its largest magnitudes. The device must run the kernels."""
+
+    def output(self, operand: Any, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
         """y = x · Wᵀ + bias, or y += the same."""
 
-    def input_gradient(self, operand: Tensor, dy: Tensor, dx: Tensor | None) -> Tensor:
+    def input_gradient(self, operand: Any, dy: Tensor, dx: Tensor | None) -> Tensor:
         """dy · W, added onto `dx` if there is one."""
 
     def gradient(self, dy: Tensor, x: Tensor) -> Tensor:
@@ -42,8 +49,14 @@ class Dense(NamedTuple):
     def outputs(self) -> int:
         return self.stored.shape[0]
 
-    def operand(self, dtype: torch.dtype) -> Tensor:
-        return self.stored if self.stored.dtype == dtype else self.stored.to(dtype)
+    def operand(self, dtype: torch.dtype | None) -> Tensor:
+        return self.stored if dtype in (None, self.stored.dtype) else self.stored.to(dtype)
+
+    def matrix(self, operand: Tensor) -> Tensor:
+        return operand.contiguous()
+
+    def peaks(self, operand: Tensor) -> Tensor:
+        return measure_peaks(operand.contiguous())
 
     def output(self, operand: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
         if accumulate:

@@ -22,13 +22,16 @@ class NormFunction(torch.autograd.Function):
         gate: Tensor | None,
         kind: Kind,
         dtype: torch.dtype,
+        peaks: Tensor | None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         y = empty_rows(x, dtype)
         summed = None if residual is None else empty_rows(x, torch.promote_types(x.dtype, residual.dtype))
         rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
         mean = torch.empty_like(rstd) if kind.subtracts_mean else None
         ctx.form = int(kind.zero_centered), x.shape[-1] if kind.averages else 1
-        norm_forward(x, residual, weight, bias, gate, y, summed, mean, rstd, float(kind.eps), *ctx.form)
+        norm_forward(
+            x, residual, weight, bias, gate, y, summed, mean, rstd, peaks, float(kind.eps), *ctx.form
+        )
         ctx.save_for_backward(x if summed is None else summed, weight, gate, mean, rstd)
         ctx.bias_dtype = None if bias is None else bias.dtype
         ctx.materialize_grads = False
@@ -46,4 +49,5 @@ class NormFunction(torch.autograd.Function):
             dbias = x.new_empty(x.shape[-1], dtype=ctx.bias_dtype) if needs_dbias else None
             dgate = empty_rows(gate) if needs_dgate else None
             norm_backward(x, weight, gate, mean, rstd, dy, dsum, dx, dweight, dbias, dgate, *ctx.form)
-        return dx if needs_dx else None, dx if needs_dresidual else None, dweight, dbias, dgate, None, None
+        of_inputs = dx if needs_dx else None, dx if needs_dresidual else None
+        return *of_inputs, dweight, dbias, dgate, None, None, None

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...runtime.device import describe
 from ...runtime.jit import load, rounded, sigmoid, store, tile_rows
 from ...runtime.launch import launch, opaque
+from ...runtime.peaks import raised, store_peak
 from ...runtime.plan import Tuning
 from ...runtime.reduce import sum_partials
 from ...runtime.rows import dense
@@ -84,8 +85,10 @@ def norm_forward_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
     sum_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
     weight_ptr: tl.tensor, bias_ptr: tl.tensor, gate_ptr: tl.tensor, gate_stride: tl.tensor, y_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
     OFFSET: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    peak = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         rows = tile_rows(tile, ROWS)[:, None]
         for start in range(0, WIDTH, BLOCK):
@@ -113,6 +116,10 @@ def norm_forward_kernel(
             if bias_ptr is not None:
                 y += load(bias_ptr + columns, columns < WIDTH)
             store(y_ptr + rows * WIDTH + columns, y, mask)
+            if peaks_ptr is not None:
+                peak = raised(peak, y, mask)
+    if peaks_ptr is not None:
+        store_peak(peaks_ptr, peak, y_ptr.dtype.element_ty)
 
 
 @triton.jit
@@ -212,7 +219,7 @@ def norm_backward_kernel(
             tl.store(own + columns, tl.sum(dbias, 0, keep_dims=True), columns < WIDTH)
 
 
-@opaque("y", "summed", "mean", "rstd")
+@opaque("y", "summed", "mean", "rstd", "peaks")
 def norm_forward(
     x: Tensor,
     residual: Tensor | None,
@@ -223,6 +230,7 @@ def norm_forward(
     summed: Tensor | None,
     mean: Tensor | None,
     rstd: Tensor,
+    peaks: Tensor | None,
     eps: float,
     offset: int,
     count: int,
@@ -231,12 +239,12 @@ def norm_forward(
         return
     tuning = NARROW_FORWARD if x.shape[-1] <= NARROW else FORWARD
     layout = layout_of(describe(x.device), tuning, x.shape, count)
-    grid = layout.programs, layout.warps
+    grid = layout.programs if peaks is None else len(peaks), layout.warps
     shared = (*with_row_strides(x, residual), summed, mean, rstd, layout.n_rows, eps)
     if layout.wide:
         launch(norm_wide_statistics_kernel, *grid, *shared, **layout.sizes)
     launch(
-        norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), *with_row_strides(gate), y,
+        norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), *with_row_strides(gate), y, peaks,
         OFFSET=offset, **layout.sizes,
     )  # fmt: skip
 

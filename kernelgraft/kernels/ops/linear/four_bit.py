@@ -1,0 +1,127 @@
+"""A frozen weight of 4-bit codes: W = levels[code] · scale, with one scale for each block of elements.
+
+The first code of a byte is its upper half. The scales may themselves be 8-bit codes, with a scale for each
+block of them and one offset. Each product dequantises the weight anew, in one launch, and lets it go at once,
+so the allocator gives every layer the same memory.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...runtime.device import describe, has_kernels
+from ...runtime.jit import rounded, store, tile_rows
+from ...runtime.launch import launch
+from ...runtime.peaks import empty_peaks, raised, store_peak
+from ...runtime.plan import Tuning, ceil_div, plan_tiles
+from .weights import Dense
+
+TUNING = Tuning(tile_elements=4096, per_thread=32)
+# The codes in 32 bits, which the kernel reads as one.
+WORD = 8
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+class CodedScales(NamedTuple):
+    levels: Tensor
+    scales: Tensor
+    offset: Tensor
+    block: int
+
+
+@triton.jit
+def dequantise_kernel(
+    codes_ptr: tl.tensor, levels_ptr: tl.tensor, scales_ptr: tl.tensor, coded: tl.tuple,
+    matrix_ptr: tl.tensor, peaks_ptr: tl.tensor, n_words: tl.tensor,
+    WORDS_PER_SCALE: tl.constexpr, CODED_BLOCK: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    within = tl.arange(0, 8)[None, :]
+    peak = tl.zeros((ROWS, 8), tl.int32)
+    for tile in range(tl.program_id(0), tl.cdiv(n_words, ROWS), tl.num_programs(0)):
+        words = tile_rows(tile, ROWS)[:, None]
+        mask, blocks = words < n_words, words // WORDS_PER_SCALE
+        scale = tl.load(scales_ptr + blocks, mask=mask, other=0)
+        if coded is not None:
+            level = tl.load(coded[0] + (scale.to(tl.int32) & 0xFF))
+            # The product must be rounded, and the compiler would fuse a plain one with the sum.
+            scale = tl.fma(level, tl.load(coded[1] + blocks // CODED_BLOCK, mask=mask, other=0.0), 0.0)
+            scale += tl.load(coded[2]).to(tl.float32)
+        word = tl.load(codes_ptr.to(tl.pointer_type(tl.int32)) + words, mask=mask, other=0)
+        values = tl.load(levels_ptr + ((word >> ((within ^ 1) * 4)) & 0xF)) * scale
+        if matrix_ptr is not None:
+            store(matrix_ptr + words * 8 + within, rounded(values, DTYPE).to(tl.float32), mask)
+        else:
+            peak = raised(peak, values, mask)
+    if matrix_ptr is None:
+        store_peak(peaks_ptr, peak, DTYPE)
+
+
+class FourBit(NamedTuple):
+    """Its tensors are contiguous. The count of its elements and its blocks are multiples of `WORD`."""
+
+    # The codes, in any dtype.
+    stored: Tensor
+    shape: torch.Size
+    levels: Tensor
+    scales: Tensor
+    block: int
+    coded: CodedScales | None
+    # To which each element is rounded, whatever the dtype of the products.
+    dtype: torch.dtype
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[0]
+
+    def operand(self, dtype: torch.dtype | None) -> None:
+        """Nothing is saved. The codes live on anyway, and an offloader would copy them."""
+
+    def _launch(self, matrix: Tensor | None, peaks: Tensor | None) -> None:
+        plan, words = plan_tiles(describe(self.stored.device), TUNING, WORD), self.shape.numel() // WORD
+        if 2 * self.stored.nbytes != words * WORD:
+            raise ValueError(f"a 4-bit weight of shape {tuple(self.shape)} holds {self.stored.nbytes} bytes")
+        coded, coded_block = (None, 0) if self.coded is None else (self.coded[:3], self.coded.block)
+        launch(
+            dequantise_kernel, plan.programs(ceil_div(words, plan.rows)) if peaks is None else len(peaks),
+            plan.warps, self.stored, self.levels, self.scales, coded, matrix, peaks, words,
+            WORDS_PER_SCALE=self.block // WORD, CODED_BLOCK=coded_block,
+            DTYPE=_DTYPES[self.dtype], ROWS=plan.rows,
+        )  # fmt: skip
+
+    def reference(self) -> Tensor:
+        def spread(scales: Tensor, block: int, count: int) -> Tensor:
+            return scales.repeat_interleave(block)[:count]
+
+        scales, pairs = self.scales, self.stored.view(-1).view(torch.uint8).int()
+        if (coded := self.coded) is not None:
+            scales = (
+                coded.levels[scales.int()] * spread(coded.scales, coded.block, len(scales)) + coded.offset
+            )
+        levels = self.levels[torch.stack((pairs >> 4, pairs & 0xF), 1).view(-1)]
+        return (levels * spread(scales, self.block, len(levels))).view(self.shape).to(self.dtype)
+
+    def matrix(self, operand: None, dtype: torch.dtype | None = None) -> Tensor:
+        if not has_kernels(self.stored.device):
+            return self.reference().to(dtype or self.dtype)
+        matrix = self.stored.new_empty(self.shape, dtype=dtype or self.dtype)
+        self._launch(matrix, None)
+        return matrix
+
+    def peaks(self, operand: None) -> Tensor:
+        peaks = empty_peaks(self.stored)
+        self._launch(None, peaks)
+        return peaks
+
+    def output(self, operand: None, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
+        matrix = self.matrix(None, x.dtype)
+        Dense(matrix).output(matrix, x, bias, y, accumulate)
+
+    def input_gradient(self, operand: None, dy: Tensor, dx: Tensor | None) -> Tensor:
+        matrix = self.matrix(None, dy.dtype)
+        return Dense(matrix).input_gradient(matrix, dy, dx)
+
+    def gradient(self, dy: Tensor, x: Tensor) -> Tensor:
+        raise RuntimeError("a 4-bit weight cannot be trained")

@@ -1,0 +1,46 @@
+"""Read one of bitsandbytes' 4-bit layers as a weight of ours."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...graft import probe
+from ...graft.guard import Reader
+from ...graft.libraries import bitsandbytes
+from ...graft.obstacles import Alarm, Obstacle
+from ...kernels.ops.linear.four_bit import WORD, CodedScales, FourBit
+
+# By bitsandbytes' forward.
+_probed: dict[Any, Obstacle | None] = {}
+
+
+def weight_of(parameter: Any) -> FourBit:
+    state, codes, coded = parameter.quant_state, bitsandbytes.codes_of(parameter), None
+    if (inner := state.state2) is not None:
+        coded = CodedScales(inner.code, inner.absmax, state.offset, inner.blocksize)
+    levels = bitsandbytes.levels(state.quant_type, codes.device)
+    return FourBit(codes, torch.Size(state.shape), levels, state.absmax, state.blocksize, coded, state.dtype)
+
+
+def compute_dtype_of(layer: nn.Module, reader: Reader) -> torch.dtype | None:
+    """Raises `Obstacle` unless `weight_of` can read the layer's weight."""
+    bitsandbytes.check_layer(layer, WORD, reader)
+    forward = type(layer).forward
+    if forward not in _probed:
+        _probed[forward] = probe.obstacle_in(_compare_with_bitsandbytes)
+    if obstacle := _probed[forward]:
+        raise Obstacle(f"bitsandbytes' layer was probed, and {obstacle.reason}", Alarm.NONE)
+    return reader.own(layer, "compute_dtype")
+
+
+# This may run inside a checkpointed layer, which must see no saved tensor.
+@torch.no_grad()
+def _compare_with_bitsandbytes() -> None:
+    for kind, coded_scales in itertools.product(bitsandbytes.KINDS, (False, True)):
+        layer: Any = bitsandbytes.small_layer(kind, coded_scales)
+        x = probe.noise(4, layer.in_features)
+        ours = torch.addmm(layer.bias, x, weight_of(layer.weight).reference().t())
+        if not torch.allclose(ours, layer.forward(x), probe.TOLERANCE, probe.TOLERANCE):
+            raise Obstacle("it computes another formula than the fused one")

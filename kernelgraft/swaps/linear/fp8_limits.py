@@ -1,0 +1,73 @@
+"""Where fp8 gains. The products must outweigh the casts of the rows, and those of the weight."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ...graft.obstacles import Alarm, Obstacle
+from ...kernels.ops.linear.casts import MULTIPLE
+from ...kernels.runtime.device import has_fp8_matmul
+from ...kernels.runtime.rows import row_count
+
+FP8 = "fp8 matmuls"
+NO_HARDWARE = Obstacle("fp8 needs an NVIDIA GPU of sm_89 or later", Alarm.NONE)
+
+
+@dataclass(frozen=True)
+class Limits:
+    # A module's weights, over the sum of its layers' input and output widths.
+    weights_per_width: int = 700
+    # A narrower layer follows only as one of a group.
+    width: int = 256
+    rows: int = 2048
+    needs_hardware: bool = True
+
+
+LIMITS = Limits()
+# For measuring fp8's accuracy on any model, anywhere. Set it before patching.
+NO_LIMITS = Limits(0, 0, 0, needs_hardware=False)
+
+
+def has_hardware(device: torch.device) -> bool:
+    return not LIMITS.needs_hardware or has_fp8_matmul(device)
+
+
+def has_enough_rows(x: Tensor) -> bool:
+    return row_count(x) >= LIMITS.rows
+
+
+def may_be_cast(x: Tensor) -> bool:
+    """For a norm's output. One with more dimensions holds attention's heads."""
+    return (
+        1 < x.ndim < 4
+        and x.shape[-1] >= LIMITS.width
+        and x.numel() > 0
+        and has_enough_rows(x)
+        and has_hardware(x.device)
+    )
+
+
+def widths_of(child: nn.Module | None) -> tuple[int, ...]:
+    """Empty unless it is a linear layer."""
+    widths = getattr(child, "in_features", None), getattr(child, "out_features", None)
+    return tuple(width for width in widths if width) if all(widths) else ()
+
+
+def is_aligned(child: nn.Module) -> bool:
+    return not any(width % MULTIPLE for width in widths_of(child))
+
+
+def chosen_layers(module: nn.Module) -> tuple[str, ...]:
+    """The names of the children that gain. Raises `Obstacle` if there is none."""
+    layers = {
+        name: child for name, child in module.named_children() if widths_of(child) and "router" not in name
+    }
+    sizes = {name: widths_of(child) for name, child in layers.items() if is_aligned(child)}
+    if not sizes:
+        raise Obstacle(f"fp8 takes only widths that {MULTIPLE} divides", Alarm.NONE)
+    sizes = {name: widths for name, widths in sizes.items() if min(widths) >= LIMITS.width}
+    weights = sum(inputs * outputs for inputs, outputs in sizes.values())
+    if not sizes or weights < LIMITS.weights_per_width * sum(map(sum, sizes.values())):
+        raise Obstacle("its layers are too small to gain from fp8", Alarm.NONE)
+    return tuple(sizes)

@@ -1,0 +1,99 @@
+"""The swap for down(relu(up(x))²), which does the activation's work in or beside the matmuls.
+
+It acts only where that gains. Otherwise the forward runs, with the activation's own swap, which also speaks
+for this one in the report.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..graft.classes import graft_of, upstream_class
+from ..graft.obstacles import Obstacle
+from ..graft.probe import WIDTH, compare_forwards, rows_of_every_scale, small_linear, twin_of
+from ..graft.recognition import Recognition
+from ..graft.swap import Forward, Part, Swap
+from ..kernels.ops.linear import epilogue
+from ..kernels.ops.linear.api import relu_squared_mlp
+from ..kernels.ops.relu_squared import reference
+from ..kernels.runtime.device import autocast_dtype, has_kernels
+from ..kernels.runtime.torch_private import children_of
+from .activation import ReLUSquaredSwap
+from .children import check_skippable
+from .gating import Gating
+from .linear import fp8_limits
+from .linear.layers import Layers, recognise_layers
+
+NAMES, ACTIVATION = ("up_proj", "down_proj"), "act_fn"
+
+
+def is_relu_squared_mlp(module: nn.Module) -> bool:
+    children = children_of(module)
+    has_the_parts = children.keys() == {*NAMES, ACTIVATION} and children[ACTIVATION] is not None
+    return has_the_parts and upstream_class(children[ACTIVATION]).__name__ == "ReLUSquaredActivation"
+
+
+@dataclass(eq=False)
+class ReLUSquaredMLP:
+    layers: Layers
+    width: int
+
+    def _gains(self, x: Any) -> bool:
+        if type(x) is not Tensor or not has_kernels(x.device):
+            return False
+        dtype, layers = autocast_dtype(x) or x.dtype, self.layers
+        if layers.fp8 and fp8_limits.has_hardware(x.device) and fp8_limits.has_enough_rows(x):
+            return dtype != torch.float16 and layers.pay()
+        return not (layers.adapted or layers.quantised) and epilogue.gains(
+            epilogue.FORWARD, x, dtype, self.width
+        )
+
+    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        usual = len(args) == 1 and not kwargs and self._gains(args[0])
+        if usual and (operands := self.layers.read(args[0], ReLUSquaredMLPSwap.kernel)):
+            x, (up, down), fp8 = operands
+            return relu_squared_mlp(x, up, down, fp8)
+        return inner(module, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class ReLUSquaredMLPSwap(Swap):
+    switch = ReLUSquaredSwap.switch
+    kernel = "relu_squared with its matmuls"
+    compiles = False
+    displaces_hub = False
+    demanded_by_strict = False
+
+    # False where the forward does more, and so always runs.
+    known: bool = True
+
+    def variants(self, module: nn.Module) -> Iterator[Swap]:
+        yield from (self, ReLUSquaredMLPSwap(known=False))
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        if self.known:
+            children = {name: small_linear(WIDTH, WIDTH) for name in NAMES}
+            twin = twin_of(module, children=children | {ACTIVATION: twin_of(getattr(module, ACTIVATION))})
+            compare_forwards(twin, upstream, _formula, rows_of_every_scale(WIDTH))
+            Gating().check_reads_no_other_setting(module, upstream)
+
+    def has_work(self, module: nn.Module) -> bool:
+        return False
+
+    def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
+        if not self.known:
+            return None
+        child = found.reader.child(module, ACTIVATION)
+        check_skippable(child, "activation", found.reader)
+        graft = graft_of(child)
+        if graft is None or not Recognition(graft, child, found.reader).parts:
+            raise Obstacle("its activation does not run on our kernel")
+        layers = recognise_layers(module, NAMES, found)
+        return ReLUSquaredMLP(layers, getattr(module, NAMES[0]).out_features)
+
+
+def _formula(module: Any, x: Tensor) -> Tensor:
+    return module.down_proj(reference(module.up_proj(x)))
