@@ -55,7 +55,7 @@ class OpCase:
     def prepared(self, contender: str, *, rehearsal: bool = False) -> Iterator[Step]:
         function = self.contenders[contender]
         sets = [self.inputs()]
-        size = sum(x.nbytes for x in sets[0] if isinstance(x, Tensor))
+        size = sum(x.nbytes for x in tree_leaves(sets[0]) if isinstance(x, Tensor))
         sets += [self.inputs() for _ in range(0 if rehearsal else min(ROTATED_BYTES // size, 7))]
         incoming = [
             torch.randn_like(y) if y.ndim else torch.ones_like(y) for y in _differentiable(function(*sets[0]))

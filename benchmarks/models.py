@@ -81,6 +81,12 @@ def apply_compile(model: Any) -> None:
     model.loss_function = torch.compile(model.loss_function)
 
 
+def apply_torchao(model: Any) -> None:
+    """fp8 with one scale a tensor, in compiled layers."""
+    peer("torchao.float8.convert_to_float8_training")(model.model.layers)
+    apply_compile(model)
+
+
 def with_lora(model: Any, **settings: Any) -> Any:
     from .jobs.shared import training
 

@@ -1,20 +1,15 @@
-"""DeepSeek-V4's attention, and a linear layer with a LoRA adapter."""
+"""DeepSeek-V4's attention."""
 
 from types import SimpleNamespace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kernelgraft.kernels.ops.attention.api import sink_attention
-from kernelgraft.kernels.ops.linear.api import linear_group
-from kernelgraft.kernels.ops.linear.parts import Linear, LoRA
-from kernelgraft.kernels.ops.linear.weights import Dense
 
 from ..case import OpCase, against_size, beside_eager, peer, random
 
 BATCH, HEADS, SIZE, WINDOW, RATE = 4, 64, 512, 128, 4
-RANK, SCALE = 16, 0.5
 
 upstream_attention = peer("transformers.models.deepseek_v4.modeling_deepseek_v4.eager_attention_forward")
 
@@ -56,25 +51,4 @@ def attention(tokens: int) -> OpCase:
     )
 
 
-def lora(tokens: int, width: int, outputs: int) -> OpCase:
-    """A frozen bf16 weight and a float32 adapter, as autocast runs them."""
-
-    def inputs() -> tuple[Tensor, ...]:
-        a, b = (random(*shape, scale=0.02, dtype=torch.float32) for shape in ((RANK, width), (outputs, RANK)))
-        return random(tokens, width), random(outputs, width, scale=0.02, grad=False), a, b
-
-    def ours(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return linear_group(x, [Linear(Dense(weight), None, LoRA(a, b, SCALE))])[0]
-
-    def eager(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, x.dtype):
-            return F.linear(x, weight) + F.linear(F.linear(x.float(), a), b) * SCALE
-
-    name = f"lora {tokens}x{width}x{outputs}"
-    return OpCase(name, inputs, beside_eager(ours, eager, {}), flops=4 * tokens * width * outputs)
-
-
-CASES = [
-    *against_size("sink_attention", attention, 1024, 2048, 4096),
-    *against_size("LoRA layer", lambda tokens: lora(tokens, 2048, 8192), 512, 2048, 8192),
-]
+CASES = against_size("sink_attention", attention, 1024, 2048, 4096)

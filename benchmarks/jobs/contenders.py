@@ -11,8 +11,8 @@ from typing import Any
 from ..case import OURS
 from ..rehearsal import settle_cache_keys
 
-EARLIER, NEWEST, UNSLOTH = "earlier", "newest", "Unsloth"
-EVERYONE = (OURS, EARLIER, "eager", NEWEST, "compile", "Liger", UNSLOTH)
+EARLIER, NEWEST, UNSLOTH, TORCHAO = "earlier", "newest", "Unsloth", "torchao"
+EVERYONE = (OURS, EARLIER, "eager", NEWEST, "compile", "Liger", UNSLOTH, TORCHAO)
 # These run only from a folder that the command line gives. It must hold this package.
 FROM_A_FOLDER = {EARLIER: "kernelgraft", NEWEST: "transformers", UNSLOTH: "unsloth"}
 IMPORTS = {
@@ -20,11 +20,13 @@ IMPORTS = {
     "compile": "torch._inductor.compile_fx",
     "Liger": "liger_kernel.transformers.monkey_patch",
     UNSLOTH: "unsloth",
+    TORCHAO: "torchao.float8",
 }
 
 
 def everyone_but(*names: str) -> tuple[str, ...]:
-    return tuple(name for name in EVERYONE if name not in names)
+    """torchao is for the jobs in fp8, which name it."""
+    return tuple(name for name in EVERYONE if name not in (*names, TORCHAO))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .contenders import EVERYONE
+from .contenders import everyone_but
 from .shared.batches import Batch
 
 # Changes to a config that leave a model of every kind of layer, small enough for a CPU.
@@ -46,13 +46,15 @@ class Job:
     lora: dict[str, Any] = field(default_factory=dict)
     checkpointing: bool = False
     nf4: bool = False
+    # The GiB that the process may take, as on a smaller card.
+    cap: float | None = None
     # One of TRL's trainers, as "SFT" or "DPO", in place of Transformers' own.
     trl: str | None = None
     # Our own switches, and the job that is the same to everyone who lacks them.
     switches: dict[str, Any] = field(default_factory=dict)
     peers_from: str | None = None
     # Who runs unless the command line names others.
-    contenders: tuple[str, ...] = EVERYONE
+    contenders: tuple[str, ...] = everyone_but()
 
     @property
     def training(self) -> str:
@@ -62,6 +64,7 @@ class Job:
             ("QLoRA" if self.nf4 else "LoRA") if self.lora else "all weights",
             f"dropout {dropout}" if dropout else "",
             "checkpointing" if self.checkpointing else "",
+            f"within {self.cap:g} GiB" if self.cap else "",
             *(f"`{name}={value}`" for name, value in self.switches.items()),
         ]
         return ", ".join(filter(None, words))

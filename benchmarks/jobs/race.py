@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import tasks
-from .contenders import PLAIN, UNSLOTH, Contender
+from .contenders import PLAIN, TORCHAO, UNSLOTH, Contender
 from .job import Job, Schedule
 from .shared.batches import tokens_of
 from .shared.worker import TIMED_OUT, Worker
@@ -91,7 +91,7 @@ def _prepare(
 
     shallow = [(job.shallow(), who) for job, who in entries if who.method != "eager" and processes > 1]
     # The slowest to compile go first.
-    shallow.sort(key=lambda entry: entry[1].method not in ("compile", UNSLOTH))
+    shallow.sort(key=lambda entry: entry[1].method not in ("compile", TORCHAO, UNSLOTH))
     rehearsals: dict[str, Chore] = {
         f"rehearsing {job.name}, {who.name}": (
             who,

@@ -18,7 +18,17 @@ from .shared.training import settings_for
 from .trl_trainers import as_pairs
 
 Tell = Callable[[dict[str, Any]], None]
-LIBRARIES = ("torch", "triton", "transformers", "peft", "accelerate", "bitsandbytes", "unsloth", "trl")
+LIBRARIES = (
+    "torch",
+    "triton",
+    "transformers",
+    "peft",
+    "accelerate",
+    "bitsandbytes",
+    "unsloth",
+    "trl",
+    "torchao",
+)
 
 
 def scored_tokens(batch: Row) -> Tensor:
@@ -73,6 +83,8 @@ def measure(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: S
     from .passes import ProfiledPasses
     from .shared.passes import train_timed
 
+    if job.cap and torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(job.cap * 2**30 / torch.cuda.mem_get_info()[1])
     order = schedule.order()
     trainer = prepared_trainer(tell, job, contender, saved, order)
     train_timed(trainer, ProfiledPasses(trainer, schedule, tell), len(order))

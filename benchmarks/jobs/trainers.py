@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ..case import OURS
-from ..models import apply_compile, apply_liger, random_model
-from .contenders import UNSLOTH, Contender
+from ..models import apply_compile, apply_liger, apply_torchao, random_model
+from .contenders import TORCHAO, UNSLOTH, Contender
 from .job import Job, Model
 from .shared.batches import SPECIAL_TOKENS, Row
 from .shared.training import stock_trainer, training_device, with_lora
@@ -71,6 +71,8 @@ def trainer_of(
         apply_liger(model)
     elif contender.method == "compile":
         apply_compile(model)
+    elif contender.method == TORCHAO:
+        apply_torchao(model)
     if job.lora:
         model = with_lora(model, **job.lora)
     switches = None
