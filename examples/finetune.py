@@ -23,7 +23,7 @@ from toolkit.architectures import NO_LORA
 from toolkit.comparison import report_comparison
 from toolkit.loading import load_model, load_sequences, load_tokenizer
 from toolkit.monitoring import LossBar, Measurements, Meter, release_memory
-from toolkit.saving import save_as_base_model, save_checkpoint
+from toolkit.saving import save_checkpoint
 from toolkit.sequences import TokenSequence, pad_batch
 from transformers import PreTrainedTokenizerBase, ProgressCallback, Trainer, set_seed
 
@@ -69,15 +69,13 @@ def train(
     # Small updates vanish in bf16 weights, so only frozen ones are kept in it.
     model = load_model(options, tokenizer, torch.bfloat16 if bf16 and options.lora else torch.float32)
     if options.lora:
-        if use_kernelgraft and not options.model:
-            save_as_base_model(model, options.output / "base")
         model = add_lora(model, options.lora_rank)
 
-    meter = Meter()
+    meter, switches = Meter(), {"fp8": options.fp8} | dict.fromkeys(options.without, False)
     try:
         arguments = kernelgraft.TrainingArguments(
             use_kernelgraft=use_kernelgraft,
-            kernelgraft_config=dict.fromkeys(options.without, False) if use_kernelgraft else None,
+            kernelgraft_config=switches if use_kernelgraft else None,
             output_dir=str(options.output),
             max_steps=options.steps,
             per_device_train_batch_size=options.batch_size,

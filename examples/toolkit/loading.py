@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -10,13 +11,15 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    BitsAndBytesConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
-from .architectures import ARCHITECTURES
+from .architectures import ARCHITECTURES, NO_LORA
 from .builtin_text import builtin_documents, builtin_tokenizer
 from .data import DataError, Text, read_records
+from .saving import save_as_base_model
 from .sequences import TokenSequence, make_sequences
 
 
@@ -67,11 +70,30 @@ def load_model(options: Namespace, tokenizer: PreTrainedTokenizerBase, dtype: to
             bos_token_id=tokenizer.bos_token_id,
             eos_token_id=tokenizer.eos_token_id,
         )
-        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        if not options.lora:
+            return model
+        source = save_as_base_model(model, options.output / "base")
+        if not options.qlora:
+            return model
+    else:
+        source = _model_source(options.model)
     try:
-        return AutoModelForCausalLM.from_pretrained(_model_source(options.model), dtype=dtype)
+        quantised = _in_nf4(source, dtype) if options.qlora else {}
+        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **quantised)
     except (OSError, ValueError) as error:
-        raise SystemExit(f"error: cannot load --model {options.model}: {error}") from error
+        raise SystemExit(f"error: cannot load --model {options.model or source}: {error}") from error
+
+
+def _in_nf4(source: str, dtype: torch.dtype) -> dict[str, Any]:
+    # The layers that take no adapter are no plain matmuls, and bitsandbytes would turn them into such.
+    odd = NO_LORA.get(AutoConfig.from_pretrained(source).model_type)
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=odd and ["lm_head", *(f".*{name}" for name in odd)],
+    )  # fmt: skip
+    return {"quantization_config": config, "device_map": {"": PartialState().device}}
 
 
 def _model_source(name: str) -> str:

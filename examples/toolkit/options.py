@@ -25,7 +25,8 @@ def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
         parser.error("--architecture and --size describe a built-in model; drop them or --model")
     if not options.data and (options.columns or options.data_format or options.encoding):
         parser.error("--columns, --data-format and --encoding describe the file given with --data")
-    for flag, package in (("lora", "peft"), ("compare", "matplotlib")):
+    options.lora |= options.qlora
+    for flag, package in (("qlora", "bitsandbytes"), ("lora", "peft"), ("compare", "matplotlib")):
         if getattr(options, flag) and importlib.util.find_spec(package) is None:
             parser.error(f"--{flag} needs {package}: pip install {package}")
 
@@ -49,6 +50,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--architecture", choices=ARCHITECTURES, help="of the built-in model (default: nemotron)")
     add("--size", choices=SIZES, help="of the built-in model: tiny for a CPU (default), small for a GPU")
     add("--lora", action="store_true", help="train LoRA adapters on every linear layer but the head")
+    add("--qlora", action="store_true", help="as --lora, over weights in bitsandbytes' NF4")
     add("--lora-rank", type=at_least(1), default=16, metavar="N", help="default: %(default)s")
 
     add = parser.add_argument_group("data").add_argument
@@ -72,6 +74,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("kernelgraft").add_argument
     add("--compare", action="store_true", help="also train unpatched, and plot both loss curves")
+    add("--fp8", action="store_true", help="run the decoder's linear layers in fp8, where that gains")
     add("--without", nargs="+", default=[], metavar="SWITCH", help="kernels to leave out, such as fused_loss")
     return parser
 

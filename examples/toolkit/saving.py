@@ -6,11 +6,13 @@ from accelerate import PartialState
 from transformers import PreTrainedModel, Trainer
 
 
-def save_as_base_model(model: PreTrainedModel, folder: Path) -> None:
+def save_as_base_model(model: PreTrainedModel, folder: Path) -> str:
     """An adapter is useless without its base model, and a randomly initialised one exists nowhere else."""
     if PartialState().is_main_process:
         model.save_pretrained(folder)
     model.name_or_path = model.config.name_or_path = str(folder.resolve())
+    PartialState().wait_for_everyone()
+    return model.name_or_path
 
 
 def save_checkpoint(trainer: Trainer, folder: Path) -> None:

@@ -118,6 +118,19 @@ def test_the_other_architectures(architecture, tmp_path):
     assert_curves_match(tmp_path, steps=2)
 
 
+def test_qlora_runs_on_our_kernels_and_follows_the_unpatched_curve(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    with launches() as launched:
+        run_example("--architecture", "llama", "--qlora", "--compare", "--steps", 2, "--output", tmp_path)
+    assert_curves_match(tmp_path, steps=2)
+    assert launched["dequantise"] and (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
+
+
+def test_fp8_says_why_a_tiny_model_does_not_use_it(tmp_path, capsys):
+    run_example("--fp8", "--steps", 1, "--output", tmp_path)
+    assert "too small to gain from fp8" in capsys.readouterr().out
+
+
 def test_checkpoints_load_without_kernelgraft(full_run, lora_run, tmp_path):
     full, adapter = full_run[0] / "model", lora_run / "adapter"
     text = " The two cambium layers have grown together."
