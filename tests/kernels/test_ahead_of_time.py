@@ -16,6 +16,10 @@ import kernelgraft
 
 # These take rows wider than a block, as float32 is compiled with.
 ONLY_FOR_WIDE_ROWS = {"norm_wide_statistics_kernel", "norm_wide_gradient_means_kernel"}
+NEED_A_FEATURE = {
+    "multiplies_fp8": ("peaks_kernel", "fp8_cast_kernel"),
+    "own_matmuls": ("relu_squared_matmul_kernel",),
+}
 
 
 def compiled_for(target, pytestconfig):
@@ -27,7 +31,11 @@ def compiled_for(target, pytestconfig):
     found = json.loads(process.stdout.splitlines()[-1])
     launched, kernels = {launch["name"] for launch in found["launches"]}, kernels_in_the_package()
     assert launched <= kernels, "a kernel's name must end in _kernel"
-    assert kernels - launched <= (set() if target in TIGHTEST else ONLY_FOR_WIDE_ROWS)
+    limits = TARGETS[target][1]
+    unused = {
+        name for feature, names in NEED_A_FEATURE.items() if not getattr(limits, feature) for name in names
+    }
+    assert kernels - launched <= unused | (set() if target in TIGHTEST else ONLY_FOR_WIDE_ROWS)
     return found
 
 

@@ -132,6 +132,8 @@ def main(name, *flags):
             x, weight = inputs["x"][0], inputs["weight0"]
             epilogue.output(x, weight, squares := x.new_empty(tokens, 256))
             epilogue.input_gradient(x, inputs["weight2"], squares)
+            # The shortest sum that it takes.
+            epilogue.input_gradient(x.new_empty(tokens, 72), x.new_empty(72, 256), squares)
 
     recompiled = []
     in_other_formats(200)
