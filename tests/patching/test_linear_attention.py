@@ -156,8 +156,10 @@ def test_it_works_the_same_where_another_package_has_taken_over_the_helpers(monk
             refuse.__wrapped__ = delta_net.plain_function(getattr(source, name))
             monkeypatch.setattr(source, name, refuse)
     apply_kernels(model, strict=True)
-    expected.assert_met_by(model)
+    found = expected.run(model)
     assert verify(model, a_batch(1))
+    monkeypatch.undo()
+    expected.assert_met_in(found)
 
 
 @pytest.mark.skipif(not HOLDS_HELPERS, reason="in this Transformers, the helpers are global")

@@ -109,7 +109,10 @@ class Expected:
             yield self.drawn[-1]
 
     def assert_met_by(self, model):
-        found = self.run(model)
+        self.assert_met_in(self.run(model))
+
+    def assert_met_in(self, found):
+        """On some processors this runs the unpatched model again, so upstream's code must be as it was."""
         assert found.keys() == self.truth.keys()
         for name, value in self.plain.items():
             assert found[name].dtype == value.dtype, name
