@@ -67,9 +67,10 @@ def sweep(case: Case, constant: str, kernels: str, candidates: list[Settings]) -
                 print(f"  failed {settings}: {type(error).__name__}")
             else:
                 working.append(settings)
-        runs = kernel_times(partial(run, step, settings) for settings in working for _ in range(REPEATS))
+        # In turns, since a GPU slows as it warms.
+        runs = kernel_times(partial(run, step, settings) for settings in working * REPEATS)
     totals = [sum(ms for name, ms in run.items() if re.search(kernels, name)) for run in runs]
-    medians = [statistics.median(totals[i : i + REPEATS]) for i in range(0, len(totals), REPEATS)]
+    medians = [statistics.median(totals[i :: len(working)]) for i in range(len(working))]
     for ms, settings in sorted(zip(medians, working, strict=True), key=lambda pair: pair[0]):
         print(f"  {1e3 * ms:8.1f} us  {' '.join(f'{k}={v}' for k, v in settings.items()) or 'as it is'}")
 

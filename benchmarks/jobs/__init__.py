@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..case import OURS
 from ..models import GEMMA3_1B, GPT_OSS_20B, LLAMA_1B, LLAMA_8B, NEMOTRON_H, PHI3_MINI, QWEN3_MOE, QWEN3_NEXT
-from .contenders import TORCHAO, UNSLOTH, everyone_but
+from .contenders import IN_BF16, TORCHAO, UNSLOTH, everyone_but
 from .job import Job, Model
 from .shared.batches import Batch
 
@@ -62,14 +62,14 @@ JOBS: dict[str, Job] = {
         replace(CHAT_1B, name="qlora-1b", nf4=True),
         replace(CHAT_8B, name="qlora-8b", nf4=True),
         replace(CHAT_8B, name="qlora-8b-capped", nf4=True, cap=11, contenders=(OURS,)),
-        replace(CHAT_8B, name="chat-8b-fp8", switches=FP8, peers_from="chat-8b", contenders=(OURS,)),
+        replace(CHAT_8B, name="chat-8b-fp8", switches=FP8, contenders=(OURS, IN_BF16)),
         Job("chat-full", SMALL, CHAT, contenders=STOCK),
         Job("chat-next", NEXT, CHAT, contenders=everyone_but("Unsloth", "compile")),
         Job("small-1b", SMALL, Batch(1, 512), contenders=STOCK),
         Job("dense-1b", SMALL, DENSE, contenders=STOCK),
         Job("dense-8b", LARGE_CUT, DENSE, contenders=STOCK),
-        Job("dense-1b-fp8", SMALL, DENSE, switches=FP8, contenders=(OURS, TORCHAO)),
-        Job("dense-8b-fp8", LARGE_CUT, DENSE, switches=FP8, contenders=(OURS, TORCHAO)),
+        Job("dense-1b-fp8", SMALL, DENSE, switches=FP8, contenders=(OURS, IN_BF16, TORCHAO)),
+        Job("dense-8b-fp8", LARGE_CUT, DENSE, switches=FP8, contenders=(OURS, IN_BF16, TORCHAO)),
         Job("lora-1b", SMALL, DENSE, LORA),
         Job("moe", MOE, DENSE, contenders=STOCK),
         Job("moe-lora", MOE, DENSE, EXPERT_LORA, contenders=STOCK),

@@ -13,6 +13,8 @@ from ..rehearsal import settle_cache_keys
 
 EARLIER, NEWEST, UNSLOTH, TORCHAO = "earlier", "newest", "Unsloth", "torchao"
 EVERYONE = (OURS, EARLIER, "eager", NEWEST, "compile", "Liger", UNSLOTH, TORCHAO)
+# In a job that has fp8 among its switches.
+IN_BF16 = "fp8=False"
 # These run only from a folder that the command line gives. It must hold this package.
 FROM_A_FOLDER = {EARLIER: "kernelgraft", NEWEST: "transformers", UNSLOTH: "unsloth"}
 IMPORTS = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..case import OURS
-from ..jobs.contenders import EARLIER, EVERYONE, NEWEST, UNSLOTH
+from ..jobs.contenders import EARLIER, EVERYONE, IN_BF16, NEWEST, TORCHAO, UNSLOTH
 from . import Results, Row, figure, table, timed
 
 # The headline's peers, and their columns.
@@ -102,6 +102,17 @@ def _over_earlier(jobs: Results) -> Iterator[Row]:
             yield [name, *speeds, memory]
 
 
+def _in_fp8(jobs: Results) -> Iterator[Row]:
+    def against(ours: Results, other: Results | None) -> Row:
+        if other is None:
+            return ["", ""]
+        return [f"{other['ms'] / ours['ms']:.2f}x", f"{_gib(ours)} / {_gib(other)}"]
+
+    for name, job in jobs.items():
+        if (found := timed(job)).keys() >= {OURS, IN_BF16}:
+            yield [name, *against(found[OURS], found[IN_BF16]), *against(found[OURS], found.get(TORCHAO))]
+
+
 def _loss_gap(found: Results, ours: Results) -> str:
     if found is ours or "losses" not in found or "losses" not in ours:
         return ""
@@ -140,6 +151,10 @@ def job_tables(results: Results) -> dict[str, str]:
         "jobs": _race(compared),
         "jobs over earlier": table(
             ["Job", "Speed", "in the first pass", "in GPU time", "Reserved memory"], _over_earlier(compared)
+        ),
+        "jobs in fp8": table(
+            ["Job", "Speed over our bf16", "GiB, fp8 / bf16", "over torchao", "GiB, ours / torchao's"],
+            _in_fp8(jobs),
         ),
         "job details": table(
             [

@@ -20,9 +20,9 @@ UP_GRADIENT = DotTuning(rows=64, block=256, warps=4, stages=2, programs_per_core
 INPUT_GRADIENT = DotTuning(rows=64, block=128, warps=4, stages=1, live_tiles=24)
 DOWN_GRADIENT = DotTuning(rows=64, block=128, warps=4, stages=4, programs_per_core=2, live_tiles=24)
 # With dropout, whose masks take registers.
-DROPPING_DOWN = DotTuning(rows=64, block=64, warps=4, stages=4, programs_per_core=2, live_tiles=32)
-DROPPING_INPUT_GRADIENT = DotTuning(rows=64, block=64, warps=4, stages=1, live_tiles=32)
-DROPPING_DOWN_GRADIENT = DotTuning(rows=64, block=64, warps=4, stages=4, programs_per_core=2, live_tiles=32)
+DROPPING_DOWN = DotTuning(rows=64, block=128, warps=4, stages=4, programs_per_core=2, live_tiles=32)
+DROPPING_INPUT_GRADIENT = DotTuning(rows=32, block=128, warps=4, stages=1, live_tiles=32)
+DROPPING_DOWN_GRADIENT = DotTuning(rows=64, block=128, warps=4, stages=2, programs_per_core=2, live_tiles=32)
 SUM = Tuning(tile_elements=2048, per_thread=16, max_block=256)
 MOST_PARTS_AT_ONCE = 8
 
