@@ -142,6 +142,21 @@ def test_accumulation_over_several_buckets(checkpointing, dropout):
     assert len(state_of(model).recordings.by_shape) == 3
 
 
+@pytest.mark.gpu
+def test_a_capture_leaves_the_draws_of_a_running_replay_alone():
+    pool = capture.Pool(torch.device(DEVICE, 0))
+    with pool.capturing(1) as graph:
+        torch.cuda._sleep(10**9)
+        drawn = torch.rand(64, device=DEVICE)
+    torch.rand(64, device=DEVICE)
+    with torch.random.fork_rng([0]):
+        expected = torch.rand(64, device=DEVICE)
+    graph.replay()
+    with pool.capturing(1):
+        torch.rand(64, device=DEVICE)
+    assert torch.equal(drawn, expected)
+
+
 def with_4_bit_weights(checkpointing, **switches):
     model = in_4_bits(LLAMA, LLAMA.build(hidden_size=64, intermediate_size=128), AUTOCAST or torch.float32)
     model = prepare_model_for_kbit_training(model, checkpointing, {"use_reentrant": False})

@@ -69,6 +69,18 @@ class Pool:
     def memory(self) -> Memory:
         return memory_of(self.device)
 
+    @contextlib.contextmanager
+    def _aside(self, stream: torch.cuda.Stream) -> Iterator[None]:
+        """Beginning a capture resets the random offset that all graphs read, so no replay may overlap it."""
+        with torch.cuda.device(self.device):
+            main = torch.cuda.current_stream()
+            stream.wait_stream(main)
+            try:
+                with torch.cuda.stream(stream):
+                    yield
+            finally:
+                main.wait_stream(stream)
+
     def _capture_nothing(self, graph: torch.cuda.CUDAGraph, handle: object = None) -> None:
         graph.capture_begin(handle, capture_error_mode="relaxed")  # type: ignore[arg-type]
         torch.zeros(1, device=self.device)
@@ -79,7 +91,7 @@ class Pool:
         """The block's launches go into the graph. They need about `scratch` bytes beyond what is in use."""
         graph, (stream, workspaces) = Graph(), _side_of(self.device)
         before = torch.cuda.memory_reserved(self.device)
-        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+        with self._aside(stream):
             with torch.cuda.use_mem_pool(workspaces), without_any_autocast(), torch.no_grad():
                 x = torch.empty(16, 16, dtype=torch.float16, device=self.device)
                 F.linear(x @ x, x, x[0])
