@@ -109,11 +109,12 @@ def _width_of(norm: NormModule) -> int:
 
 
 class _GpuAutocast(TorchFunctionMode):
-    """Does to PyTorch's norms what a GPU's autocast would."""
+    """Makes the CPU's autocast do to PyTorch's norms what a GPU's would."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
-        return result.float() if name in ("layer_norm", "rms_norm") and autocast_widens(name) else result
+        widens = name in ("layer_norm", "rms_norm") and autocast_widens(name)
+        return result.float() if widens and torch.is_autocast_enabled("cpu") else result
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class _NormSwap(LeafSwap):
     widens: bool = False
 
     def variants(self, module: NormModule) -> Iterator[Swap]:
-        with _GpuAutocast():
+        with torch.autocast("cpu", torch.bfloat16), _GpuAutocast():
             y = self.twin(module).bfloat16().forward(noise(1, 2, _width_of(module)).bfloat16())
         widens = y.dtype == torch.float32
         for zero_centered, promotes in itertools.product((False, True), (True, False)):

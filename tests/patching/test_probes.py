@@ -6,12 +6,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import launches
+from support import DEVICE, ON_GPU, launches
 from support.models import DEEPSEEK_V4, LEADS, LLAMA, NEMOTRON, QWEN3_NEXT
 from support.steps import step
 from torch.utils._pytree import tree_map_only
 
 from kernelgraft import apply_kernels, report
+from kernelgraft.swaps.norm import LayerNormSwap
 
 # The model, the file under `swaps/` and the op that it calls, and the kernel's name in the report.
 OPS = [
@@ -62,3 +63,18 @@ def test_zero3_costs_only_the_grouping_of_linear_layers(row):
             step(model)
     assert set(launched) >= {*row.forward, *row.backward}
     assert not report(model).left
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("turns_autocast_off", [True, False], ids=["Nemotron's", "PyTorch's"])
+def test_a_layer_norm_has_upstreams_dtype_under_a_gpus_autocast(turns_autocast_off, dtype):
+    norm = (NEMOTRON.build().model.norm if turns_autocast_off else torch.nn.LayerNorm(64)).to(DEVICE, dtype)
+    widens = {swap.widens for swap in LayerNormSwap().variants(norm)}
+    assert widens == {not turns_autocast_off}
+    if turns_autocast_off and ON_GPU:
+        model = NEMOTRON.build().to(dtype)
+        x = torch.randn(3, model.config.hidden_size, device=DEVICE, dtype=dtype)
+        with torch.autocast(DEVICE, torch.bfloat16):
+            expected = model.model.norm(x).dtype
+            apply_kernels(model, strict=True)
+            assert model.model.norm(x).dtype == expected == torch.bfloat16
