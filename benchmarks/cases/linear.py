@@ -86,7 +86,7 @@ def fp8_mlp(tokens: int, width: int, inner: int, frozen: bool) -> OpCase:
     return OpCase(name, inputs, contenders, flops=(2 if frozen else 3) * 3 * tokens * width * inner)
 
 
-def relu_squared_in_matmuls(tokens: int, width: int, inner: int) -> OpCase:
+def relu_squared_in_matmul(tokens: int, width: int, inner: int) -> OpCase:
     def inputs() -> tuple[Tensor, ...]:
         return random(tokens, width), random(inner, width, scale=0.02), random(width, inner, scale=0.02)
 
@@ -107,5 +107,5 @@ CASES = [
     dequantise(14336, 4096),
     *(fp8_mlp(tokens, 4096, 14336, frozen) for tokens, frozen in ((8192, False), (3072, True), (1024, True))),
     fp8_mlp(8192, 2048, 8192, False),
-    relu_squared_in_matmuls(8192, 3072, 9216),
+    relu_squared_in_matmul(8192, 3072, 9216),
 ]

@@ -47,9 +47,7 @@ class ReLUSquaredMLP:
         dtype, layers = autocast_dtype(x) or x.dtype, self.layers
         if layers.fp8 and fp8_limits.has_hardware(x.device) and fp8_limits.has_enough_rows(x):
             return dtype != torch.float16 and layers.pay()
-        return not (layers.adapted or layers.quantised) and epilogue.gains(
-            epilogue.FORWARD, x, dtype, self.width
-        )
+        return not (layers.adapted or layers.quantised) and epilogue.gains(x, dtype, self.width)
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         usual = len(args) == 1 and not kwargs and self._gains(args[0])

@@ -1,4 +1,4 @@
-"""The MLP with ReLU², with the activation in its matmuls and beside them."""
+"""The MLP with ReLU², with the activation in its first matmul and beside it."""
 
 import dataclasses
 
@@ -27,8 +27,7 @@ def at_any_size(monkeypatch):
         monkeypatch.setattr(device, "assumed", dataclasses.replace(device.assumed, own_matmuls=True))
     elif not device.describe(torch.device(DEVICE)).own_matmuls:
         pytest.skip("the epilogue is for Hopper")
-    for name in ("FORWARD", "BACKWARD"):
-        monkeypatch.setattr(epilogue, name, dataclasses.replace(getattr(epilogue, name), fewest_tiles=0))
+    monkeypatch.setattr(epilogue, "TUNING", dataclasses.replace(epilogue.TUNING, fewest_tiles=0))
 
 
 def bare_inputs(tokens, width, inner):
@@ -47,10 +46,10 @@ def test_with_biases_and_adapters_the_activation_has_its_own_kernels(dtype, at_a
     ("tokens", "width", "inner"),
     [(1, 72, 136), (300, 72, 520), pytest.param(4100, 1024, 3080, marks=pytest.mark.gpu)],
 )
-def test_in_the_matmuls(tokens, width, inner, at_any_size):
+def test_in_the_matmul(tokens, width, inner, at_any_size):
     with launches() as launched:
         assert_accurate(our_relu_squared_mlp, plain_relu_squared_mlp, bare_inputs(tokens, width, inner))
-    assert launched == {"relu_squared_matmul": 2}
+    assert launched == {"relu_squared_matmul": 1, "relu_squared_backward": 1}
 
 
 @pytest.mark.parametrize(
@@ -75,7 +74,7 @@ def test_nemotron(at_any_size):
     apply_kernels(model, strict=True)
     with launches() as launched:
         assert_same_step(model, autocast=torch.bfloat16)
-    assert launched["relu_squared_matmul"] == 2 and "relu_squared_forward" not in launched
+    assert launched["relu_squared_matmul"] == 1 and "relu_squared_forward" not in launched
 
 
 @pytest.mark.parametrize("hindrance", ["a hook", "adapters", "float16", "the switch"])

@@ -130,10 +130,9 @@ def main(name, *flags):
             )
         if device.assumed.own_matmuls:
             x, weight = inputs["x"][0], inputs["weight0"]
-            epilogue.output(x, weight, squares := x.new_empty(tokens, 256))
-            epilogue.input_gradient(x, inputs["weight2"], squares)
+            epilogue.output(x, weight, x.new_empty(tokens, 256))
             # The shortest sum that it takes.
-            epilogue.input_gradient(x.new_empty(tokens, 72), x.new_empty(72, 256), squares)
+            epilogue.output(x.new_empty(tokens, 72), x.new_empty(256, 72), x.new_empty(tokens, 256))
 
     recompiled = []
     in_other_formats(200)

@@ -12,7 +12,7 @@ from ...runtime.torch_private import without_any_autocast
 from ..relu_squared import relu_squared_backward, relu_squared_forward
 from ..swiglu import Activation
 from . import epilogue
-from .passes import Group, Halfway, flat_rows
+from .passes import Group, flat_rows
 
 
 class LinearGroupFunction(torch.autograd.Function):
@@ -117,7 +117,7 @@ class ReLUSquaredMLPFunction(torch.autograd.Function):
         rows, ctx.shape = flat_rows(x), x.shape
         (squares,), inner_saved = inner.start(rows, rows.shape[:1], peaks)
         (weight,), peaks = inner_saved.operands, outer.empty_peaks(squares)
-        if inner.is_bare() and epilogue.takes(epilogue.FORWARD, rows, weight, squares.shape[1]):
+        if inner.is_bare() and epilogue.takes(rows, weight):
             epilogue.output(rows, weight, squares)
         else:
             inner.finish(rows, [squares], inner_saved)
@@ -138,13 +138,9 @@ class ReLUSquaredMLPFunction(torch.autograd.Function):
         inner_saved, (squares,), outer_saved = restore(ctx)
 
         with without_any_autocast():
-            dys, (weight,) = outer.as_rows([incoming]), outer_saved.operands
-            peaks = inner.empty_peaks(squares, 1)
-            if outer.is_bare() and epilogue.takes(epilogue.BACKWARD, dys[0], weight, squares.shape[1]):
-                dup, halfway = epilogue.input_gradient(dys[0], weight, squares), Halfway((), {})
-            else:
-                dup, halfway = outer.input_gradient(outer_saved, dys, True)
-                relu_squared_backward(squares, dup, dup, peaks, True)
+            dys, peaks = outer.as_rows([incoming]), inner.empty_peaks(squares, 1)
+            dup, halfway = outer.input_gradient(outer_saved, dys, True)
+            relu_squared_backward(squares, dup, dup, peaks, True)
             last = outer.parameter_gradients(
                 outer_saved, dys, halfway, squares if outer.reads_input else None
             )

@@ -1,4 +1,7 @@
-"""A matmul that applies ReLU², or its gradient, to each tile before it writes it. It is for Hopper."""
+"""A matmul that applies ReLU² to each tile before it writes it. It is for Hopper.
+
+The same for the gradient makes no step faster, so that product is PyTorch's.
+"""
 
 from dataclasses import dataclass
 
@@ -29,8 +32,7 @@ class MatmulTuning:
     fewest_tiles: float = 4
 
 
-FORWARD = MatmulTuning()
-BACKWARD = MatmulTuning()
+TUNING = MatmulTuning()
 # The copy engine takes only addresses and strides of such multiples.
 ALIGNMENT = 16
 
@@ -47,12 +49,11 @@ def _corner(
 
 @triton.jit(do_not_specialize=["n_rows"])
 def relu_squared_matmul_kernel(
-    out_ptr: tl.tensor, left: tl.tensor, weight: tl.tensor, squares: tl.tensor, out: tl.tensor,
-    n_rows: tl.tensor,
+    out_ptr: tl.tensor, left: tl.tensor, weight: tl.tensor, out: tl.tensor, n_rows: tl.tensor,
     INNER: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
     BAND: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `squares`, relu(left · weightᵀ)². With them, (left · weight) · 2 √squares."""
+    """relu(left · weightᵀ)²."""
     row_tiles = tl.cdiv(n_rows, ROWS)
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     # A counter of its own lets the compiler overlap one tile's end with the next one's loads.
@@ -62,57 +63,39 @@ def relu_squared_matmul_kernel(
         row, column = _corner(tile, row_tiles, blocks, ROWS, BLOCK, BAND)
         total = tl.zeros((ROWS, BLOCK), tl.float32)
         for start in tl.range(0, INNER, DEPTH, num_stages=STAGES):
-            right = weight.load([column, start]).T if squares is None else weight.load([start, column])
-            total = dot(left.load([row, start]), right, total, 1)
+            total = dot(left.load([row, start]), weight.load([column, start]).T, total, 1)
         finished += tl.num_programs(0)
         row, column = _corner(finished, row_tiles, blocks, ROWS, BLOCK, BAND)
         # In halves, which need half the shared memory.
         halves = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, BLOCK // 2)), (0, 2, 1)))
         for half in tl.static_range(2):
-            z, start_of_half = halves[half], column + half * (BLOCK // 2)
-            if squares is None:
-                result = tl.where(z <= 0, 0.0, z * z)
-            else:
-                root = tl.sqrt(squares.load([row, start_of_half]).to(tl.float32))
-                result = tl.where(root <= 0, 0.0, 2.0 * z * root)
-            out.store([row, start_of_half], rounded(result, out_ptr.dtype.element_ty))
+            squares = tl.where(halves[half] <= 0, 0.0, halves[half] * halves[half])
+            out.store([row, column + half * (BLOCK // 2)], rounded(squares, out_ptr.dtype.element_ty))
 
 
-def gains(tuning: MatmulTuning, x: Tensor, dtype: torch.dtype, width: int) -> bool:
+def gains(x: Tensor, dtype: torch.dtype, width: int) -> bool:
     """For a product in `dtype`, of the rows of `x` and `width` columns."""
     device = describe(x.device)
-    tiles = ceil_div(row_count(x), tuning.rows) * ceil_div(width, tuning.block)
-    return device.own_matmuls and dtype == torch.bfloat16 and tiles > tuning.fewest_tiles * device.cores
+    tiles = ceil_div(row_count(x), TUNING.rows) * ceil_div(width, TUNING.block)
+    return device.own_matmuls and dtype == torch.bfloat16 and tiles > TUNING.fewest_tiles * device.cores
 
 
-def takes(tuning: MatmulTuning, left: Tensor, weight: Tensor, width: int) -> bool:
-    places = left.data_ptr(), weight.data_ptr(), *(size * left.itemsize for size in weight.shape)
+def takes(x: Tensor, weight: Tensor) -> bool:
+    places = x.data_ptr(), weight.data_ptr(), *(size * x.itemsize for size in weight.shape)
     aligned = weight.is_contiguous() and not any(place % ALIGNMENT for place in places)
     # A sum of one step is compiled differently, and needs more shared memory than there is.
-    return aligned and left.shape[1] > tuning.depth and gains(tuning, left, left.dtype, width)
-
-
-def _launch(tuning: MatmulTuning, left: Tensor, weight: Tensor, squares: Tensor | None, out: Tensor) -> None:
-    rows, block, depth = tuning.rows, tuning.block, tuning.depth
-    described = (
-        TensorDescriptor.from_tensor(left, [rows, depth]),
-        TensorDescriptor.from_tensor(weight, [block, depth] if squares is None else [depth, block]),
-        None if squares is None else TensorDescriptor.from_tensor(squares, [rows, block // 2]),
-        TensorDescriptor.from_tensor(out, [rows, block // 2]),
-    )
-    launch(
-        relu_squared_matmul_kernel, describe(out.device).cores, tuning.warps, out, *described, len(out),
-        INNER=left.shape[1], WIDTH=out.shape[1], ROWS=rows, BLOCK=block, DEPTH=depth,
-        BAND=tuning.band, STAGES=tuning.stages,
-    )  # fmt: skip
+    return aligned and x.shape[1] > TUNING.depth and gains(x, x.dtype, len(weight))
 
 
 def output(x: Tensor, weight: Tensor, squares: Tensor) -> None:
-    _launch(FORWARD, x, weight, None, squares)
-
-
-def input_gradient(dy: Tensor, weight: Tensor, squares: Tensor) -> Tensor:
-    """Through the layer that reads `squares`, and through the ReLU² that made them."""
-    gradient = torch.empty_like(squares)
-    _launch(BACKWARD, dy, weight, squares, gradient)
-    return gradient
+    rows, block, depth = TUNING.rows, TUNING.block, TUNING.depth
+    described = (
+        TensorDescriptor.from_tensor(x, [rows, depth]),
+        TensorDescriptor.from_tensor(weight, [block, depth]),
+        TensorDescriptor.from_tensor(squares, [rows, block // 2]),
+    )
+    launch(
+        relu_squared_matmul_kernel, describe(x.device).cores, TUNING.warps, squares, *described, len(x),
+        INNER=x.shape[1], WIDTH=len(weight), ROWS=rows, BLOCK=block, DEPTH=depth,
+        BAND=TUNING.band, STAGES=TUNING.stages,
+    )  # fmt: skip
