@@ -4,6 +4,7 @@ from .ops.conv.api import CausalConv1d, causal_conv1d
 from .ops.delta_rule.api import GatedDeltaRule, gated_delta_rule
 from .ops.experts import GatherByExpert, SumFromExperts, gather_by_expert, sort_by_expert, sum_from_experts
 from .ops.loss.api import LinearCrossEntropy, linear_cross_entropy
+from .ops.mamba2.api import Mamba2Scan, mamba2_scan
 from .ops.mhc.api import (
     collapse_streams,
     expand_streams,
@@ -34,6 +35,7 @@ __all__ = [
     "MHCPostResidual",
     "MHCPreAggregate",
     "MHCSite",
+    "Mamba2Scan",
     "RMSNorm",
     "ReLUSquared",
     "RoPE",
@@ -50,6 +52,7 @@ __all__ = [
     "l2_norm",
     "layer_norm",
     "linear_cross_entropy",
+    "mamba2_scan",
     "mhc_coefficients",
     "mhc_post_residual",
     "mhc_pre_aggregate",

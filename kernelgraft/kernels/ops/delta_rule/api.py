@@ -23,7 +23,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tens
     if k.shape[3] > MAX_KEY_SIZE:
         raise ValueError(f"{OP}: keys may have at most {MAX_KEY_SIZE} elements, but have {k.shape[3]}")
     check_shape(OP, "q", q, k.shape)
-    check_shape(OP, "g", g, v.shape[:3])
+    check_shape(OP, "g", g, (*v.shape[:3], k.shape[3]) if g.ndim == 4 else v.shape[:3])
     check_shape(OP, "beta", beta, v.shape[:3])
     check_shape(OP, "initial_state", state, (v.shape[0], v.shape[2], k.shape[3], v.shape[3]))
 
@@ -44,6 +44,7 @@ def gated_delta_rule(
 
     `v` is [batch, tokens, heads, value size]. `q` and `k` are [batch, tokens, key heads, key size], and
     neighbouring heads share a key head. `g`, the log of the decay, and `beta` are [batch, tokens, heads].
+    For a decay of its own in each channel of the keys, as in KDA, `g` is [batch, tokens, heads, key size].
     `normalize` gives queries and keys unit length. `scale` then multiplies the queries, by default with
     1 / √(key size). Where `document_starts`, [batch, tokens], is True, the state starts again from zero.
     """
@@ -52,7 +53,7 @@ def gated_delta_rule(
     launches = uses_kernels(OP, q, k, v, g, beta, initial_state)
     dtype = autocast_dtype(v) or torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
     scale = k.shape[3] ** -0.5 if scale is None else float(scale)
-    run = DeltaRuleFunction.apply if launches else reference
+    run = DeltaRuleFunction.apply if launches and g.ndim == 3 else reference
     starts = dense(document_starts)
     return run(q.to(dtype), k.to(dtype), v.to(dtype), g, beta, initial_state, starts, scale, normalize)
 
