@@ -47,16 +47,18 @@ class OpCase:
     by_wall_time: bool = False
     # For a case in a plot against size: the plot's name, and the case's rows or tokens.
     point: tuple[str, int] | None = None
+    # For a contender that takes the same problem in another form.
+    inputs_of: dict[str, Callable[[], tuple[Any, ...]]] = field(default_factory=dict, repr=False)
 
     def floor_ms(self, copy_rate: float, matmul_rate: float) -> float:
         return 1e3 * max(self.fewest_bytes / copy_rate, self.flops / matmul_rate)
 
     @contextlib.contextmanager
     def prepared(self, contender: str, *, rehearsal: bool = False) -> Iterator[Step]:
-        function = self.contenders[contender]
-        sets = [self.inputs()]
+        function, inputs = self.contenders[contender], self.inputs_of.get(contender, self.inputs)
+        sets = [inputs()]
         size = sum(x.nbytes for x in tree_leaves(sets[0]) if isinstance(x, Tensor))
-        sets += [self.inputs() for _ in range(0 if rehearsal else min(ROTATED_BYTES // size, 7))]
+        sets += [inputs() for _ in range(0 if rehearsal else min(ROTATED_BYTES // size, 7))]
         incoming = [
             torch.randn_like(y) if y.ndim else torch.ones_like(y) for y in _differentiable(function(*sets[0]))
         ]

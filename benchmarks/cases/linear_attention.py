@@ -1,5 +1,7 @@
-"""The parts of a Qwen3-Next layer."""
+"""The parts of the layers that mix tokens through a state."""
 
+import importlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -57,11 +59,19 @@ def conv(batch: int, tokens: int, channels: int) -> OpCase:
     )
 
 
-def delta_rule(batch: int, tokens: int, heads: int = 32, size: int = 128) -> OpCase:
-    """FLA is missing because it refuses its backward pass on Hopper with Triton 3.4 to 3.7.0."""
+def _despite_its_refusal(path: str) -> Callable[..., Any]:
+    """FLA refuses this backward pass on Hopper with Triton 3.4 to 3.7.0, as inexact. It is only timed here."""
 
+    def call(*tensors: Tensor, **options: Any) -> Tensor:
+        vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+        return peer(path)(*tensors, **options)[0]
+
+    return call
+
+
+def delta_rule(batch: int, tokens: int, heads: int = 32, size: int = 128, kda: bool = False) -> OpCase:
     def inputs() -> tuple[Tensor, ...]:
-        g = F.logsigmoid(random(batch, tokens, heads, dtype=torch.float32, grad=False) + 3)
+        g = F.logsigmoid(random(batch, tokens, heads, *[size] * kda, dtype=torch.float32, grad=False) + 3)
         beta = random(batch, tokens, heads, grad=False).sigmoid()
         return *(random(batch, tokens, heads, size) for _ in "qkv"), g.requires_grad_(), beta.requires_grad_()
 
@@ -70,9 +80,42 @@ def delta_rule(batch: int, tokens: int, heads: int = 32, size: int = 128) -> OpC
 
         return plain_function(torch_chunk_gated_delta_rule)(*tensors, use_qk_l2norm_in_kernel=True)[0]
 
-    contenders = {OURS: lambda *tensors: kernels.gated_delta_rule(*tensors)[0], "eager": eager}
-    name = f"gated_delta_rule {batch}x{tokens}x{heads}x{size}"
-    return OpCase(name, inputs, contenders, 22 * batch * tokens * heads * size)
+    contenders = {OURS: lambda *tensors: kernels.gated_delta_rule(*tensors)[0]}
+    if kda:
+        # Transformers' code would need over 100 GB.
+        fla = partial(peer("fla.ops.kda.chunk_kda"), use_qk_l2norm_in_kernel=True)
+        contenders["FLA"] = lambda *tensors: fla(*tensors)[0]
+    else:
+        contenders["eager"] = eager
+    name = f"{'KDA' if kda else 'gated_delta_rule'} {batch}x{tokens}x{heads}x{size}"
+    return OpCase(name, inputs, contenders, (22 + 12 * kda) * batch * tokens * heads * size)
+
+
+def mamba2(
+    batch: int, tokens: int, heads: int = 64, size: int = 64, groups: int = 8, state: int = 128
+) -> OpCase:
+    """FLA has no groups, steps or skip term. It gets B and C for each head, and the decays ready made."""
+
+    def inputs() -> tuple[Any, ...]:
+        x, dt = random(batch, tokens, heads, size), random(batch, tokens, heads)
+        b, c = (random(batch, tokens, groups, state, scale=0.1) for _ in "bc")
+        a, skip, bias = (random(heads, dtype=torch.float32, grad=False) for _ in range(3))
+        return x, dt, (-a.exp() / 8).requires_grad_(), b, c, skip.requires_grad_(), bias.requires_grad_()
+
+    def for_fla() -> tuple[Any, ...]:
+        g = F.logsigmoid(random(batch, tokens, heads, dtype=torch.float32, grad=False) + 3).requires_grad_()
+        return *(random(batch, tokens, heads, width, scale=0.1) for width in (state, state, size)), g
+
+    return OpCase(
+        f"mamba2_scan {batch}x{tokens}x{heads}x{size}x{state}",
+        inputs,
+        {
+            OURS: lambda *tensors: kernels.mamba2_scan(*tensors, dt_softplus=True)[0],
+            "FLA": _despite_its_refusal("fla.ops.simple_gla.chunk_simple_gla"),
+        },
+        batch * tokens * (10 * heads * size + 12 * groups * state),
+        inputs_of={"FLA": for_fla},
+    )
 
 
 def experts_glue(tokens: int, choices: int, width: int, experts: int = 128) -> OpCase:
@@ -102,5 +145,7 @@ CASES = [
     *against_size("causal_conv1d", lambda tokens: conv(4, tokens // 4, 8192), 512, 2048, 8192),
     *against_size("gated_delta_rule", lambda tokens: delta_rule(4, tokens // 4), 512, 2048, 8192),
     delta_rule(1, 16384),
+    *(delta_rule(batch, tokens, 64, kda=True) for batch, tokens in ((4, 2048), (1, 2048), (1, 8192))),
+    *(mamba2(batch, tokens) for batch, tokens in ((4, 2048), (1, 2048), (1, 16384))),
     *against_size("experts' glue", lambda tokens: experts_glue(tokens, 10, 2048), 512, 2048, 8192),
 ]

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from ...runtime.device import autocast_dtype, uses_kernels
 from ...runtime.rows import check_document_starts, check_shape, dense
-from .autograd import DeltaRuleFunction
-from .layout import MAX_KEY_SIZE
-from .reference import reference
+from ..recurrence.autograd import RecurrenceFunction
+from ..recurrence.layout import MAX_KEY_SIZE
+from ..recurrence.reference import reference
 
 OP = "gated_delta_rule"
 
@@ -53,9 +53,12 @@ def gated_delta_rule(
     launches = uses_kernels(OP, q, k, v, g, beta, initial_state)
     dtype = autocast_dtype(v) or torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
     scale = k.shape[3] ** -0.5 if scale is None else float(scale)
-    run = DeltaRuleFunction.apply if launches and g.ndim == 3 else reference
-    starts = dense(document_starts)
-    return run(q.to(dtype), k.to(dtype), v.to(dtype), g, beta, initial_state, starts, scale, normalize)
+    if g.ndim == 4 and k.shape[2] != v.shape[2]:
+        # Once decayed, each head's keys are its own.
+        q, k = (x.repeat_interleave(v.shape[2] // k.shape[2], 2) for x in (q, k))
+    run = RecurrenceFunction.apply if launches else reference
+    q, k, v, starts = q.to(dtype), k.to(dtype), v.to(dtype), dense(document_starts)
+    return run(q, k, v, g, beta, None, initial_state, starts, scale, normalize, True)
 
 
 class GatedDeltaRule(nn.Module):

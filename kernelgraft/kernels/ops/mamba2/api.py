@@ -7,10 +7,13 @@ from torch import Tensor, nn
 
 from ...runtime.device import autocast_dtype, uses_kernels
 from ...runtime.rows import check_document_starts, check_shape, dense
-from .reference import Stepping, reference
+from ..recurrence.autograd import RecurrenceFunction
+from ..recurrence.layout import MAX_KEY_SIZE
+from ..recurrence.reference import reference
+from .reference import Stepping, scan_by
 
 OP = "mamba2_scan"
-MAX_STATE_SIZE = 256
+MAX_STATE_SIZE = MAX_KEY_SIZE
 
 
 def _check(x: Tensor, b: Tensor, dt_limit: tuple[float, float]) -> None:
@@ -55,12 +58,12 @@ def mamba2_scan(
         check_shape(OP, name, per_head, x.shape[2:3])
     check_shape(OP, "initial_state", initial_state, (x.shape[0], *x.shape[2:], B.shape[3]))
     check_document_starts(OP, document_starts, x)
-    uses_kernels(OP, x, dt, A, B, C, D, dt_bias, initial_state)
+    launches = uses_kernels(OP, x, dt, A, B, C, D, dt_bias, initial_state)
     dtype = autocast_dtype(x) or torch.promote_types(torch.promote_types(B.dtype, C.dtype), x.dtype)
     stepping = Stepping(bool(dt_softplus), float(dt_limit[0]), float(dt_limit[1]))
-    run = reference
+    run = RecurrenceFunction.apply if launches else reference
     x, b, c = x.to(dtype), B.to(dtype), C.to(dtype)
-    return run(x, dt, A, b, c, D, dt_bias, initial_state, dense(document_starts), stepping)
+    return scan_by(run, x, dt, A, b, c, D, dt_bias, initial_state, dense(document_starts), stepping)
 
 
 class Mamba2Scan(nn.Module):
@@ -71,8 +74,23 @@ class Mamba2Scan(nn.Module):
         self.dt_softplus = dt_softplus
         self.dt_limit = dt_limit
 
-    def forward(self, *tensors: Tensor, **named: Tensor | None) -> tuple[Tensor, Tensor]:
-        return mamba2_scan(*tensors, dt_softplus=self.dt_softplus, dt_limit=self.dt_limit, **named)  # type: ignore[arg-type]
+    def forward(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        D: Tensor | None = None,
+        dt_bias: Tensor | None = None,
+        initial_state: Tensor | None = None,
+        *,
+        document_starts: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        tensors = x, dt, A, B, C, D, dt_bias, initial_state
+        return mamba2_scan(
+            *tensors, dt_softplus=self.dt_softplus, dt_limit=self.dt_limit, document_starts=document_starts
+        )
 
     def extra_repr(self) -> str:
         return f"dt_softplus={self.dt_softplus}, dt_limit={self.dt_limit}"

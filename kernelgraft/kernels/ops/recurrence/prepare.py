@@ -12,32 +12,34 @@ from ...runtime.dot import dot
 from ...runtime.jit import load, rounded
 from ...runtime.launch import launch
 from ...runtime.plan import DotTuning
-from ...runtime.rows import as_token_rows, dense
-from . import reference
+from .channels import Gates, channel_pairs
 from .layout import (
     BETA,
     DOCUMENT,
     FROM_START,
     GAMMA,
     K_FACTOR,
+    K_READS,
+    K_WRITES,
     Q_FACTOR,
-    TO_END,
+    Q_READS,
+    Prepared,
     Sizes,
+    as_heads,
+    block_of,
+    gates_at,
+    inverse_norm,
     load_head,
     locate_chunk,
     matrix_at,
     pair_decay,
     plane_at,
     product,
+    stages_of,
+    within_documents,
 )
 
-TUNING = DotTuning(block=64, warps=4, stages=1)
-NORM_EPS = tl.constexpr(reference.NORM_EPS)
-
-
-@triton.jit
-def inverse_norm(x: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(tl.sum(x.to(tl.float32) * x.to(tl.float32), 1) + NORM_EPS)
+TUNING = DotTuning(block=64, warps=4, stages=2)
 
 
 @triton.jit
@@ -63,25 +65,37 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, DEPTH: tl.constexpr) -> tl.te
 @triton.jit(do_not_specialize=["n_tokens", "n_slots"])
 def delta_prepare_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor,
-    g_ptr: tl.tensor, beta_ptr: tl.tensor, starts_ptr: tl.tensor, factors_ptr: tl.tensor,
-    matrices_ptr: tl.tensor, n_tokens: tl.tensor, n_slots: tl.tensor, scale: tl.tensor,
-    NORMALIZE: tl.constexpr,
+    g_ptr: tl.tensor, masks_ptr: tl.tensor, beta_ptr: tl.tensor, starts_ptr: tl.tensor,
+    factors_ptr: tl.tensor, attention_ptr: tl.tensor, inverse_ptr: tl.tensor, overlap_ptr: tl.tensor,
+    n_tokens: tl.tensor, n_slots: tl.tensor, scale: tl.tensor,
+    NORMALIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.arange(0, CHUNK)
-    dtype: tl.constexpr = matrices_ptr.dtype.element_ty
-    for slot in range(tl.program_id(0), n_slots, tl.num_programs(0)):
+    dtype: tl.constexpr = attention_ptr.dtype.element_ty
+    for slot in tl.range(tl.program_id(0), n_slots, tl.num_programs(0), num_stages=1, disable_licm=True):
         head = slot % HEADS
-        rows, live = locate_chunk(slot // HEADS, n_tokens, CHUNK)
-        q = load_head(q_ptr, q_stride, rows, live, head // GROUP, tl.arange(0, KEYS), KEY)
-        k = load_head(k_ptr, k_stride, rows, live, head // GROUP, tl.arange(0, KEYS), KEY)
-        g, beta = load(g_ptr + rows * HEADS + head, live), load(beta_ptr + rows * HEADS + head, live)
+        row, live = locate_chunk(slot // HEADS, n_tokens, CHUNK)
+        gated = within_documents(starts_ptr, row, live)
+        if overlap_ptr is None:
+            g = load(gates_at(g_ptr, row, head, HEADS, CHUNK), gated)
+        else:
+            # The channels' decays go into the products, so the tokens' factors only part the documents.
+            g = tl.zeros((CHUNK,), tl.float32)
+            attention, overlap = channel_pairs(
+                q_ptr, q_stride, k_ptr, k_stride, g_ptr, masks_ptr, row, live, gated, head,
+                HEADS, KEY, KEYS, BLOCK, STAGES, DEPTH,
+            )  # fmt: skip
+            tl.store(matrix_at(overlap_ptr, slot, CHUNK), rounded(overlap, overlap_ptr.dtype.element_ty))
+        q = load_head(q_ptr, q_stride, row, live, head // GROUP, tl.arange(0, KEYS), KEY)
+        k = load_head(k_ptr, k_stride, row, live, head // GROUP, tl.arange(0, KEYS), KEY)
+        beta = load(gates_at(beta_ptr, row, head, HEADS, CHUNK), live)
         document = tl.zeros((CHUNK,), tl.float32)
         if starts_ptr is not None:
-            starts = load(starts_ptr + rows, live)
-            g, document = tl.where(starts == 0.0, g, 0.0), tl.cumsum(starts, 0)
+            document = tl.cumsum(tl.where(live & ~gated, 1.0, 0.0), 0)
         gamma = tl.cumsum(g, 0)
+        from_start = tl.where(document == 0.0, tl.exp(gamma), 0.0)
         after = index[None, :] > index[:, None]
         reaches_end = document == tl.max(document, 0)
         to_end = tl.where(reaches_end, tl.exp(tl.sum(tl.where(after, g[None, :], 0.0), 1)), 0.0)
@@ -90,35 +104,40 @@ def delta_prepare_kernel(
         tl.store(plane_at(factors_ptr, slot, GAMMA, CHUNK), gamma)
         tl.store(plane_at(factors_ptr, slot, DOCUMENT, CHUNK), document)
         tl.store(plane_at(factors_ptr, slot, BETA, CHUNK), beta)
-        tl.store(
-            plane_at(factors_ptr, slot, FROM_START, CHUNK), tl.where(document == 0.0, tl.exp(gamma), 0.0)
-        )
-        tl.store(plane_at(factors_ptr, slot, TO_END, CHUNK), to_end)
+        tl.store(plane_at(factors_ptr, slot, FROM_START, CHUNK), from_start)
         tl.store(plane_at(factors_ptr, slot, Q_FACTOR, CHUNK), q_factor)
         tl.store(plane_at(factors_ptr, slot, K_FACTOR, CHUNK), k_factor)
+        tl.store(plane_at(factors_ptr, slot, Q_READS, CHUNK), q_factor * from_start)
+        tl.store(plane_at(factors_ptr, slot, K_READS, CHUNK), k_factor * from_start)
+        tl.store(plane_at(factors_ptr, slot, K_WRITES, CHUNK), k_factor * to_end)
 
         decay = pair_decay(gamma, document) * k_factor[None, :]
-        attention = product(q, tl.trans(k), DEPTH) * decay * q_factor[:, None]
-        tl.store(matrix_at(matrices_ptr, slot, 1, CHUNK), rounded(attention, dtype))
-        overlap = product(k, tl.trans(k), DEPTH) * decay * (beta * k_factor)[:, None]
-        inverse = _invert(tl.where(index[:, None] > index[None, :], overlap, 0.0), dtype, DEPTH)
-        tl.store(matrix_at(matrices_ptr, slot, 0, CHUNK), rounded(inverse, dtype))
+        if overlap_ptr is None:
+            attention = product(q, tl.trans(k), DEPTH)
+        tl.store(matrix_at(attention_ptr, slot, CHUNK), rounded(attention * decay * q_factor[:, None], dtype))
+        if inverse_ptr is not None:
+            if overlap_ptr is None:
+                overlap = product(k, tl.trans(k), DEPTH)
+            system = overlap * decay * (beta * k_factor)[:, None]
+            inverse = _invert(tl.where(index[:, None] > index[None, :], system, 0.0), dtype, DEPTH)
+            tl.store(matrix_at(inverse_ptr, slot, CHUNK), rounded(inverse, dtype))
 
 
 def prepare(
     q: Tensor,
     k: Tensor,
-    g: Tensor,
+    gates: Gates,
     beta: Tensor,
     starts: Tensor | None,
-    factors: Tensor,
-    matrices: Tensor,
+    prepared: Prepared,
     scale: float,
     normalize: bool,
     sizes: Sizes,
 ) -> None:
+    device, slots = describe(q.device), len(prepared.factors)
     launch(
-        delta_prepare_kernel, min(len(factors), describe(q.device).max_dot_programs), TUNING.warps,
-        *as_token_rows(q), *as_token_rows(k), g.contiguous(), beta.contiguous(), dense(starts),
-        factors, matrices, q.shape[1], len(factors), scale, NORMALIZE=normalize, **sizes.named(),
+        delta_prepare_kernel, min(slots, device.max_dot_programs), TUNING.warps,
+        *as_heads(q), *as_heads(k), *gates, beta.contiguous(), starts, *prepared,
+        q.shape[1], slots, scale, NORMALIZE=normalize, STAGES=stages_of(device, TUNING),
+        BLOCK=block_of(device, TUNING, sizes, sizes.keys), **sizes.named(),
     )  # fmt: skip
