@@ -60,7 +60,7 @@ def conv(batch: int, tokens: int, channels: int) -> OpCase:
 
 
 def _despite_its_refusal(path: str) -> Callable[..., Any]:
-    """FLA refuses this backward pass on Hopper with Triton 3.4 to 3.7.0, as inexact. It is only timed here."""
+    """FLA refuses this backward pass on Hopper with Triton 3.4 to 3.7.0, as wrong. We only time it."""
 
     def call(*tensors: Tensor, **options: Any) -> Tensor:
         vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
