@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernelgraft import kernels
+from kernelgraft.kernels.ops.forget_gate import forget_gate
 from kernelgraft.kernels.ops.swiglu import NO_UP, PAIRS, Activation, activate
 
 from ..case import OpCase, against_size, beside_eager, host_time, liger, peer, random
@@ -101,6 +102,46 @@ def add_rms_norm(rows: int, width: int) -> OpCase:
     )
 
 
+def mamba2_norm(rows: int, width: int, groups: int) -> OpCase:
+    def eager(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        gated = (x.float() * F.silu(gate.float())).unflatten(1, (groups, -1))
+        return weight * (gated * (gated.pow(2).mean(-1, keepdim=True) + EPS).rsqrt()).flatten(1).to(x.dtype)
+
+    ours = partial(kernels.gated_rms_norm, eps=EPS, gate_first=True, groups=groups)
+    return OpCase(
+        f"gated_rms_norm, gate first, {groups} groups {rows}x{width}",
+        lambda: (random(rows, width), random(rows, width), random(width)),
+        beside_eager(ours, eager, {}),
+        16 * rows * width,
+    )
+
+
+def sigmoid_gated_norm(rows: int, width: int) -> OpCase:
+    def eager(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        return (eager_rms_norm(x.float(), weight.float()) * gate.float().sigmoid()).to(x.dtype)
+
+    return OpCase(
+        f"gated_rms_norm, sigmoid {rows}x{width}",
+        lambda: (random(rows, width), random(rows, width), random(width)),
+        beside_eager(partial(kernels.gated_rms_norm, eps=EPS, activation="sigmoid"), eager, {}),
+        16 * rows * width,
+    )
+
+
+def kda_forget_gate(rows: int, width: int) -> OpCase:
+    lowest = -5.0
+
+    def eager(x: Tensor, bias: Tensor, rate: Tensor) -> Tensor:
+        return lowest * (rate.float() * (x.float() + bias.float())).sigmoid()
+
+    return OpCase(
+        f"forget_gate {rows}x{width}",
+        lambda: (random(rows, width), random(width), random(width)),
+        beside_eager(partial(forget_gate, lowest=lowest), eager, {}),
+        14 * rows * width,
+    )
+
+
 def layer_norm(rows: int, width: int) -> OpCase:
     ligers, fla = liger("layer_norm"), peer("fla.modules.norm.layernorm.layer_norm")
     peers = {
@@ -149,6 +190,9 @@ CASES = [
     rms_norm(8192, 2048),
     *against_size("rms_norm", lambda rows: rms_norm(rows, 4096), 1024, 4096, 16384),
     *against_size("add_rms_norm", lambda rows: add_rms_norm(rows, 4096), 1024, 4096, 16384),
+    mamba2_norm(8192, 4096, 8),
+    sigmoid_gated_norm(262144, 128),
+    kda_forget_gate(4096, 8192),
     *against_size("layer_norm", lambda rows: layer_norm(rows, 3072), 1024, 4096, 16384),
     *against_size("rope", lambda tokens: rope(4, tokens // 4, 32, 8, 128), 1024, 4096, 16384),
     *map(host_time, (relu_squared(8, 4096), swiglu(8, 14336), rms_norm(8, 4096), rope(4, 2, 32, 8, 128))),

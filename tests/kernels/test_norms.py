@@ -6,7 +6,13 @@ import torch.nn.functional as F
 from support import DEVICE, launches
 from support.accuracy import assert_accurate, evaluate
 from support.ops import Draw
-from support.ops.layers import plain_add_rms_norm, plain_layer_norm, plain_rms_norm
+from support.ops.layers import (
+    grouped_inputs,
+    plain_add_rms_norm,
+    plain_grouped_norm,
+    plain_layer_norm,
+    plain_rms_norm,
+)
 
 from kernelgraft import kernels
 
@@ -100,3 +106,24 @@ def test_the_sum_alone_gives_the_weight_no_gradient():
     kernels.add_rms_norm(x, draw.rows(), weight)[1].sum().backward()
     assert torch.equal(x.grad, torch.ones_like(x))
     assert weight.grad is None
+
+
+@pytest.mark.parametrize("gate_first", [False, True])
+@pytest.mark.parametrize("activation", ["silu", "sigmoid"])
+def test_the_gated_module_in_every_form(activation, gate_first):
+    form = {"activation": activation, "gate_first": gate_first, "groups": 2}
+    norm = kernels.GatedRMSNorm(10, 1e-6, device=DEVICE, **form)
+
+    def ours(x, gate, weight):
+        return torch.func.functional_call(norm, {"weight": weight}, (x, gate))
+
+    assert_accurate(ours, partial(plain_grouped_norm, **form), grouped_inputs(Draw(width=5), 2))
+
+
+@pytest.mark.parametrize("width", [6, 20000])
+def test_a_gate_before_the_norm_gets_its_gradient_when_nothing_else_wants_one(width):
+    inputs = grouped_inputs(Draw(batch=1, tokens=2, width=width), 2)
+    inputs |= {name: inputs[name].detach() for name in ("x", "weight")}
+    form = {"gate_first": True, "groups": 2}
+    ours = partial(kernels.gated_rms_norm, eps=1e-6, **form)
+    assert_accurate(ours, partial(plain_grouped_norm, **form), inputs)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from kernelgraft import kernels
+from kernelgraft.kernels.ops.forget_gate import forget_gate
 from kernelgraft.kernels.ops.loss.api import token_scores
 from kernelgraft.kernels.ops.loss.reference import Options
 from kernelgraft.kernels.ops.swiglu import NO_UP, PAIRS, Activation, activate
@@ -31,6 +32,19 @@ def plain_rms_norm(x, weight=None, eps=1e-6, zero_centered=False):
     return (unit if weight is None else unit * (wide(weight) + zero_centered)).to(x.dtype)
 
 
+def plain_grouped_norm(x, gate, weight, groups=1, gate_first=False, activation="silu"):
+    opened = getattr(F, activation)(wide(gate))
+    shares = (wide(x) * opened if gate_first else wide(x)).tensor_split(groups, -1)
+    y = torch.cat([plain_rms_norm(share) for share in shares], -1) * wide(weight)
+    return (y if gate_first else y * opened).to(x.dtype)
+
+
+def grouped_inputs(draw, groups=1):
+    """`draw.width` is a group's."""
+    width = groups * draw.width
+    return {"x": draw.rows(width, shift=0.5), "gate": draw.rows(width, scale=2), "weight": draw.leaf(width)}
+
+
 def plain_add_rms_norm(x, residual, weight):
     summed = x + residual
     return plain_rms_norm(summed, weight).to(x.dtype), summed
@@ -40,6 +54,16 @@ def plain_layer_norm(x, weight=None, bias=None, zero_centered=False):
     centred = wide(x) - wide(x).mean(-1, keepdim=True)
     y = plain_rms_norm(centred, weight, 1e-5, zero_centered)
     return (y if bias is None else y + bias).to(x.dtype)
+
+
+def plain_forget_gate(x, bias, rate, lowest=None):
+    z = wide(x) + wide(bias)
+    return -wide(rate) * z.logaddexp(torch.zeros_like(z)) if lowest is None else lowest * (rate * z).sigmoid()
+
+
+def forget_inputs(draw):
+    rate = draw.constant(draw.width, scale=0.5).exp().requires_grad_()
+    return {"x": draw.rows(scale=3), "bias": draw.leaf(draw.width, shift=-1), "rate": rate}
 
 
 def plain_rope(q, k, cos, sin, interleaved=False, start=0):
@@ -115,6 +139,7 @@ def norm_inputs(*names):
 SWIGLU = ("swiglu_forward", "swiglu_backward")
 NORM = ("norm_forward", "norm_backward")
 WEIGHTED_NORM = (*NORM, "sum_partials")
+FORGET_GATE = ("forget_gate_forward", "forget_gate_backward", "sum_partials")
 WIDER_THAN_A_BLOCK = (20000,)
 LOSS_OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 3.0, "z_loss": 0.01, "ignore_index": 3}
 
@@ -158,10 +183,24 @@ OPS = [
         norm_inputs("x", "residual", "weight"), WEIGHTED_NORM, widths=WIDER_THAN_A_BLOCK,
     ),
     row(
+        "gated_rms_norm-mamba2", partial(kernels.gated_rms_norm, eps=1e-6), plain_grouped_norm,
+        partial(grouped_inputs, groups=3), WEIGHTED_NORM, {"groups": 3, "gate_first": True},
+        widths=WIDER_THAN_A_BLOCK,
+    ),
+    row(
+        "gated_rms_norm-sigmoid", partial(kernels.gated_rms_norm, eps=1e-6), plain_grouped_norm,
+        partial(grouped_inputs, groups=2), WEIGHTED_NORM, {"groups": 2, "activation": "sigmoid"},
+        widths=WIDER_THAN_A_BLOCK, main=False,
+    ),
+    row(
         "layer_norm", kernels.layer_norm, plain_layer_norm, norm_inputs("x", "weight", "bias"), WEIGHTED_NORM,
         {"zero_centered": True}, widths=WIDER_THAN_A_BLOCK,
     ),
     row("layer_norm-bare", kernels.layer_norm, plain_layer_norm, norm_inputs("x"), NORM, main=False),
+    row("forget_gate", forget_gate, plain_forget_gate, forget_inputs, FORGET_GATE, widths=WIDER_THAN_A_BLOCK),
+    row(
+        "forget_gate-bounded", forget_gate, plain_forget_gate, forget_inputs, FORGET_GATE, {"lowest": -5.0},
+    ),
     row("rope", kernels.rope, plain_rope, rope_inputs, ("rope",)),
     row(
         "rope-partial", kernels.rope, plain_rope, partial(rope_inputs, rotary_share=0.5, table_batch=1),

@@ -37,6 +37,8 @@ def check_arguments(
     for name, tensor, expected in optional:
         if tensor is not None:
             check_shape(op, name, tensor, expected)
+    if shape[-1] % kind.groups:
+        raise ValueError(f"{op}: a row of {shape[-1]} cannot be split into {kind.groups} equal groups")
     if not kind.eps >= 0:
         raise ValueError(f"{op}: eps must not be negative, but got {kind.eps}")
 

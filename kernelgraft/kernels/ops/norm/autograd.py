@@ -26,9 +26,10 @@ class NormFunction(torch.autograd.Function):
     ) -> Tensor | tuple[Tensor, Tensor]:
         y = empty_rows(x, dtype)
         summed = None if residual is None else empty_rows(x, torch.promote_types(x.dtype, residual.dtype))
-        rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
+        rstd = x.new_empty((*x.shape[:-1], kind.groups), dtype=torch.float32)
         mean = torch.empty_like(rstd) if kind.subtracts_mean else None
-        ctx.form = int(kind.zero_centered), x.shape[-1] if kind.averages else 1
+        count = x.shape[-1] // kind.groups if kind.averages else 1
+        ctx.form = int(kind.zero_centered), count, kind.groups, kind.silu, kind.gate_first
         norm_forward(
             x, residual, weight, bias, gate, y, summed, mean, rstd, peaks, float(kind.eps), *ctx.form
         )

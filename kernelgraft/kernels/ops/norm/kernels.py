@@ -1,7 +1,7 @@
 """The norms' Triton kernels and launchers.
 
 A row that fits one block is read once. For a wider one, a first kernel walks the row for its sums, and the
-main kernel then treats each block on its own.
+main kernel then treats each block on its own. The same holds for each group of a row that has several.
 """
 
 import triton
@@ -42,13 +42,11 @@ def load_sum(
 
 
 @triton.jit
-def load_gain(
-    weight_ptr: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, OFFSET: tl.constexpr
-) -> tl.tensor:
+def load_gain(weight_ptr: tl.tensor, columns: tl.tensor, end: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
     if weight_ptr is None:
         return tl.full(columns.shape, 1.0, tl.float32)
     else:
-        return load(weight_ptr + columns, columns < WIDTH) + OFFSET
+        return load(weight_ptr + columns, columns < end) + OFFSET
 
 
 @triton.jit
@@ -56,65 +54,99 @@ def row_mean(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     return tl.sum(values, 1, keep_dims=True) / COUNT
 
 
+@triton.jit
+def _locate_columns(
+    block: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The group and the columns of a row's block, and the column at which that group ends."""
+    if GROUPS == 1:
+        return 0, block * BLOCK + tl.arange(0, BLOCK)[None, :], WIDTH
+    else:
+        span: tl.constexpr = WIDTH // GROUPS
+        blocks: tl.constexpr = (span + BLOCK - 1) // BLOCK
+        group = block // blocks
+        return group, group * span + block % blocks * BLOCK + tl.arange(0, BLOCK)[None, :], (group + 1) * span
+
+
+@triton.jit
+def _load_gate(pointers: tl.tensor, mask: tl.tensor, SILU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The gate's activation, and its derivative."""
+    gate = load(pointers, mask)
+    opened = sigmoid(gate)
+    if SILU:
+        return gate * opened, opened * (1.0 + gate * (1.0 - opened))
+    else:
+        return opened, opened * (1.0 - opened)
+
+
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_wide_statistics_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
     sum_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    gate_ptr: tl.tensor, gate_stride: tl.tensor, SILU: tl.constexpr, GATE_FIRST: tl.constexpr,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         rows = tile_rows(tile, ROWS)[:, None]
-        mean = tl.zeros((ROWS, 1), tl.float32)
-        for moment in tl.static_range(2 if mean_ptr is None else 1, 3):
-            total = tl.zeros((ROWS, BLOCK), tl.float32)
-            for start in range(0, WIDTH, BLOCK):
-                columns = start + tl.arange(0, BLOCK)[None, :]
-                mask = (rows < n_rows) & (columns < WIDTH)
-                x = load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
-                x = tl.where(mask, x - mean, 0.0)
-                total += x if moment == 1 else x * x
-            if moment == 1:
-                mean = row_mean(total, COUNT)
-                tl.store(mean_ptr + rows, mean, rows < n_rows)
-            else:
-                tl.store(rstd_ptr + rows, tl.rsqrt(row_mean(total, COUNT) + eps), rows < n_rows)
+        for group in range(GROUPS):
+            mean = tl.zeros((ROWS, 1), tl.float32)
+            for moment in tl.static_range(2 if mean_ptr is None else 1, 3):
+                total = tl.zeros((ROWS, BLOCK), tl.float32)
+                for block in range(group * BLOCKS, (group + 1) * BLOCKS):
+                    _group, columns, end = _locate_columns(block, WIDTH, GROUPS, BLOCK)
+                    mask = (rows < n_rows) & (columns < end)
+                    x = load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
+                    if GATE_FIRST:
+                        x *= _load_gate(gate_ptr + rows * gate_stride + columns, mask, SILU)[0]
+                    x = tl.where(mask, x - mean, 0.0)
+                    total += x if moment == 1 else x * x
+                if moment == 1:
+                    mean = row_mean(total, COUNT)
+                    tl.store(mean_ptr + rows * GROUPS + group, mean, rows < n_rows)
+                else:
+                    rstd = tl.rsqrt(row_mean(total, COUNT) + eps)
+                    tl.store(rstd_ptr + rows * GROUPS + group, rstd, rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_forward_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
     sum_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
-    weight_ptr: tl.tensor, bias_ptr: tl.tensor, gate_ptr: tl.tensor, gate_stride: tl.tensor, y_ptr: tl.tensor,
-    peaks_ptr: tl.tensor,
-    OFFSET: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    gate_ptr: tl.tensor, gate_stride: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
+    peaks_ptr: tl.tensor, OFFSET: tl.constexpr, SILU: tl.constexpr, GATE_FIRST: tl.constexpr,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     peak = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         rows = tile_rows(tile, ROWS)[:, None]
-        for start in range(0, WIDTH, BLOCK):
-            columns = start + tl.arange(0, BLOCK)[None, :]
-            mask = (rows < n_rows) & (columns < WIDTH)
+        for block in range(GROUPS * BLOCKS):
+            group, columns, end = _locate_columns(block, WIDTH, GROUPS, BLOCK)
+            mask, places = (rows < n_rows) & (columns < end), rows * GROUPS + group
             x = load_sum(x_ptr, x_stride, residual_ptr, residual_stride, sum_ptr, rows, columns, mask)
             if gate_ptr is not None:
-                gate = load(gate_ptr + rows * gate_stride + columns, mask)
+                gate = _load_gate(gate_ptr + rows * gate_stride + columns, mask, SILU)[0]
             if residual_ptr is not None:
                 store(sum_ptr + rows * WIDTH + columns, x, mask)
-            if WIDTH > BLOCK:
+            if GATE_FIRST:
+                x *= gate
+            if BLOCKS > 1:
                 if mean_ptr is not None:
-                    x -= load(mean_ptr + rows, rows < n_rows)
-                rstd = load(rstd_ptr + rows, rows < n_rows)
+                    x -= load(mean_ptr + places, rows < n_rows)
+                rstd = load(rstd_ptr + places, rows < n_rows)
             else:
                 if mean_ptr is not None:
                     mean = row_mean(x, COUNT)
-                    tl.store(mean_ptr + rows, mean, rows < n_rows)
-                    x = tl.where(columns < WIDTH, x - mean, 0.0)
+                    tl.store(mean_ptr + places, mean, rows < n_rows)
+                    x = tl.where(columns < end, x - mean, 0.0)
                 rstd = tl.rsqrt(row_mean(x * x, COUNT) + eps)
-                tl.store(rstd_ptr + rows, rstd, rows < n_rows)
-            y = x * rstd * load_gain(weight_ptr, columns, WIDTH, OFFSET)
-            if gate_ptr is not None:
-                y *= gate * sigmoid(gate)
+                tl.store(rstd_ptr + places, rstd, rows < n_rows)
+            y = x * rstd * load_gain(weight_ptr, columns, end, OFFSET)
+            if gate_ptr is not None and not GATE_FIRST:
+                y *= gate
             if bias_ptr is not None:
-                y += load(bias_ptr + columns, columns < WIDTH)
+                y += load(bias_ptr + columns, columns < end)
             store(y_ptr + rows * WIDTH + columns, y, mask)
             if peaks_ptr is not None:
                 peak = raised(peak, y, mask)
@@ -123,14 +155,12 @@ def norm_forward_kernel(
 
 
 @triton.jit
-def _load_normalised(
-    x_ptr: tl.tensor, x_stride: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor,
-    rows: tl.tensor, columns: tl.tensor, n_rows: tl.tensor, mask: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    x = load(x_ptr + rows * x_stride + columns, mask)
-    rstd = load(rstd_ptr + rows, rows < n_rows)
+def _normalised(
+    x: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, places: tl.tensor, exists: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    rstd = load(rstd_ptr + places, exists)
     if mean_ptr is not None:
-        x -= load(mean_ptr + rows, rows < n_rows)
+        x -= load(mean_ptr + places, exists)
     return x * rstd, rstd
 
 
@@ -139,26 +169,32 @@ def norm_wide_gradient_means_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, dy_ptr: tl.tensor, dy_stride: tl.tensor,
     gate_ptr: tl.tensor, gate_stride: tl.tensor,
     weight_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, means_ptr: tl.tensor, n_rows: tl.tensor,
-    OFFSET: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr, SILU: tl.constexpr, GATE_FIRST: tl.constexpr,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         rows = tile_rows(tile, ROWS)[:, None]
-        along = tl.zeros((ROWS, BLOCK), tl.float32)
-        shift = tl.zeros((ROWS, BLOCK), tl.float32)
-        for start in range(0, WIDTH, BLOCK):
-            columns = start + tl.arange(0, BLOCK)[None, :]
-            mask = (rows < n_rows) & (columns < WIDTH)
-            n, _ = _load_normalised(x_ptr, x_stride, mean_ptr, rstd_ptr, rows, columns, n_rows, mask)
-            g = load(dy_ptr + rows * dy_stride + columns, mask) * load_gain(
-                weight_ptr, columns, WIDTH, OFFSET
-            )
-            if gate_ptr is not None:
-                gate = load(gate_ptr + rows * gate_stride + columns, mask)
-                g *= gate * sigmoid(gate)
-            along += g * n
-            shift += g
-        tl.store(means_ptr + 2 * rows, row_mean(along, COUNT), rows < n_rows)
-        tl.store(means_ptr + 2 * rows + 1, row_mean(shift, COUNT), rows < n_rows)
+        for group in range(GROUPS):
+            places = rows * GROUPS + group
+            along = tl.zeros((ROWS, BLOCK), tl.float32)
+            shift = tl.zeros((ROWS, BLOCK), tl.float32)
+            for block in range(group * BLOCKS, (group + 1) * BLOCKS):
+                _group, columns, end = _locate_columns(block, WIDTH, GROUPS, BLOCK)
+                mask = (rows < n_rows) & (columns < end)
+                x = load(x_ptr + rows * x_stride + columns, mask)
+                g = load(dy_ptr + rows * dy_stride + columns, mask)
+                g *= load_gain(weight_ptr, columns, end, OFFSET)
+                if gate_ptr is not None:
+                    gate = _load_gate(gate_ptr + rows * gate_stride + columns, mask, SILU)[0]
+                    if GATE_FIRST:
+                        x *= gate
+                    else:
+                        g *= gate
+                along += g * _normalised(x, mean_ptr, rstd_ptr, places, rows < n_rows)[0]
+                shift += g
+            tl.store(means_ptr + 2 * places, row_mean(along, COUNT), rows < n_rows)
+            tl.store(means_ptr + 2 * places + 1, row_mean(shift, COUNT), rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -167,56 +203,58 @@ def norm_backward_kernel(
     gate_ptr: tl.tensor, gate_stride: tl.tensor,
     weight_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, means_ptr: tl.tensor, n_rows: tl.tensor,
     dsum_ptr: tl.tensor, dsum_stride: tl.tensor, dx_ptr: tl.tensor, dgate_ptr: tl.tensor,
-    partials_ptr: tl.tensor,
-    DWEIGHT: tl.constexpr, DBIAS: tl.constexpr, STAGES: tl.constexpr,
-    OFFSET: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    partials_ptr: tl.tensor, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr, STAGES: tl.constexpr,
+    OFFSET: tl.constexpr, SILU: tl.constexpr, GATE_FIRST: tl.constexpr,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0)
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        gain = load_gain(weight_ptr, columns, WIDTH, OFFSET)
+    for block in range(GROUPS * BLOCKS):
+        group, columns, end = _locate_columns(block, WIDTH, GROUPS, BLOCK)
+        gain = load_gain(weight_ptr, columns, end, OFFSET)
         dweight = tl.zeros((ROWS, BLOCK), tl.float32)
         dbias = tl.zeros((ROWS, BLOCK), tl.float32)
         for tile in tl.range(program, tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=STAGES):
             rows = tile_rows(tile, ROWS)[:, None]
-            mask = (rows < n_rows) & (columns < WIDTH)
-            n, rstd = _load_normalised(x_ptr, x_stride, mean_ptr, rstd_ptr, rows, columns, n_rows, mask)
-            dy = load(dy_ptr + rows * dy_stride + columns, mask)
+            mask, places = (rows < n_rows) & (columns < end), rows * GROUPS + group
+            x = load(x_ptr + rows * x_stride + columns, mask)
             if gate_ptr is not None:
-                gate = load(gate_ptr + rows * gate_stride + columns, mask)
-                sigmoid_of_gate = sigmoid(gate)
-                dy *= sigmoid_of_gate
+                gate, slope = _load_gate(gate_ptr + rows * gate_stride + columns, mask, SILU)
+            n, rstd = _normalised(x * gate if GATE_FIRST else x, mean_ptr, rstd_ptr, places, rows < n_rows)
+            dy = load(dy_ptr + rows * dy_stride + columns, mask)
+            if gate_ptr is not None and not GATE_FIRST:
                 if dgate_ptr is not None:
-                    store(
-                        dgate_ptr + rows * WIDTH + columns,
-                        dy * n * gain * (1.0 + gate * (1.0 - sigmoid_of_gate)),
-                        mask,
-                    )
+                    store(dgate_ptr + rows * WIDTH + columns, dy * n * gain * slope, mask)
                 dy *= gate
             if DWEIGHT:
                 dweight += dy * n
             if DBIAS:
                 dbias += dy
-            if dx_ptr is not None:
+            if dx_ptr is not None or (dgate_ptr is not None and GATE_FIRST):
                 g = dy * gain
-                if WIDTH > BLOCK:
-                    along = load(means_ptr + 2 * rows, rows < n_rows)
-                    shift = load(means_ptr + 2 * rows + 1, rows < n_rows)
+                if BLOCKS > 1:
+                    along = load(means_ptr + 2 * places, rows < n_rows)
+                    shift = load(means_ptr + 2 * places + 1, rows < n_rows)
                 else:
                     along = row_mean(g * n, COUNT)
                     shift = row_mean(g, COUNT)
                 if mean_ptr is not None:
                     g -= shift
                 dx = (g - n * along) * rstd
+                if GATE_FIRST:
+                    if dgate_ptr is not None:
+                        store(dgate_ptr + rows * WIDTH + columns, dx * x * slope, mask)
+                    dx *= gate
                 if dsum_ptr is not None:
                     dx += load(dsum_ptr + rows * dsum_stride + columns, mask)
-                store(dx_ptr + rows * WIDTH + columns, dx, mask)
+                if dx_ptr is not None:
+                    store(dx_ptr + rows * WIDTH + columns, dx, mask)
         if DWEIGHT:
             own = partials_ptr + program.to(tl.int64) * (1 + DBIAS) * WIDTH
-            tl.store(own + columns, tl.sum(dweight, 0, keep_dims=True), columns < WIDTH)
+            tl.store(own + columns, tl.sum(dweight, 0, keep_dims=True), columns < end)
         if DBIAS:
             own = partials_ptr + (program.to(tl.int64) * (1 + DWEIGHT) + DWEIGHT) * WIDTH
-            tl.store(own + columns, tl.sum(dbias, 0, keep_dims=True), columns < WIDTH)
+            tl.store(own + columns, tl.sum(dbias, 0, keep_dims=True), columns < end)
 
 
 @opaque("y", "summed", "mean", "rstd", "peaks")
@@ -234,19 +272,20 @@ def norm_forward(
     eps: float,
     offset: int,
     count: int,
+    groups: int,
+    silu: bool,
+    gate_first: bool,
 ) -> None:
     if x.numel() == 0:
         return
-    tuning = NARROW_FORWARD if x.shape[-1] <= NARROW else FORWARD
-    layout = layout_of(describe(x.device), tuning, x.shape, count)
+    tuning = NARROW_FORWARD if x.shape[-1] <= NARROW * groups else FORWARD
+    layout = layout_of(describe(x.device), tuning, x.shape, count, groups)
     grid = layout.programs if peaks is None else len(peaks), layout.warps
-    shared = (*with_row_strides(x, residual), summed, mean, rstd, layout.n_rows, eps)
+    shared = (*with_row_strides(x, residual), summed, mean, rstd, layout.n_rows, eps, *with_row_strides(gate))
+    named = {"SILU": silu, "GATE_FIRST": gate_first, **layout.sizes}
     if layout.wide:
-        launch(norm_wide_statistics_kernel, *grid, *shared, **layout.sizes)
-    launch(
-        norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), *with_row_strides(gate), y, peaks,
-        OFFSET=offset, **layout.sizes,
-    )  # fmt: skip
+        launch(norm_wide_statistics_kernel, *grid, *shared, **named)
+    launch(norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), y, peaks, OFFSET=offset, **named)
 
 
 @opaque("dx", "dweight", "dbias", "dgate")
@@ -264,6 +303,9 @@ def norm_backward(
     dgate: Tensor | None,
     offset: int,
     count: int,
+    groups: int,
+    silu: bool,
+    gate_first: bool,
 ) -> None:
     reduced = [] if dweight is None else [dweight]
     if dbias is not None:
@@ -275,18 +317,19 @@ def norm_backward(
     width, loaded_bytes = x.shape[-1], 0
     for loaded in (x, dy, dsum, gate):
         loaded_bytes += 0 if loaded is None else loaded.element_size()
-    tuning = BACKWARD if width > NARROW else NARROW_BACKWARD if reduced else BARE_BACKWARD
-    layout = layout_of(describe(x.device), tuning, x.shape, count, loaded_bytes)
-    means = rstd.new_empty((layout.n_rows, 2)) if layout.wide and dx is not None else None
+    tuning = BACKWARD if width > NARROW * groups else NARROW_BACKWARD if reduced else BARE_BACKWARD
+    layout = layout_of(describe(x.device), tuning, x.shape, count, groups, loaded_bytes)
+    through_the_norm = dx is not None or (gate_first and dgate is not None)
+    means = rstd.new_empty((layout.n_rows, groups, 2)) if layout.wide and through_the_norm else None
     partials = rstd.new_empty((layout.programs, len(reduced), width)) if reduced else None
     grid = layout.programs, layout.warps
     shared = (*with_row_strides(x, dy, gate), dense(weight), mean, rstd, means, layout.n_rows)
+    named = {"OFFSET": offset, "SILU": silu, "GATE_FIRST": gate_first, **layout.sizes}
     if means is not None:
-        launch(norm_wide_gradient_means_kernel, *grid, *shared, OFFSET=offset, **layout.sizes)
+        launch(norm_wide_gradient_means_kernel, *grid, *shared, **named)
     launch(
         norm_backward_kernel, *grid, *shared, *with_row_strides(dsum), dx, dgate, partials,
-        DWEIGHT=int(dweight is not None), DBIAS=int(dbias is not None), STAGES=layout.stages,
-        OFFSET=offset, **layout.sizes,
+        DWEIGHT=int(dweight is not None), DBIAS=int(dbias is not None), STAGES=layout.stages, **named,
     )  # fmt: skip
     if partials is not None:
         sum_partials(partials, *reduced)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.device import Device
-from ...runtime.plan import Tuning, plan_tiles
+from ...runtime.plan import Tuning, ceil_div, plan_tiles
 from ...runtime.rows import as_rows
 
 
@@ -17,24 +17,34 @@ class Layout(NamedTuple):
     warps: int
     stages: int
     n_rows: int
-    # Whether a row takes several blocks, so that its sums need a kernel of their own.
+    # Whether a group takes several blocks, so that its sums need a kernel of their own.
     wide: bool
     # What all the kernels take at compile time.
     sizes: dict[str, int]
 
 
 @functools.lru_cache(maxsize=1024)
-def layout_of(device: Device, tuning: Tuning, shape: torch.Size, count: int, loaded_bytes: int = 0) -> Layout:
-    """A row's sums are divided by `count`. For `loaded_bytes`, see `plan_tiles`."""
+def layout_of(
+    device: Device, tuning: Tuning, shape: torch.Size, count: int, groups: int, loaded_bytes: int = 0
+) -> Layout:
+    """The sums over each of a row's `groups` are divided by `count`. For `loaded_bytes`, see `plan_tiles`."""
     n_rows, width = math.prod(shape[:-1]), shape[-1]
-    plan = plan_tiles(device, tuning, width, loaded_bytes)
+    plan = plan_tiles(device, tuning, width // groups, loaded_bytes)
+    blocks = ceil_div(width // groups, plan.block)
     return Layout(
         programs=plan.programs(plan.row_tiles(n_rows)),
         warps=plan.warps,
         stages=plan.stages,
         n_rows=n_rows,
-        wide=width > plan.block,
-        sizes={"COUNT": count, "WIDTH": width, "ROWS": plan.rows, "BLOCK": plan.block},
+        wide=blocks > 1,
+        sizes={
+            "COUNT": count,
+            "WIDTH": width,
+            "GROUPS": groups,
+            "BLOCKS": blocks,
+            "ROWS": plan.rows,
+            "BLOCK": plan.block,
+        },
     )
 
 

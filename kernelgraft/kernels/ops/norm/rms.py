@@ -1,5 +1,7 @@
 """RMSNorm: alone, fused with a residual add, and gated."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -71,10 +73,23 @@ def gated_rms_norm(
     *,
     zero_centered: bool = False,
     output_dtype: torch.dtype | None = None,
+    activation: str = "silu",
+    gate_first: bool = False,
+    groups: int = 1,
 ) -> Tensor:
-    """`rms_norm(x)` times silu(`gate`), in one pass."""
-    eps = DEFAULT_EPS if eps is None else eps
-    return normalise("gated_rms_norm", x, Kind(eps, zero_centered), output_dtype, weight, gate=gate)
+    """`rms_norm(x)` times the `activation` of `gate`, which is "silu" or "sigmoid", in one pass.
+
+    With `gate_first`, the product is normalised instead, as in Mamba-2. `groups` cuts a row into equal shares
+    that are each normalised alone. `weight` spans the whole row all the same.
+    """
+    op, eps = "gated_rms_norm", DEFAULT_EPS if eps is None else eps
+    if activation not in ("silu", "sigmoid"):
+        raise ValueError(f"{op}: activation must be 'silu' or 'sigmoid', but got {activation!r}")
+    if type(groups) is not int or groups < 1:
+        raise ValueError(f"{op}: groups must be a positive integer, but got {groups!r}")
+    first = bool(gate_first) and gate is not None
+    kind = Kind(eps, zero_centered, groups=groups, silu=activation == "silu", gate_first=first)
+    return normalise(op, x, kind, output_dtype, weight, gate=gate)
 
 
 class NormModule(nn.Module):
@@ -124,5 +139,36 @@ class AddRMSNorm(NormModule):
 class GatedRMSNorm(NormModule):
     """`gated_rms_norm` as a module."""
 
+    # A module that was pickled before it had these finds them here.
+    activation, gate_first, groups = "silu", False, 1
+
+    def __init__(
+        self,
+        width: int,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        zero_centered: bool = False,
+        activation: str = "silu",
+        gate_first: bool = False,
+        groups: int = 1,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            width, eps, elementwise_affine, zero_centered=zero_centered, device=device, dtype=dtype
+        )
+        self.activation, self.gate_first, self.groups = activation, gate_first, groups
+
+    def _gating(self) -> dict[str, Any]:
+        return {"activation": self.activation, "gate_first": self.gate_first, "groups": self.groups}
+
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        return gated_rms_norm(x, gate, self.weight, self.eps, zero_centered=self.zero_centered)
+        return gated_rms_norm(
+            x, gate, self.weight, self.eps, zero_centered=self.zero_centered, **self._gating()
+        )
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            [super().extra_repr(), *(f"{name}={value}" for name, value in self._gating().items())]
+        )
