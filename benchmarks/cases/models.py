@@ -11,13 +11,16 @@ import torch
 
 import kernelgraft
 from kernelgraft.graft.rebind import plain_function
-from kernelgraft.swaps.mixers.delta_net import HELPERS
+from kernelgraft.swaps.mixers.delta_net import DeltaNetSwap
+from kernelgraft.swaps.mixers.kda import KDASwap
 
 from ..case import OURS, Step
 from ..models import (
     DEEPSEEK_V4,
+    GLM5_NEXT,
     LLAMA_1B,
     NEMOTRON,
+    NEMOTRON_H,
     QWEN3_NEXT,
     apply_compile,
     apply_liger,
@@ -48,7 +51,7 @@ class ModelCase:
     @contextlib.contextmanager
     def prepared(self, contender: str, *, rehearsal: bool = False) -> Iterator[Step]:
         model = random_model(self.model_type, self.config | (self.shallow if rehearsal else {}))
-        tokens = torch.randint(model.config.vocab_size, self.batch, device="cuda")
+        tokens = torch.randint(model.config.get_text_config().vocab_size, self.batch, device="cuda")
         labels = tokens.clone()
         labels[:, : round(self.masked * self.batch[1])] = -100
         if self.checkpointing:
@@ -80,7 +83,8 @@ def names_restored(namespace: dict[str, Any]) -> Iterator[None]:
     before = dict(namespace)
     namespace["ACT2FN"] = ChainMap({}, before["ACT2FN"])
     # Transformers would send these to FLA, whose backward pass refuses to run on Hopper with some Tritons.
-    namespace.update({name: plain_function(before[name]) for name in HELPERS.keys() & before.keys()})
+    helpers = {*DeltaNetSwap.helpers, *KDASwap.helpers} & before.keys()
+    namespace.update({name: plain_function(before[name]) for name in helpers})
     try:
         yield
     finally:
@@ -106,4 +110,8 @@ CASES = [
     ModelCase(
         "model deepseek-v4", "deepseek_v4", (4, 1024), DEEPSEEK_V4, contenders=WITHOUT_COMPILE, shallow={}
     ),
+    ModelCase(
+        "model nemotron-h", "nemotron_h", (1, 2048), NEMOTRON_H, contenders=(OURS, "eager"), shallow={}
+    ),
+    ModelCase("model glm5-next", "glm5_next", (1, 1024), GLM5_NEXT, contenders=(OURS, "eager"), shallow={}),
 ]  # fmt: skip

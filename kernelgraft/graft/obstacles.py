@@ -1,6 +1,7 @@
 """Why a kernel cannot run."""
 
 import enum
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -32,6 +33,10 @@ class Obstacle(Exception):
     def with_alarm(self, alarm: Alarm) -> "Obstacle":
         """A copy. It has no traceback, so keeping it keeps no module alive."""
         return Obstacle(self.cause, alarm, self.way_out)
+
+
+# Counts a call that goes to PyTorch's code because of the obstacle.
+FallBack = Callable[[Obstacle], None]
 
 
 def tensor_obstacle(*tensors: Tensor | None) -> Obstacle | None:

@@ -42,6 +42,8 @@ class Swap(abc.ABC):
     demanded_by_strict: ClassVar[bool] = True
     # True if a token mixer with this swap can be given a flattened batch.
     keeps_documents_apart: ClassVar[bool] = False
+    # True if that mixer is a recurrence, which has no attention function, and takes `seq_idx`.
+    is_recurrent: ClassVar[bool] = False
     # Keywords by which our other parts speak to this one. Upstream never sees them.
     own_keywords: ClassVar[tuple[str, ...]] = ()
 

@@ -5,14 +5,17 @@ from torch import nn
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
+from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.attention.sinks import SinkAttentionSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mhc.layer import HyperLayerSwap
 from ..swaps.mhc.site import HyperConnectionSwap, HyperHeadSwap
+from ..swaps.mixers.documents import ModelPositionsSwap
+from ..swaps.mixers.kda import ForgetGateSwap, KDASwap
 from ..swaps.mlp import GatedMLPSwap
-from ..swaps.norm import RMSNormSwap
+from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
 from .step import step_rules
 
 DEEPSEEK_V4 = (
@@ -40,6 +43,11 @@ GLM5_NEXT = (
     Rule("Glm5NextTextDecoderLayer", HyperLayerSwap()),
     Rule("Glm5NextTextHyperConnection", HyperConnectionSwap()),
     Rule("Glm5NextTextRMSNorm", RMSNormSwap()),
+    Rule("Glm5NextTextRMSNormGated", GatedRMSNormSwap(), optional=True, proposed=True),
+    Rule("Glm5NextTextLinearAttention", KDASwap(), optional=True),
+    Rule("Glm5NextTextLinearAttention", ProjectionsSwap(), optional=True, proposed=True),
+    Rule("Glm5NextTextForgetGate", ForgetGateSwap(), optional=True, proposed=True),
+    Rule("Glm5NextTextModel", ModelPositionsSwap(), optional=True),
     Rule("Glm5NextTextMLP", GatedMLPSwap()),
     Rule("Glm5NextTextExperts", ExpertsSwap()),
     Rule("Glm5NextForConditionalGeneration", FusedLossSwap()),

@@ -1,4 +1,4 @@
-"""Nemotron, and Nemotron-H, whose Mamba mixer stays upstream's and whose attention has no RoPE."""
+"""Nemotron, and Nemotron-H, which has Mamba-2 layers, and attention without RoPE."""
 
 from torch import nn
 
@@ -10,7 +10,9 @@ from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
-from ..swaps.norm import LayerNormSwap, RMSNormSwap
+from ..swaps.mixers.documents import ModelPositionsSwap
+from ..swaps.mixers.mamba2 import Mamba2Swap
+from ..swaps.norm import GatedRMSNormSwap, LayerNormSwap, RMSNormSwap
 from .step import step_rules
 
 # Older releases have a subclass for each implementation.
@@ -25,6 +27,10 @@ NEMOTRON = (
 )
 NEMOTRON_H = (
     Rule("NemotronHRMSNorm", RMSNormSwap()),
+    # Older releases borrow Zamba2's.
+    Rule("NemotronHRMSNormGated|Zamba2RMSNormGated", GatedRMSNormSwap(), optional=True, proposed=True),
+    Rule("NemotronHMamba2Mixer", Mamba2Swap(), optional=True),
+    Rule("NemotronHModel", ModelPositionsSwap(), optional=True),
     Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
     Rule("NemotronHExperts", ExpertsSwap()),
     Rule("NemotronHAttention", ProjectionsSwap(), optional=True),

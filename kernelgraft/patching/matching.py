@@ -10,6 +10,7 @@ from ..swaps.activation import ActivationSwap
 from ..swaps.linear.adapters import AdaptersSwap, LinearChildrenSwap
 from ..swaps.linear.fp8 import FP8Swap
 from ..swaps.loss.fused import FusedLossSwap, has_language_head
+from ..swaps.mixers.mamba2 import Mamba2Swap, has_inline_scan
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import LayerNormSwap, RMSNormSwap
 from ..swaps.relu_squared_mlp import ReLUSquaredMLPSwap, is_relu_squared_mlp
@@ -102,7 +103,8 @@ def _implied_rules(module: nn.Module, rules: list[Rule], scope: _Scope) -> Itera
     """
     name = upstream_class(module).__name__
     grouped = any(isinstance(rule.swap, LinearChildrenSwap | GatedMLPSwap | ActivationSwap) for rule in rules)
-    has_layers = grouped or (scope.in_text_model and name.endswith(ADAPTED_CLASSES))
+    is_mamba = any(isinstance(rule.swap, Mamba2Swap) for rule in rules) and not has_inline_scan(module)
+    has_layers = grouped or is_mamba or (scope.in_text_model and name.endswith(ADAPTED_CLASSES))
     is_norm = any(isinstance(rule.swap, RMSNormSwap | LayerNormSwap) for rule in rules)
     if has_layers and is_relu_squared_mlp(module):
         yield Rule(name, ReLUSquaredMLPSwap(), proposed=True)

@@ -10,7 +10,7 @@ from ..graft.classes import upstream_class
 from ..graft.swap import Swap
 from ..kernels.runtime.torch_private import children_of, parameters_of
 from ..step.decoder import ActivationBudgetSwap, GraphsSwap, UnpadSwap
-from ..step.modules import LAYERS
+from ..step.modules import LAYERS, has_attention
 from ..step.scored import LabelsSwap
 from ..swaps.activation import ActivationSwap, ReLUSquaredSwap
 from ..swaps.attention.documents import DocumentAttentionSwap, PaddedAttentionSwap
@@ -20,6 +20,9 @@ from ..swaps.children import linear_children
 from ..swaps.experts import ExpertsSwap
 from ..swaps.gating import activation_child
 from ..swaps.loss.fused import FusedLossSwap
+from ..swaps.mixers.documents import BACKBONE, BackbonePositionsSwap, ModelPositionsSwap
+from ..swaps.mixers.kda import ForgetGateSwap, KDASwap
+from ..swaps.mixers.mamba2 import Mamba2Swap
 from ..swaps.norm import GatedRMSNormSwap, LayerNormSwap, RMSNormSwap
 
 FOR_A_HEAD: tuple[Swap, ...] = FusedLossSwap(), LabelsSwap()
@@ -43,6 +46,15 @@ def _is_mlp(module: nn.Module) -> bool:
     return bool(layers) and not mixes_tokens and not has_own_swap
 
 
+def _for_a_mixer(module: nn.Module) -> tuple[Swap, ...]:
+    parts = {*children_of(module), *parameters_of(module)}
+    if parts >= {"in_proj", "conv1d", "A_log", "dt_bias", "D"}:
+        return (Mamba2Swap(),)
+    if parts >= {"conv1d", "forget_gate"} and has_projections(module):
+        return KDASwap(), ProjectionsSwap()
+    return ()
+
+
 def proposals(path: str, module: nn.Module, pads_attention: bool) -> Iterator[Swap]:
     """`pads_attention` is for a model whose attention SDPA cannot reproduce, and so needs its rows back."""
     from transformers import PreTrainedModel
@@ -56,7 +68,17 @@ def proposals(path: str, module: nn.Module, pads_attention: bool) -> Iterator[Sw
         yield ExpertsSwap()
     elif isinstance(module, PreTrainedModel):
         if isinstance(children.get(LAYERS), nn.ModuleList):
+            if any(map(_for_a_mixer, module.modules())):
+                yield ModelPositionsSwap()
+                # Mamba-2 has no SDPA only because it has no attention.
+                pads_attention = pads_attention and has_attention(module)
             yield from (UnpadSwap(pads_attention=pads_attention), GraphsSwap(), ActivationBudgetSwap())
+        elif BACKBONE in children and any(map(_for_a_mixer, module.modules())):
+            yield BackbonePositionsSwap()
+    elif swaps := _for_a_mixer(module):
+        yield from swaps
+    elif cls.__name__.endswith("ForgetGate"):
+        yield ForgetGateSwap()
     elif _is_mlp(module):
         yield ActivationSwap()
     elif children:

@@ -46,7 +46,7 @@ class Rule:
     attributes: tuple[str, ...] = ()
     outside: tuple[str, ...] = ()
     optional: bool = False
-    # True if no table has it. That a probe refuses it is then no news either.
+    # True if no table has it, or strict programs have run without it. That a probe refuses it is no news.
     proposed: bool = False
 
     def matches(self, path: str, module: nn.Module) -> bool:

@@ -106,7 +106,13 @@ class FlatBatch:
             self._flattened[id(x)] = x, flat
         return self._flattened[id(x)][1]
 
-    def call_layer(self, layer: Forward, hidden: Tensor, /, **kwargs: Any) -> Any:
+    def _for_flat_layer(self, argument: Any) -> Any:
+        """For what a layer gets by position, as Zamba2's get their mask and the embeddings."""
+        if isinstance(argument, Tensor) and argument.is_floating_point():
+            return self._flatten_once(argument)
+        return self.documents if argument is self.mask else argument
+
+    def call_layer(self, layer: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if not self.begun:
             self.begun, hidden = True, self.layout.flatten(hidden)
         by_token = ["input_ids"]
@@ -117,14 +123,15 @@ class FlatBatch:
             kwargs = {name: value for name, value in kwargs.items() if name not in _BOUNDARIES}
             if kwargs.get("attention_mask") is self.mask:
                 kwargs["attention_mask"] = self.documents
-            if self.seq_idx is not None:
-                kwargs["seq_idx"] = self.seq_idx
+            args = tuple(map(self._for_flat_layer, args))
+        if self.seq_idx is not None:
+            kwargs["seq_idx"] = self.seq_idx
         for name in by_token:
             if kwargs.get(name) is not None:
                 kwargs[name] = tree_map_only(Tensor, self._flatten_once, kwargs[name])
         before, running.layout = running.layout, self.layout
         try:
-            return layer(hidden, **kwargs)
+            return layer(hidden, *args, **kwargs)
         finally:
             running.layout = before
 

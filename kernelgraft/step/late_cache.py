@@ -38,7 +38,10 @@ class LateCache(DynamicCache):
 
 
 def with_late_cache(output: Any, call: Call, parameters: tuple[str, ...]) -> Any:
-    name = next(name for name in transformers.CACHE if name in parameters)
+    name = next((name for name in transformers.CACHE if name in parameters), None)
+    if name is None:
+        # Older Mamba models have a name of their own for it, and in training make none unasked.
+        return output
 
     def fill() -> DynamicCache:
         stop(

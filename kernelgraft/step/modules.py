@@ -48,6 +48,10 @@ def name_of(module: nn.Module) -> str:
     return upstream_class(module).__name__
 
 
+def has_attention(decoder: nn.Module) -> bool:
+    return any("Attention" in name_of(module) for module in decoder.modules())
+
+
 def check_unwatched(module: nn.Module, reader: Reader, sharding_is_fine: bool = False) -> None:
     """Raise if someone else's code would see this module's calls."""
     if reader.own(module, COMPILED_CALL) is not None or is_compiled(module):

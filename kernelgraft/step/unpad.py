@@ -18,7 +18,7 @@ from ..graft.recognition import Recognition
 from ..graft.records import record_of
 from ..kernels.runtime.device import has_flash_attention
 from ..swaps.attention.documents import Layout
-from ..swaps.mixers.documents import POSITIONS, document_starts
+from ..swaps.mixers.documents import POSITIONS, document_starts, is_recurrent
 from . import scored
 from .call import Call, because, check_not_stopped, stop
 from .flat_batch import FlatBatch, bucket, documents_for
@@ -30,7 +30,7 @@ JOINS_DOCUMENTS = "joins documents"
 
 # They run before the batch is flattened.
 _BEFORE_THE_LAYERS = ("embed_tokens", "embeddings", "rotary_emb")
-_MIXERS = ("Attention", "Mixer", "GatedDeltaNet")
+_MIXERS = ("Attention", "Mixer", "GatedDeltaNet", "MambaLayer")
 _HEAD_SIZE = ("qk_head_dim", "head_dim", "head_size")
 # Their modules treat each token alone, or wrap one that does.
 _BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", "peft.utils.other", "bitsandbytes.")
@@ -51,6 +51,8 @@ class Mixers:
     head_sizes: set[int | None]
     # Whether any is a recurrence, which is told its documents by `seq_idx`.
     recurrent: bool = False
+    # Whether padding before a row's tokens reaches them, as it does through a bias before a convolution.
+    reads_padding: bool = False
 
 
 def _check_keeps_documents_apart(mixer: nn.Module, reader: Reader) -> None:
@@ -73,11 +75,12 @@ def survey(decoder: nn.Module, reader: Reader, pads_attention: bool) -> Mixers:
     for module in (inner for child in children for inner in modules_in(child, reader)):
         check_unwatched(module, reader, sharding_is_fine=True)
         check_known(module, reader, _BY_TOKEN)
-        if not name_of(module).endswith(_MIXERS):
+        if not name_of(module).endswith(_MIXERS) and not is_recurrent(module):
             continue
         _check_keeps_documents_apart(module, reader)
-        if not name_of(module).endswith("Attention"):
+        if is_recurrent(module):
             mixers.recurrent = True
+            mixers.reads_padding |= getattr(reader.child(module, "in_proj"), "bias", None) is not None
         elif not pads_attention:
             check_is_stock_attention(module, reader, ("sdpa",))
             if reader.attribute(module, "is_causal") is False:
@@ -102,7 +105,8 @@ class _Census:
             return self.real.sum(1).tolist()
         return numpy.diff(numpy.flatnonzero(self.starts), append=self.starts.size).tolist()
 
-    def check_padding_is_idle(self, only_right: bool) -> None:
+    def check_padding_is_idle(self, needs_left: str) -> None:
+        """`needs_left` is why padding on the left must stay, if it must."""
         real = self.real
         if self.scored is None and not trl.is_the_caller():
             raise because("it got no labels or has a loss of its own, so padded positions may be read")
@@ -111,8 +115,8 @@ class _Census:
         after_padding = (real[:, 1:] & ~real[:, :-1]).sum(1)
         if (after_padding + real[:, 0] > 1).any():
             raise because("a row has padding between its tokens")
-        if only_right and after_padding.any():
-            raise because("its attention counts positions from the row's start; pad on the right")
+        if needs_left and after_padding.any():
+            raise because(f"{needs_left}; pad on the right")
 
 
 def _text_positions(call: Call) -> Tensor | None:
@@ -168,6 +172,11 @@ class Unpad:
             raise because("its attention is not causal")
         return self.mixers.current(call.decoder)
 
+    def _needs_left_padding(self, mixers: Mixers) -> str:
+        if self.pads_attention:
+            return "its attention counts positions from the row's start"
+        return "its convolution reads the padding through a bias" if mixers.reads_padding else ""
+
     def flatten(self, call: Call, replayed_up_to: int) -> FlatBatch | None:
         """None if there is nothing to gain. A batch that may be replayed is filled up to a bucket."""
         call.check_is_ordinary()
@@ -190,7 +199,7 @@ class Unpad:
         if not (flash or packed or dropped >= MIN_DROPPED_SHARE * rows * width):
             return None
         if dropped:
-            census.check_padding_is_idle(only_right=self.pads_attention)
+            census.check_padding_is_idle(self._needs_left_padding(mixers))
 
         bucketed = flash and may_be_replayed
         size = bucket(real) if bucketed else real

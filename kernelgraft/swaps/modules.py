@@ -42,6 +42,26 @@ class DeltaNetModule(nn.Module):
     conv_kernel_size: int
 
 
+class KDAModule(nn.Module):
+    head_dim: int
+    conv_kernel_size: int
+
+
+class ForgetGateModule(nn.Module):
+    """It may have a `safe_gate_lower_bound`."""
+
+    f_a_proj: nn.Module
+    f_b_proj: nn.Module
+    A_log: Tensor
+    dt_bias: Tensor
+    head_dim: int
+
+
+class Mamba2Module(nn.Module):
+    ssm_state_size: int
+    conv_kernel_size: int
+
+
 class SiteModule(nn.Module):
     """The swap names its parameters and its epsilon. It has rounds if it has res, and else a magnitude."""
 

@@ -182,8 +182,29 @@ class RMSNormSwap(_NormSwap):
         )
 
 
-def _gated_norm(module: NormModule, x: Tensor, gate: Tensor) -> Tensor:
-    return gated_rms_norm(x, gate, module.weight, epsilon_of(module))
+def _groups_of(norm: NormModule, width: int) -> int:
+    size = getattr(norm, "group_size", None)
+    return width // size if size else getattr(norm, "n_groups", 1)
+
+
+@dataclass(eq=False)
+class GatedNorm:
+    activation: str
+    gate_first: bool
+    promotes: bool
+
+    def __call__(self, module: NormModule, x: Tensor, gate: Tensor) -> Tensor:
+        weight = module.weight
+        return gated_rms_norm(
+            x,
+            gate,
+            weight,
+            epsilon_of(module),
+            output_dtype=torch.promote_types(x.dtype, weight.dtype) if self.promotes else None,
+            activation=self.activation,
+            gate_first=self.gate_first,
+            groups=_groups_of(module, x.shape[-1]),
+        )
 
 
 @dataclass(frozen=True)
@@ -192,19 +213,33 @@ class GatedRMSNormSwap(LeafSwap):
     kernel = "gated_rms_norm"
     inputs = 2
 
+    # The probe finds these out. The last is whether a wider weight widens the output.
+    activation: str = "silu"
+    gate_first: bool = False
+    promotes: bool = False
+
+    def variants(self, module: NormModule) -> Iterator[Swap]:
+        for form in itertools.product(("silu", "sigmoid"), (False, True), (False, True)):
+            yield GatedRMSNormSwap(*form)
+
     def relies_on(self, upstream: Forward, code: Code) -> None:
         code.add(upstream)
         # Upstream reaches it through its table of activations.
         code.bind(F, "silu")
 
     def formula(self, module: NormModule, found: Recognition) -> Callable[..., Tensor]:
-        return _gated_norm
+        return GatedNorm(self.activation, self.gate_first, self.promotes)
 
     def twin(self, module: NormModule) -> nn.Module:
         return twin_of(module, {"weight": noise(_width_of(module))})
 
     def probe_inputs(self, module: NormModule) -> tuple[Tensor, ...]:
         return rows_of_every_scale(_width_of(module)), noise(1, 4, _width_of(module))
+
+    def probe(self, module: NormModule, upstream: Forward) -> None:
+        narrow = (x.bfloat16() for x in self.probe_inputs(module))
+        super().probe(module, upstream)
+        compare_forwards(self.twin(module), upstream, forward_with(self), *narrow)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 import transformers
 from support import DEVICE, ON_GPU, launches
 from support.models import LEADS, MODELS, every_model, slow_unless, with_lora
+from support.older import keeps_its_scan
 from support.steps import a_batch, assert_bit_identical, assert_same_step, step, unpatched_copy
 from transformers import AutoModel
 
@@ -21,6 +22,10 @@ def family_call(row):
     return getattr(kernelgraft, f"apply_kernels_to_{row.family}")
 
 
+def left_by_surprise(row, model):
+    return [e for e in report(model).left if not (keeps_its_scan(row) and e.switch == "linear_attention")]
+
+
 def test_every_architecture_has_a_row():
     assert {row.model_type for row in MODELS} == set(ARCHITECTURES)
 
@@ -32,7 +37,7 @@ def test_every_kernel_runs_as_often_as_it_should(row):
     with launches() as launched:
         model(**a_batch())
     assert launched == row.forward
-    assert not report(model).left
+    assert not left_by_surprise(row, model)
 
 
 @leads_first
@@ -81,7 +86,7 @@ def test_the_call_without_a_model_patches_later_ones(row):
     with family_call(row)(strict=True):
         later = row.build()
     assert not report(earlier).swapped
-    assert not report(later).left
+    assert not left_by_surprise(row, later)
     assert not report(row.build()).swapped
 
 

@@ -4,62 +4,30 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import DEVICE, ON_GPU, launches
+from support.documents import SeparatelyUnlessPatched, packed_batch
 from support.faults import one_percent_off
 from support.models import DELTA_MODELS, QWEN3_5, QWEN3_NEXT
 from support.older import HOLDS_HELPERS
 from support.steps import Expected, a_batch, assert_same_step, step, unpatched_copy
-from torch import nn
 from transformers import AutoModelForCausalLM
 
 from kernelgraft import apply_kernels, apply_kernels_to_qwen3_next, report, verify
-from kernelgraft.kernels.ops.delta_rule.autograd import DeltaRuleFunction
+from kernelgraft.graft.rebind import plain_function
+from kernelgraft.kernels.ops.recurrence.autograd import RecurrenceFunction
 from kernelgraft.kernels.ops.sigmoid_gate import SigmoidGateFunction
-from kernelgraft.swaps.mixers import delta_net
+from kernelgraft.swaps.mixers import conv, delta_net
 from kernelgraft.swaps.mixers.documents import POSITIONS, document_starts
-
-LENGTHS = [1, 3, 65]
-
-
-def packed_batch():
-    tokens = torch.randint(128, (1, sum(LENGTHS)), generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    positions = torch.cat([torch.arange(length) for length in LENGTHS])[None].to(DEVICE)
-    return {
-        "input_ids": tokens,
-        "position_ids": positions,
-        "labels": tokens.masked_fill(positions == 0, -100),
-    }
-
-
-class SeparatelyUnlessPatched(nn.Module):
-    """Unpatched, the model sees each document in a call of its own."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-        self.set_experts_implementation = model.set_experts_implementation
-
-    def forward(self, input_ids, labels, **packing):
-        if report(self.model).swapped:
-            return self.model(input_ids, labels=labels, **packing).loss
-        logits = torch.cat([self.model(tokens).logits for tokens in input_ids.split(LENGTHS, 1)], 1)
-        return F.cross_entropy(logits[0, :-1], labels[0, 1:])
 
 
 @pytest.mark.parametrize("row", DELTA_MODELS[:2], ids=repr)
 @pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens_q", "seq_idx"])
 def test_packed_documents_equal_separate_runs(row, told_by):
-    batch, changes = packed_batch(), {"use_cache": False}
-    if told_by != "position_ids":
-        # Upstream's full attention goes by the positions alone.
-        changes["layer_types"] = ["linear_attention"] * 2
-        starts = batch.pop("position_ids") == 0
-        edges = torch.tensor([0, 1, 4, 69], dtype=torch.int32, device=DEVICE)
-        batch[told_by] = edges if told_by == "cu_seq_lens_q" else starts.cumsum(1).int()
-    model = row.build(**changes)
+    # Upstream's full attention goes by the positions alone.
+    changes = {} if told_by == "position_ids" else {"layer_types": ["linear_attention"] * 2}
+    model = row.build(use_cache=False, **changes)
     apply_kernels(model, strict=True)
-    assert_same_step(SeparatelyUnlessPatched(model), batch, objective=lambda loss: loss)
+    assert_same_step(SeparatelyUnlessPatched(model), packed_batch(told_by), objective=lambda loss: loss)
 
 
 def test_verify_takes_separate_runs_as_the_reference(monkeypatch):
@@ -67,8 +35,8 @@ def test_verify_takes_separate_runs_as_the_reference(monkeypatch):
     apply_kernels(model, strict=True)
     assert verify(model, packed_batch())
 
-    convolve = delta_net.causal_conv1d
-    monkeypatch.setattr(delta_net, "causal_conv1d", lambda *args, document_starts, silu: convolve(*args))
+    convolve = conv.causal_conv1d
+    monkeypatch.setattr(conv, "causal_conv1d", lambda *args, document_starts, silu: convolve(*args))
     verdict = verify(model, packed_batch())
     assert (verdict.module, verdict.switch) == ("model.layers.0.linear_attn", "linear_attention")
 
@@ -83,7 +51,7 @@ def test_verify_passes_where_a_fast_decay_leaves_almost_no_gradient():
 @pytest.mark.parametrize(
     ("function", "module", "switch"),
     [
-        (DeltaRuleFunction, "0.linear_attn", "linear_attention"),
+        (RecurrenceFunction, "0.linear_attn", "linear_attention"),
         (SigmoidGateFunction, "1.self_attn", "activation"),
     ],
 )
@@ -137,14 +105,14 @@ def test_no_call_enters_upstreams_helpers_and_no_head_is_repeated(row):
         model.eval().generate(a_batch(1)["input_ids"], max_new_tokens=2, min_new_tokens=2)
     finally:
         sys.setprofile(None)
-    assert {"_apply_rule", "_apply_rule_next", "_convolve", "_convolve_next"} <= called
-    assert called.isdisjoint(delta_net.HELPERS)
+    assert {"apply_rule", "apply_rule_next", "convolve", "convolve_next"} <= called
+    assert called.isdisjoint(delta_net.DeltaNetSwap.helpers)
 
 
 def test_it_works_the_same_where_another_package_has_taken_over_the_helpers(monkeypatch):
     model = QWEN3_NEXT.build()
     expected, source = Expected(model), sys.modules[type(model).__module__]
-    for name in delta_net.HELD if HOLDS_HELPERS else delta_net.HELPERS:
+    for name in delta_net.HELD if HOLDS_HELPERS else delta_net.DeltaNetSwap.helpers:
 
         def refuse(*args, **kwargs):
             raise RuntimeError("FLA refuses this GPU")
@@ -153,7 +121,7 @@ def test_it_works_the_same_where_another_package_has_taken_over_the_helpers(monk
             monkeypatch.setattr(source, delta_net.HELD[name][1][-1], refuse)
             setattr(model.model.layers[0].linear_attn, name, refuse)
         else:
-            refuse.__wrapped__ = delta_net.plain_function(getattr(source, name))
+            refuse.__wrapped__ = plain_function(getattr(source, name))
             monkeypatch.setattr(source, name, refuse)
     apply_kernels(model, strict=True)
     found = expected.run(model)

@@ -42,7 +42,7 @@ def test_orientation():
 def test_the_clamp_in_the_routed_and_the_shared_expert(row):
     model = shallow(row, swiglu_limit=10.0)
     apply_kernels(model, strict=True)
-    block = model.get_decoder().layers[0].mlp
+    block = model.get_decoder().layers[-1].mlp
     shared, routed = block.shared_experts, block.experts
     for weight, value in [
         (shared.gate_proj.weight, 20), (shared.up_proj.weight, -20), (shared.down_proj.weight, 1 / 32),
@@ -106,7 +106,7 @@ def test_the_vision_tower_stays_upstreams_and_the_text_model_works_alone(row):
     model = row.build()
     apply_kernels(model, strict=True)
     paths = [path for entry in report(model).swapped for path in entry.modules]
-    assert all(path.startswith("model.language_model.") for path in paths if path)
+    assert all(path.startswith("model.language_model") for path in paths if path)
     with apply_kernels_to_mhc(strict=True):
         text = AutoModel.from_config(model.config.text_config)
     assert {entry.switch for entry in report(text).swapped} >= {"mhc", "norm", "activation", "experts"}

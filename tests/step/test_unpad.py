@@ -12,20 +12,17 @@ from support import DEVICE, ON_GPU, launches
 from support.graphs import decoder_of, dropped, report_on
 from support.models import (
     DEEPSEEK_V4,
-    GLM5_NEXT,
     LEADS,
     LIKE_LLAMA,
     LLAMA,
     MODELS,
     NEMOTRON,
-    NEMOTRON_H,
-    PAD,
     QWEN3_5,
     QWEN3_NEXT,
     slow_unless,
 )
 from support.older import keeps_its_padding, skip_if_it_keeps_its_padding
-from support.steps import Expected, assert_same_step, step, unpatched_copy
+from support.steps import Expected, assert_same_step, batch_of, right_padded, step, unpatched_copy
 from support.training import arguments, logged_losses, make_trainer
 
 import kernelgraft
@@ -47,22 +44,6 @@ def _ops_in_pytorch(request):
     else:
         with reference_only():
             yield
-
-
-def batch_of(*rows):
-    """Each row is a string with a 1 for each real token. No label is predicted from padding."""
-    mask = torch.tensor([[int(flag) for flag in row] for row in rows], device=DEVICE)
-    tokens = torch.randint(3, 100, mask.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    scored = mask.bool() & mask.roll(1, 1).bool()
-    return {
-        "input_ids": tokens.masked_fill(mask == 0, PAD),
-        "attention_mask": mask,
-        "labels": tokens.masked_fill(~scored, -100),
-    }
-
-
-def right_padded():
-    return batch_of("1" * 20 + "00", "1" * 5 + "0" * 17, "1" * 11 + "0" * 11)
 
 
 def patched(row=LLAMA, **changes):
@@ -97,14 +78,9 @@ def test_the_kernels_run_on_the_real_tokens(row):
 
 
 @pytest.mark.parametrize("row", MODELS, ids=repr)
-def test_every_model_drops_its_padding_or_says_which_layer_needs_it(row):
+def test_every_model_drops_its_padding(row):
     model = patched(row)
     assert_same_step(model, right_padded())
-    if row in (NEMOTRON_H, GLM5_NEXT):
-        assert not dropped(model)
-        assert "cannot keep documents apart" in said(model)
-        model = patched(row, **row.shallow)
-        assert_same_step(model, right_padded())
     assert dropped(model) == 30
 
 

@@ -10,6 +10,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from toolkit.architectures import NO_LORA
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.mamba2 import modeling_mamba2
 
 from support import DEVICE
 
@@ -68,9 +69,11 @@ class Model:
             if parameter.ndim == 1:
                 parameter.data += 0.1 * torch.randn_like(parameter)
         for name, parameter in model.named_parameters():
-            if name.endswith("linear_attn.A_log"):
+            if name.endswith(("linear_attn.A_log", "mixer.A_log", "mamba.A_log")):
                 # At upstream's rates of decay, a state is forgotten after one token.
                 parameter.data -= 4
+            elif name.endswith("forget_gate.A_log"):
+                parameter.data /= 8
             elif not parameter.any():
                 parameter.data.normal_(std=0.1)
         for name, buffer in model.named_buffers():
@@ -108,6 +111,16 @@ NEMOTRON = Model(
     {"norm_forward": 5, "relu_squared_forward": 2, "rope": 2, "cross_entropy": 1},
     ("norm_backward", "relu_squared_backward"),
 )
+
+# What one layer launches.
+RECURRENCE = {"conv_forward": 1, "delta_prepare": 1, "delta_scan_forward": 1}
+RECURRENCE_BACKWARD = ("conv_backward", "delta_scan_backward")
+KDA = RECURRENCE | {"forget_gate_forward": 1, "channel_masks": 1, "channel_decay": 1}
+KDA_BACKWARD = (*RECURRENCE_BACKWARD, "channel_gradients", "forget_gate_backward")
+# In older releases the scan is part of the layer's forward, which stays.
+HAS_MAMBA_HELPERS = hasattr(modeling_mamba2, "mamba2_chunk_scan")
+MAMBA = RECURRENCE if HAS_MAMBA_HELPERS else {}
+MAMBA_BACKWARD = (*RECURRENCE_BACKWARD, "delta_key_gradients") if HAS_MAMBA_HELPERS else ()
 
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 # The limit is low enough to be met, and the interpreter pays for every Sinkhorn round.
@@ -152,13 +165,13 @@ DEEPSEEK_V4 = Model(
 GLM5_NEXT = Model(
     "glm5_next",
     "mhc",
-    hyper_launches(head=0, blocks=1, norm_forward=7),
-    HYPER_BACKWARD,
+    hyper_launches(head=0, blocks=1, norm_forward=8) | KDA,
+    (*HYPER_BACKWARD, *KDA_BACKWARD),
     HYPER | LATENT_ATTENTION | {
         "linear_head_dim": 8, "linear_num_heads": 2, "index_kpool": 4, "index_topk": 64,
         "layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "sparse"],
     },
-    shallow={"num_hidden_layers": 1, "mlp_layer_types": ["sparse"], "layer_types": ["full_attention"]},
+    shallow={},
     vision={
         "depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 48, "intermediate_size": 16,
         "projection_intermediate_size": 16, "patch_size": 2,
@@ -198,16 +211,16 @@ NEMOTRON_H = Model(
     "nemotron_h",
     "nemotron",
     {
-        "norm_forward": 5, "relu_squared_forward": 3, "experts_spread": 1, "experts_collect": 1,
-        "cross_entropy": 1,
+        "norm_forward": 6, "relu_squared_forward": 3, "experts_spread": 1, "experts_collect": 1,
+        "cross_entropy": 1, **MAMBA,
     },
-    NEMOTRON.backward,
+    (*NEMOTRON.backward, *MAMBA_BACKWARD),
     EXPERTS | {
         "num_hidden_layers": 4, "layers_block_type": ["mamba", "mlp", "attention", "moe"], "chunk_size": 8,
         "moe_shared_expert_intermediate_size": 32, "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2,
         "ssm_state_size": 8,
     },
-    shallow={"num_hidden_layers": 2, "layers_block_type": ["attention", "moe"]},
+    shallow={"num_hidden_layers": 3, "layers_block_type": ["mamba", "attention", "moe"]},
 )  # fmt: skip
 
 QWEN3_5 = Model(
@@ -276,6 +289,58 @@ DEEPSEEK_V3 = Model(
 )
 # Their parts are found by proposals alone.
 WITHOUT_A_TABLE = [GEMMA3, PHI3, GPT_OSS, QWEN3_VL]
+
+MAMBA2 = Model(
+    "mamba2",
+    None,
+    MAMBA,
+    MAMBA_BACKWARD,
+    {"num_heads": 6, "head_dim": 16, "n_groups": 2, "state_size": 8, "chunk_size": 8},
+)
+BAMBA = dataclasses.replace(
+    MAMBA2,
+    model_type="bamba",
+    config={
+        "mamba_n_heads": 6, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 8,
+        "mamba_chunk_size": 8, "attn_layer_indices": [1],
+    },
+)  # fmt: skip
+FALCON_H1 = dataclasses.replace(
+    BAMBA,
+    model_type="falcon_h1",
+    config=BAMBA.config | {
+        "num_hidden_layers": 1, "mamba_d_ssm": 96, "mamba_rms_norm": True, "mamba_norm_before_gate": False,
+        "ssm_multipliers": [0.9, 1.1, 0.8, 1.2, 0.7], "ssm_in_multiplier": 1.3,
+    },
+)  # fmt: skip
+GRANITE_HYBRID = dataclasses.replace(
+    BAMBA,
+    model_type="granitemoehybrid",
+    config=BAMBA.config | {
+        "layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 32,
+    },
+)  # fmt: skip
+ZAMBA2 = dataclasses.replace(
+    MAMBA2,
+    model_type="zamba2",
+    config={
+        "n_mamba_heads": 6, "mamba_ngroups": 2, "mamba_d_state": 8, "chunk_size": 8, "adapter_rank": 4,
+        "layers_block_type": ["mamba", "hybrid"], "num_key_value_heads": 4, "head_dim": 24,
+    },
+)  # fmt: skip
+KIMI_LINEAR = Model(
+    "kimi_linear",
+    None,
+    KDA,
+    KDA_BACKWARD,
+    DEEPSEEK_V3.config | {
+        "linear_head_dim": 8, "linear_num_heads": 2, "layer_types": ["linear_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "dense"],
+    },
+)  # fmt: skip
+# For the rows without a table, `forward` has only what one mixer launches.
+MAMBA_MODELS = [NEMOTRON_H, MAMBA2, BAMBA, FALCON_H1, GRANITE_HYBRID, ZAMBA2]
+KDA_MODELS = [GLM5_NEXT, KIMI_LINEAR]
 
 # One model for each family. The others are made of the same swaps.
 LEADS = [LLAMA, NEMOTRON, DEEPSEEK_V4, QWEN3_NEXT]

@@ -3,20 +3,44 @@
 import inspect
 
 import pytest
+import torch
 import transformers
+from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1RMSNormGated
+from transformers.models.granitemoehybrid.modeling_granitemoehybrid import GraniteMoeHybridModel
 from transformers.models.nemotron import modeling_nemotron
 from transformers.models.qwen3_next import modeling_qwen3_next
 
-from support.models import DELTA_MODELS, NEMOTRON
+from support.models import DELTA_MODELS, GLM5_NEXT, GRANITE_HYBRID, HAS_MAMBA_HELPERS, MAMBA_MODELS, NEMOTRON
 
 _DELTA_FORWARD = inspect.unwrap(modeling_qwen3_next.Qwen3NextGatedDeltaNet.forward)
 HOLDS_HELPERS = "recurrent_gated_delta_rule" in _DELTA_FORWARD.__code__.co_names
 
 
+def skip_if_it_mixes_rows_while_decoding(model):
+    """Falcon-H1's norm drops the axis of a single token, and the residual then adds each row to all."""
+    x = torch.ones(2, 1, 4)
+    has_the_norm = any(isinstance(module, FalconH1RMSNormGated) for module in model.modules())
+    if has_the_norm and FalconH1RMSNormGated(4)(x, x).shape != x.shape:
+        pytest.skip(f"in Transformers {transformers.__version__}, the unpatched model is no reference")
+
+
+def attends_across_documents(row):
+    """Its softmax attention takes no notice of positions that start again."""
+    if row == GRANITE_HYBRID:
+        return '"position_ids": position_ids' not in inspect.getsource(GraniteMoeHybridModel)
+    return row == GLM5_NEXT
+
+
+def keeps_its_scan(row):
+    return row in MAMBA_MODELS and not HAS_MAMBA_HELPERS
+
+
 def keeps_its_padding(row):
-    """Its attention is from before the attention interface, or its linear attention takes no keywords."""
+    """Its attention is from before the attention interface, or its mixer cannot be told of documents."""
     if row == NEMOTRON:
         return hasattr(modeling_nemotron, "NemotronSdpaAttention")
+    if keeps_its_scan(row):
+        return True
     return row in DELTA_MODELS and "kwargs" not in inspect.signature(_DELTA_FORWARD).parameters
 
 

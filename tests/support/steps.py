@@ -54,6 +54,22 @@ def a_batch(size=3):
     return {name: value.to(DEVICE) for name, value in collate(records(size)).items()}
 
 
+def batch_of(*rows):
+    """Each row is a string with a 1 for each real token. No label is predicted from padding."""
+    mask = torch.tensor([[int(flag) for flag in row] for row in rows], device=DEVICE)
+    tokens = torch.randint(3, 100, mask.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    scored = mask.bool() & mask.roll(1, 1).bool()
+    return {
+        "input_ids": tokens.masked_fill(mask == 0, PAD),
+        "attention_mask": mask,
+        "labels": tokens.masked_fill(~scored, -100),
+    }
+
+
+def right_padded():
+    return batch_of("1" * 20 + "00", "1" * 5 + "0" * 17, "1" * 11 + "0" * 11)
+
+
 def own_loss(output):
     return output.loss
 

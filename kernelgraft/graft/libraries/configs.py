@@ -1,6 +1,7 @@
 """Transformers' configs, made small. Kinds of layer, head sizes, epsilons, clamps and RoPE stay."""
 
 import copy
+import math
 import re
 from typing import Any
 
@@ -21,7 +22,7 @@ _LIMITS = {
     r"(moe_)?(num|n)_(local_|routed_)?experts": EXPERTS,
     r"(num_)?experts_per_tok(en)?|moe_k|moe_topk|top_k_experts|num_selected_experts": 2,
     r"(?!mamba).*(attention_heads|key_value_heads|n_heads?|num_heads)": HEADS,
-    r"(n|num|topk)_group|(mamba_)?n_groups|o_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"(n|num|topk)_group|(mamba_)?n_?groups|o_groups|first_k_dense_replace|num_dense_layers": 1,
     r"sliding_window|(mamba_|attention_)?chunk_size|(ssm_)?state_size|mamba_d_state": 16,
 }
 # A batch of text never reaches a vision or audio tower, so it only has to exist.
@@ -31,6 +32,12 @@ _TOWER_LIMITS = {
     r".*heads": 1,
     r"out_hidden_size|vocab_size|codebook_size|num_embeddings|.*(channels|project\w*_dim)": WIDTH,
 }
+# The names of their count, of their size, and of the factor by which they are wider than the model.
+_MAMBA_HEADS = (
+    ("num_heads", "head_dim", "expand"),
+    ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
+    ("n_mamba_heads", "mamba_headdim", "mamba_expand"),
+)
 
 
 def _cap(config: Any, limits: dict[str, int]) -> None:
@@ -68,6 +75,10 @@ def _keep_one_layer_of_each_kind(config: Any) -> None:
         config.mlp_only_layers = [place for place, layer in enumerate(kept) if is_dense[layer]]
     if getattr(config, "attn_layer_indices", None):
         config.attn_layer_indices = [len(kept) - 1]
+    if getattr(config, "hybrid_layer_ids", None):
+        config.hybrid_layer_ids = [
+            place for place, layer in enumerate(kept) if layer in config.hybrid_layer_ids
+        ]
     for name in list(vars(config)):
         if re.fullmatch(r"num_hidden_layers|num_layers|n_layers?|(encoder|decoder)_layers", name):
             vars(config)[name] = len(kept)
@@ -91,8 +102,18 @@ def _narrow(text: Any) -> None:
         )
         if is_width and type(value) is int and value * narrow % width == 0 and not name.startswith("ffn"):
             vars(text)[name] = value * narrow // width
-        elif re.fullmatch(r"mamba_(n|num)_heads", name) and type(value) is int:
+        elif name == "mamba_num_heads" and type(value) is int:
             vars(text)[name] = max(1, value * narrow // width)
+
+
+def _fit_mamba_heads(text: Any) -> None:
+    """Mamba-2's heads must fill its inner width."""
+    settings = vars(text)
+    for count, size, factor in _MAMBA_HEADS:
+        if all(type(settings.get(name)) is int for name in (count, size, factor)):
+            inner = settings.get("mamba_d_ssm") or settings[factor] * text.hidden_size
+            settings[size] = math.gcd(inner, settings[size])
+            settings[count] = inner // settings[size]
 
 
 def _shrink_text(text: Any) -> None:
@@ -103,6 +124,7 @@ def _shrink_text(text: Any) -> None:
             kind: min(rate, MAX_COMPRESS_RATE) for kind, rate in text.compress_rates.items()
         }
     _cap(text, _LIMITS)
+    _fit_mamba_heads(text)
     vars(text).update(pad_token_id=0, bos_token_id=1, eos_token_id=2)
     # Large enough that attention, and so RoPE, has an effect.
     text.initializer_range = 0.05

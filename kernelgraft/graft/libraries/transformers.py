@@ -20,6 +20,8 @@ CHECKPOINTS, CHECKPOINT_FUNCTION = "gradient_checkpointing", "_gradient_checkpoi
 
 _RANDOM = re.compile(r".*(dropout|pdrop|drop_prob|jitter).*")
 _GENERAL = {"use_cache", "cache_position", "position_ids", "return_dict", "ignore_index", "shift_labels"}
+# Some decoders hand these to all their layers' children, for the few that read them.
+_GENERAL |= {"input_ids", "position_embeddings"}
 
 
 @functools.cache

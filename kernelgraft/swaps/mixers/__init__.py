@@ -1,1 +1,1 @@
-"""Layers that mix tokens through a state."""
+"""Layers that mix tokens through a state. `mixer.py` has what their swaps share."""

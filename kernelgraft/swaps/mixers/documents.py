@@ -10,19 +10,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.classes import graft_of
+from ...graft.classes import graft_of, swaps_of, upstream_class
 from ...graft.code import Code
 from ...graft.obstacles import Alarm, Obstacle
 from ...graft.probe import WIDTH, noise, twin_of
 from ...graft.recognition import Recognition, forward_with
 from ...graft.stand_in import StandIn
-from ...graft.swap import Forward, Swap
+from ...graft.swap import Forward, Part, Swap
 from ...kernels.runtime.torch_private import children_of
 from ..children import has_own_forward
 
 POSITIONS = "_kernelgraft_positions"
+# By this keyword, a mixer's helpers get what `document_starts` has found.
+STARTS = "_kernelgraft_starts"
 BOUNDARIES = ("cu_seq_lens_q", "seq_idx", POSITIONS)
-MIXER = "linear_attn"
+MIXER, BACKBONE = "linear_attn", "backbone"
+
+
+def is_recurrent(module: nn.Module) -> bool:
+    """Whether it is a mixer with one of our swaps."""
+    return any(swap.is_recurrent for swap in swaps_of(module))
+
+
+def has_recurrence(model: nn.Module) -> bool:
+    return any(map(is_recurrent, model.modules()))
 
 
 def _restarts(positions: Tensor) -> Tensor:
@@ -57,6 +68,22 @@ def document_starts(x: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
     return starts.expand(batch, tokens) if mask is None else starts & mask.bool()
 
 
+def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """A mixer's input, and its keywords with the mask among them."""
+    named = {"attention_mask": args[2]} if len(args) > 2 else {}
+    named |= kwargs
+    # Older releases hand a 4-D mask on, though it is for the other layers.
+    if getattr(named.get("attention_mask"), "ndim", 2) != 2:
+        del named["attention_mask"]
+    return args[0] if args else kwargs["hidden_states"], named
+
+
+def starts_among(kwargs: Mapping[str, Any], x: Tensor) -> Tensor | None:
+    """For a helper that gets the tokens `x`. Upstream may keep a call's last ones for another helper."""
+    starts = kwargs.get(STARTS)
+    return None if starts is None else starts[:, : x.shape[1]]
+
+
 class _ProbeMixer(nn.Module):
     told: Tensor | None = None
 
@@ -69,14 +96,16 @@ class _ProbeMixer(nn.Module):
 class Positions:
     """Adds `position_ids` to the keywords that a module passes on, where a mixer beneath it will get them."""
 
-    positions_at: int
+    # None for a module that takes them only among its further keywords.
+    positions_at: int | None
     feeds_mixer: bool
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        own = args[self.positions_at] if len(args) > self.positions_at else kwargs.get("position_ids")
-        from_above = kwargs.pop(POSITIONS, None)
-        if self.feeds_mixer:
-            kwargs[POSITIONS] = from_above if own is None else own
+        place, from_above = self.positions_at, kwargs.pop(POSITIONS, None)
+        own = args[place] if place is not None and place < len(args) else kwargs.get("position_ids")
+        positions = from_above if own is None else own
+        if self.feeds_mixer and positions is not None:
+            kwargs[POSITIONS] = positions
         return inner(module, *args, **kwargs)
 
 
@@ -101,7 +130,8 @@ class PositionsSwap(Swap):
         return found.reader.child(module, MIXER) is not None
 
     def recognise(self, module: nn.Module, found: Recognition) -> Positions:
-        return Positions(found.parameters.index("position_ids"), self.feeds_mixer(module, found))
+        place = found.parameters.index("position_ids") if "position_ids" in found.parameters else None
+        return Positions(place, self.feeds_mixer(module, found))
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if MIXER not in children_of(module):
@@ -148,7 +178,7 @@ class HandedPositionsSwap(PositionsSwap):
 
 @dataclass(frozen=True)
 class ModelPositionsSwap(PositionsSwap):
-    """For a decoder that gives its layers no positions when it has only M-RoPE's three axes."""
+    """For a decoder. Its layers may get no positions, as with M-RoPE, or ones that it has made up."""
 
     demanded_by_strict = False
 
@@ -158,7 +188,43 @@ class ModelPositionsSwap(PositionsSwap):
     def feeds_mixer(self, module: nn.Module, found: Recognition) -> bool:
         return True
 
+    def has_work(self, module: nn.Module) -> bool:
+        return has_recurrence(module)
+
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        parameters = inspect.signature(upstream).parameters
-        if "position_ids" not in parameters or "kwargs" not in parameters:
-            raise Obstacle("it takes no position_ids, or no further keywords")
+        if "kwargs" not in inspect.signature(upstream).parameters:
+            raise Obstacle("it takes no further keywords")
+
+
+def _handing_to_backbone(inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    told = {name: kwargs[name] for name in (*BOUNDARIES, "position_ids") if kwargs.get(name) is not None}
+    if not told:
+        return inner(module, *args, **kwargs)
+    backbone = getattr(module, BACKBONE)
+    stand_in = StandIn(module, **{BACKBONE: StandIn(backbone, functools.partial(backbone, **told))})
+    return inner(stand_in, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class BackbonePositionsSwap(Swap):
+    """For Mamba-2's language model, which in Transformers 5.17 gives its keywords only to the loss."""
+
+    switch = PositionsSwap.switch
+    kernel = PositionsSwap.kernel
+    demanded_by_strict = False
+
+    def baseline(self) -> Swap:
+        return self
+
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        """The forward runs as it is."""
+
+    def has_work(self, module: nn.Module) -> bool:
+        """The backbone's swap speaks for it in the report."""
+        return False
+
+    def recognise(self, module: nn.Module, found: Recognition) -> Part:
+        return _handing_to_backbone
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        ModelPositionsSwap().probe(module, upstream_class(getattr(module, BACKBONE)).forward)

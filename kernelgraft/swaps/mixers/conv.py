@@ -1,0 +1,42 @@
+"""What runs in place of upstream's two helpers for a mixer's convolution."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...graft.obstacles import FallBack, tensor_obstacle
+from ...graft.swap import Forward
+from ...kernels import causal_conv1d
+from ...kernels.ops.conv.reference import reference
+from .documents import STARTS
+
+
+def convolve(
+    fall_back: FallBack,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """`x` is a view [batch, channels, tokens] of the projection, perhaps after tokens from a cache."""
+    x, starts, silu = x.mT, kwargs.get(STARTS), activation is not None
+    if starts is not None and starts.shape[1] != x.shape[1]:
+        starts = F.pad(starts, (x.shape[1] - starts.shape[1], 0))
+    obstacle = tensor_obstacle(x, weight, bias)
+    if obstacle is None:
+        return causal_conv1d(x, weight, bias, silu=silu, document_starts=starts).mT
+    fall_back(obstacle)
+    return reference(x, weight, bias, starts, silu).mT
+
+
+def convolve_next(fall_back: FallBack, x: Tensor, earlier: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """While decoding: also moves `earlier`, the cache's window, along."""
+    tokens, kept = torch.cat((earlier.mT, x.mT), 1).mT, earlier.shape[2]
+    earlier.copy_(tokens[..., -kept:])
+    return convolve(fall_back, tokens, *args, **kwargs)[..., kept:].to(x.dtype)
+
+
+CONVOLUTIONS: dict[str, Forward] = {"causal_conv1d_fn": convolve, "causal_conv1d_update": convolve_next}

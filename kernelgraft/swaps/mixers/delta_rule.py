@@ -1,0 +1,47 @@
+"""What runs in place of upstream's two helpers for the delta rule, with a decay by head or by channel."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ...graft.obstacles import FallBack, Obstacle, tensor_obstacle
+from ...kernels import gated_delta_rule
+from ...kernels.ops.delta_rule.reference import reference
+from ...kernels.ops.recurrence.layout import MAX_KEY_SIZE
+from .documents import STARTS, starts_among
+
+KERNEL = "causal_conv1d, gated_delta_rule"
+
+
+def check_key_size(size: int) -> None:
+    if size > MAX_KEY_SIZE:
+        raise Obstacle(f"its keys have more than {MAX_KEY_SIZE} elements")
+
+
+def apply_rule(
+    fall_back: FallBack,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    tensors = q, k, v, g, beta, initial_state
+    starts, normalize = starts_among(kwargs, v), use_qk_l2norm_in_kernel
+    obstacle = tensor_obstacle(*tensors)
+    if obstacle is None:
+        output, state = gated_delta_rule(*tensors, normalize=normalize, document_starts=starts)
+    else:
+        fall_back(obstacle)
+        output, state = reference(*tensors, starts, k.shape[3] ** -0.5, normalize)
+    return output, state if output_final_state else None
+
+
+def apply_rule_next(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    kwargs.pop(STARTS, None)
+    return apply_rule(*args, **kwargs)

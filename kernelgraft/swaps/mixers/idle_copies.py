@@ -1,0 +1,42 @@
+"""Spare a mixer the copies that it makes for tokens that are not there.
+
+For speculative decoding, upstream splits a call's last tokens off each input, and joins their outputs on
+again. Every other call has no such tokens, and still copies the output, and the gradient of each input.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...graft.obstacles import Obstacle
+from ...graft.rebind import helper_of
+from ...graft.swap import Forward
+
+
+class _Torch:
+    """`torch`, but a tensor that stays whole is handed on as it is."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    @staticmethod
+    def tensor_split(x: Tensor, places: Any, dim: int = 0) -> tuple[Tensor, ...]:
+        if type(places) is list and places == [x.shape[dim]]:
+            return x, x.narrow(dim, 0, 0)
+        return torch.tensor_split(x, places, dim)
+
+    @staticmethod
+    def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if len(tensors) == 1 and "out" not in kwargs:
+            return tensors[0].contiguous()
+        return torch.cat(list(tensors), *args, **kwargs)
+
+
+def without_idle_copies(forward: Forward) -> dict[str, Any]:
+    """What to rebind in `forward` for that."""
+    try:
+        return {"torch": _Torch()} if helper_of(forward, "torch") is torch else {}
+    except Obstacle:
+        return {}

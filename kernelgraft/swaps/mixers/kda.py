@@ -1,0 +1,75 @@
+"""The swaps for a layer of Kimi delta attention: the delta rule with a decay for each channel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ...graft.probe import WIDTH, noise, small_linear, twin_of
+from ...graft.recognition import Recognition
+from ...kernels.ops.forget_gate import forget_gate
+from ..leaf import LeafSwap
+from ..modules import ForgetGateModule, KDAModule
+from .conv import CONVOLUTIONS
+from .delta_rule import KERNEL, apply_rule, apply_rule_next, check_key_size
+from .mixer import PROBE_TAPS, MixerSwap, ProbeNorm, small_filters
+
+HEADS, SIZE = 2, 4
+
+
+class _ProbeGate(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return -x[..., : HEADS * SIZE].sigmoid().unflatten(-1, (HEADS, SIZE))
+
+
+@dataclass(frozen=True)
+class KDASwap(MixerSwap):
+    kernel = KERNEL
+    demanded_by_strict = False
+    helpers = CONVOLUTIONS | {
+        "chunk_kimi_delta_attention": apply_rule,
+        "recurrent_kimi_delta_attention": apply_rule_next,
+    }
+
+    def check_sizes(self, module: KDAModule) -> None:
+        check_key_size(module.head_dim)
+
+    def twin(self, module: KDAModule) -> nn.Module:
+        width = HEADS * SIZE
+        outputs = {"q_proj": width, "k_proj": width, "v_proj": width, "b_proj": HEADS, "g_a_proj": SIZE}
+        children = {name: small_linear(WIDTH, count) for name, count in outputs.items()}
+        children |= {"g_b_proj": small_linear(SIZE, width), "o_proj": small_linear(width, WIDTH)}
+        children |= {"conv1d": small_filters(3 * width), "forget_gate": _ProbeGate(), "o_norm": ProbeNorm()}
+        twin = twin_of(module, children=children)
+        vars(twin).update(num_heads=HEADS, head_dim=SIZE, qkv_dim=width)
+        vars(twin).update(conv_dim=3 * width, conv_kernel_size=PROBE_TAPS)
+        return twin
+
+
+def _log_decay(module: ForgetGateModule, x: Tensor) -> Tensor:
+    logits = module.f_b_proj(module.f_a_proj(x))
+    rate = module.A_log.float().exp().reshape(-1, 1).expand(-1, module.head_dim).flatten()
+    lowest = getattr(module, "safe_gate_lower_bound", None)
+    return forget_gate(logits, module.dt_bias, rate, lowest).unflatten(-1, (-1, module.head_dim))
+
+
+@dataclass(frozen=True)
+class ForgetGateSwap(LeafSwap):
+    """Upstream makes the decay in five passes over a float32 tensor as large as the keys, and saves three."""
+
+    switch = "linear_attention"
+    kernel = "forget gate"
+    demanded_by_strict = False
+
+    def formula(self, module: ForgetGateModule, found: Recognition) -> Callable[..., Tensor]:
+        return _log_decay
+
+    def twin(self, module: ForgetGateModule) -> nn.Module:
+        parameters = {"dt_bias": noise(HEADS * SIZE), "A_log": noise(1, 1, HEADS, 1) / 2}
+        children = {"f_a_proj": small_linear(WIDTH, SIZE), "f_b_proj": small_linear(SIZE, HEADS * SIZE)}
+        twin = twin_of(module, parameters, children)
+        vars(twin).update(num_heads=HEADS, head_dim=SIZE, qkv_dim=HEADS * SIZE)
+        return twin
+
+    def probe_inputs(self, module: ForgetGateModule) -> tuple[Tensor, ...]:
+        return (2 * noise(1, 4, WIDTH),)

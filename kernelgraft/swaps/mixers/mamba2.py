@@ -1,0 +1,128 @@
+"""The swap for a Mamba-2 layer, and what runs in place of its scan's helpers."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...graft.classes import upstream_class
+from ...graft.obstacles import Alarm, FallBack, Obstacle, tensor_obstacle
+from ...graft.probe import WIDTH, noise, small_linear, twin_of
+from ...graft.rebind import names_in
+from ...graft.swap import Swap
+from ...kernels.ops.mamba2.api import MAX_STATE_SIZE, mamba2_scan
+from ...kernels.ops.mamba2.reference import Stepping, reference
+from ...kernels.runtime.torch_private import children_of
+from ..modules import Mamba2Module
+from .conv import CONVOLUTIONS
+from .documents import starts_among
+from .mixer import PROBE_TAPS, MixerSwap, ProbeNorm, small_filters
+
+
+def scan(
+    fall_back: FallBack,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """The output keeps the dtype of `x`. Upstream's is float32, and is rounded after the norm."""
+    tensors, starts = (x, dt, A, B, C, D, dt_bias, initial_states), starts_among(kwargs, x)
+    obstacle = tensor_obstacle(*tensors)
+    if obstacle is None:
+        y, state = mamba2_scan(*tensors, dt_softplus=dt_softplus, dt_limit=dt_limit, document_starts=starts)
+    else:
+        fall_back(obstacle)
+        y, state = reference(*tensors, starts, Stepping(dt_softplus, *dt_limit))
+    # Some forwards take a view of it.
+    y = y.contiguous()
+    return (y, state) if return_final_states else y
+
+
+def scan_next(
+    fall_back: FallBack,
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    *,
+    dt_bias: Tensor,
+    dt_softplus: bool = False,
+    z: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """While decoding: one token, which also moves `state` along. Upstream puts no limits on this step.
+
+    It expands each head's values along the head's channels, so the first channel has them all.
+    """
+    y, moved = scan(
+        fall_back, x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None],
+        D=D[:, 0], dt_bias=dt_bias[:, 0], initial_states=state,
+        dt_softplus=dt_softplus, dt_limit=(-math.inf, math.inf), return_final_states=True,
+    )  # fmt: skip
+    state.copy_(moved)
+    return (y[:, 0] if z is None else y[:, 0] * F.silu(z)).to(x.dtype)
+
+
+def _decline(*args: Any, **kwargs: Any) -> None:
+    """No result from the helper for the whole layer makes the forward take its steps one by one."""
+
+
+def has_inline_scan(module: nn.Module) -> bool:
+    """As in Transformers 5.6, whose forward only chooses between two methods that hold all the work."""
+    return "torch_forward" in names_in(inspect.unwrap(upstream_class(module).forward).__code__)
+
+
+@dataclass(frozen=True)
+class Mamba2Swap(MixerSwap):
+    kernel = "causal_conv1d, mamba2_scan"
+    demanded_by_strict = False
+    helpers = CONVOLUTIONS | {
+        "mamba2_chunk_scan": scan,
+        "mamba2_selective_state_update": scan_next,
+        "mamba2_split_conv1d_scan_combined": _decline,
+    }
+
+    def variants(self, module: Mamba2Module) -> tuple[Swap, ...]:
+        if has_inline_scan(module):
+            raise Obstacle(
+                "its scan is no helper that we can replace; upgrade to Transformers 5.17", Alarm.NONE
+            )
+        return (self,)
+
+    def check_sizes(self, module: Mamba2Module) -> None:
+        if module.ssm_state_size > MAX_STATE_SIZE:
+            raise Obstacle(f"its state size is above {MAX_STATE_SIZE}")
+
+    def twin(self, module: Mamba2Module) -> nn.Module:
+        heads, size, groups, state = 4, 3, 2, 5
+        width = heads * size
+        channels = width + 2 * groups * state
+        projected = width + channels + heads
+        children = {"in_proj": small_linear(WIDTH, projected), "out_proj": small_linear(width, WIDTH)}
+        children["conv1d"] = small_filters(channels, bias=True)
+        if "norm" in children_of(module):
+            children["norm"] = ProbeNorm()
+        twin = twin_of(
+            module, {"dt_bias": noise(heads), "A_log": noise(heads) - 1, "D": noise(heads)}, children
+        )
+        vars(twin).update(num_heads=heads, head_dim=size, n_groups=groups, ssm_state_size=state, chunk_size=4)
+        vars(twin).update(intermediate_size=width, conv_dim=channels, conv_kernel_size=PROBE_TAPS)
+        # Falcon-H1 has these too: a factor for each of the projection's outputs, and the width of B.
+        vars(twin).update(mup_vector=1 + noise(projected) / 10, groups_time_state_size=groups * state)
+        return twin

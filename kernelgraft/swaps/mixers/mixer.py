@@ -1,0 +1,102 @@
+"""The base of the mixers' swaps. A mixer's forward and cache handling stay, and its helpers are rebound."""
+
+import abc
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...graft.code import Code
+from ...graft.obstacles import Alarm, Obstacle
+from ...graft.probe import WIDTH, bare, compare_forwards, noise
+from ...graft.rebind import rebind
+from ...graft.recognition import Recognition, forward_with
+from ...graft.records import note_fallback
+from ...graft.swap import Forward, Part, Swap
+from ...kernels.ops.conv.api import MAX_TAPS
+from ..attention.documents import LAYOUT
+from .baseline import SeparateDocumentsSwap
+from .documents import POSITIONS, STARTS, by_name, document_starts
+from .idle_copies import without_idle_copies
+
+PROBE_TAPS = 3
+
+
+def with_starts(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Tells the helpers where the documents begin."""
+    x, named = by_name(args, kwargs)
+    if kwargs.pop(LAYOUT, None) is not None:
+        # The batch is flattened, but the other arguments still describe the padded one, for attention.
+        args, named = args[:2], {"seq_idx": kwargs["seq_idx"]}
+        kwargs["attention_mask"] = None
+    kwargs[STARTS] = document_starts(x, named)
+    return inner(module, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class MixerSwap(Swap):
+    switch = "linear_attention"
+    keeps_documents_apart = True
+    is_recurrent = True
+    own_keywords: ClassVar[tuple[str, ...]] = (POSITIONS,)
+    # By upstream's names. Each takes `fall_back` first, and then upstream's arguments.
+    helpers: ClassVar[Mapping[str, Forward]]
+
+    @abc.abstractmethod
+    def check_sizes(self, module: Any) -> None:
+        """Raise if the recurrence's kernels cannot take this module."""
+
+    @abc.abstractmethod
+    def twin(self, module: Any) -> nn.Module: ...
+
+    def fall_back(self, obstacle: Obstacle) -> None:
+        note_fallback(
+            self.kernel, obstacle if self.demanded_by_strict else obstacle.with_alarm(Alarm.WARNING)
+        )
+
+    def baseline(self) -> Swap:
+        return SeparateDocumentsSwap(tuple(self.helpers))
+
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        for helper in rebind(upstream, self.helpers)[1].values():
+            code.add(helper, given_keywords=True)
+        code.add(upstream)
+        code.bind(F, "silu")
+
+    def rebound(self, forward: Forward) -> Forward:
+        ours = {name: functools.partial(helper, self.fall_back) for name, helper in self.helpers.items()}
+        return rebind(forward, ours | without_idle_copies(forward))[0]
+
+    def recognise(self, module: Any, found: Recognition) -> Part:
+        activation = found.reader.attribute(module, "activation")
+        if activation not in ("silu", "swish"):
+            raise Obstacle(f"its activation is {activation}, not SiLU")
+        if module.conv_kernel_size > MAX_TAPS:
+            raise Obstacle(f"its filters have more than {MAX_TAPS} taps")
+        self.check_sizes(module)
+        return with_starts
+
+    def probe(self, module: Any, upstream: Forward) -> None:
+        forwards = forward_with(self.baseline()), forward_with(self)
+        packed: dict[str, Any] = {POSITIONS: torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0]])}
+        x, mask = noise(1, 8, WIDTH), torch.tensor([[1] * 7 + [0]])
+        compare_forwards(self.twin(module), *forwards, x, attention_mask=mask, **packed)
+
+
+def small_filters(channels: int, bias: bool = False) -> nn.Module:
+    parameters = {"weight": noise(channels, 1, PROBE_TAPS), "bias": noise(channels) if bias else None}
+    filters = bare(nn.Conv1d, parameters)
+    vars(filters).update(stride=1, padding=PROBE_TAPS - 1, dilation=1, groups=channels, padding_mode="zeros")
+    return filters
+
+
+class ProbeNorm(nn.Module):
+    # Mamba-2 reads these, to offer them to another package's fused kernel.
+    weight, variance_epsilon = None, 0.0
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate
