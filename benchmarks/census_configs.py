@@ -23,7 +23,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "hunyuan_vl": {"text_config": HEAD},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
-    "mamba2": {"hidden_size": 128, "num_heads": 2, "head_dim": 128, "n_groups": 1},
     "nemotron": {"num_key_value_heads": 8},
     **{name: {"vision_start_token_id": 400} for name in ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")},
     "reformer": {"is_decoder": True, "hidden_size": 128, "axial_pos_embds": False},

@@ -61,6 +61,9 @@ QWEN3_MOE = {"num_hidden_layers": 6}
 QWEN3_NEXT = {"num_hidden_layers": 4, "num_experts": 128}
 DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed_experts": 16}
 
+# Three layers of KDA, and one of sparse attention with the experts. Text never reaches the vision tower.
+GLM5_NEXT = {"num_hidden_layers": 4, "n_routed_experts": 16, "vision_config": {"depth": 1}}
+
 
 def random_model(model_type: str, config: dict[str, Any], device: str = "cuda") -> Any:
     from transformers import AutoConfig

@@ -8,7 +8,17 @@ import math
 from dataclasses import replace
 
 from ..case import OURS
-from ..models import GEMMA3_1B, GPT_OSS_20B, LLAMA_1B, LLAMA_8B, NEMOTRON_H, PHI3_MINI, QWEN3_MOE, QWEN3_NEXT
+from ..models import (
+    GEMMA3_1B,
+    GLM5_NEXT,
+    GPT_OSS_20B,
+    LLAMA_1B,
+    LLAMA_8B,
+    NEMOTRON_H,
+    PHI3_MINI,
+    QWEN3_MOE,
+    QWEN3_NEXT,
+)
 from .contenders import IN_BF16, TORCHAO, UNSLOTH, everyone_but
 from .job import Job, Model
 from .shared.batches import Batch
@@ -19,6 +29,7 @@ LARGE_CUT = Model("llama-8b, cut", "llama", LLAMA_8B | {"num_hidden_layers": 8})
 NEXT = Model("qwen3-next", "qwen3_next", QWEN3_NEXT, shallow={})
 MOE = Model("qwen3-moe", "qwen3_moe", QWEN3_MOE)
 HYBRID = Model("nemotron-h", "nemotron_h", NEMOTRON_H, shallow={"hybrid_override_pattern": "M*E"})
+GLM = Model("glm5-next", "glm5_next", GLM5_NEXT, shallow={})
 GEMMA = Model(
     "gemma3-1b", "gemma3_text", GEMMA3_1B,
     shallow={"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
@@ -44,6 +55,7 @@ CHAT_1B = Job("chat-1b", SMALL, CHAT, LORA, checkpointing=True)
 CHAT_8B = replace(CHAT_1B, name="chat-8b", model=LARGE)
 # Unsloth is timed where it is at home, on Llama with adapters. Linear attention takes minutes to compile.
 STOCK = everyone_but("Unsloth")
+BESIDE_TRANSFORMERS = everyone_but("Unsloth", "compile", "Liger")
 BESIDE_LIGER = OURS, "eager", "Liger"
 # Here "eager" is TRL alone.
 BESIDE_TRL = OURS, "eager", UNSLOTH
@@ -73,7 +85,10 @@ JOBS: dict[str, Job] = {
         Job("lora-1b", SMALL, DENSE, LORA),
         Job("moe", MOE, DENSE, contenders=STOCK),
         Job("moe-lora", MOE, DENSE, EXPERT_LORA, contenders=STOCK),
-        Job("nemotron-h", HYBRID, Batch(1, 2048), contenders=everyone_but("Unsloth", "compile", "Liger")),
+        Job("nemotron-h", HYBRID, Batch(1, 2048), contenders=BESIDE_TRANSFORMERS),
+        Job("nemotron-h-dense", HYBRID, DENSE, contenders=BESIDE_TRANSFORMERS),
+        # Unpatched, each KDA layer saves three float32 tensors of 2 MiB a token.
+        Job("glm5-next", GLM, Batch(1, 1024), contenders=(OURS, "eager")),
         replace(CHAT_1B, name="chat-gemma3", model=GEMMA, contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="chat-phi3", model=PHI, lora=PHI_LORA, contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="chat-gpt-oss", model=GPT_OSS, lora=ATTENTION_LORA, contenders=BESIDE_LIGER),

@@ -24,6 +24,15 @@ TINY_BY_TYPE: dict[str, dict[str, Any]] = {
         "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 64, "mamba_num_heads": 8,
         "mamba_head_dim": 16, "ssm_state_size": 16, "chunk_size": 16,
     },
+    "glm5_next": TINY_EXPERTS | {
+        "n_routed_experts": 4, "num_key_value_heads": 4, "pad_token_id": 0, "q_lora_rank": 16,
+        "kv_lora_rank": 16, "qk_nope_head_dim": 16, "v_head_dim": 16, "index_head_dim": 16,
+        "index_n_heads": 2, "linear_head_dim": 16, "linear_num_heads": 2, "hc_sinkhorn_iters": 2,
+        "vision_config": {
+            "depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 64, "intermediate_size": 16,
+            "projection_intermediate_size": 16,
+        },
+    },
 }  # fmt: skip
 TINY_LENGTHS = 32
 

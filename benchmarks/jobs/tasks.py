@@ -53,8 +53,9 @@ def prepared_trainer(
     model, tokenizer = trainers.base_model(job, contender, saved)
     if job.nf4 and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
         raise RuntimeError("the model was loaded without NF4 weights")
-    tell({"parameters": model.num_parameters(), "layers": model.config.num_hidden_layers})
-    batches = rows_of(job.batch, max(order) + 1, model.config.vocab_size)
+    text = model.config.get_text_config()
+    tell({"parameters": model.num_parameters(), "layers": text.num_hidden_layers})
+    batches = rows_of(job.batch, max(order) + 1, text.vocab_size)
     rows = [row for index in order for row in batches[index]]
     settings = settings_for(job.batch.rows, bool(job.lora), job.checkpointing) | changes
     trainer = trainers.trainer_of(job, contender, model, tokenizer, rows, **settings)

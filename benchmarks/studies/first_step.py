@@ -11,7 +11,11 @@ import torch
 from ..case import OURS
 from ..cases import CASES
 
-RUNS = [("model llama-1b", OURS), ("model llama-1b", "compile"), ("model qwen3-next", OURS)]
+# The runs of a round share the GPU, and must fit it together.
+ROUNDS = [
+    [("model llama-1b", OURS), ("model llama-1b", "compile"), ("model qwen3-next", OURS)],
+    [("model nemotron-h", OURS), ("model glm5-next", OURS), ("model deepseek-v4", OURS)],
+]
 
 
 def _first_step(name: str, contender: str) -> float:
@@ -27,9 +31,9 @@ def _first_step(name: str, contender: str) -> float:
 def first_steps() -> dict[str, dict[str, float]]:
     """Seconds, by case and contender. The time is the host's, so the runs share the GPU."""
     found: dict[str, dict[str, float]] = {}
-    with ProcessPoolExecutor(len(RUNS), multiprocessing.get_context("spawn")) as pool:
-        for (name, contender), seconds in zip(
-            RUNS, pool.map(_first_step, *zip(*RUNS, strict=True)), strict=True
-        ):
-            found.setdefault(name, {})[contender] = seconds
+    for runs in ROUNDS:
+        with ProcessPoolExecutor(len(runs), multiprocessing.get_context("spawn")) as pool:
+            times = pool.map(_first_step, *zip(*runs, strict=True))
+            for (name, contender), seconds in zip(runs, times, strict=True):
+                found.setdefault(name, {})[contender] = seconds
     return found

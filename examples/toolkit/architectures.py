@@ -50,9 +50,23 @@ QWEN3_NEXT: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 
+# A letter for each layer: Mamba-2, attention (*), an MLP (-) or experts.
+NEMOTRON_H: dict[str, dict[str, Any]] = {
+    "tiny": SIZES["tiny"] | {
+        "num_hidden_layers": 3, "hybrid_override_pattern": "M*-", "head_dim": 16,
+        "mamba_num_heads": 2, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 16, "chunk_size": 32,
+    },
+    "small": SIZES["small"] | {
+        "hybrid_override_pattern": "M-MEM*E-" * 2, "head_dim": 64, "mamba_num_heads": 32, "n_groups": 4,
+        "n_routed_experts": 16, "num_experts_per_tok": 4,
+        "moe_intermediate_size": 512, "moe_shared_expert_intermediate_size": 1024,
+    },
+}  # fmt: skip
+
 # Transformers' model type, then size, then the arguments of its configuration class.
 ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
     "nemotron": SIZES,
+    "nemotron_h": NEMOTRON_H,
     "llama": SIZES,
     "deepseek_v4": DEEPSEEK_V4,
     "qwen3_next": QWEN3_NEXT,
