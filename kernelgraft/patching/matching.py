@@ -7,6 +7,7 @@ from torch import nn
 
 from ..graft.classes import upstream_class
 from ..swaps.activation import ActivationSwap
+from ..swaps.expert_adapters import ExpertAdaptersSwap, is_parent_of_experts
 from ..swaps.linear.adapters import AdaptersSwap, LinearChildrenSwap
 from ..swaps.linear.fp8 import FP8Swap
 from ..swaps.loss.fused import FusedLossSwap, has_language_head
@@ -99,7 +100,7 @@ def rules_for(model: nn.Module) -> list[Rule]:
 def _implied_rules(module: nn.Module, rules: list[Rule], scope: _Scope) -> Iterator[Rule]:
     """No table names these, which follow from a module's other swaps and its children.
 
-    Any parent of linear layers may get adapters, before or after it is patched.
+    Any parent of linear layers or of experts may get adapters, before or after it is patched.
     """
     name = upstream_class(module).__name__
     grouped = any(isinstance(rule.swap, LinearChildrenSwap | GatedMLPSwap | ActivationSwap) for rule in rules)
@@ -112,6 +113,8 @@ def _implied_rules(module: nn.Module, rules: list[Rule], scope: _Scope) -> Itera
         yield Rule(name, FP8Swap(), proposed=True)
     if has_layers:
         yield Rule(name, AdaptersSwap(), proposed=not scope.has_table and all(r.proposed for r in rules))
+    if scope.in_text_model and is_parent_of_experts(module):
+        yield Rule(name, ExpertAdaptersSwap(), proposed=True)
 
 
 def matched_modules(model: nn.Module) -> list[Match]:

@@ -35,7 +35,7 @@ PASSES_TO_PAY = 3
 def _check_nobody_watches(call: Call) -> None:
     call.check_is_ordinary()
     for name in transformers.RECORDED:
-        if call.setting(name):
+        if name != transformers.ROUTER_LOGITS and call.setting(name):
             raise because(f"{name} is on")
     if function_mode_count() or dispatch_mode_count() or torch.is_anomaly_enabled():
         raise because("a function mode, a dispatch mode or anomaly detection must see each op")
@@ -82,7 +82,8 @@ class Graphs:
             inputs, lasting = take_apart(flat.documents)[0].signature, flat.documents.bounds is not None
         else:
             inputs, lasting = call.shape, flat is None and width == bucket(width)
-        shape = tokens, inputs, call.matmul_dtype, call.inputs.requires_grad, _names_given(call)
+        records = bool(call.setting(transformers.ROUTER_LOGITS))
+        shape = tokens, inputs, call.matmul_dtype, call.inputs.requires_grad, records, _names_given(call)
         repeats, self.last_shape = shape == self.last_shape, shape
         known = {} if self.recordings is None else self.recordings.by_shape
         if shape not in known:

@@ -73,10 +73,11 @@ def _with_aliases(found: Replayable) -> Iterator[list[Tensor]]:
         found.trainable.write(parameters)
 
 
-def _call(layer: nn.Module, tree: Tree, *tensors: Tensor) -> Any:
+def _call(layer: nn.Module, tree: Tree, *tensors: Tensor) -> tuple[Any, dict[str, list[Any]]]:
+    """No hook fires in a replay, so what Transformers' hooks record becomes a further output."""
     args, kwargs = tree.around(tensors)
-    with transformers.without_checkpointing(layer):
-        return layer(*args, **kwargs)
+    with transformers.without_checkpointing(layer), transformers.recording_apart() as recorded:
+        return layer(*args, **kwargs), recorded
 
 
 class DetachedRun:
@@ -110,6 +111,10 @@ def _room_for(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device=x.device)
 
 
+def signature_of(tree: Tree, recompute: bool) -> Hashable:
+    return tree.signature, recompute, *transformers.recorded()
+
+
 class LayerGraphs:
     backward_graph: Graph
 
@@ -118,7 +123,7 @@ class LayerGraphs:
     ) -> None:
         """Capture the forward graph. Nothing runs. `scratch` is about the bytes that either pass needs."""
         self.pool, self.found, self.recompute, self.scratch = pool, found, recompute, scratch
-        self.signature = tree.signature, recompute
+        self.signature = signature_of(tree, recompute)
         with pool.capturing(scratch) as self.forward_graph:
             inputs = [_room_for(x).requires_grad_(x.requires_grad) for x in like]
             run = DetachedRun(found, tree, inputs, recompute)

@@ -3,11 +3,14 @@
 from collections.abc import Hashable
 from typing import Any
 
+from torch import Tensor
+
 from ..graft.libraries import transformers
 from ..graft.obstacles import Alarm, Obstacle
 from ..kernels.runtime.capture import Pool
+from ..kernels.runtime.torch_private import tree_map_only
 from .footprint import Footprints
-from .layer_graphs import LayerGraphs, Replayed, Tenant, Tree, take_apart
+from .layer_graphs import LayerGraphs, Replayed, Tenant, Tree, signature_of, take_apart
 from .rehearsal import check_replay, warm_up
 from .replayable import Replayable
 from .room import Room
@@ -36,8 +39,8 @@ class Recordings:
         self.layers, self.pool, self.room = layers, pool, room
         self.by_shape: dict[Hashable, list[LayerGraphs]] = {}
         self.tenant, self.footprints = Tenant(), Footprints()
-        # The kinds of layer, recomputed or not, whose replay has matched an ordinary run.
-        self.trusted: set[tuple[Hashable, bool]] = set()
+        # The kinds of layer, recomputed or not and by what they record, whose replay matched an ordinary run.
+        self.trusted: set[Hashable] = set()
         self.passes = 0
 
 
@@ -59,10 +62,17 @@ class Replay:
         if self.captures:
             self._guarded(self._capture, found, tree, inputs, recompute)
         graphs = self.graphs[position] if position < len(self.graphs) else None
-        if graphs is None or graphs.found is not found or graphs.signature != (tree.signature, recompute):
+        if graphs is None or graphs.found is not found or graphs.signature != signature_of(tree, recompute):
             raise OtherInputs
         place = self.recordings.tenant, self.token, position
-        return graphs.output_tree.around(Replayed.apply(graphs, *place, *inputs, *found.trainable.read()))
+        outputs = Replayed.apply(graphs, *place, *inputs, *found.trainable.read())
+        output, recorded = graphs.output_tree.around(outputs)
+        for name, values in recorded.items():
+            if recompute and transformers.checkpoints_without_gradients(found.layer):
+                values = tree_map_only(Tensor, Tensor.detach, values)
+            for value in values:
+                transformers.recorded()[name].append(value)
+        return output
 
     def finish(self) -> None:
         """Capture the backward graphs now, where a failure can still start the pass again."""
@@ -78,11 +88,12 @@ class Replay:
         scratch = shared.footprints.of(found.layer, found.kind, *tree.around(inputs)) * 3 // 2
         if not shared.room.allows_capture(shared.pool, scratch):
             raise NoRoom
-        if (found.kind, recompute) not in shared.trusted:
+        form = found.kind, recompute, *transformers.recorded()
+        if form not in shared.trusted:
             # The trial runs in the pool, over what an earlier pass has left for its backward pass.
             shared.tenant.step = None
             check_replay(shared.pool, found, tree, inputs, recompute, scratch)
-            shared.trusted.add((found.kind, recompute))
+            shared.trusted.add(form)
         elif found.kind not in self.warm:
             warm_up(found, tree, inputs)
         self.warm.add(found.kind)

@@ -14,7 +14,7 @@ from .footprint import trial_run
 from .layer_graphs import DetachedRun, LayerGraphs, Tree
 from .replayable import Replayable
 
-WAITS = "its layers wait for the GPU, as PyTorch's grouped matmul does except for bf16 on Hopper and later"
+WAITS = "its layers wait for the GPU, as most experts do that are left to Transformers"
 # Both runs launch the same kernels, but attention's backward pass adds in any order.
 FLOAT32_TOLERANCE = 1e-4
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..graft.classes import graft_of, upstream_class
+from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.code import Code
 from ..graft.guard import Reader
 from ..graft.libraries import accelerate, bitsandbytes, hub, peft, transformers
@@ -16,6 +16,8 @@ from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..kernels.runtime import device as hardware
 from ..kernels.runtime.torch_private import parameters_of, without_subclass_dispatch
 from ..swaps.attention.rope_form import NOTHING_ROTATED
+from ..swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
+from ..swaps.experts import holds_experts
 from ..swaps.linear.four_bit import compute_dtype_of
 from ..swaps.linear.fp8_limits import FP8
 from .call import because
@@ -60,8 +62,13 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
         raise because(f"a {name_of(module)} in it is left to Transformers: {obstacles[0].reason}")
     if name_of(module).endswith(_UNRECOGNISED) or hub.has_kernel(module):
         raise because(f"it has a {name_of(module)}, which does not run on our kernels")
+    fuses_adapters = any(isinstance(swap, ExpertAdaptersSwap) for swap in swaps_of(module))
+    if adapted_experts(module, reader) and not fuses_adapters:
+        # It would register a parametrisation at each call.
+        raise because("the adapters of its experts are left to PEFT")
     if peft.is_lora(module):
-        peft.active_adapter(module, reader)
+        if not holds_experts(module, reader):
+            peft.active_adapter(module, reader)
     elif bitsandbytes.is_4bit_layer(module):
         compute_dtype_of(module, reader)
     elif name_of(module).endswith("Attention"):

@@ -4,26 +4,26 @@ import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..graft.code import REPLACED_AFTER, Code
 from ..graft.guard import Reader
-from ..graft.libraries import tensor_parallel
+from ..graft.libraries import peft
 from ..graft.obstacles import Alarm, Obstacle, tensor_obstacle
 from ..graft.probe import WIDTH, compare_forwards, noise, rows_of_every_scale, twin_of
 from ..graft.rebind import helper_of, rebind
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, Swap
-from ..kernels import gather_by_expert, sort_by_expert, sum_from_experts
-from ..kernels.ops.swiglu import HALVES, PAIRS, activate
+from ..kernels.ops.experts.api import gated_experts, ungated_experts
+from ..kernels.ops.linear.parts import GatedMLP, Linear, LoRA
+from ..kernels.ops.linear.weights import Dense
+from ..kernels.ops.swiglu import HALVES, PAIRS
 from ..kernels.runtime.device import autocast_dtype
-from ..kernels.runtime.recompute import recomputed
 from ..kernels.runtime.torch_private import children_of
-from .children import SHARDING
 from .gating import Gating, gatings_of
 from .modules import ExpertsModule
 
@@ -32,20 +32,39 @@ INTERFACE, CHOICE = "experts_interface", "_experts_implementation"
 REPLACED = ("grouped_mm", "auto")
 
 
-def _parameter_names(module: ExpertsModule) -> list[str]:
+def parameter_names(module: ExpertsModule) -> list[str]:
     """The two matrices, and then any biases."""
     names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
     return [*names, *(f"{name}_bias" for name in names)] if module.has_bias else names
 
 
-def _owners(ends: Tensor, n_rows: int, dtype: torch.dtype) -> Tensor:
-    """[rows, experts], with a one at each row's expert. A product with it adds biases, with no atomics."""
-    before_the_end = torch.arange(n_rows, device=ends.device)[:, None] < ends
-    return before_the_end.to(dtype).diff(prepend=ends.new_zeros((n_rows, 1), dtype=dtype))
+def holds_experts(module: nn.Module | None, reader: Reader) -> bool:
+    """Whether it uses Transformers' experts interface, or is PEFT's wrapper around a module that does."""
+    inner = peft.wrappers_around(module, reader)[1]
+    return inner is not None and "has_gate" in vars(inner)
 
 
-def _is_split(module: nn.Module, reader: Reader) -> bool:
-    return bool(reader.attribute(module, "_is_expert_parallel") or tensor_parallel.places_of_methods(module))
+class AdaptedWeight(NamedTuple):
+    """Stands for the parameter weight + scale · left · right. Code that takes it for a tensor fails."""
+
+    weight: Tensor
+    left: Tensor
+    right: Tensor
+    scale: float
+
+
+def _layer(module: ExpertsModule, matrices: Tensor | AdaptedWeight, bias: Tensor | None = None) -> Linear:
+    adapter = None
+    if isinstance(matrices, AdaptedWeight):
+        matrices, left, right, scale = matrices
+        adapter = LoRA(left.mT, right.mT, scale) if module.is_transposed else LoRA(right, left, scale)
+    # Only views are saved. ZeRO-3 may empty a parameter between its recomputation and its backward pass.
+    weight = Dense(matrices.mT if module.is_transposed else matrices.view_as(matrices))
+    return Linear(weight, None if bias is None else bias.view_as(bias), adapter)
+
+
+def _tensors_in(parameters: list[Tensor | AdaptedWeight]) -> list[Tensor]:
+    return [x for each in parameters for x in (each[:3] if isinstance(each, AdaptedWeight) else [each])]
 
 
 @dataclass(frozen=True)
@@ -53,7 +72,7 @@ class ExpertsSwap(Swap):
     """Experts without a gate call their own activation."""
 
     switch = "experts"
-    kernel = "gather_by_expert, sum_from_experts"
+    kernel = "grouped experts"
 
     gating: Gating | None = None
 
@@ -88,11 +107,6 @@ class ExpertsSwap(Swap):
             raise Obstacle(f"the model was set to experts_implementation={chosen!r}")
         if reader.attribute(module, "has_post_expert_norm"):
             raise Obstacle("its experts have a norm")
-        # The rows of another rank's experts are never written, and a bias's gradient would read them.
-        if reader.attribute(module, "has_bias") and (
-            reader.is_hooked(module, SHARDING) or _is_split(module, reader)
-        ):
-            raise Obstacle("its experts have biases, and are split over ranks or have a hook", Alarm.WARNING)
         if self.gating is not None:
             self.gating.check(module, reader)
 
@@ -103,28 +117,14 @@ class ExpertsSwap(Swap):
         return obstacle if torch.is_grad_enabled() else obstacle.with_alarm(Alarm.NONE)
 
     def run(
-        self, module: ExpertsModule, x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Tensor]
+        self, module: ExpertsModule, x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Any]
     ) -> Tensor:
-        from transformers.integrations.moe import _grouped_linear
-
-        # Autocast does not know the grouped matmul, which is slow in float32.
-        dtype = autocast_dtype(x) or parameters[0].dtype
-        slots, ends = sort_by_expert(choices, parameters[0].shape[0])
-        owners = _owners(ends, slots.numel(), dtype) if module.has_bias else None
-
-        def project(rows: Tensor, step: int) -> Tensor:
-            rows = _grouped_linear(rows, parameters[step].to(dtype), ends, is_transposed=module.is_transposed)
-            return rows if owners is None else rows.addmm_(owners, parameters[2 + step].to(dtype))
-
-        tokens = x.to(dtype)
-        with recomputed(gather_by_expert, tokens, slots=slots) as rows:
-            rows = project(rows, 0)
-        if self.gating is not None:
-            with recomputed(activate, rows, how=self.gating.read(module)) as rows:
-                rows = project(rows, 1)
-        else:
-            rows = project(module.act_fn(rows), 1)
-        return sum_from_experts(rows, slots, weights).to(x.dtype)
+        up, down = _layer(module, *parameters[::2]), _layer(module, *parameters[1::2])
+        tokens = x.to(autocast_dtype(x) or up.weight.stored.dtype)
+        if self.gating is None:
+            return ungated_experts(tokens, choices, weights, up, module.act_fn, down).to(x.dtype)
+        mlp = GatedMLP(up, None, down, self.gating.read(module))
+        return gated_experts(tokens, choices, weights, mlp).to(x.dtype)
 
     def rebound(self, forward: Forward) -> Forward:
         shared = helper_of(forward, INTERFACE)
@@ -134,14 +134,17 @@ class ExpertsSwap(Swap):
             module: ExpertsModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
         ) -> Tensor:
             # PEFT computes a weight each time that it is read.
-            parameters = [getattr(module, name) for name in _parameter_names(module)]
-            obstacle = tensor_obstacle(hidden_states, top_k_weights, *parameters)
+            parameters = [getattr(module, name) for name in parameter_names(module)]
+            obstacle = tensor_obstacle(hidden_states, top_k_weights, *_tensors_in(parameters))
             chosen = getattr(module.config, CHOICE)
             theirs = shared[chosen]
             if theirs is not probed.get(chosen):
                 obstacle = Obstacle(REPLACED_AFTER.format(f"the experts' {chosen} function"), Alarm.WARNING)
             if obstacle is None:
                 return self.run(module, hidden_states, top_k_index, top_k_weights, parameters)
+            if any(isinstance(each, AdaptedWeight) for each in parameters):
+                # Upstream's function cannot take these. Whoever gave the adapters must call PEFT.
+                raise obstacle
             note_fallback(self.kernel, obstacle)
             return theirs(module, hidden_states, top_k_index, top_k_weights)
 
@@ -158,7 +161,7 @@ class ExpertsSwap(Swap):
         biases = noise(3, outputs) / 4, noise(3, WIDTH)
         twin = twin_of(
             module,
-            dict(zip(_parameter_names(module), (*values, *biases), strict=False)),
+            dict(zip(parameter_names(module), (*values, *biases), strict=False)),
             {name: twin_of(child) for name, child in module.named_children() if name == "act_fn"},
         )
         if self.gating is not None:

@@ -66,7 +66,7 @@ class ChoicesByCall(dict):
 
 
 def projections(model):
-    """By their full names. PEFT takes a bare gate_proj to mean the experts too, which ends replay."""
+    """By their full names. PEFT takes a bare gate_proj to mean the experts too."""
     return [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear) and "proj" in name]
 
 

@@ -43,7 +43,7 @@ FORMS = {
         "gpt2", dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
         {"layer_norm", "gelu_tanh", "linear_cross_entropy"},
     ),
-    "experts alone": ("mixtral", {}, GATED - {"swiglu"} | {"gather_by_expert, sum_from_experts"}),
+    "experts alone": ("mixtral", {}, GATED - {"swiglu"} | {"grouped experts"}),
 }  # fmt: skip
 
 
@@ -70,7 +70,8 @@ def test_each_form_runs_on_the_kernels_and_matches_float64(form):
     with launches() as launched:
         assert_same_step(model)
     assert running(model) >= kernels
-    assert {"norm_backward", "swiglu_backward", "cross_entropy"} <= set(launched)
+    activation = "experts_activation_backward" if form == "experts alone" else "swiglu_backward"
+    assert {"norm_backward", activation, "cross_entropy"} <= set(launched)
     assert ("rope" in launched) == ("rope" in kernels)
 
 

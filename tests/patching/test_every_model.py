@@ -36,6 +36,8 @@ def test_every_kernel_runs_as_often_as_it_should(row):
     family_call(row)(model, strict=True)
     with launches() as launched:
         model(**a_batch())
+    # Two for each block of experts, and two more where this PEFT takes "all-linear" to mean them too.
+    assert launched.pop("experts_matmul", 0) in (n * launched["experts_collect"] for n in (2, 4))
     assert launched == row.forward
     assert not left_by_surprise(row, model)
 

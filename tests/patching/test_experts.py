@@ -1,7 +1,7 @@
 import pytest
 import torch
-from support import DEVICE, launches
-from support.models import DEEPSEEK_V4
+from support import DEVICE, launches, short_name
+from support.models import DEEPSEEK_V4, GPT_OSS, NEMOTRON_H
 from support.steps import assert_same_step
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
@@ -25,8 +25,28 @@ def test_an_implementation_that_the_user_chose_is_kept():
     model.set_experts_implementation("eager")
     with pytest.warns(UserWarning, match="experts_implementation='eager'"), launches() as launched:
         assert_same_step(model)
-    assert "experts_spread" not in launched
+    assert "experts_collect" not in launched
     assert [entry.switch for entry in report(model).left] == ["experts"]
+
+
+@pytest.mark.parametrize("activation", ["relu2", "gelu"])
+def test_ungated_experts_call_their_own_activation(activation):
+    model = NEMOTRON_H.build(**NEMOTRON_H.shallow, mlp_hidden_act=activation)
+    (experts,) = (module for module in model.modules() if hasattr(module, "has_gate"))
+    experts.act_fn.register_forward_hook(lambda module, args, y: 2 * y)
+    apply_kernels(model, activation=activation == "relu2")
+    with launches() as launched:
+        assert_same_step(model)
+    assert (launched["experts_matmul"], launched["experts_gradient"]) == (4, 2)
+
+
+def test_hooked_experts_with_biases_keep_their_kernels():
+    model = GPT_OSS.build(**GPT_OSS.shallow)
+    apply_kernels(model, strict=True)
+    model.model.layers[0].mlp.experts.register_forward_hook(lambda module, args, y: 2 * y)
+    with launches() as launched:
+        assert_same_step(model)
+    assert launched["experts_gradient"] == 4
 
 
 def test_an_expert_that_nobody_chose_gets_a_zero_gradient():
@@ -43,15 +63,14 @@ def test_an_expert_that_nobody_chose_gets_a_zero_gradient():
 
 
 @pytest.mark.gpu
-def test_no_wait_for_the_device():
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("PyTorch's grouped matmul itself waits on other GPUs than Hopper")
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=short_name)
+def test_no_wait_for_the_device(autocast):
     model = a_model()
     apply_kernels(model, strict=True)
     x = torch.randn(2, 9, 48, device=DEVICE, requires_grad=True)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with torch.autocast(DEVICE, torch.bfloat16), launches() as launched:
+        with torch.autocast(DEVICE, autocast, enabled=autocast is not None), launches() as launched:
             model.model.layers[0].mlp(x).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

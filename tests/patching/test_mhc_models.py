@@ -55,7 +55,7 @@ def test_the_clamp_in_the_routed_and_the_shared_expert(row):
         for y in (shared(x), routed(x, choices, torch.ones_like(x[:, :1]))):
             torch.testing.assert_close(y, torch.full_like(y, -99.99546))
             assert not torch.autograd.grad(y.sum(), x)[0].any()
-    assert launched["swiglu_backward"] == 2
+    assert launched["swiglu_backward"] == launched["experts_activation_backward"] == 1
 
 
 def test_a_hook_that_changes_res_is_honoured():

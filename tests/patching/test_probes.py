@@ -26,7 +26,7 @@ OPS = [
     (QWEN3_NEXT, "attention.output_gate.sigmoid_gate", "sigmoid_gate"),
     (QWEN3_NEXT, "mixers.conv.causal_conv1d", "gated_delta_rule"),
     (QWEN3_NEXT, "mixers.delta_rule.gated_delta_rule", "gated_delta_rule"),
-    (QWEN3_NEXT, "experts.sum_from_experts", "expert"),
+    (QWEN3_NEXT, "experts.gated_experts", "expert"),
     (DEEPSEEK_V4, "attention.rope_form.rope", "rope"),
     (DEEPSEEK_V4, "attention.sinks.sink_attention", "sink_attention"),
     (DEEPSEEK_V4, "mhc.site.enter", "mhc"),

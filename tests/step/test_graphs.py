@@ -13,12 +13,13 @@ import transformers
 from peft import prepare_model_for_kbit_training
 from support import DEVICE, ON_GPU, launches
 from support.fp8 import fp8_anywhere  # noqa: F401
-from support.graphs import ROOMY, decoder_of, replayed, report_on, state_of
+from support.graphs import ROOMY, decoder_of, dropped, replayed, report_on, state_of
 from support.models import (
     DEEPSEEK_V3,
     DEEPSEEK_V4,
     GEMMA3,
     GPT_OSS,
+    LIKE_LLAMA,
     LLAMA,
     NEMOTRON,
     NEMOTRON_H,
@@ -41,6 +42,9 @@ from kernelgraft.step import graphs, layer_graphs, recordings, threshold
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 AUTOCAST = torch.bfloat16 if ON_GPU else None
+QWEN3_MOE = next(row for row in LIKE_LLAMA if row.model_type == "qwen3_moe")
+# A coefficient so large that the routers' gradients are mostly this loss's.
+ROUTERS_LOSS = {"output_router_logits": True, "router_aux_loss_coef": 10.0, "mlp_only_layers": []}
 
 
 @pytest.fixture(autouse=True)
@@ -241,6 +245,84 @@ def _without_hooks(model):
         )
 
     return Unhookable()
+
+
+def recording(model):
+    """Transformers installs its hooks in the first step that records, and the decoder then starts anew."""
+    train_step(model)
+    model.zero_grad()
+    assert not replayed(model)
+    return model
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
+def test_the_routers_loss(checkpointing):
+    model = recording(warmed_up(QWEN3_MOE, checkpointing, **ROUTERS_LOSS))
+    assert_same_as_without_graphs(model, three_buckets, replays=5)
+    assert dropped(model)
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
+@pytest.mark.parametrize("unpad", [True, False], ids=["flattened", "padded"])
+def test_a_replayed_step_with_the_routers_loss_is_the_unpatched_models(unpad, checkpointing, monkeypatch):
+    # A replay cannot be made to share the routers' choices, and in 16 bits their near-ties flip.
+    monkeypatch.setitem(globals(), "AUTOCAST", None)
+    model = warmed_up(QWEN3_MOE, checkpointing, switches={"unpad": unpad}, **ROUTERS_LOSS)
+    for seed in (1, 2, 3):
+        train_step(model, rows_of(20, 7, 13, seed=seed))
+    before = replayed(model)
+    Expected(model, rows_of(20, 7, 13)).assert_met_by(_without_hooks(model))
+    assert replayed(model) == before + 1
+
+
+def test_router_logits_may_be_asked_for_in_some_steps_only():
+    def work(model):
+        results = []
+        for seed, asked in enumerate((False, True, False, True, True)):
+            with torch.autocast(DEVICE, AUTOCAST, enabled=ON_GPU):
+                output = model(**rows_of(20, 7, 13, seed=seed), output_router_logits=asked)
+            output.loss.backward()
+            assert len(output.router_logits or ()) == 2 * asked
+            results += [output.loss, *(output.router_logits or ())]
+        # Read last, since a later replay must not have written to them.
+        return [x.float().square().mean() for x in results]
+
+    assert_same_as_without_graphs(recording(warmed_up(QWEN3_MOE, **ROUTERS_LOSS)), work, replays=5)
+
+
+def with_adapted_experts(checkpointing, **switches):
+    model = QWEN3_MOE.build(**ROUTERS_LOSS)
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    model = with_lora(model, target_modules=[], target_parameters=targets)
+    kernelgraft.apply_kernels(model, strict=True, **switches)
+    train_step(model)
+    return recording(model)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lora_on_experts(checkpointing):
+    def work(model):
+        losses = three_buckets(model)
+        halve_the_scale(model)
+        return losses + one_step(model) + one_step(model)
+
+    assert_same_as_without_graphs(with_adapted_experts(checkpointing), work, replays=7)
+
+
+def test_experts_that_peft_adapts_are_not_replayed():
+    model = with_adapted_experts(False, lora=False)
+    train_step(model)
+    assert not replayed(model) and "left to PEFT" in report_on(model, "cuda_graphs")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [torch.float16, torch.bfloat16], ids=str)
+def test_wide_experts_are_replayed_in_either_16_bit_format(autocast, monkeypatch):
+    monkeypatch.setitem(globals(), "AUTOCAST", autocast)
+    model = recording(warmed_up(QWEN3_MOE, hidden_size=256, moe_intermediate_size=256, **ROUTERS_LOSS))
+    assert_same_as_without_graphs(model, three_buckets, replays=5)
 
 
 def summed(model):

@@ -24,7 +24,7 @@ from kernelgraft.kernels.runtime import device
 from support import SMALL_NPU
 from support.accuracy import evaluate
 from support.live_tiles import peak_bytes
-from support.ops import MAIN_OPS, Draw, linear
+from support.ops import MAIN_OPS, Draw, experts, linear
 from support.ops.serving import FP8, our_serving, serving_inputs
 
 
@@ -163,6 +163,9 @@ def main(name, *flags):
         # Loops of one trip are compiled differently.
         for dropout in (0.0, 0.1):
             adapt(4, 2, width=48, outputs=128, dropout=dropout)
+    for op in experts.OTHER_FORMS if slow else ():
+        for width in (48, 2688):
+            run(op, torch.float16, width=width)
     for dtype in FP8 if slow else FP8[:1]:
         serve(dtype, width=4096)
     if slow:

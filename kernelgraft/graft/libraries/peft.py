@@ -8,6 +8,10 @@ from ..guard import Reader
 from ..obstacles import Alarm, Obstacle
 
 _LAYERS = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")
+# It adapts one parameter of the module inside it, which may be another such wrapper.
+_WRAPPER = "peft.tuners.lora.layer", "ParamWrapper"
+# Its formula is in those of these methods that its release has.
+WRAPPER_METHODS = ("forward", "_activate_lora", "get_param", "get_delta_weight", "get_delta_factors")
 # The attributes behind `active_adapters`, `disable_adapters` and `merged`, which a guard reads faster.
 _STATE = ("_active_adapter", "_disable_adapters", "merged_adapters")
 
@@ -26,6 +30,21 @@ class Adapter(NamedTuple):
     scale: float
 
 
+class StackedAdapter(NamedTuple):
+    """An adapter of a parameter that holds a matrix for each expert."""
+
+    adapter: Adapter
+    experts: int
+    # Whether A reads the matrices' last dimension. If not, it reads the one before.
+    a_is_last: bool
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """Views, whose product times the scale is what PEFT adds to the parameter."""
+        a = cast(Tensor, self.adapter.a.weight).unflatten(0, (self.experts, -1))
+        b = cast(Tensor, self.adapter.b.weight).unflatten(1, (-1, self.experts)).permute(2, 0, 1)
+        return (b, a) if self.a_is_last else (a.mT, b.mT)
+
+
 def is_lora(module: Any) -> bool:
     return type(module).__module__.startswith("peft.tuners.lora.")
 
@@ -38,8 +57,14 @@ def _watch_state(layer: Any, reader: Reader, names: tuple[str, ...]) -> None:
 
 def active_adapter(layer: Any, reader: Reader) -> tuple[nn.Module, Adapter | None]:
     """The base layer, and the one plain adapter that PEFT would apply now, if any."""
+    return _active_adapter(layer, reader, _LAYERS)
+
+
+def _active_adapter(
+    layer: Any, reader: Reader, known: tuple[tuple[str, str], ...]
+) -> tuple[nn.Module, Adapter | None]:
     cls, state = reader.attribute(layer, "__class__"), cast(LoRALayer, layer)
-    if (cls.__module__, cls.__name__) not in _LAYERS:
+    if (cls.__module__, cls.__name__) not in known:
         raise Obstacle(f"its adapters are on a {cls.__name__} layer, which PEFT computes", Alarm.NONE)
     _watch_state(layer, reader, _STATE)
     base, lora_as = reader.child(layer, "base_layer"), reader.children(reader.child(layer, "lora_A"))
@@ -60,6 +85,33 @@ def active_adapter(layer: Any, reader: Reader) -> tuple[nn.Module, Adapter | Non
     if issubclass(reader.kind(scales, name)[0], Tensor):
         raise Obstacle("an adapter has a tensor as its scale", Alarm.NONE)
     return base, Adapter(name, lora_as[name], b, dropout, float(scales[name]))
+
+
+def wrappers_around(module: Any, reader: Reader) -> tuple[list[nn.Module], Any]:
+    """PEFT's layers from the outside in, and the module inside them all."""
+    wrappers = []
+    while module is not None and (inner := reader.child(module, "base_layer")) is not None:
+        wrappers.append(module)
+        module = inner
+    return wrappers, module
+
+
+def a_is_last(wrapper: Any, reader: Reader) -> bool:
+    """Before 0.19 it never is. Since then, it is unless the experts' weights are transposed."""
+    return bool(reader.attribute(wrapper, "_did_swap_in_out_features"))
+
+
+def stacked_adapter(wrapper: Any, reader: Reader) -> tuple[str, StackedAdapter | None]:
+    """The name of the parameter, and the one plain adapter that PEFT would add to it now, if any."""
+    _, adapter = _active_adapter(wrapper, reader, (_WRAPPER,))
+    _watch_state(wrapper, reader, ("parameter_name", "num_experts"))
+    if adapter is None:
+        return wrapper.parameter_name, None
+    if wrapper.num_experts < 2:
+        raise Obstacle(
+            f"its {wrapper.parameter_name} has an adapter, and is no stack of matrices", Alarm.NONE
+        )
+    return wrapper.parameter_name, StackedAdapter(adapter, wrapper.num_experts, a_is_last(wrapper, reader))
 
 
 def twin_parts(base: nn.Module, adapter: Adapter) -> tuple[dict[str, nn.Module], dict[str, Any]]:

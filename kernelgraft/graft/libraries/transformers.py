@@ -11,7 +11,8 @@ from torch import nn
 
 # Its hooks record hidden states and attention weights, and only when a keyword asks for them.
 HOOKS = "transformers.utils."
-RECORDED = ("output_hidden_states", "output_router_logits", "output_attentions")
+ROUTER_LOGITS = "output_router_logits"
+RECORDED = ("output_hidden_states", ROUTER_LOGITS, "output_attentions")
 # The older and the newer name of the argument, and of the output's field.
 CACHE = ("past_key_values", "cache")
 # They pass through the decoder on their way to nowhere.
@@ -63,6 +64,35 @@ def plain_checkpoint_options(settings: Mapping[str, Any]) -> dict[str, Any] | No
         options, function = dict(function.keywords), function.func
     usual = options.keys() <= {"use_reentrant", "determinism_check", "early_stop", "preserve_rng_state"}
     return options if usual and function is torch.utils.checkpoint.checkpoint else None
+
+
+def checkpoints_without_gradients(layer: nn.Module) -> bool:
+    """Reentrant checkpointing runs the first pass so, and what is recorded in it then has no gradient."""
+    options = plain_checkpoint_options(vars(layer))
+    return options is not None and options.get("use_reentrant") is not False
+
+
+@functools.cache
+def _collector() -> Any:
+    from transformers.utils.output_capturing import _active_collector
+
+    return _active_collector
+
+
+def recorded() -> dict[str, list[Any]]:
+    """By the output's name, the lists to which the hooks append during the running call of a model."""
+    return _collector().get() or {}
+
+
+@contextlib.contextmanager
+def recording_apart() -> Iterator[dict[str, list[Any]]]:
+    """What the hooks record in the block goes to the lists that this yields, and not to the model."""
+    own: dict[str, list[Any]] = {name: [] for name in recorded()}
+    token = _collector().set(own)
+    try:
+        yield own
+    finally:
+        _collector().reset(token)
 
 
 @contextlib.contextmanager

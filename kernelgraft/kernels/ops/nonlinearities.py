@@ -18,6 +18,11 @@ TANH_CUBE = tl.constexpr(0.044715)
 
 
 @triton.jit
+def identity(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return x, tl.full(x.shape, 1.0, tl.float32)
+
+
+@triton.jit
 def silu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     s = sigmoid(x)
     return x * s, s * (1.0 + x * (1.0 - s))
@@ -37,8 +42,9 @@ def gelu_tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return x * s, s * (1.0 + x * (1.0 - s) * TANH_SLOPE * (1.0 + square * (3.0 * TANH_CUBE)))
 
 
-IN_TRITON = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
+IN_TRITON = {"identity": identity, "silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
 IN_PYTORCH: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),

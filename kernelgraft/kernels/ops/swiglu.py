@@ -42,14 +42,14 @@ class Activation(NamedTuple):
     shift: float | None = None
     packing: str = HALVES
 
-    def _unpacked(self, gate: Any, up: Tensor | None) -> tuple[Any, Any]:
+    def unpacked(self, gate: Any, up: Tensor | None) -> tuple[Any, Any]:
         """For the kernels, which find pairs from where a row starts."""
         if gate is None or up is not None or self.packing == NO_UP:
             return gate, up
         half = gate.shape[-1] // 2
         return gate[..., :half], None if self.packing == PAIRS else gate[..., half:]
 
-    def _settings(self, up: Tensor | None) -> dict[str, Any]:
+    def settings(self, up: Tensor | None) -> dict[str, Any]:
         numbers = {"limit": self.limit, "slope": self.slope, "shift": self.shift}
         paired = up is None and self.packing == PAIRS
         return numbers | {"FUNCTION": IN_TRITON[self.function], "PAIRED": paired}
@@ -60,8 +60,8 @@ class Activation(NamedTuple):
         return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // (1 if self.packing == NO_UP else 2)))
 
     def forward(self, gate: Tensor, up: Tensor | None, y: Tensor, peaks: Tensor | None = None) -> None:
-        inputs = self._unpacked(_whole_rows(gate, up, self.packing), up)
-        launch_pointwise(swiglu_forward_kernel, *inputs, y, peaks=(peaks,), **self._settings(up))
+        inputs = self.unpacked(_whole_rows(gate, up, self.packing), up)
+        launch_pointwise(swiglu_forward_kernel, *inputs, y, peaks=(peaks,), **self.settings(up))
 
     def backward(
         self,
@@ -74,10 +74,10 @@ class Activation(NamedTuple):
         peaks: Tensor | None = None,
     ) -> None:
         """`y`, if given, gets the forward pass's output again. `peaks` has two rows: the gate's and up's."""
-        inputs = self._unpacked(_whole_rows(gate, up, self.packing), up)
-        gradients = self._unpacked(dgate, None) if up is None else (dgate, dup)
+        inputs = self.unpacked(_whole_rows(gate, up, self.packing), up)
+        gradients = self.unpacked(dgate, None) if up is None else (dgate, dup)
         launch_pointwise(
-            swiglu_backward_kernel, *inputs, dy, *gradients, y, peaks=(peaks,), **self._settings(up)
+            swiglu_backward_kernel, *inputs, dy, *gradients, y, peaks=(peaks,), **self.settings(up)
         )
 
 
@@ -118,7 +118,7 @@ def _activated(gate: tl.tensor, slope: tl.tensor, FUNCTION: tl.constexpr) -> tup
 
 
 @triton.jit
-def _load_inputs(
+def load_inputs(
     gate_ptr: tl.tensor, gate_stride: tl.tensor, up_ptr: tl.tensor, up_stride: tl.tensor,
     tile: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
     PAIRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -135,6 +135,44 @@ def _load_inputs(
             return gate, load(up_ptr + rows * up_stride + columns, mask)
 
 
+@triton.jit
+def output_and_gradients(
+    gate: tl.tensor, up: tl.tensor, dy: tl.tensor,
+    limit: tl.tensor, slope: tl.tensor, shift: tl.tensor, FUNCTION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    if limit is not None:
+        gate_cut = gate > limit if GRADIENT_AT_LIMIT else gate >= limit
+        up_cut = tl.abs(up) > limit if GRADIENT_AT_LIMIT else tl.abs(up) >= limit
+        gate, up = _clamped(gate, up, limit)
+    if shift is not None:
+        up += shift
+    activated, derivative = _activated(gate, slope, FUNCTION)
+    dgate = dy * up * derivative
+    dup = dy * activated
+    if limit is not None:
+        dgate = tl.where(gate_cut, 0.0, dgate)
+        dup = tl.where(up_cut, 0.0, dup)
+    return activated * up, dgate, dup
+
+
+@triton.jit
+def store_gradients(
+    dgate_ptr: tl.tensor, dgate_stride: tl.tensor, dup_ptr: tl.tensor, dup_stride: tl.tensor,
+    dgate: tl.tensor, dup: tl.tensor, tile: tl.tensor, n_rows: tl.tensor, width: tl.tensor,
+    PAIRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
+    if dgate_ptr is not None:
+        if PAIRED:
+            _, pairs, in_range = locate_block(tile, n_rows, 2 * width, ROWS, 2 * BLOCK)
+            both = tl.reshape(tl.join(dgate, dup), (ROWS, 2 * BLOCK))
+            store(dgate_ptr + rows * dgate_stride + pairs, both, in_range)
+        else:
+            store(dgate_ptr + rows * dgate_stride + columns, dgate, mask)
+    if dup_ptr is not None:
+        store(dup_ptr + rows * dup_stride + columns, dup, mask)
+
+
 @triton.jit(do_not_specialize=["n_rows", "n_tiles"])
 def swiglu_forward_kernel(
     gate_ptr: tl.tensor, gate_stride: tl.tensor,
@@ -147,7 +185,7 @@ def swiglu_forward_kernel(
     peak = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
-        gate, up = _load_inputs(
+        gate, up = load_inputs(
             gate_ptr, gate_stride, up_ptr, up_stride, tile, n_rows, width, PAIRED, ROWS, BLOCK
         )
         if limit is not None:
@@ -177,33 +215,16 @@ def swiglu_backward_kernel(
     gate_peak, up_peak = tl.zeros((ROWS, BLOCK), tl.int32), tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
-        gate, up = _load_inputs(
+        gate, up = load_inputs(
             gate_ptr, gate_stride, up_ptr, up_stride, tile, n_rows, width, PAIRED, ROWS, BLOCK
         )
         dy = load(dy_ptr + rows * dy_stride + columns, mask)
-        if limit is not None:
-            gate_cut = gate > limit if GRADIENT_AT_LIMIT else gate >= limit
-            up_cut = tl.abs(up) > limit if GRADIENT_AT_LIMIT else tl.abs(up) >= limit
-            gate, up = _clamped(gate, up, limit)
-        if shift is not None:
-            up += shift
-        activated, derivative = _activated(gate, slope, FUNCTION)
+        y, dgate, dup = output_and_gradients(gate, up, dy, limit, slope, shift, FUNCTION)
         if y_ptr is not None:
-            store(y_ptr + rows * y_stride + columns, activated * up, mask)
-        dgate = dy * up * derivative
-        dup = dy * activated
-        if limit is not None:
-            dgate = tl.where(gate_cut, 0.0, dgate)
-            dup = tl.where(up_cut, 0.0, dup)
-        if dgate_ptr is not None:
-            if PAIRED:
-                _, pairs, in_range = locate_block(tile, n_rows, 2 * width, ROWS, 2 * BLOCK)
-                both = tl.reshape(tl.join(dgate, dup), (ROWS, 2 * BLOCK))
-                store(dgate_ptr + rows * dgate_stride + pairs, both, in_range)
-            else:
-                store(dgate_ptr + rows * dgate_stride + columns, dgate, mask)
-        if dup_ptr is not None:
-            store(dup_ptr + rows * dup_stride + columns, dup, mask)
+            store(y_ptr + rows * y_stride + columns, y, mask)
+        store_gradients(
+            dgate_ptr, dgate_stride, dup_ptr, dup_stride, dgate, dup, tile, n_rows, width, PAIRED, ROWS, BLOCK
+        )
         if peaks_ptr is not None:
             gate_peak = raised(gate_peak, dgate, mask)
             if PAIRED or dup_ptr is not None:

@@ -47,6 +47,8 @@ class Device:
     multiplies_fp8: bool = False
     # Whether a matmul in Triton keeps up with the maker's library. It does on Hopper.
     own_matmuls: bool = False
+    # Whether PyTorch's grouped matmul is one kernel, in bf16. Elsewhere it loops, and waits for the device.
+    grouped_bf16: bool = False
 
     @property
     def max_dot_programs(self) -> int:
@@ -61,6 +63,7 @@ def nvidia(capability: int, cores: int, shared_bytes: int) -> Device:
         native_fp8=(torch.float8_e4m3fn, torch.float8_e5m2) if capability >= 90 else (),
         multiplies_fp8=capability >= 89,
         own_matmuls=capability == 90,
+        grouped_bf16=capability // 10 in (9, 10),
     )
 
 

@@ -153,7 +153,7 @@ def save(ctx: Any, *records: Any) -> None:
                 places.append(len(tensors))
                 tensors.append(field)
         ctx.layouts.append((type(record), places))
-    hooks = saved_tensor_hooks()
+    hooks = None if torch.compiler.is_compiling() else saved_tensor_hooks()
     ctx.hooked = hooks is not None
     if hooks is None:
         # An alias keeps its values if the parameter's `.data` is replaced before the backward pass.

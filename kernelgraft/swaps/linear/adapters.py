@@ -7,12 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graft.code import Code
+from ...graft.guard import Reader
 from ...graft.libraries import peft
 from ...graft.obstacles import Obstacle
 from ...graft.recognition import Recognition
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward, Part, Swap
 from ..attention.interface import interface_in, with_own_interface
+from ..experts import holds_experts
 from .layers import LORA, fuse_layer
 
 
@@ -48,6 +50,11 @@ class LinearChildrenSwap(Swap):
         return any(isinstance(swap, LinearChildrenSwap) for swap, _ in found.parts)
 
 
+def _is_adapted_layer(child: nn.Module, reader: Reader) -> bool:
+    """Adapted experts have a swap of their own."""
+    return peft.is_lora(child) and not holds_experts(child, reader)
+
+
 @dataclass(frozen=True)
 class AdaptersSwap(LinearChildrenSwap):
     """A module's innermost swap. A group or an MLP outside it runs its own layers, adapters included."""
@@ -56,12 +63,12 @@ class AdaptersSwap(LinearChildrenSwap):
     kernel = LORA
 
     def has_work(self, module: nn.Module) -> bool:
-        return any(map(peft.is_lora, module.children()))
+        return any(_is_adapted_layer(child, Reader()) for child in module.children())
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
         calls, obstacles = {}, []
         for name, child in found.reader.children(module).items():
-            if peft.is_lora(child):
+            if _is_adapted_layer(child, found.reader):
                 try:
                     calls[name] = fuse_layer(module, name, found)
                 except Obstacle as obstacle:

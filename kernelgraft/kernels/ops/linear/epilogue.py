@@ -38,7 +38,7 @@ ALIGNMENT = 16
 
 
 @triton.jit
-def _corner(
+def corner(
     tile: tl.tensor, row_tiles: tl.tensor, blocks: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -60,12 +60,12 @@ def relu_squared_matmul_kernel(
     finished = tl.program_id(0) - tl.num_programs(0)
     tiles = row_tiles * blocks
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES, flatten=True):
-        row, column = _corner(tile, row_tiles, blocks, ROWS, BLOCK, BAND)
+        row, column = corner(tile, row_tiles, blocks, ROWS, BLOCK, BAND)
         total = tl.zeros((ROWS, BLOCK), tl.float32)
         for start in tl.range(0, INNER, DEPTH, num_stages=STAGES):
             total = dot(left.load([row, start]), weight.load([column, start]).T, total, 1)
         finished += tl.num_programs(0)
-        row, column = _corner(finished, row_tiles, blocks, ROWS, BLOCK, BAND)
+        row, column = corner(finished, row_tiles, blocks, ROWS, BLOCK, BAND)
         # In halves, which need half the shared memory.
         halves = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, BLOCK // 2)), (0, 2, 1)))
         for half in tl.static_range(2):

@@ -41,13 +41,13 @@ class Weight(Protocol):
 
 
 class Dense(NamedTuple):
-    """A matrix in float32 or 16 bits. Its products are PyTorch's."""
+    """A matrix in float32 or 16 bits. Its products are PyTorch's. Experts have a stack of them."""
 
     stored: Tensor
 
     @property
     def outputs(self) -> int:
-        return self.stored.shape[0]
+        return self.stored.shape[-2]
 
     def operand(self, dtype: torch.dtype | None) -> Tensor:
         return self.stored if dtype in (None, self.stored.dtype) else self.stored.to(dtype)

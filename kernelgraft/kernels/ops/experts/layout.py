@@ -1,0 +1,104 @@
+"""The tiles of the grouped matmuls, and where PyTorch's runs in their place."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...runtime.device import Device, describe
+from ...runtime.plan import MIN_DOT, power_of_two
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A program makes `rows` x `block` of a product, and takes `depth` terms of its sums at a time."""
+
+    rows: int
+    block: int
+    depth: int
+    warps: int
+    stages: int
+    # So many tiles of rows are walked together, and share the other operand in the cache.
+    band: int = 8
+    # None starts one program per tile. A number makes the grid persistent.
+    programs_per_core: int | None = None
+
+
+MATMUL = Tiles(rows=128, block=256, depth=64, warps=8, stages=4, programs_per_core=1)
+GRADIENT = Tiles(rows=128, block=256, depth=64, warps=8, stages=4, programs_per_core=1)
+# For a result that is no wider than their block, as an adapter's is. These only move memory.
+NARROW_MATMUL = Tiles(rows=64, block=64, depth=128, warps=4, stages=4)
+NARROW_GRADIENT = Tiles(rows=128, block=64, depth=64, warps=4, stages=4)
+# Its operands are split into 16-bit terms, which take registers.
+FLOAT32 = Tiles(rows=64, block=64, depth=32, warps=4, stages=3)
+# They fit an NPU's buffer in float32.
+BUFFERED = Tiles(rows=32, block=64, depth=32, warps=4, stages=1)
+# The shared memory in which a gather's indices are staged.
+INDEX_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class Preference:
+    """Which products are PyTorch's, where its grouped matmul is one kernel. It takes no bias or adapter."""
+
+    # Those that read the tokens, which must first be copied to their rows.
+    from_tokens: bool = True
+    from_rows: bool = True
+    weight_gradient: bool = True
+    # With a narrower matrix, that copy and the further launches outweigh the product.
+    narrowest: int = 256
+
+
+BY_PYTORCH = Preference()
+
+
+@torch.compiler.assume_constant_result
+def prefers_pytorch(where: torch.device, product: str) -> bool:
+    """`product` names a flag of `Preference`. Those hold only where our matmuls keep up with the maker's."""
+    device = describe(where)
+    return device.grouped_bf16 and (getattr(BY_PYTORCH, product) or not device.own_matmuls)
+
+
+def matmul_tiles(device: Device, itemsize: int, width: int, inner: int) -> Tiles:
+    tuning = NARROW_MATMUL if width <= NARROW_MATMUL.block else MATMUL
+    return _fitted(device, FLOAT32 if itemsize == 4 else tuning, itemsize, None, width, inner)
+
+
+def gradient_tiles(device: Device, itemsize: int, height: int, width: int) -> Tiles:
+    tuning = NARROW_GRADIENT if width <= NARROW_GRADIENT.block else GRADIENT
+    return _fitted(device, FLOAT32 if itemsize == 4 else tuning, itemsize, height, width, None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fitted(
+    device: Device, tiles: Tiles, itemsize: int, height: int | None, width: int, inner: int | None
+) -> Tiles:
+    """The size that is None is an expert's number of rows, of which a plan knows nothing."""
+    if device.tile_elements is not None:
+        side = device.tile_elements // 64
+        tiles = replace(
+            tiles, rows=side if height else side // 4, block=side, depth=side if inner else side // 4
+        )
+    elif device.buffer_bytes is not None:
+        tiles = BUFFERED
+    rows, block, depth = (
+        max(side if size is None else min(side, power_of_two(size)), MIN_DOT)
+        for side, size in ((tiles.rows, height), (tiles.block, width), (tiles.depth, inner))
+    )
+    stages = tiles.stages
+    on_chip = device.tile_elements is None and device.buffer_bytes is None
+    while on_chip and stages * depth * (rows + block) * itemsize > device.shared_bytes - INDEX_BYTES:
+        if stages > 3:
+            stages -= 1
+        elif block > rows:
+            block //= 2
+        else:
+            depth //= 2
+    # A smaller tile has no work for more than four warps.
+    warps = min(tiles.warps, max(rows * block // 2048, 4), device.max_threads // device.warp_size)
+    return replace(tiles, rows=rows, block=block, depth=depth, warps=warps, stages=stages)
+
+
+def programs_for(device: Device, tiles: Tiles, items: int) -> int:
+    resident = items if tiles.programs_per_core is None else device.cores * tiles.programs_per_core
+    return min(items, resident, device.max_dot_programs)

@@ -1,0 +1,92 @@
+"""The experts in plain PyTorch.
+
+The loops over experts read the rows' ends on the host. They are custom ops, so that a tracer sees one step.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise, starmap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.rows import widened
+from ..linear.parts import Linear
+from .routing import Routing
+
+
+def gather_reference(x: Tensor, slots: Tensor) -> Tensor:
+    copies = torch.where(slots[..., None] >= 0, x[:, None], 0).flatten(0, 1)
+    return copies[torch.where(slots < 0, ~slots, slots).flatten().argsort()]
+
+
+def sum_reference(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    chosen = torch.where(slots[..., None] >= 0, widened(rows)[slots.clamp(min=0)], 0)
+    return (chosen * weights[..., None]).sum(1).to(rows.dtype)
+
+
+def _spans(ends: Tensor) -> Iterator[slice]:
+    return starmap(slice, pairwise([0, *ends.tolist()]))
+
+
+@torch.library.custom_op("kernelgraft_reference::product", mutates_args=())
+def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Each row times the transpose of its expert's matrix."""
+    out = rows.new_zeros((len(rows), matrices.shape[1]))
+    for matrix, own in zip(matrices, _spans(ends), strict=True):
+        torch.mm(rows[own], matrix.T, out=out[own])
+    return out
+
+
+@torch.library.custom_op("kernelgraft_reference::outer_product", mutates_args=())
+def _outer_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """leftᵀ · right, over the rows of each expert."""
+    out = left.new_empty((len(ends), left.shape[1], right.shape[1]))
+    for matrix, own in zip(out, _spans(ends), strict=True):
+        torch.mm(left[own].T, right[own], out=matrix)
+    return out
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _product_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    rows, matrices, ends = ctx.saved_tensors
+    drows = _product(dy, matrices.mT, ends) if ctx.needs_input_grad[0] else None
+    return drows, _outer_product(dy, rows, ends) if ctx.needs_input_grad[1] else None, None
+
+
+def _outer_product_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    left, right, ends = ctx.saved_tensors
+    return _product(right, dy, ends), _product(left, dy.mT, ends), None
+
+
+_product.register_fake(lambda rows, matrices, _: rows.new_empty((rows.shape[0], matrices.shape[1])))
+_product.register_autograd(_product_gradients, setup_context=_save_inputs)
+_outer_product.register_fake(
+    lambda left, right, ends: left.new_empty((ends.shape[0], left.shape[1], right.shape[1]))
+)
+_outer_product.register_autograd(_outer_product_gradients, setup_context=_save_inputs)
+
+
+def _layer(rows: Tensor, layer: Linear, ends: Tensor) -> Tensor:
+    y = _product(rows, layer.weight.operand(rows.dtype), ends)
+    if layer.bias is not None:
+        y = y + _product(rows.new_ones((rows.shape[0], 1)), layer.bias.to(rows.dtype)[..., None], ends)
+    if layer.adapter is not None:
+        low = _product(rows, layer.adapter.a.to(rows.dtype), ends) * layer.adapter.scale
+        y = y + _product(low, layer.adapter.b.to(rows.dtype), ends)
+    return y
+
+
+def reference(
+    x: Tensor,
+    routing: Routing,
+    weights: Tensor,
+    up: Linear,
+    activation: Callable[[Tensor], Tensor],
+    down: Linear,
+) -> Tensor:
+    hidden = activation(_layer(gather_reference(x, routing.slots), up, routing.ends))
+    return sum_reference(_layer(hidden.to(x.dtype), down, routing.ends), routing.slots, weights)

@@ -1,0 +1,175 @@
+"""The swap for LoRA on experts. PEFT's wrapper would add a delta to every expert's weights at each call.
+
+It sits on the experts' parent, and calls the experts past the wrapper, with the adapters beside the weights.
+"""
+
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..graft import probe
+from ..graft.classes import graft_of, hiding_forward, upstream_class
+from ..graft.code import Code, is_stock
+from ..graft.guard import Reader
+from ..graft.libraries import peft
+from ..graft.obstacles import Alarm, Obstacle
+from ..graft.rebind import names_in
+from ..graft.recognition import Recognition
+from ..graft.records import note_fallback
+from ..graft.stand_in import StandIn
+from ..graft.swap import Forward, Part, Swap
+from ..kernels.runtime.torch_private import COMPILED_CALL
+from .experts import AdaptedWeight, ExpertsSwap, holds_experts, parameter_names
+from .linear.adapters import Adapted
+
+
+def _unfused(reason: str) -> Obstacle:
+    """PEFT then computes the same, and the experts may still run on our kernels. So this raises no alarm."""
+    return Obstacle(reason, Alarm.NONE)
+
+
+def _children_with_experts(module: nn.Module, reader: Reader) -> dict[str, nn.Module]:
+    if reader.child(module, "base_layer") is not None:
+        return {}
+    return {name: child for name, child in reader.children(module).items() if holds_experts(child, reader)}
+
+
+def is_parent_of_experts(module: nn.Module) -> bool:
+    return bool(_children_with_experts(module, Reader()))
+
+
+def adapted_experts(module: nn.Module, reader: Reader) -> dict[str, nn.Module]:
+    """The children that are PEFT's wrappers around experts."""
+    children = _children_with_experts(module, reader).items()
+    return {name: child for name, child in children if peft.wrappers_around(child, reader)[0]}
+
+
+@dataclass(eq=False)
+class AdaptedExperts:
+    wrapper: nn.Module
+    experts: nn.Module
+    # The experts' own, as it is recognised now.
+    forward: Forward
+    # By the parameter's name.
+    adapters: dict[str, peft.StackedAdapter]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        weights = {
+            name: AdaptedWeight(getattr(self.experts, name), *stacked.factors(), stacked.adapter.scale)
+            for name, stacked in self.adapters.items()
+        }
+        try:
+            return self.forward(StandIn(self.experts, **weights), *args, **kwargs)
+        except Obstacle as obstacle:
+            note_fallback(ExpertAdaptersSwap.kernel, _unfused(obstacle.cause))
+        return self.wrapper(*args, **kwargs)
+
+
+def _forward_of(experts: nn.Module, reader: Reader) -> Forward:
+    reader.attribute(reader.attribute(experts, "__class__"), "forward")
+    # A new attribute may hide a method.
+    reader.result(vars(experts).__len__)
+    graft = graft_of(experts)
+    swap = None if graft is None else next((s for s in graft.swaps if isinstance(s, ExpertsSwap)), None)
+    if graft is None or swap is None or hiding_forward(experts) is not None:
+        raise _unfused("its experts do not run on our kernels")
+    found = Recognition(graft, experts, reader)
+    if not found.runs(swap):
+        raise _unfused(f"its experts do not run on our kernels: {found.obstacles_of(swap)[0].cause}")
+    return found.forward
+
+
+def _recognise(child: nn.Module, reader: Reader) -> AdaptedExperts:
+    wrappers, experts = peft.wrappers_around(child, reader)
+    for module in (*wrappers, experts):
+        replaced = [reader.own(module, name) for name in (*peft.WRAPPER_METHODS, COMPILED_CALL)]
+        if reader.is_hooked(module) or any(each is not None for each in replaced):
+            raise _unfused(
+                "its experts or their adapters have a hook, or are sharded or offloaded on their own"
+            )
+    adapters: dict[str, peft.StackedAdapter] = {}
+    for wrapper in wrappers:
+        name, stacked = peft.stacked_adapter(wrapper, reader)
+        _check_peft(wrapper, reader)
+        if stacked is None:
+            continue
+        if name in adapters:
+            raise _unfused("several adapters are active; only one at a time is fused")
+        if name not in parameter_names(experts)[:2]:
+            raise _unfused(f"its {name} has an adapter, and is no weight of its experts")
+        adapters[name] = stacked
+    if not adapters:
+        raise _unfused("its adapters are merged, disabled or not active, so the experts run without them")
+    return AdaptedExperts(child, experts, _forward_of(experts, reader), adapters)
+
+
+@dataclass(frozen=True)
+class ExpertAdaptersSwap(Swap):
+    switch = "lora"
+    kernel = "grouped LoRA"
+    compiles = False
+    displaces_hub = False
+    demanded_by_strict = False
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        """There is nothing to compare. PEFT's own formula is probed when an adapter is first met."""
+
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        """The forward runs as it is."""
+
+    def has_work(self, module: nn.Module) -> bool:
+        return bool(adapted_experts(module, Reader()))
+
+    def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
+        calls = {}
+        for name, child in adapted_experts(module, found.reader).items():
+            # A method would get the module itself, and not our stand-in.
+            if name not in names_in(inspect.unwrap(upstream_class(module).forward).__code__):
+                raise _unfused("its forward leaves the call of its experts to other code")
+            calls[name] = StandIn(child, _recognise(child, found.reader))
+        return Adapted(calls) if calls else None
+
+
+# By the wrapper's methods, and which way round it has its factors.
+_probed: dict[tuple[Any, ...], Obstacle | None] = {}
+
+
+def _check_peft(wrapper: Any, reader: Reader) -> None:
+    cls = type(wrapper)
+    if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
+        raise _unfused("the forward of PEFT's wrapper has been replaced")
+    a_is_last = peft.a_is_last(wrapper, reader)
+    key = a_is_last, *(reader.attribute(cls, name) for name in peft.WRAPPER_METHODS)
+    if key not in _probed:
+        _probed[key] = probe.obstacle_in(functools.partial(_compare_with_peft, wrapper, a_is_last))
+    if obstacle := _probed[key]:
+        raise _unfused(f"PEFT's wrapper was probed, and {obstacle.cause}")
+
+
+class _ShowsItsWeight(nn.Module):
+    weight: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+# This may run inside a checkpointed layer, which must see no saved tensor.
+@torch.no_grad()
+def _compare_with_peft(wrapper: nn.Module, a_is_last: bool) -> None:
+    experts, rank, inputs, outputs = 3, 2, 8, 5
+    a, b = (
+        probe.bare(nn.Linear, {"weight": probe.noise(*shape), "bias": None})
+        for shape in ((experts * rank, inputs), (outputs, experts * rank))
+    )
+    stacked = peft.StackedAdapter(peft.Adapter("probe", a, b, nn.Identity(), 0.7), experts, a_is_last)
+    delta = stacked.adapter.scale * torch.matmul(*stacked.factors())
+    weight = probe.noise(*delta.shape)
+    children, settings = peft.twin_parts(probe.bare(_ShowsItsWeight, {"weight": weight}), stacked.adapter)
+    twin = probe.twin_of(wrapper, children=children)
+    vars(twin).update(settings, parameter_name="weight", num_experts=experts)
+    if not torch.allclose(twin.forward(torch.ones(())), weight + delta, probe.TOLERANCE, probe.TOLERANCE):
+        raise Obstacle("it computes another formula than the fused one")
