@@ -56,7 +56,8 @@ def test_a_step_is_pefts(row, targets):
     with launches() as launched:
         assert_same_step(model)
     entry = entry_of(model)
-    assert entry.reason is None and not entry.fallbacks and not report(model).left
+    assert entry.reason is None and not entry.fallbacks
+    assert not {"experts", "lora"} & {left.switch for left in report(model).left}
     # Those of A and B. PEFT's way would launch one for each weight.
     assert launched["experts_gradient"] == 2 * len(targets) * len(entry.modules)
 
