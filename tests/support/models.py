@@ -143,7 +143,7 @@ def hyper_launches(*, head, blocks, **others):
     """For two layers, of which `blocks` have experts."""
     return {
         "mhc_project": 4 + head, "mhc_coefficients_forward": 4 + head, "mhc_mix_forward": 8 + head,
-        "experts_spread": blocks, "experts_collect": blocks, "swiglu_forward": 2 + blocks,
+        "experts_collect": blocks, "swiglu_forward": 2 + blocks,
         "cross_entropy": 1, **others,
     }  # fmt: skip
 
@@ -202,8 +202,8 @@ LIKE_LLAMA = [
     Model(
         "qwen3_moe",
         "llama",
-        LLAMA.forward | {"norm_forward": 9, "experts_spread": 1, "experts_collect": 1},
-        LLAMA.backward,
+        LLAMA.forward | {"norm_forward": 9, "experts_collect": 1},
+        ("norm_backward", "experts_activation_backward"),
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [1]},
     ),
 ]
@@ -211,7 +211,7 @@ NEMOTRON_H = Model(
     "nemotron_h",
     "nemotron",
     {
-        "norm_forward": 6, "relu_squared_forward": 3, "experts_spread": 1, "experts_collect": 1,
+        "norm_forward": 6, "relu_squared_forward": 3, "experts_collect": 1,
         "cross_entropy": 1, **MAMBA,
     },
     (*NEMOTRON.backward, *MAMBA_BACKWARD),
@@ -244,7 +244,7 @@ QWEN3_5 = Model(
 QWEN3_5_MOE = dataclasses.replace(
     QWEN3_5,
     model_type="qwen3_5_moe",
-    forward=QWEN3_5.forward | {"swiglu_forward": 4, "experts_spread": 2, "experts_collect": 2},
+    forward=QWEN3_5.forward | {"swiglu_forward": 4, "experts_collect": 2},
     config=QWEN3_5.config | {
         "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 32,
@@ -268,7 +268,8 @@ PHI3 = dataclasses.replace(LLAMA, model_type="phi3", family=None)
 GPT_OSS = dataclasses.replace(
     GEMMA3,
     model_type="gpt_oss",
-    forward=LLAMA.forward | {"experts_spread": 2, "experts_collect": 2},
+    forward=LLAMA.forward | {"experts_collect": 2},
+    backward=("norm_backward", "experts_activation_backward"),
     config=GEMMA3.config | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
 )
 QWEN3_VL = Model(
