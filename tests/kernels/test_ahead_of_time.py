@@ -53,6 +53,7 @@ def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
     too_large = [k for k in found["launches"] if k["bytes"] > limits.shared_bytes or k["threads"] > 1024]
     assert too_large == []
     assert found["recompiled"] == []
+    assert [k for k in found["launches"] if k["miscompiled"]] == []
 
 
 @pytest.mark.skipif(ON_GPU, reason="it launches nothing, so a run without a GPU covers it")

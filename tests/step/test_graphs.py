@@ -64,7 +64,7 @@ def rows_of(*lengths, seed=0):
 
 
 def loss_of(model, batch):
-    with torch.autocast(DEVICE, AUTOCAST, enabled=ON_GPU):
+    with torch.autocast(DEVICE, AUTOCAST, enabled=AUTOCAST is not None):
         return model(**batch).loss
 
 

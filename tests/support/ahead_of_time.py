@@ -6,6 +6,7 @@ It needs a process of its own, because the interpreter cannot be turned off agai
 Triton's hardware-independent IR, since the rest takes Huawei's toolkit.
 """
 
+import functools
 import json
 import sys
 
@@ -23,6 +24,7 @@ from kernelgraft.kernels.ops.norm.api import norm_with_peaks
 from kernelgraft.kernels.runtime import device
 from support import SMALL_NPU
 from support.accuracy import evaluate
+from support.descriptors import lost_descriptors
 from support.live_tiles import peak_bytes
 from support.ops import MAIN_OPS, Draw, experts, linear
 from support.ops.serving import FP8, our_serving, serving_inputs
@@ -69,9 +71,11 @@ def _stop_at_the_ir(module, *_):
     raise Lowered({"bytes": peak_bytes(module), "multiplies": "tt.dot" in str(module)})
 
 
+@functools.cache
 def _needs(binary):
     threads = binary.metadata.num_warps * binary.metadata.warp_size
-    return {"bytes": binary.metadata.shared, "threads": threads, "hash": binary.hash}
+    lost = lost_descriptors(binary.asm["cubin"]) if "wgmma" in binary.asm.get("ptx", "") else []
+    return {"bytes": binary.metadata.shared, "threads": threads, "hash": binary.hash, "miscompiled": lost}
 
 
 def compile_instead_of_launching(name):

@@ -116,7 +116,7 @@ NEMOTRON = Model(
 RECURRENCE = {"conv_forward": 1, "delta_prepare": 1, "delta_scan_forward": 1}
 RECURRENCE_BACKWARD = ("conv_backward", "delta_scan_backward")
 KDA = RECURRENCE | {"forget_gate_forward": 1, "channel_masks": 1, "channel_decay": 1}
-KDA_BACKWARD = (*RECURRENCE_BACKWARD, "channel_gradients", "forget_gate_backward")
+KDA_BACKWARD = (*RECURRENCE_BACKWARD, "channel_state_gradients", "forget_gate_backward")
 # In older releases the scan is part of the layer's forward, which stays.
 HAS_MAMBA_HELPERS = hasattr(modeling_mamba2, "mamba2_chunk_scan")
 MAMBA = RECURRENCE if HAS_MAMBA_HELPERS else {}

@@ -148,7 +148,7 @@ DELTA_RULE = (
     "delta_prepare", "delta_scan_forward", "delta_scan_backward",
     "delta_pair_gradients", "delta_query_gradients", "delta_key_gradients",
 )  # fmt: skip
-KDA = (*DELTA_RULE[:4], "channel_masks", "channel_decay", "channel_gradients")
+KDA = (*DELTA_RULE[:4], "channel_masks", "channel_decay", "channel_pair_gradients", "channel_state_gradients")
 # The recurrence rounds only its results. The kernels round each operand of a product, and a key's gradient
 # passes through nine: S, R, T and U, then the gradients of S and U, T again, and the gradients of R and K Kᵀ.
 RULE_ROUNDINGS = 9

@@ -13,5 +13,6 @@ No exponent is positive, so no decay can overflow. A document's start sets D, e 
 
 `prepare` makes T, P and the tokens' factors for all chunks at once. `scan` carries S, or its gradient, from
 chunk to chunk, and `segments` shares a long sequence among several scans. `gradients` finishes the backward
-pass for all chunks at once. `channels` has what differs when each channel of the keys has its own g.
+pass for all chunks at once. `channels` and `channel_gradients` have what differs when each channel of
+the keys has its own g.
 """

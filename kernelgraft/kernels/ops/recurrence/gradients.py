@@ -17,7 +17,8 @@ from ...runtime.device import describe
 from ...runtime.jit import rounded, store
 from ...runtime.launch import launch
 from ...runtime.plan import DotTuning
-from .channels import Gates, channel_gradients_kernel
+from .channel_gradients import channel_pair_gradients_kernel, channel_state_gradients_kernel
+from .channels import Gates
 from .layout import (
     BETA,
     DBETA,
@@ -55,9 +56,17 @@ from .layout import (
 PAIRS = DotTuning(block=64, warps=4, stages=2)
 QUERIES = DotTuning(block=64, warps=4, stages=2)
 KEYS = DotTuning(block=32, warps=4, stages=2)
-CHANNELS = DotTuning(block=64, warps=4, stages=2)
-# That kernel also takes the keys in blocks.
-CHANNEL_KEYS = DotTuning(block=32, warps=4, stages=1)
+CHANNEL_PAIRS = DotTuning(block=64, warps=4, stages=1)
+CHANNEL_STATES = DotTuning(block=64, warps=4, stages=2)
+
+
+@triton.jit
+def _hand_on(pointer: tl.tensor, slot: tl.tensor, lower: tl.tensor, MIRRORED: tl.constexpr) -> None:
+    """`channel_gradients` reads a pair from both sides of the diagonal."""
+    index, matrix = tl.arange(0, lower.shape[0]), rounded(lower, pointer.dtype.element_ty)
+    if MIRRORED:
+        matrix = tl.where(index[:, None] >= index[None, :], matrix, tl.trans(matrix))
+    tl.store(matrix_at(pointer, slot, lower.shape[0]), matrix)
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_items"])
@@ -72,7 +81,6 @@ def delta_pair_gradients_kernel(
     KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.arange(0, CHUNK)
-    dtype: tl.constexpr = k_ptr.dtype.element_ty
     for slot in tl.range(tl.program_id(0), n_items, tl.num_programs(0), num_stages=1, disable_licm=True):
         head = slot % HEADS
         row, live = locate_chunk(slot // HEADS, n_tokens, CHUNK)
@@ -99,10 +107,10 @@ def delta_pair_gradients_kernel(
         decay = pair_decay(gamma, tl.load(plane_at(factors_ptr, slot, DOCUMENT, CHUNK))) * k_factor[None, :]
         below = index[:, None] > index[None, :]
         dattention *= decay * tl.load(plane_at(factors_ptr, slot, Q_FACTOR, CHUNK))[:, None]
-        tl.store(matrix_at(dattention_ptr, slot, CHUNK), rounded(dattention, dtype))
+        _hand_on(dattention_ptr, slot, dattention, overlap_ptr is not None)
         if doverlap_ptr is not None:
             doverlap = tl.where(below, -doverlap * decay * k_factor[:, None], 0.0)
-            tl.store(matrix_at(doverlap_ptr, slot, CHUNK), rounded(doverlap * beta, dtype))
+            _hand_on(doverlap_ptr, slot, doverlap * beta, overlap_ptr is not None)
 
         if overlap_ptr is not None:
             dbeta += tl.sum(doverlap * tl.load(matrix_at(overlap_ptr, slot, CHUNK)).to(tl.float32), 1)
@@ -249,8 +257,10 @@ def gradients(
         start(delta_query_gradients_kernel, QUERIES, groups, *incoming, states, dq, NORMALIZE=normalize)
         start(delta_key_gradients_kernel, KEYS, groups, *scanned, starts, dk, dg, dbeta, NORMALIZE=normalize)
     else:
+        block = block_of(device, CHANNEL_PAIRS, sizes, sizes.keys)
+        tensors, items = (*gates, starts, dq, dk, dg), slots * sizes.keys // block
+        start(channel_pair_gradients_kernel, CHANNEL_PAIRS, items, *tensors, KEY_BLOCK=block)
         start(
-            channel_gradients_kernel, CHANNELS, slots, *incoming, *scanned, *gates, starts,
-            dq, dk, dg, dbeta,
-            NORMALIZE=normalize, KEY_BLOCK=block_of(device, CHANNEL_KEYS, sizes, sizes.keys),
+            channel_state_gradients_kernel, CHANNEL_STATES, slots, *tensors, dbeta, *incoming, *scanned,
+            NORMALIZE=normalize, KEY_BLOCK=block,
         )  # fmt: skip

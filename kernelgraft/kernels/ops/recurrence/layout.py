@@ -94,7 +94,9 @@ def chunk_length(where: torch.device, key: int, element_size: int) -> int:
 def sizes_of(k: Tensor, v: Tensor, chunk: int) -> Sizes:
     depth = 1 if k.dtype != torch.float32 else 2 if allows_tf32(k) else 3
     (key_heads, key), (heads, value) = k.shape[2:], v.shape[2:]
-    keys, values = (max(power_of_two(size), MIN_DOT) for size in (key, value))
+    # No tile is narrower than a chunk. Where their widths differ, ptxas 12.8 may give Hopper's products a
+    # wrong address.
+    keys, values = (max(power_of_two(size), chunk) for size in (key, value))
     return Sizes(heads, heads // key_heads, key, value, keys, values, chunk, depth)
 
 

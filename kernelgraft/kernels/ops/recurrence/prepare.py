@@ -39,7 +39,7 @@ from .layout import (
     within_documents,
 )
 
-TUNING = DotTuning(block=64, warps=4, stages=2)
+TUNING = DotTuning(block=64, warps=4, stages=1)
 
 
 @triton.jit

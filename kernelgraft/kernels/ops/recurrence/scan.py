@@ -40,10 +40,8 @@ from .layout import (
 )
 
 FORWARD = DotTuning(block=128, warps=8, stages=3)
-# The forward walk without its outputs.
-STATES = DotTuning(block=128, warps=8, stages=3)
 BACKWARD = DotTuning(block=128, warps=8, stages=3)
-# In place of any of these where a block would be narrower. Two such programs share a core.
+# For a narrower block, and for the forward walk without its outputs. Two such programs share a core.
 NARROW = DotTuning(block=64, warps=4, stages=2)
 
 AT_RUN_TIME = ["n_sequences", "n_tokens", "n_items", "blocks", "span", "has_first", "has_last", "summarises"]
@@ -265,7 +263,7 @@ class Scan(NamedTuple):
     ) -> None:
         q, k, source, skip, decayed, (factors, attention, inverse, _), sizes, backward = self
         kernel: Any = delta_scan_backward_kernel if backward else delta_scan_forward_kernel
-        tuning = BACKWARD if backward else STATES if outputs[0] is None else FORWARD
+        tuning = BACKWARD if backward else NARROW if outputs[0] is None else FORWARD
         device, edges = describe(k.device), last if first is None else first
         segments, pitch = (1, sizes.value) if edges is None else (len(edges), edges.shape[-1])
         if block_of(device, tuning, sizes, sizes.values) < tuning.block:
