@@ -20,6 +20,7 @@ from ..swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
 from ..swaps.experts import holds_experts
 from ..swaps.linear.four_bit import compute_dtype_of
 from ..swaps.linear.fp8_limits import FP8
+from ..swaps.mixers.documents import is_recurrent
 from .call import because
 from .modules import (
     STOCK,
@@ -35,8 +36,8 @@ from .modules import (
     watch_tensors,
 )
 
-# Upstream's mixers that we have no kernel for.
-_UNRECOGNISED = ("Mixer", "LinearAttention")
+# Without a swap of ours, these may wait for the device.
+_MIXERS = ("Mixer", "MambaLayer", "LinearAttention", "DeltaAttention")
 _PLAIN_VALUES = (bool, int, float, str, type(None), tuple, list, dict)
 
 
@@ -60,7 +61,14 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
         obstacles += [obstacle for swap, obstacle in found.obstacles if swap.kernel != FP8]
     if obstacles:
         raise because(f"a {name_of(module)} in it is left to Transformers: {obstacles[0].reason}")
-    if name_of(module).endswith(_UNRECOGNISED) or hub.has_kernel(module):
+    if is_recurrent(module):
+        return
+    # As glm5_next's indexer in Transformers 5.17, where this method selects by a mask.
+    if hasattr(upstream_class(module), "get_pooled_states"):
+        raise because(f"its {name_of(module)} waits for the GPU; upgrade Transformers")
+    # KimiLinearAttention is that model's softmax attention.
+    is_mixer = name_of(module).endswith(_MIXERS) and not hasattr(module, "is_causal")
+    if is_mixer or hub.has_kernel(module):
         raise because(f"it has a {name_of(module)}, which does not run on our kernels")
     fuses_adapters = any(isinstance(swap, ExpertAdaptersSwap) for swap in swaps_of(module))
     if adapted_experts(module, reader) and not fuses_adapters:

@@ -20,6 +20,7 @@ from support.models import (
     LLAMA,
     MODELS,
     NEMOTRON,
+    NEMOTRON_H,
     PHI3,
     QWEN3_NEXT,
     WITHOUT_A_TABLE,
@@ -145,7 +146,7 @@ def test_training_follows_the_unpatched_model(row, name, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["bf16-full-checkpointing", "bf16-lora-checkpointing"])
-@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, QWEN3_NEXT, GEMMA3, PHI3], ids=repr)
+@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, NEMOTRON_H, QWEN3_NEXT, GEMMA3, PHI3], ids=repr)
 def test_training_on_replayed_layers_follows_the_unpatched_model(row, name, tmp_path):
     skip_if_it_keeps_its_padding(row)
     assert_follows(row, name, tmp_path, None)

@@ -18,15 +18,19 @@ from support.models import (
     DEEPSEEK_V3,
     DEEPSEEK_V4,
     GEMMA3,
+    GLM5_NEXT,
     GPT_OSS,
+    KDA_MODELS,
     LIKE_LLAMA,
     LLAMA,
+    MAMBA_MODELS,
     NEMOTRON,
     NEMOTRON_H,
     PAD,
     PHI3,
     QWEN3_NEXT,
     QWEN3_VL,
+    slow_unless,
     with_lora,
 )
 from support.older import skip_if_it_keeps_its_padding
@@ -535,11 +539,24 @@ def test_the_layers_run_as_before_and_the_report_says_why(hindrance, reason):
     assert reason in report_on(model, "cuda_graphs")
 
 
+@pytest.mark.parametrize("checkpointing", [None, slow_unless(False, "non-reentrant")])
+@pytest.mark.parametrize("row", [*MAMBA_MODELS, *KDA_MODELS], ids=repr)
+def test_layers_with_a_recurrence(row, checkpointing):
+    # Of the same shape, since a model that pads its attention again has no buckets.
+    batches = [rows_of(20, 7, 13, seed=seed) for seed in range(2)] + [rows_of(7, 20, 13)]
+    model = warmed_up(row, checkpointing, dtype=torch.bfloat16 if ON_GPU else torch.float32)
+    waits = any(hasattr(module, "get_pooled_states") for module in model.modules())
+    replays = 3 if row is not GLM5_NEXT else 0 if waits else 2
+    assert waits == ("waits for the GPU" in report_on(model, "cuda_graphs"))
+    assert_same_as_without_graphs(model, lambda each: [train_step(each, rows) for rows in batches], replays)
+
+
 def test_a_cache_and_an_unrecognised_layer():
     model = warmed_up()
     train_step(model, rows_of(20, 7) | {"use_cache": True})
     assert not replayed(model) and "has a cache" in report_on(model, "cuda_graphs")
-    assert "left alone: it has a NemotronHMamba2Mixer" in report_on(warmed_up(NEMOTRON_H), "cuda_graphs")
+    model = warmed_up(NEMOTRON_H, switches={"linear_attention": False})
+    assert "left alone: it has a NemotronHMamba2Mixer" in report_on(model, "cuda_graphs")
 
 
 def test_the_threshold_is_printed_and_holds(monkeypatch):
