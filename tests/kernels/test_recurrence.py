@@ -135,7 +135,7 @@ def test_segments_hand_their_states_on(starts, dtype, form, in_three_segments):
         inputs["beta"].data /= 8
     with launches() as launched:
         form.assert_accurate(inputs)
-    assert (launched["delta_scan_forward"], launched["delta_scan_backward"]) == (3, 2)
+    assert (launched["recurrence_scan_forward"], launched["recurrence_scan_backward"]) == (3, 2)
 
 
 @every_form
@@ -153,7 +153,7 @@ def test_a_long_row_is_split_by_itself(packed, form):
     inputs["document_starts"] = draw.integers(300 if packed else 2**30, 1, 1700) == 0
     with launches() as launched:
         form.assert_accurate(inputs)
-    assert launched["delta_scan_backward"] == 2
+    assert launched["recurrence_scan_backward"] == 2
 
 
 @both_rules

@@ -138,7 +138,7 @@ def test_a_keyword_that_no_helper_reads_changes_nothing():
     model, _ = warmed(QWEN3_NEXT)
     with launches() as launched:
         model(**a_batch(1), novel=7)
-    assert launched["delta_scan_forward"] == 1
+    assert launched["recurrence_scan_forward"] == 1
 
 
 class DropConnect(nn.Module):

@@ -147,7 +147,7 @@ def test_a_layer_that_holds_its_helpers_steps_aside_for_others(change):
     with warnings.catch_warnings(), launches() as launched:
         warnings.simplefilter("ignore")
         torch.testing.assert_close(step(model), expected)
-    assert calls == [change] and "delta_prepare" not in launched
+    assert calls == [change] and "recurrence_prepare" not in launched
     assert "linear_attention" in {entry.switch for entry in report(model).left}
 
 
@@ -185,7 +185,7 @@ def test_a_compiled_layer():
         layer.compile(fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
     with launches() as launched:
         torch.testing.assert_close(step(model), expected)
-    assert {"delta_key_gradients", "conv_backward", "rope"} <= set(launched)
+    assert {"recurrence_key_gradients", "conv_backward", "rope"} <= set(launched)
 
 
 def along_three_axes(text):

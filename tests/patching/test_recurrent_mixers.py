@@ -155,7 +155,7 @@ def test_adapters_on_a_mixer_are_fused(row):
     model = with_lora(patched(row), target_modules=targets)
     with launches() as launched:
         assert_same_step(model, right_padded(), autocast=torch.bfloat16)
-    assert {"conv_backward", "delta_scan_backward", "lora_down_gradient"} <= set(launched)
+    assert {"conv_backward", "recurrence_scan_backward", "lora_down_gradient"} <= set(launched)
     fused = {entry.module_class for entry in report(model).swapped if entry.switch == "lora"}
     assert type(mixers_of(model)[0]).__name__ in fused and dropped(model)
 
@@ -218,7 +218,7 @@ def assert_generates_the_same(model):
     expected = unpatched_copy(model).eval().generate(prompts, **options)
     with launches() as launched:
         found = model.eval().generate(prompts, **options)
-    assert launched["conv_forward"] == launched["delta_prepare"] == 3 * len(mixers_of(model))
+    assert launched["conv_forward"] == launched["recurrence_prepare"] == 3 * len(mixers_of(model))
     assert torch.equal(found.sequences, expected.sequences)
     torch.testing.assert_close(found.logits, expected.logits)
 
@@ -244,7 +244,7 @@ def test_a_cache_carries_on_from_a_prompt(row):
     skip_if_it_mixes_rows_while_decoding(model)
     with launches() as launched:
         found = in_pieces(model)
-    assert launched["conv_forward"] == launched["delta_prepare"] == 4 * len(mixers_of(model))
+    assert launched["conv_forward"] == launched["recurrence_prepare"] == 4 * len(mixers_of(model))
     torch.testing.assert_close(found, in_pieces(unpatched_copy(model)))
 
 
@@ -259,7 +259,7 @@ def test_speculative_decoding_steps_back_to_the_same_states(row):
         pytest.skip("this Transformers cannot step a recurrent state back")
     with launches() as launched:
         assert torch.equal(model.generate(prompt, **options), expected)
-    assert "delta_scan_forward" in launched
+    assert "recurrence_scan_forward" in launched
 
 
 @tabled

@@ -113,14 +113,14 @@ NEMOTRON = Model(
 )
 
 # What one layer launches.
-RECURRENCE = {"conv_forward": 1, "delta_prepare": 1, "delta_scan_forward": 1}
-RECURRENCE_BACKWARD = ("conv_backward", "delta_scan_backward")
+RECURRENCE = {"conv_forward": 1, "recurrence_prepare": 1, "recurrence_scan_forward": 1}
+RECURRENCE_BACKWARD = ("conv_backward", "recurrence_scan_backward")
 KDA = RECURRENCE | {"forget_gate_forward": 1, "channel_masks": 1, "channel_decay": 1}
 KDA_BACKWARD = (*RECURRENCE_BACKWARD, "channel_state_gradients", "forget_gate_backward")
 # In older releases the scan is part of the layer's forward, which stays.
 HAS_MAMBA_HELPERS = hasattr(modeling_mamba2, "mamba2_chunk_scan")
 MAMBA = RECURRENCE if HAS_MAMBA_HELPERS else {}
-MAMBA_BACKWARD = (*RECURRENCE_BACKWARD, "delta_key_gradients") if HAS_MAMBA_HELPERS else ()
+MAMBA_BACKWARD = (*RECURRENCE_BACKWARD, "recurrence_key_gradients") if HAS_MAMBA_HELPERS else ()
 
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 # The limit is low enough to be met, and the interpreter pays for every Sinkhorn round.
@@ -228,9 +228,10 @@ QWEN3_5 = Model(
     "qwen3_next",
     {
         "norm_forward": 8, "swiglu_forward": 2, "rope": 1, "sigmoid_gate": 1, "cross_entropy": 1,
-        "conv_forward": 1, "delta_prepare": 1, "delta_scan_forward": 1,
+        "conv_forward": 1, "recurrence_prepare": 1, "recurrence_scan_forward": 1,
     },
-    ("norm_backward", "swiglu_backward", "conv_backward", "delta_scan_backward", "delta_key_gradients"),
+    ("norm_backward", "swiglu_backward", "conv_backward", "recurrence_scan_backward",
+    "recurrence_key_gradients"),
     {
         "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16,
         "linear_value_head_dim": 24, "linear_num_key_heads": 1, "linear_num_value_heads": 2,

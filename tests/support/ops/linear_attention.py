@@ -144,11 +144,11 @@ def mamba2_inputs(draw, everything=True, key=None, value=None, group=2, decay=0.
 
 
 CONV = ("conv_forward", "conv_backward")
-DELTA_RULE = (
-    "delta_prepare", "delta_scan_forward", "delta_scan_backward",
-    "delta_pair_gradients", "delta_query_gradients", "delta_key_gradients",
+RECURRENCE = (
+    "recurrence_prepare", "recurrence_scan_forward", "recurrence_scan_backward",
+    "recurrence_pair_gradients", "recurrence_query_gradients", "recurrence_key_gradients",
 )  # fmt: skip
-KDA = (*DELTA_RULE[:4], "channel_masks", "channel_decay", "channel_pair_gradients", "channel_state_gradients")
+KDA = (*RECURRENCE[:4], "channel_masks", "channel_decay", "channel_pair_gradients", "channel_state_gradients")
 # The recurrence rounds only its results. The kernels round each operand of a product, and a key's gradient
 # passes through nine: S, R, T and U, then the gradients of S and U, T again, and the gradients of R and K Kᵀ.
 RULE_ROUNDINGS = 9
@@ -174,7 +174,7 @@ OPS = [
         partial(conv_inputs, taps=3, everything=False), CONV, {"silu": False}, main=False,
     ),
     row(
-        "gated_delta_rule", OUR_RULE, PLAIN_RULE, delta_inputs, DELTA_RULE,
+        "gated_delta_rule", OUR_RULE, PLAIN_RULE, delta_inputs, RECURRENCE,
         roundings=RULE_ROUNDINGS, many_tokens=300, slow_in_float32=True,
     ),
     row(
@@ -182,7 +182,7 @@ OPS = [
         roundings=RULE_ROUNDINGS, many_tokens=300, slow_in_float32=True,
     ),
     row(
-        "mamba2_scan", OUR_MAMBA2, PLAIN_MAMBA2, mamba2_inputs, DELTA_RULE,
+        "mamba2_scan", OUR_MAMBA2, PLAIN_MAMBA2, mamba2_inputs, RECURRENCE,
         roundings=MAMBA2_ROUNDINGS, many_tokens=300, slow_in_float32=True,
     ),
 ]  # fmt: skip

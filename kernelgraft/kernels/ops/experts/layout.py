@@ -25,10 +25,10 @@ class Tiles:
 
 
 MATMUL = Tiles(rows=128, block=256, depth=64, warps=8, stages=4, programs_per_core=1)
-GRADIENT = Tiles(rows=128, block=256, depth=64, warps=8, stages=4, programs_per_core=1)
+GRADIENT = Tiles(rows=128, block=256, depth=64, warps=8, stages=3, programs_per_core=1)
 # For a result that is no wider than their block, as an adapter's is. These only move memory.
 NARROW_MATMUL = Tiles(rows=64, block=64, depth=128, warps=4, stages=4)
-NARROW_GRADIENT = Tiles(rows=128, block=64, depth=64, warps=4, stages=4)
+NARROW_GRADIENT = Tiles(rows=128, block=64, depth=32, warps=4, stages=4)
 # Its operands are split into 16-bit terms, which take registers.
 FLOAT32 = Tiles(rows=64, block=64, depth=32, warps=4, stages=3)
 # They fit an NPU's buffer in float32.
@@ -42,8 +42,8 @@ class Preference:
     """Which products are PyTorch's, where its grouped matmul is one kernel. It takes no bias or adapter."""
 
     # Those that read the tokens, which must first be copied to their rows.
-    from_tokens: bool = True
-    from_rows: bool = True
+    from_tokens: bool = False
+    from_rows: bool = False
     weight_gradient: bool = True
     # With a narrower matrix, that copy and the further launches outweigh the product.
     narrowest: int = 256

@@ -70,7 +70,7 @@ def _hand_on(pointer: tl.tensor, slot: tl.tensor, lower: tl.tensor, MIRRORED: tl
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_items"])
-def delta_pair_gradients_kernel(
+def recurrence_pair_gradients_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor, factors_ptr: tl.tensor,
     dattention_ptr: tl.tensor, doverlap_ptr: tl.tensor, sums_ptr: tl.tensor,
     n_tokens: tl.tensor, n_items: tl.tensor,
@@ -130,7 +130,7 @@ def delta_pair_gradients_kernel(
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_items"])
-def delta_query_gradients_kernel(
+def recurrence_query_gradients_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor, factors_ptr: tl.tensor,
     dattention_ptr: tl.tensor, doverlap_ptr: tl.tensor, sums_ptr: tl.tensor,
     n_tokens: tl.tensor, n_items: tl.tensor,
@@ -159,7 +159,7 @@ def delta_query_gradients_kernel(
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_items"])
-def delta_key_gradients_kernel(
+def recurrence_key_gradients_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor, factors_ptr: tl.tensor,
     dattention_ptr: tl.tensor, doverlap_ptr: tl.tensor, sums_ptr: tl.tensor,
     n_tokens: tl.tensor, n_items: tl.tensor,
@@ -250,12 +250,22 @@ def gradients(
         )  # fmt: skip
 
     start(
-        delta_pair_gradients_kernel, PAIRS, slots, *incoming, *as_heads(v), updates, drests,
+        recurrence_pair_gradients_kernel, PAIRS, slots, *incoming, *as_heads(v), updates, drests,
         prepared.overlap, dskips,
     )  # fmt: skip
     if gates is None:
-        start(delta_query_gradients_kernel, QUERIES, groups, *incoming, states, dq, NORMALIZE=normalize)
-        start(delta_key_gradients_kernel, KEYS, groups, *scanned, starts, dk, dg, dbeta, NORMALIZE=normalize)
+        start(recurrence_query_gradients_kernel, QUERIES, groups, *incoming, states, dq, NORMALIZE=normalize)
+        start(
+            recurrence_key_gradients_kernel,
+            KEYS,
+            groups,
+            *scanned,
+            starts,
+            dk,
+            dg,
+            dbeta,
+            NORMALIZE=normalize,
+        )
     else:
         block = block_of(device, CHANNEL_PAIRS, sizes, sizes.keys)
         tensors, items = (*gates, starts, dq, dk, dg), slots * sizes.keys // block

@@ -63,7 +63,7 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, DEPTH: tl.constexpr) -> tl.te
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_slots"])
-def delta_prepare_kernel(
+def recurrence_prepare_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor,
     g_ptr: tl.tensor, masks_ptr: tl.tensor, beta_ptr: tl.tensor, starts_ptr: tl.tensor,
     factors_ptr: tl.tensor, attention_ptr: tl.tensor, inverse_ptr: tl.tensor, overlap_ptr: tl.tensor,
@@ -136,7 +136,7 @@ def prepare(
 ) -> None:
     device, slots = describe(q.device), len(prepared.factors)
     launch(
-        delta_prepare_kernel, min(slots, device.max_dot_programs), TUNING.warps,
+        recurrence_prepare_kernel, min(slots, device.max_dot_programs), TUNING.warps,
         *as_heads(q), *as_heads(k), *gates, beta.contiguous(), starts, *prepared,
         q.shape[1], slots, scale, NORMALIZE=normalize, STAGES=stages_of(device, TUNING),
         BLOCK=block_of(device, TUNING, sizes, sizes.keys), **sizes.named(),

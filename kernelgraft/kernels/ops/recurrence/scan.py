@@ -124,7 +124,7 @@ def _what_is_left(
 
 
 @triton.jit(do_not_specialize=AT_RUN_TIME)
-def delta_scan_forward_kernel(
+def recurrence_scan_forward_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor,
     v_ptr: tl.tensor, v_stride: tl.tensor, skip_ptr: tl.tensor, tiles_ptr: tl.tensor, left_ptr: tl.tensor,
     factors_ptr: tl.tensor, attention_ptr: tl.tensor, inverse_ptr: tl.tensor,
@@ -193,7 +193,7 @@ def delta_scan_forward_kernel(
 
 
 @triton.jit(do_not_specialize=AT_RUN_TIME)
-def delta_scan_backward_kernel(
+def recurrence_scan_backward_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor,
     do_ptr: tl.tensor, do_stride: tl.tensor, skip_ptr: tl.tensor, tiles_ptr: tl.tensor, left_ptr: tl.tensor,
     factors_ptr: tl.tensor, attention_ptr: tl.tensor, inverse_ptr: tl.tensor,
@@ -262,7 +262,7 @@ class Scan(NamedTuple):
         self, first: Tensor | None, last: Tensor | None, outputs: tuple[Tensor | None, ...], summarises: bool
     ) -> None:
         q, k, source, skip, decayed, (factors, attention, inverse, _), sizes, backward = self
-        kernel: Any = delta_scan_backward_kernel if backward else delta_scan_forward_kernel
+        kernel: Any = recurrence_scan_backward_kernel if backward else recurrence_scan_forward_kernel
         tuning = BACKWARD if backward else NARROW if outputs[0] is None else FORWARD
         device, edges = describe(k.device), last if first is None else first
         segments, pitch = (1, sizes.value) if edges is None else (len(edges), edges.shape[-1])
