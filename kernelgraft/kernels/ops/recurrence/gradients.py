@@ -57,7 +57,7 @@ PAIRS = DotTuning(block=64, warps=4, stages=2)
 QUERIES = DotTuning(block=64, warps=4, stages=2)
 KEYS = DotTuning(block=32, warps=4, stages=2)
 CHANNEL_PAIRS = DotTuning(block=64, warps=4, stages=1)
-CHANNEL_STATES = DotTuning(block=64, warps=4, stages=2)
+CHANNEL_STATES = DotTuning(block=64, warps=4, stages=1)
 
 
 @triton.jit
