@@ -5,6 +5,7 @@ from torch import nn
 from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
+from ..step.document_rows import DocumentRowsSwap
 from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.attention.sinks import SinkAttentionSwap
@@ -47,6 +48,7 @@ GLM5_NEXT = (
     Rule("Glm5NextTextLinearAttention", KDASwap(), optional=True),
     Rule("Glm5NextTextLinearAttention", ProjectionsSwap(), optional=True, proposed=True),
     Rule("Glm5NextTextForgetGate", ForgetGateSwap(), optional=True, proposed=True),
+    Rule("Glm5NextTextModel", DocumentRowsSwap(), optional=True),
     Rule("Glm5NextTextModel", ModelPositionsSwap(), optional=True),
     Rule("Glm5NextTextMLP", GatedMLPSwap()),
     Rule("Glm5NextTextExperts", ExpertsSwap()),

@@ -16,7 +16,7 @@ from ..swaps.attention.interface import Documents
 from ..swaps.mixers.documents import POSITIONS
 
 # They describe the padded batch.
-_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", POSITIONS)
+BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", POSITIONS)
 
 
 class _Running(threading.local):
@@ -120,7 +120,7 @@ class FlatBatch:
             kwargs[LAYOUT] = self.layout
         else:
             by_token += ["position_embeddings", "position_ids"]
-            kwargs = {name: value for name, value in kwargs.items() if name not in _BOUNDARIES}
+            kwargs = {name: value for name, value in kwargs.items() if name not in BOUNDARIES}
             if kwargs.get("attention_mask") is self.mask:
                 kwargs["attention_mask"] = self.documents
             args = tuple(map(self._for_flat_layer, args))

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from support import DEVICE, ON_GPU, launches
-from support.documents import SeparatelyUnlessPatched, packed_batch
+from support.documents import LENGTHS, SeparatelyUnlessPatched, packed_batch
 from support.faults import one_percent_off
 from support.graphs import dropped, report_on
 from support.models import (
@@ -176,6 +176,21 @@ def test_packed_documents_equal_separate_runs(row, told_by):
         assert_same_step(SeparatelyUnlessPatched(model), packed_batch(told_by), objective=lambda loss: loss)
     assert_mixers_ran(row, model, launched)
     assert "reads across documents" not in report_on(model, "unpad")
+
+
+@pytest.mark.parametrize("told_by", ["position_ids", "seq_idx"])
+def test_glm_gives_each_document_a_row_and_drops_that_padding(told_by):
+    model, batch = patched(GLM5_NEXT), packed_batch(told_by)
+    asked = {"output_hidden_states": True, "output_router_logits": True, "use_cache": False}
+    two_rows = {name: x.repeat(2, 1) for name, x in batch.items() if name != "use_cache"}
+    with torch.no_grad():
+        found = model(**two_rows, **asked)
+        alone = [unpatched_copy(model)(tokens, **asked) for tokens in batch["input_ids"].split(LENGTHS, 1)]
+    assert dropped(model)
+    for name, axis in (("hidden_states", 1), ("router_logits", 0)):
+        for layer, ours in enumerate(found[name]):
+            theirs = torch.cat([output[name][layer] for output in alone], axis)
+            torch.testing.assert_close(ours, torch.cat([theirs] * 2), rtol=1e-3, atol=1e-4)
 
 
 @tabled

@@ -10,7 +10,7 @@ from transformers.models.granitemoehybrid.modeling_granitemoehybrid import Grani
 from transformers.models.nemotron import modeling_nemotron
 from transformers.models.qwen3_next import modeling_qwen3_next
 
-from support.models import DELTA_MODELS, GLM5_NEXT, GRANITE_HYBRID, HAS_MAMBA_HELPERS, MAMBA_MODELS, NEMOTRON
+from support.models import DELTA_MODELS, GRANITE_HYBRID, HAS_MAMBA_HELPERS, MAMBA_MODELS, NEMOTRON
 
 _DELTA_FORWARD = inspect.unwrap(modeling_qwen3_next.Qwen3NextGatedDeltaNet.forward)
 HOLDS_HELPERS = "recurrent_gated_delta_rule" in _DELTA_FORWARD.__code__.co_names
@@ -26,9 +26,9 @@ def skip_if_it_mixes_rows_while_decoding(model):
 
 def attends_across_documents(row):
     """Its softmax attention takes no notice of positions that start again."""
-    if row == GRANITE_HYBRID:
-        return '"position_ids": position_ids' not in inspect.getsource(GraniteMoeHybridModel)
-    return row == GLM5_NEXT
+    return row == GRANITE_HYBRID and '"position_ids": position_ids' not in inspect.getsource(
+        GraniteMoeHybridModel
+    )
 
 
 def keeps_its_scan(row):

@@ -1,0 +1,99 @@
+"""Give each document of a packed batch a row of its own, for a decoder whose attention cannot tell them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..graft.code import Code
+from ..graft.libraries import transformers
+from ..graft.obstacles import Obstacle
+from ..graft.recognition import Recognition
+from ..graft.swap import Forward, Swap
+from ..kernels.runtime.device import may_synchronize
+from ..kernels.runtime.torch_private import tree_map_only
+from ..swaps.attention.documents import Layout
+from ..swaps.mixers.documents import POSITIONS, document_starts
+from .flat_batch import BOUNDARIES
+from .scored import Scored, scoring
+
+_INPUTS = ("input_ids", "inputs_embeds")
+
+
+def _layout_for(inputs: Tensor, given: dict[str, Any]) -> Layout | None:
+    """None unless some row has several documents."""
+    starts = document_starts(inputs, given | {POSITIONS: given.get("position_ids")})
+    if starts is None or not starts[:, 1:].any():
+        return None
+    starts = starts.clone()
+    starts[:, 0] = True
+    firsts, documents = starts.flatten().nonzero()[:, 0], starts.flatten().cumsum(0) - 1
+    within = torch.arange(len(documents), device=inputs.device) - firsts[documents]
+    width = int(within.max()) + 1
+    return Layout(documents * width + within, len(documents), len(firsts), width)
+
+
+@dataclass(eq=False)
+class DocumentRows:
+    parameters: tuple[str, ...]
+
+    def __call__(self, inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(self.parameters, args, strict=False)) | kwargs
+        names = [name for name in _INPUTS if given.get(name) is not None]
+        keeps_its_shape = (
+            len(names) != 1
+            or any(given.get(name) is not None for name in ("attention_mask", *transformers.CACHE))
+            or transformers.setting("output_attentions", given, module.config)
+            or not may_synchronize(given[names[0]])
+        )
+        layout = None if keeps_its_shape else _layout_for(given[names[0]], given)
+        if layout is None:
+            return inner(module, *args, **kwargs)
+
+        inputs = given[names[0]]
+        mask = layout.places.new_zeros(layout.rows * layout.width).index_fill_(0, layout.places, 1)
+        as_rows = {name: value for name, value in given.items() if name not in (*BOUNDARIES, "position_ids")}
+        as_rows[names[0]] = layout.pad(inputs.flatten(0, 1)[None])
+        as_rows |= {"attention_mask": mask.view(layout.rows, layout.width), "return_dict": True}
+        # Only the documents' own positions are read below, so the new padding may be dropped again.
+        with scoring(Scored(as_rows["attention_mask"], ignore_index=0, shifted=True)):
+            output = inner(module, **as_rows)
+
+        def packed(x: Tensor) -> Tensor:
+            return layout.flatten(x).squeeze(0).unflatten(0, inputs.shape[:2])
+
+        output.last_hidden_state = packed(output.last_hidden_state)
+        if states := output.get("hidden_states"):
+            output.hidden_states = tree_map_only(Tensor, packed, states)
+        if logits := output.get("router_logits"):
+            output.router_logits = tree_map_only(Tensor, lambda x: x.index_select(0, layout.places), logits)
+        return (
+            output.to_tuple()
+            if transformers.setting("return_dict", given, module.config) is False
+            else output
+        )
+
+
+@dataclass(frozen=True)
+class DocumentRowsSwap(Swap):
+    """For a decoder that reads no positions. It goes outside the decoder's other swaps."""
+
+    switch = "linear_attention"
+    kernel = "a row for each packed document"
+    compiles = False
+    displaces_hub = False
+    demanded_by_strict = False
+
+    def baseline(self) -> Swap:
+        return self
+
+    def relies_on(self, upstream: Forward, code: Code) -> None:
+        """The forward runs as it is."""
+
+    def recognise(self, module: nn.Module, found: Recognition) -> DocumentRows:
+        return DocumentRows(found.parameters)
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        if hasattr(module, "rotary_emb"):
+            raise Obstacle("it has positions, which need not count from the start of a row")
