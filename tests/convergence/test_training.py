@@ -74,8 +74,8 @@ def projections(model):
 def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=None):
     # As people train: only frozen weights are kept in bf16.
     dtype = torch.bfloat16 if scenario.bf16 and scenario.lora else torch.float32
-    # At a clamp that is met, bf16's rounding flips gradients, and plain PyTorch is too far off to judge by.
-    wide_clamp = {"swiglu_limit": 10.0} if scenario.bf16 and "swiglu_limit" in row.config else {}
+    # At a clamp that is met, any rounding flips gradients, and plain PyTorch is too far off to judge by.
+    wide_clamp = {"swiglu_limit": 10.0} if "swiglu_limit" in row.config else {}
     # Without shared choices, no near-tie may be left to flip.
     all_experts = (
         {"num_experts_per_tok": EXPERTS["n_routed_experts"]} if choices is None and has_experts(row) else {}
