@@ -49,7 +49,7 @@ def test_neither_padding_nor_prompt_is_scored_and_a_flat_batch_scores_the_same()
 
 
 def test_patterns_choose_jobs_and_contenders_in_their_order():
-    words = ["job nemotron-h", "job chat-1b$@Liger,lora=False:activation_budget=8", "--earlier", str(ROOT)]
+    words = ["job nemotron-h$", "job chat-1b$@Liger,lora=False:activation_budget=8", "--earlier", str(ROOT)]
     entries = job_entries(parsed([*words, "--without", "eager"]))
     assert [(job.name, who.method, who.folder, who.switches) for job, who in entries] == [
         ("nemotron-h", "kernelgraft", None, {}),

@@ -72,7 +72,7 @@ def test_a_gradient_one_percent_off_fails_the_op_check(op):
     """Also one that passes between an op's autograd functions, and is only a share of an input's."""
     inputs = op.inputs(Draw(tokens=3))
     gradients = gradients_made_by(lambda: op.assert_accurate(inputs))
-    assert len(gradients) >= sum(map(needs_gradient, inputs.values()))
+    assert len(gradients) + op.derived_gradients >= sum(map(needs_gradient, inputs.values()))
     for function, position in gradients:
         with one_percent_off(function, position), pytest.raises(AssertionError, match="is off by"):
             op.assert_accurate(inputs)

@@ -105,7 +105,7 @@ def with_rounded_state(rule):
 
 def delta_inputs(draw, everything=True, key=None, value=None, group=2, decay=0.1, by_channel=False):
     key, value = key or min(draw.width // 2 + 1, 128), value or min(draw.width, 128)
-    heads = group if everything else 2 * group
+    heads = max(group, 2) if everything else 2 * group
     gates = partial(draw.constant, draw.batch, draw.tokens, heads)
     inputs = {
         "q": draw.rows(heads // group, key),
@@ -183,6 +183,6 @@ OPS = [
     ),
     row(
         "mamba2_scan", OUR_MAMBA2, PLAIN_MAMBA2, mamba2_inputs, RECURRENCE,
-        roundings=MAMBA2_ROUNDINGS, many_tokens=300, slow_in_float32=True,
+        roundings=MAMBA2_ROUNDINGS, derived_gradients=1, many_tokens=300, slow_in_float32=True,
     ),
 ]  # fmt: skip

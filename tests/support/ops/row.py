@@ -48,6 +48,8 @@ class Op:
     has_reference: bool = True
     # The 16-bit roundings in a row that a result may have beyond plain PyTorch's.
     roundings: int = 1
+    # How many more of its inputs have a gradient than its autograd functions make.
+    derived_gradients: int = 0
     # Widths beside the usual ones that take another path through the op.
     widths: tuple[int, ...] = ()
     # False for a second form of an op, which skips the checks that would only repeat the first form's.
