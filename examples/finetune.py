@@ -24,7 +24,7 @@ from toolkit.comparison import report_comparison
 from toolkit.loading import load_model, load_sequences, load_tokenizer
 from toolkit.monitoring import LossBar, Measurements, Meter, release_memory
 from toolkit.saving import save_checkpoint
-from toolkit.sequences import TokenSequence, pad_batch
+from toolkit.sequences import Sequences, pad_batch
 from transformers import PreTrainedTokenizerBase, ProgressCallback, Trainer, set_seed
 
 import kernelgraft
@@ -58,7 +58,7 @@ def main(options: Namespace) -> None:
 def train(
     options: Namespace,
     tokenizer: PreTrainedTokenizerBase,
-    sequences: list[TokenSequence],
+    sequences: Sequences,
     *,
     use_kernelgraft: bool,
 ) -> Measurements:

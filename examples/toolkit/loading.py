@@ -20,7 +20,7 @@ from .architectures import ARCHITECTURES, NO_LORA
 from .builtin_text import builtin_documents, builtin_tokenizer
 from .data import DataError, Text, read_records
 from .saving import save_as_base_model
-from .sequences import TokenSequence, make_sequences
+from .sequences import Sequences, make_sequences
 
 
 def load_tokenizer(options: Namespace) -> PreTrainedTokenizerBase:
@@ -32,29 +32,28 @@ def load_tokenizer(options: Namespace) -> PreTrainedTokenizerBase:
         raise SystemExit(f"error: cannot load the tokenizer of --model {options.model}: {error}") from error
     if tokenizer.eos_token_id is None:
         raise SystemExit(f"error: the tokenizer of --model {options.model} has no end-of-text token.")
+    if not tokenizer.tokenize("a"):  # What Transformers makes of a folder without the tokenizer's files.
+        raise SystemExit(f"error: the tokenizer of --model {options.model} has no vocabulary.")
     return tokenizer
 
 
-def load_sequences(options: Namespace, tokenizer: PreTrainedTokenizerBase) -> list[TokenSequence]:
-    source = options.data or "Python's language reference"
+def load_sequences(options: Namespace, tokenizer: PreTrainedTokenizerBase) -> Sequences:
+    reading_notes: list[str] = []
+    if options.data is None:
+        source, records = "Python's language reference", map(Text, builtin_documents())
+    else:
+        source = options.data
+        records = read_records(
+            source, reading_notes, columns=options.columns, data_format=options.data_format,
+            encoding=options.encoding, split=options.split, subset=options.subset,
+        )  # fmt: skip
     try:
-        if options.data:
-            records, reading_notes = read_records(
-                options.data,
-                columns=options.columns,
-                data_format=options.data_format,
-                encoding=options.encoding,
-            )
-        else:
-            records, reading_notes = [Text(document) for document in builtin_documents()], []
         sequences, notes = make_sequences(records, tokenizer, options.sequence_length)
     except DataError as error:
         raise SystemExit(f"error: {source}: {error}") from error
 
-    tokens = sum(len(sequence["input_ids"]) for sequence in sequences)
-    summary = f"Data: {source}; {len(records):,} record(s), {len(sequences):,} sequence(s), {tokens:,} tokens"
     process = PartialState()
-    process.print(summary, flush=True)
+    process.print(f"Data: {source}; {sequences}", flush=True)
     for note in reading_notes + notes:
         process.print(f"  note: {note}", file=sys.stderr)
     return sequences

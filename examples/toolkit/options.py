@@ -15,6 +15,13 @@ DEFAULTS = {
     "pretrained": {"steps": 100, "batch_size": 4, "sequence_length": 512, "learning_rate": 2e-5},
 }
 PRETRAINED_LORA_LEARNING_RATE = 2e-4
+NEEDED_PACKAGES = [
+    ("qlora", "bitsandbytes"),
+    ("lora", "peft"),
+    ("compare", "matplotlib"),
+    ("data", "charset_normalizer"),
+    ("data", "datasets"),
+]
 
 
 def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -23,10 +30,11 @@ def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
     if options.model and (options.architecture or options.size):
         parser.error("--architecture and --size describe a built-in model; drop them or --model")
-    if not options.data and (options.columns or options.data_format or options.encoding):
-        parser.error("--columns, --data-format and --encoding describe the file given with --data")
+    for name in ("columns", "data_format", "encoding", "split", "subset"):
+        if options.data is None and getattr(options, name):
+            parser.error(f"--{name.replace('_', '-')} describes the data given with --data")
     options.lora |= options.qlora
-    for flag, package in (("qlora", "bitsandbytes"), ("lora", "peft"), ("compare", "matplotlib")):
+    for flag, package in NEEDED_PACKAGES:
         if getattr(options, flag) and importlib.util.find_spec(package) is None:
             parser.error(f"--{flag} needs {package}: pip install {package}")
 
@@ -54,7 +62,10 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--lora-rank", type=at_least(1), default=16, metavar="N", help="default: %(default)s")
 
     add = parser.add_argument_group("data").add_argument
-    add("--data", type=Path, metavar="FILE", help="text, JSONL or CSV (default: Python's language reference)")
+    sources = "a text, JSONL, CSV or Parquet file, a data set's folder, or its hub name"
+    add("--data", metavar="SOURCE", help=f"{sources} (default: Python's language reference)")
+    add("--split", metavar="NAME", help="of a data set that has splits (default: train)")
+    add("--subset", metavar="NAME", help="of a data set that has several, such as main in openai/gsm8k")
     add(
         "--columns", nargs="+", metavar="NAME", help="a text or chat field, or prompt field(s) and completion"
     )

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import finetune
 import pytest
 import torch
@@ -150,6 +151,27 @@ def test_a_checkpoint_folder_trains_further(full_run, tmp_path, capsys):
     assert (tmp_path / "model" / "model.safetensors").is_file()
 
 
+def test_a_split_of_a_saved_data_set_trains(tmp_path, capsys):
+    texts = {"train": ["A scion."], "extra": ["A rootstock.", "A graft."]}
+    splits = {name: datasets.Dataset.from_dict({"text": rows}) for name, rows in texts.items()}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    run_example("--data", tmp_path / "saved", "--split", "extra", "--steps", 1, "--output", tmp_path)
+    assert "2 record(s)" in capsys.readouterr().out
+    assert (tmp_path / "model" / "model.safetensors").is_file()
+
+
+def test_a_split_needs_data(capsys):
+    with pytest.raises(SystemExit):
+        parse_options(["--split", "test"])
+    assert "--split describes the data given with --data" in capsys.readouterr().err
+
+
+def test_a_model_folder_without_a_tokenizer(tmp_path):
+    GPT2Config().save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match=r"^error: .*the tokenizer of --model"):
+        run_example("--model", tmp_path, "--output", tmp_path)
+
+
 @pytest.mark.slow
 def test_a_type_without_a_table_trains_on_the_kernels(tmp_path):
     config = GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=2)
@@ -164,6 +186,7 @@ def test_a_type_without_a_table_trains_on_the_kernels(tmp_path):
     ("arguments", "message"),
     [
         (["--data", "broken.csv"], r"^error: broken\.csv: line 3: this row has 3 fields"),
+        (["--data", "./absent/chats"], r"^error: \./absent/chats: cannot open it: No such file"),
         (["--model", "./absent"], r"^error: --model \./absent is not a folder"),
         (["--output", "broken.csv"], "^error: cannot create --output"),
         (["--data", SAMPLES / "notes.txt", "--without", "nrom"], "(?s)^error: .*nrom.*fused_loss"),

@@ -1,7 +1,11 @@
+import bz2
 import codecs
+import gzip
 import json
+import lzma
 from pathlib import Path
 
+import pyarrow
 import pytest
 from toolkit.data import Chat, DataError, Pair, Text, read_records
 
@@ -13,11 +17,24 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda raw: pyarrow.compress(raw, "zstd", asbytes=True),
+}
+
+
+def read_all(source, **options):
+    notes = []
+    return list(read_records(str(source), notes, **options)), notes
+
+
 @pytest.fixture
 def read(tmp_path):
     def write_and_read(name, content, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_records(tmp_path / name, **options)
+        return read_all(tmp_path / name, **options)
 
     return write_and_read
 
@@ -32,16 +49,18 @@ def read(tmp_path):
     ],
 )
 def test_samples_are_read_whole(name, kind, count):
-    records, notes = read_records(SAMPLES / name)
+    records, notes = read_all(SAMPLES / name)
     assert [type(record) for record in records] == [kind] * count
     assert notes == []
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\r\r\n"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    ("encoding", "named"),
+    [("utf-8", None), ("utf-8-sig", None), ("cp1252", "Windows-1252")]
+    + [(name, name.upper()) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")],
 )
-def test_encodings_and_line_ends(read, encoding, line_end):
+def test_encodings_and_line_ends(read, encoding, named, line_end):
     text = "Café\n\nau lait"
     for name, content, expected in [
         ("a.csv", CSV, PAIRS),
@@ -50,7 +69,78 @@ def test_encodings_and_line_ends(read, encoding, line_end):
     ]:
         records, notes = read(name, content.replace("\n", line_end).encode(encoding))
         assert records == expected
-        assert ["Windows-1252" in note for note in notes] == ([True] if encoding == "cp1252" else [])
+        assert [note.partition(";")[0] for note in notes] == ([f"read as {named}"] if named else [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "text",
+    ["Hi", "Où?", "2 °C", "Señor!", "ÉTÉ À PARIS", "£5 or €6 ± ½", "Hyvää päivää, määrä", "\x1b[32mgrün"],
+)
+def test_short_files_are_not_taken_for_another_encoding(read, text, encoding):
+    assert read("a.txt", text.encode(encoding))[0] == [Text(text)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["你好", "привет", "∀x∈ℝ: x²≥0", "# coding: cp1252\né"])
+def test_a_byte_order_mark_decides(read, text, encoding):
+    assert read("a.txt", ("\ufeff" + text).encode(encoding))[0] == [Text(text)]
+
+
+def test_the_note_on_an_encoding_shows_a_word_however_late_it_comes(read):
+    text = "plain words\n" * 5000 + "a naïve word"
+    note = "read as Windows-1252; if 'naïve' on line 5001 looks wrong, pass --encoding"
+    assert read("a.txt", text.encode("cp1252")) == ([Text(text)], [note])
+    assert "'ïðèâåò' on line 2 looks wrong" in read("a.txt", "ok\nпривет".encode("cp1251"))[1][0]
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_compressed_files(read, ending):
+    compress = COMPRESSORS[ending]
+    assert read(f"a.jsonl.{ending}", compress(JSONL.encode())) == (PAIRS, [])
+    assert read(f"A.CSV.{ending.upper()}", compress(CSV.encode())) == (PAIRS, [])
+    assert read(f"joined.jsonl.{ending}", compress(JSONL.encode()) * 2) == (PAIRS * 2, [])
+    dated = b'{"question": "2020-01-02", "answer": 1.50}'
+    assert read(f"a.json.{ending}", compress(dated))[0] == [Pair("2020-01-02", "1.50")]
+    with pytest.raises(DataError, match="line 3: invalid JSON"):
+        read(f"a.jsonl.{ending}", compress(JSONL.encode() + b"{"))
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_damaged_compressed_files(read, ending):
+    whole = COMPRESSORS[ending](JSONL.encode() * 50)
+    for damaged in (whole[:-3], whole[: len(whole) // 2], whole[:10] + b"\xff" * 60):
+        with pytest.raises(DataError, match="damaged or cut short"):
+            read(f"a.jsonl.{ending}", damaged)
+
+
+def test_a_file_that_a_browser_has_unpacked_and_not_renamed(read):
+    assert read("a.jsonl.gz", JSONL) == (PAIRS, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "a", "unused": %s}'),
+        ("a.json", "[\n%s]"),
+        ("a.jsonl", '\n{"messages": "%s"}'),
+        ("a.csv", "messages\n%s"),
+    ],
+)
+def test_deeply_nested_json(read, name, content):
+    with pytest.raises(DataError, match="line 2: the JSON is nested too deeply"):
+        read(name, content % ("[" * 200_000 + "]" * 200_000))
+
+
+def test_json_that_is_just_shallow_enough_to_parse(read):
+    for depth in range(800, 1000):
+        with pytest.raises(DataError, match=r"line 1: (.*should be text|.*nested too deeply)"):
+            read("a.jsonl", '{"text": ' + "[" * depth + "]" * depth + "}")
+
+
+def test_records_come_one_by_one(tmp_path):
+    (tmp_path / "a.jsonl").write_text(JSONL + "broken", encoding="utf-8")
+    assert next(read_records(str(tmp_path / "a.jsonl"), [])) == PAIRS[0]
 
 
 @pytest.mark.parametrize(
@@ -139,9 +229,14 @@ def test_chats_with_a_missing_turn_are_counted(read):
         ("a.dat", "words", "cannot tell the format.*--data-format"),
         ("a.jsonl.txt", JSONL, "line 1: this looks like JSONL.*--data-format jsonl"),
         ("a.txt", "prompt\tcompletion\na\tb\n", "line 1: this looks like CSV.*--data-format csv"),
-        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: byte 0xe9.*other characters"),
-        ("a.txt", "ok\nпривет".encode("cp1251"), "line 2: .*not look like Windows-1252.*--encoding"),
-        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: .*not valid utf-16"),
+        (
+            "a.txt",
+            "café\n".encode() + "café\n".encode("cp1252"),
+            "line 2: byte 0xe9 is not valid UTF-8.*--encoding",
+        ),
+        ("a.txt", "ok\n“cut” ”".encode()[:-2], "line 2: byte 0xe2 is not valid UTF-8"),
+        ("a.jsonl", b"PAR1rest", "Parquet.*--data-format parquet"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "NUL.*cut short"),
         ("a.txt", "a first line\nand a\0 second", "line 2: found a NUL"),
         ("a.csv", "prompt,completion\n", "no records"),
         ("a.csv", "prompt,completion\na,\n", r"only 1 record \(line 2\) with an empty"),
@@ -183,9 +278,10 @@ def test_errors_name_the_line_and_the_cause(read, name, content, message):
         ("absent.csv", {}, "No such file"),
         ("questions.csv", {"columns": ["body"]}, "asks for 'body', but found 'question', 'answer'"),
         ("notes.txt", {"columns": ["body"]}, "plain text has no columns"),
+        ("notes.txt", {"split": "train"}, "a file has no splits"),
         ("notes.txt", {"encoding": "utf-9"}, "utf-9 is unknown"),
     ],
 )
 def test_wrong_options(name, options, message):
     with pytest.raises(DataError, match=message):
-        read_records(SAMPLES / name, **options)
+        read_all(SAMPLES / name, **options)

@@ -1,4 +1,7 @@
+import tracemalloc
+
 import pytest
+from tokenizers import processors
 from toolkit.builtin_text import builtin_tokenizer
 from toolkit.data import Chat, DataError, Pair, Text
 from toolkit.sequences import IGNORED, make_sequences, pad_batch
@@ -17,6 +20,31 @@ def tokenizer():
     return builtin_tokenizer(300)
 
 
+@pytest.fixture
+def work(tokenizer, monkeypatch):
+    """The characters that each call of the tokenizer was given, and the turns in each rendering of a chat."""
+    counts = {"characters": [], "turns": []}
+
+    def count(method, name):
+        original = getattr(type(tokenizer), method)
+
+        def counted(self, given, **options):
+            counts[name].append(len(given))
+            return original(self, given, **options)
+
+        monkeypatch.setattr(type(tokenizer), method, counted)
+
+    count("__call__", "characters")
+    count("apply_chat_template", "turns")
+    return counts
+
+
+def long_chat(replies):
+    """The user says what the assistant then says, so a search for a reply would find the prompt."""
+    turns = [{"role": role, "content": f"No {n}"} for n in range(replies) for role in ("user", "assistant")]
+    return Chat([{"role": "system", "content": "Repeat."}, *turns])
+
+
 def learnt_text(sequence, tokenizer):
     return tokenizer.decode([label for label in sequence["labels"] if label != IGNORED])
 
@@ -29,7 +57,7 @@ def test_text_is_packed_without_loss(tokenizer):
     sequences, notes = make_sequences([Text("Doyenné du Comice"), Text("a pear")], tokenizer, 8)
     stream = [token for sequence in sequences for token in sequence["labels"]]
     assert tokenizer.decode(stream) == "Doyenné du Comice<|end|>a pear<|end|>"
-    assert {len(sequence["input_ids"]) for sequence in sequences[:-1]} == {8}
+    assert {len(sequence["input_ids"]) for sequence in list(sequences)[:-1]} == {8}
     assert notes == []
 
 
@@ -74,6 +102,73 @@ def test_long_records_are_counted(tokenizer):
     ]
     with pytest.raises(DataError, match=r"line 3: .*--sequence-length 32"):
         make_sequences([long_prompt], tokenizer, 32)
+
+
+@pytest.mark.parametrize("template", ["$A", "<|begin|> $A", "<|begin|> $A <|end|>"])
+def test_a_long_text_is_tokenised_in_pieces_to_the_same_tokens(tokenizer, work, template):
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=template, special_tokens=[("<|begin|>", 1), ("<|end|>", 2)]
+    )
+    text = "The   Doyenné du Comice,\n\n  in the autumn. " * 2000
+    sequences, _ = make_sequences([Text(text)], tokenizer, 64)
+    assert max(work["characters"]) < 20_000 and sum(work["characters"]) < len(text) + 10
+    whole = [1] * ("begin" in template) + tokenizer(text, add_special_tokens=False).input_ids + [2]
+    assert [token for sequence in sequences for token in sequence["input_ids"]] == whole
+
+
+def test_a_long_text_without_spaces_loses_nothing(tokenizer, work):
+    text = "接ぎ木。" * 12_000
+    sequences, _ = make_sequences([Text(text)], tokenizer, 1024)
+    assert max(work["characters"]) < 20_000
+    assert (
+        tokenizer.decode([token for sequence in sequences for token in sequence["labels"]])
+        == text + "<|end|>"
+    )
+
+
+def test_a_token_is_held_in_a_few_bytes(tokenizer):
+    tracemalloc.start()
+    try:
+        sequences, _ = make_sequences((Text("graft the scion " * 100) for _ in range(100)), tokenizer, 64)
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert sequences.records == 100
+    assert held < 8 * 64 * len(sequences)
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_only_the_opening_of_a_long_reply_is_tokenised(tokenizer, work, has_template):
+    if not has_template:
+        tokenizer.chat_template = None
+    # Long tokens, so that the first guess at how much text is needed falls short.
+    (cut,), notes = make_sequences([Pair("Again?", "<|begin|>" * 100_000)], tokenizer, 64)
+    assert sum(work["characters"]) < 5000
+    (whole,), _ = make_sequences([Pair("Again?", "<|begin|>" * 100)], tokenizer, 999)
+    assert cut == {name: tokens[:64] for name, tokens in whole.items()}
+    assert notes == ["truncated 1 record (line 1) to --sequence-length 64"]
+
+
+def test_a_long_chat_takes_work_in_proportion_to_its_turns(tokenizer, work):
+    (whole,), notes = make_sequences([long_chat(300)], tokenizer, 100_000)
+    assert learnt_text(whole, tokenizer) == "".join(f" No {n}<|end|>" for n in range(300))
+    assert notes == []
+    assert sum(work["turns"]) < 6 * 601
+
+    work["turns"].clear()
+    (cut,), _ = make_sequences([long_chat(300)], tokenizer, 64)
+    assert cut == {name: tokens[:64] for name, tokens in whole.items()}
+    assert sum(work["turns"]) < 601 + 50
+
+
+def test_replies_are_located_under_a_template_that_counts_its_turns(tokenizer):
+    tokenizer.chat_template = (
+        "{% for turn in messages %}[{{ loop.index }}]{{ turn.content + eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}[{{ messages | length + 1 }}]{% endif %}"
+    )
+    (chat,), notes = make_sequences([long_chat(6)], tokenizer, 999)
+    assert learnt_text(chat, tokenizer) == "".join(f"No {n}<|end|>" for n in range(6))
+    assert notes == []
 
 
 def test_padding_is_told_from_a_real_end_token():

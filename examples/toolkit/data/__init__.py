@@ -1,4 +1,4 @@
-"""Reads training records from text, JSON and CSV files."""
+"""Reads training records from files and data sets."""
 
 from .reader import FORMATS, read_records
 from .records import Chat, DataError, Pair, Record, Text

@@ -1,13 +1,13 @@
 """Reads a table, finding its delimiter and header from the field names that training needs."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from .fields import choose_fields, no_usable_fields, normalise, possible_choices
-from .records import DataError, count_with_lines
+from .records import DataError, Rows, count_with_lines
 
 DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, so its commas are text. This character stands in for none.
@@ -22,20 +22,18 @@ class Header:
     names: list[str]
 
 
-def read_csv_rows(
-    text: str, columns: Sequence[str] | None, notes: list[str]
-) -> Iterator[tuple[int, dict[str, str]]]:
+def read_csv_rows(text: str, columns: Sequence[str] | None, notes: list[str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = list(io.StringIO(text))
-    header = find_header(lines, columns)
+    first_lines = list(islice(_lines(text), LINES_SEARCHED_FOR_HEADER))
+    header = find_header(first_lines, columns)
     if header is None:
-        line, first = next((number, line) for number, line in enumerate(lines, 1) if line.strip())
+        line, first = next((number, line) for number, line in enumerate(_lines(text), 1) if line.strip())
         raise no_usable_fields(max((_split(first, mark) for mark in DELIMITERS), key=len), columns, line)
     choose_fields(header.names, columns, header.line)
-    _skip_titles(lines[: header.line - 1], header, notes)
+    _skip_titles(first_lines[: header.line - 1], header, notes)
 
     repeated_headers = []
-    for line, cells in _rows_below(lines, header):
+    for line, cells in _rows_below(text, header):
         if not any(cell.strip() for cell in cells):
             continue
         if list(map(normalise, _trim(cells))) == list(map(normalise, header.names)):
@@ -48,12 +46,17 @@ def read_csv_rows(
 
 
 def find_header(lines: Sequence[str], columns: Sequence[str] | None) -> Header | None:
-    for number, line in enumerate(lines[:LINES_SEARCHED_FOR_HEADER], 1):
+    for number, line in enumerate(lines, 1):
         for delimiter in DELIMITERS:
             names = _split(line, delimiter)
             if possible_choices(names, columns):
                 return Header(number, delimiter if len(names) > 1 else NO_DELIMITER, _trim(names))
     return None
+
+
+def _lines(text: str) -> Iterator[str]:
+    # io.StringIO would copy the text, at four bytes a character.
+    return (line.group() for line in re.finditer(r".*\n|.+", text))
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -85,8 +88,9 @@ def _skip_titles(lines_above: Sequence[str], header: Header, notes: list[str]) -
         notes.append(f"skipped {count_with_lines('title row', titles)} above the header")
 
 
-def _rows_below(lines: Sequence[str], header: Header) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True, strict=True)
+def _rows_below(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
+    lines = islice(_lines(text), header.line, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     line = header.line + 1
     try:
         for cells in reader:

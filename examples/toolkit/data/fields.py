@@ -37,7 +37,7 @@ def possible_choices(names: Iterable[str], columns: Sequence[str] | None) -> lis
     return pairs + [[name] for name in among(CHAT_NAMES + TEXT_NAMES)]
 
 
-def choose_fields(names: Sequence[str], columns: Sequence[str] | None, line: int) -> list[str]:
+def choose_fields(names: Sequence[str], columns: Sequence[str] | None, line: int | None) -> list[str]:
     choices = possible_choices(names, columns)
     if not choices:
         raise no_usable_fields(names, columns, line)
@@ -50,7 +50,7 @@ def choose_fields(names: Sequence[str], columns: Sequence[str] | None, line: int
     return choices[0]
 
 
-def no_usable_fields(names: Sequence[str], columns: Sequence[str] | None, line: int) -> DataError:
+def no_usable_fields(names: Sequence[str], columns: Sequence[str] | None, line: int | None) -> DataError:
     found = ", ".join(repr(name[:40]) for name in names[:12]) or "no fields"
     if columns:
         return DataError(f"--columns asks for {', '.join(map(repr, columns))}, but found {found}.", line)
@@ -76,6 +76,8 @@ def make_record(row: Mapping[str, Any], fields: Sequence[str], line: int) -> Rec
 def _as_text(value: Any, name: str, line: int) -> str:
     if value is None:
         return ""
+    if type(value) in (int, float):  # NaN is how pandas marks a missing value.
+        return "" if value != value else str(value)
     if not isinstance(value, str):
         raise DataError(f"{name!r} should be text, but is {_preview(value)}.", line)
     if broken := re.search("[\ud800-\udfff]", value):
@@ -102,7 +104,8 @@ def _as_message(message: dict[str, Any], name: str, line: int) -> dict[str, str]
     message = {normalise(key): value for key, value in message.items()}
     if message.get("tool calls") or message.get("function call"):
         raise DataError(f"{name} is a tool call. Write it into 'content' as the model should say it.", line)
-    role_key, content_key = ("from", "value") if "from" in message else ("role", "content")
+    # In Parquet every message has every key that any of them has, with null for a value.
+    role_key, content_key = ("from", "value") if message.get("from") else ("role", "content")
     for key in (role_key, content_key):
         if key not in message:
             raise DataError(f"{name} has no {key!r}.", line)
@@ -123,5 +126,5 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _preview(value: Any) -> str:
-    shown = json.dumps(value, ensure_ascii=False)
+    shown = json.dumps(value, ensure_ascii=False, default=repr)
     return shown if len(shown) <= 60 else shown[:57] + "..."

@@ -2,15 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from .records import DataError
+from .records import TOO_DEEP, DataError, Rows
 
 WHITESPACE = re.compile(r"\s*")
 
 
-def read_json_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_json_rows(text: str) -> Rows:
     position = _skip_space(text, 0)
     in_array = text.startswith("[", position)
     if in_array:
@@ -59,10 +58,12 @@ def _read_object(text: str, position: int, line: int) -> tuple[dict[str, Any], i
         place = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}"
         cause = f"invalid JSON: {error.msg.removesuffix(' at')} at {place}. {_likely_fix(text, error)}"
         raise DataError(cause, line) from error
+    except RecursionError as error:
+        raise DataError(TOO_DEEP, line) from error
     if text[position] == '"':
         return {"text": value}, end
     if not isinstance(value, dict):
-        found = text[position:end][:40]
+        found = text[position : min(end, position + 40)]
         raise DataError(f'expected an object such as {{"text": "..."}}, but found {found!r}.', line)
     return value, end
 
