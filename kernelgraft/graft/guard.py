@@ -60,12 +60,12 @@ class Reader:
     def parameter_kind(self, child: nn.Module, name: str) -> tuple[type, torch.dtype | None]:
         return self.kind(parameters_of(child), name)
 
-    def is_hooked(self, module: nn.Module, besides: tuple[str, ...] = (), ours: bool = False) -> bool:
+    def is_hooked(self, module: nn.Module, besides: tuple[str, ...] = ()) -> bool:
         """Whether a call of `module` would fire a hook, other than `verify`'s and those from `besides`."""
         tables = [self.attribute(module, name) for name in HOOK_TABLES]
         tables += [self.attribute(GLOBAL_HOOKS, name) for name in GLOBAL_HOOK_TABLES]
         packages = [getattr(hook, "__module__", None) or "" for table in tables for hook in table.values()]
-        return not all(package.startswith(besides if ours else _OURS + besides) for package in packages)
+        return not all(package.startswith(_OURS + besides) for package in packages)
 
 
 def _weakly(owner: Any) -> Any:

@@ -9,6 +9,7 @@ import transformers
 
 from ..graft.libraries import trl
 from . import trainer
+from .first_batch import VERIFY
 from .table import SWITCHES, read_switches
 
 # At import and not in `__post_init__`, which unpickled arguments skip.
@@ -24,7 +25,9 @@ class KernelgraftArguments:
     )
     kernelgraft_config: dict[str, Any] | str | None = field(
         default=None,
-        metadata={"help": f"A dict or JSON object that sets any of {', '.join(SWITCHES)} and strict."},
+        metadata={
+            "help": f"A dict or JSON object that sets any of {', '.join(SWITCHES)}, strict and verify."
+        },
     )
 
     def __post_init__(self) -> None:
@@ -37,7 +40,11 @@ class KernelgraftArguments:
         if config is not None:
             if not isinstance(config, dict):
                 raise TypeError(f"kernelgraft_config must be a dict of switches, but got {config!r}")
-            read_switches({name: value for name, value in config.items() if name != "strict"})
+            read_switches({name: value for name, value in config.items() if name not in ("strict", VERIFY)})
+            if not isinstance(config.get(VERIFY, False), bool):
+                raise TypeError(
+                    f"kernelgraft_config: verify must be true or false, but is {config[VERIFY]!r}"
+                )
         super().__post_init__()  # type: ignore[misc]
 
 

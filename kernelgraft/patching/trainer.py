@@ -17,6 +17,7 @@ from . import future, loss_filter, walks, with_trl
 from .announce import show
 from .api import apply_kernels
 from .apply import Patch
+from .first_batch import VERIFY, VerifyFirstBatch
 from .report import Report, report
 from .table import NothingToSwap
 
@@ -35,7 +36,8 @@ def _has_flag(args: Any) -> bool:
 def _patch(model: nn.Module, args: Any, **changes: bool) -> Patch | None:
     if not _asks(args):
         return future.adopt(model)
-    return apply_kernels(model, **(args.kernelgraft_config or {}) | changes)
+    settings = {name: value for name, value in (args.kernelgraft_config or {}).items() if name != VERIFY}
+    return apply_kernels(model, **settings | changes)
 
 
 def _report_of(trainer: Trainer) -> Report:
@@ -137,6 +139,8 @@ def install() -> None:
             _adopted[id(self.args)] = self.args
         callback = _AfterSetUp(self)
         self.add_callback(callback)
+        if _asks(arguments) and (getattr(arguments, "kernelgraft_config", None) or {}).get(VERIFY):
+            self.add_callback(VerifyFirstBatch(self))
         if _asks(arguments) and not self.args.use_liger_kernel and not trl.is_trainer(self):
             callback.show_report(self)
 

@@ -1,6 +1,8 @@
 """Decide whether a step's layers are replayed as CUDA graphs, and when their memory is given back."""
 
-from collections.abc import Hashable
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +32,23 @@ KERNEL = "layers replayed"
 MOST_SHAPES = 64
 # A capture costs about two ordinary passes, so graphs that served fewer than this each were a loss.
 PASSES_TO_PAY = 3
+
+
+class _ThreadState(threading.local):
+    replays = True
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def without_replay() -> Iterator[None]:
+    """For `verify`: the layers get the batch that a replay would, but run in Python, where it can watch."""
+    before, _thread.replays = _thread.replays, False
+    try:
+        yield
+    finally:
+        _thread.replays = before
 
 
 def _check_nobody_watches(call: Call) -> None:
@@ -72,6 +91,8 @@ class Graphs:
 
     def begin(self, call: Call, flat: FlatBatch | None, up_to: int) -> Replay | None:
         """None while the shape may be a passing one. Raises `Obstacle`."""
+        if not _thread.replays:
+            raise because("verify is watching its layers")
         rows, width = call.shape
         tokens = rows * width if flat is None else flat.size
         if tokens > up_to:

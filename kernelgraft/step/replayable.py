@@ -108,8 +108,6 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
         modules = list(modules_in(layer, reader))
         for module in modules:
             check_unwatched(module, reader)
-            if reader.is_hooked(module, besides=(transformers.HOOKS,), ours=True):
-                raise because("verify is watching its layers")
             if accelerate.has_device_hook(module, reader):
                 raise because("its layers are offloaded, or spread over devices")
             check_known(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from support.steps import a_batch, assert_bit_identical, step, unpatched_copy
 from support.training import arguments, logged_losses, make_trainer
 
 from kernelgraft import apply_kernels, report, verify
+from kernelgraft.kernels.ops.linear import casts, fp8
 from kernelgraft.kernels.runtime.device import has_fp8_matmul
 from kernelgraft.swaps.linear import fp8_limits
 from kernelgraft.swaps.linear.fp8 import names_in_fp8
@@ -174,7 +176,11 @@ def test_the_trainer_flag_trains_and_saves_a_plain_checkpoint(tmp_path):
 
 
 @anywhere
-def test_verify_says_that_it_leaves_fp8_out():
-    model = in_fp8()
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_verify_judges_the_ops_in_fp8_and_the_whole_model_without(lora):
+    model = in_fp8(lora=lora)
     verdict = verify(model, a_batch())
     assert verdict and "checked without fp8" in repr(verdict) and products_of(model)
+    with mock.patch.object(fp8, "product", lambda y, *args: (casts.product(y, *args), y.mul_(1.25))):
+        verdict = verify(model, a_batch())
+    assert (verdict.ok, verdict.module.rpartition(".")[2]) == (False, "self_attn")

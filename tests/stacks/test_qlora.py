@@ -1,6 +1,7 @@
 """LoRA over bitsandbytes' 4-bit layers."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support.steps import a_batch, assert_bit_identical, step, unpatched_copy
 from support.training import make_trainer
 
 from kernelgraft import apply_kernels, report, verify
+from kernelgraft.kernels.ops.linear.four_bit import FourBit
 
 peft, bitsandbytes = pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
 WIDTHS = {"hidden_size": 64, "intermediate_size": 128}
@@ -139,4 +141,7 @@ def test_verify_and_a_copy():
     apply_kernels(model, strict=True)
     with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
         assert verify(model, a_batch())
+        real = FourBit.matrix
+        with mock.patch.object(FourBit, "matrix", lambda *args: 1.02 * real(*args)):
+            assert not all(part.ok for part in verify(model, a_batch()).parts)
     assert_bit_identical(step(copy.deepcopy(model)), step(model))

@@ -365,3 +365,18 @@ def test_our_own_arguments_name_the_mixin(kind, tmp_path):
     given |= {"teacher_model": LLAMA.build()} if kind == "Distillation" else {}
     with pytest.raises((TypeError, AttributeError), match=rf"KernelgraftArguments, {kind}Config\)"):
         getattr(trl, f"{kind}Trainer")(LLAMA.build(), args=arguments(tmp_path), **given)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+def test_verify_on_the_first_batch(kind, tmp_path, capsys):
+    version = Version(patched=True)
+    rows = {"SFT": records, "DPO": preferences, "GRPO": prompts}[kind](8)
+    settings = {"kernelgraft_config": {"verify": True}, "max_steps": 1} | (GRPO if kind == "GRPO" else {})
+    more = {"reward_funcs": reward} if kind == "GRPO" else {}
+    lora = peft.LoraConfig(r=4, target_modules="all-linear")
+    trainer = trl_trainer(
+        kind, version, version.build(LLAMA), rows, tmp_path, settings, peft_config=lora, **more
+    )
+    trainer.train()
+    text = capsys.readouterr().err
+    assert "verified the first batch. match" in text and "did not run" not in text, text

@@ -2,27 +2,15 @@
 
 import contextlib
 import dataclasses
-from unittest import mock
 
 import torch
+
+from benchmarks.planting import gradients_through
 
 
 def kernel_functions():
     functions = torch.autograd.Function.__subclasses__()
     return [cls for cls in functions if cls.__module__.startswith("kernelgraft.kernels.")]
-
-
-@contextlib.contextmanager
-def _gradients_through(function, change):
-    original = function.backward
-
-    def backward(ctx, *incoming):
-        found = original(ctx, *incoming)
-        found = found if isinstance(found, tuple) else (found,)
-        return tuple(None if g is None else change(position, g) for position, g in enumerate(found))
-
-    with mock.patch.object(function, "backward", staticmethod(backward)):
-        yield
 
 
 def gradients_made_by(run):
@@ -35,13 +23,13 @@ def gradients_made_by(run):
                 made[function, position] = None
                 return gradient
 
-            stack.enter_context(_gradients_through(function, note))
+            stack.enter_context(gradients_through(function, note))
         run()
     return list(made)
 
 
 def scaled_by(factor, function, position):
-    return _gradients_through(function, lambda at, found: found * factor if at == position else found)
+    return gradients_through(function, lambda at, found: found * factor if at == position else found)
 
 
 def one_percent_off(function, position):

@@ -17,7 +17,7 @@ from ...kernels.runtime.launch import launch_counts
 from ...patching.api import apply_kernels
 from ...patching.report import Report, report
 from ...patching.table import NothingToSwap
-from ...patching.verify.verdict import verify
+from ...patching.verify import verify
 from .loading import BadModel, empty_model, read_config
 from .shrink import random_batch, shrunken_copy
 

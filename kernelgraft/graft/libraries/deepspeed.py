@@ -17,6 +17,10 @@ def is_its_linear(function: Any) -> bool:
     return function is not STOCK_LINEAR and getattr(function, "__name__", "") == "zero3_linear_wrap"
 
 
+def manages(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_shape")
+
+
 def whole_shape(parameter: Any) -> tuple[int, ...]:
     """Between calls, a parameter's own shape is empty."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))

@@ -13,3 +13,7 @@ def is_sharded(kind: type) -> bool:
 def gathers(module: nn.Module) -> bool:
     """Whether the module's sharded parameters are plain ones while it is called."""
     return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+def manages(module: nn.Module) -> bool:
+    return gathers(module) or type(module).__module__.startswith(HOOKS)

@@ -106,3 +106,24 @@ def without_checkpointing(layer: nn.Module) -> Iterator[None]:
     finally:
         if before:
             own[CHECKPOINTS] = before
+
+
+@contextlib.contextmanager
+def with_checkpointing(model: nn.Module) -> Iterator[None]:
+    """For all of the model's layers, if it allows that."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    allowed = any(getattr(type(m), "supports_gradient_checkpointing", False) for m in model.modules())
+    recompute = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    layers = [m for m in model.modules() if allowed and isinstance(m, GradientCheckpointingLayer)]
+    tables = [vars(layer) for layer in layers if not vars(layer).get(CHECKPOINTS)]
+    names = CHECKPOINTS, CHECKPOINT_FUNCTION
+    before = [{name: own[name] for name in names if name in own} for own in tables]
+    for own in tables:
+        own.update({CHECKPOINTS: True, CHECKPOINT_FUNCTION: recompute})
+    try:
+        yield
+    finally:
+        for own, settings in zip(tables, before, strict=True):
+            del own[CHECKPOINTS], own[CHECKPOINT_FUNCTION]
+            own.update(settings)

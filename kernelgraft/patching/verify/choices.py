@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...kernels.runtime.torch_private import in_backward_pass
+from ...kernels.runtime.torch_private import function_mode_count, in_backward_pass
 from ...step.flat_batch import running
+from ...step.graphs import without_replay
 from ...swaps.attention.documents import Layout
 
 Choices = dict[tuple[Any, ...], Tensor]
@@ -54,11 +55,20 @@ class _SameChoices(TorchFunctionMode):
         self.__exit__(None, None, None)
 
 
+def _leave_modes(down_to: int) -> None:
+    """Ctrl-C skips the hooks that would."""
+    while function_mode_count() > down_to:
+        TorchFunctionMode().__exit__(None, None, None)
+
+
 def same_choices(model: nn.Module, choices: Choices) -> contextlib.ExitStack:
     """While active, `topk` in a decoder layer gives what `choices` holds for it, and notes what it lacks."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     hooks = contextlib.ExitStack()
+    hooks.callback(_leave_modes, function_mode_count())
+    # No hook fires in a replay.
+    hooks.enter_context(without_replay())
     for path, layer in model.named_modules():
         if not isinstance(layer, GradientCheckpointingLayer):
             continue

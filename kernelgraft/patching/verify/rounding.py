@@ -15,7 +15,7 @@ from ...kernels.runtime.torch_private import parameters_of, tree_map_only
 FLOAT32_UNIT = 4 * torch.finfo(torch.float32).eps
 
 
-def _disturbed(tensor: Tensor, unit: float, seed: int) -> Tensor:
+def disturbed(tensor: Tensor, unit: float, seed: int) -> Tensor:
     # Seeded per module, so that a checkpointed layer sees the same noise when it runs again.
     generator = torch.Generator(tensor.device).manual_seed(seed)
     factor = torch.empty_like(tensor, dtype=torch.float32).uniform_(1 - unit, 1 + unit, generator=generator)
@@ -26,11 +26,11 @@ class _Disturb(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, unit: float, seed: int) -> Tensor:
         ctx.unit, ctx.seed = unit, seed
-        return _disturbed(tensor, unit, seed)
+        return disturbed(tensor, unit, seed)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _disturbed(gradient, ctx.unit, ctx.seed + 1), None, None
+        return disturbed(gradient, ctx.unit, ctx.seed + 1), None, None
 
 
 class RoundingNoise(contextlib.ExitStack):
@@ -48,7 +48,8 @@ class RoundingNoise(contextlib.ExitStack):
     def _disturb(self, module: nn.Module, args: Any, output: Any) -> Any:
         if type(output) is tuple:
             return tuple(self._disturb(module, args, item) for item in output)
-        if not isinstance(output, Tensor) or not output.is_floating_point():
+        # Under the fused loss, the head returns the loss.
+        if not isinstance(output, Tensor) or not output.is_floating_point() or not output.ndim:
             return output
         unit = max(torch.finfo(autocast_dtype(output) or output.dtype).eps / 2, FLOAT32_UNIT)
         self.unit = max(self.unit, unit)
@@ -56,15 +57,15 @@ class RoundingNoise(contextlib.ExitStack):
 
 
 class ExactCrossEntropy(TorchFunctionMode):
-    """While active, `F.cross_entropy` works in float64 on a CPU.
+    """While active, `F.cross_entropy` works in float64.
 
-    Over a real vocabulary, the CPU's float32 softmax is off by far more than a rounding, and always the same
-    way, so no noise shows it. The fused loss has no such error, and would be blamed for the difference.
+    Float32's softmax is off by far more than a rounding over a real vocabulary, and at a low loss. It is so
+    always the same way, so no noise shows it, and the fused loss would be blamed for the difference.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not F.cross_entropy or args[0].device.type != "cpu" or args[0].dtype != torch.float32:
+        if func is not F.cross_entropy or args[0].device.type == "npu" or args[0].dtype != torch.float32:
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(
             Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs)

@@ -70,7 +70,7 @@ _outer_product.register_fake(
 _outer_product.register_autograd(_outer_product_gradients, setup_context=_save_inputs)
 
 
-def _layer(rows: Tensor, layer: Linear, ends: Tensor) -> Tensor:
+def layer_reference(rows: Tensor, layer: Linear, ends: Tensor) -> Tensor:
     y = _product(rows, layer.weight.operand(rows.dtype), ends)
     if layer.bias is not None:
         y = y + _product(rows.new_ones((rows.shape[0], 1)), layer.bias.to(rows.dtype)[..., None], ends)
@@ -88,5 +88,5 @@ def reference(
     activation: Callable[[Tensor], Tensor],
     down: Linear,
 ) -> Tensor:
-    hidden = activation(_layer(gather_reference(x, routing.slots), up, routing.ends))
-    return sum_reference(_layer(hidden.to(x.dtype), down, routing.ends), routing.slots, weights)
+    hidden = activation(layer_reference(gather_reference(x, routing.slots), up, routing.ends))
+    return sum_reference(layer_reference(hidden.to(x.dtype), down, routing.ends), routing.slots, weights)

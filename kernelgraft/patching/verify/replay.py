@@ -1,0 +1,51 @@
+"""Compare a step whose layers are replayed as CUDA graphs with one that launches the same kernels itself."""
+
+import math
+
+from torch import nn
+
+from ...graft.classes import swaps_of
+from ...graft.records import record_of
+from ...step.decoder import GraphsSwap
+from ...step.graphs import has_graphs
+from .step import Step, Values, paths_in
+from .verdict import ALLOWANCE, Difference, Part, distance
+
+# A job's first step is never replayed, and some shapes are only once they have come twice.
+TRIES = 3
+# In a smaller gradient, nothing tells a wrong scale from noise.
+FEWEST_ELEMENTS = 64
+
+
+def decoders_with_graphs(model: nn.Module) -> list[nn.Module]:
+    patched = [m for m in model.modules() if any(isinstance(swap, GraphsSwap) for swap in swaps_of(m))]
+    return list(filter(has_graphs, patched))
+
+
+def replayed_step(step: Step) -> Values | None:
+    """None if training would not replay this batch either."""
+    tallies = [record_of(decoder).tally for decoder in decoders_with_graphs(step.model)]
+    before = sum(tally["replayed"] for tally in tallies)
+    for _ in range(TRIES if tallies else 0):
+        values = step()
+        if sum(tally["replayed"] for tally in tallies) > before:
+            return values
+        del values
+    return None
+
+
+def judge_replay(
+    step: Step, replayed: Values, launched: Values, limits: dict[str, float], unit: float
+) -> Part:
+    """`limits` are the whole model's. Attention adds in any order, which moves all but a gradient's scale."""
+    errors, scales = [], []
+    for name, want in launched.items():
+        error, scale = distance(replayed[name], want)
+        errors.append(Difference(f"the replay: {name}", error, limits[name]))
+        if want is not None and want.numel() >= FEWEST_ELEMENTS:
+            across = math.sqrt(max(error**2 - scale**2, 0.0))
+            scales.append(
+                Difference(f"the replay: the scale of {name}", scale, max(unit, ALLOWANCE * across))
+            )
+    path = paths_in(step.model)[decoders_with_graphs(step.model)[0]]
+    return Part(path, GraphsSwap.switch, tuple(errors), tuple(scales))
