@@ -9,7 +9,6 @@ import functools
 import itertools
 import multiprocessing
 import statistics
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,10 @@ from kernelgraft.kernels.ops.linear.weights import Dense
 from kernelgraft.kernels.runtime.launch import launch_counts
 from kernelgraft.swaps.linear import fp8_limits
 
-from .jobs.shared.training import training_device, with_lora
+from .jobs.shared.training import with_lora
 from .present import Row, table
+from .text import DEVICE, batches, loss_on, python_source, train
 
-DEVICE = training_device()
 SEEDS, LAST = range(3), 50
 SHAPE = {"vocab_size": 256, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128, "use_cache": False}
@@ -61,45 +60,17 @@ def products(tokens: int = 2048, width: int = 4096) -> str:
     return table(["Product", "Output", "Input's gradient", "Weight's gradient"], rows)
 
 
-def python_source(*patterns: str) -> str:
-    """Megabytes of real text that every machine has."""
-    files = sorted(file for pattern in patterns for file in Path(sysconfig.get_path("stdlib")).glob(pattern))
-    return "".join(file.read_text("utf-8") for file in files)
-
-
-def batches(tokens: Tensor, steps: int, rows: int, length: int, seed: int) -> Tensor:
-    pieces = tokens[: len(tokens) // length * length].view(-1, length)
-    order = torch.randperm(max(len(pieces), steps * rows), generator=torch.Generator().manual_seed(seed))
-    return pieces[order[: steps * rows] % len(pieces)].view(steps, rows, length).long().to(DEVICE)
-
-
-def loss_on(model: Any, batch: Tensor) -> Tensor:
-    with torch.autocast(DEVICE, torch.bfloat16):
-        return model(batch, labels=batch, use_cache=False).loss
-
-
 def trained(start: Any, data: Tensor, rate: float, fp8: bool) -> tuple[Any, list[float]]:
-    """A copy of `start` after AdamW with clipping and a warm-up, and its losses."""
-    from transformers import get_linear_schedule_with_warmup
-
-    fp8_limits.LIMITS, model = fp8_limits.NO_LIMITS, copy.deepcopy(start).train()
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, rate, weight_decay=0, fused=True)
-    schedule = get_linear_schedule_with_warmup(optimizer, len(data) // 10, len(data))
-    before, losses = launch_counts[PRODUCT], []
+    """A copy of `start` after training, and its losses."""
+    fp8_limits.LIMITS, model = fp8_limits.NO_LIMITS, copy.deepcopy(start)
+    before = launch_counts[PRODUCT]
     with kernelgraft.apply_kernels(model, fp8=fp8):
-        for batch in data:
-            (loss := loss_on(model, batch)).backward()
-            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
-            losses.append(loss.detach())
+        losses = train(model, data, rate)
     ran = launch_counts[PRODUCT] - before
     print(f"{model.config.model_type}, fp8={fp8}: {ran:,} products in fp8", flush=True)
     if bool(ran) != fp8:
         raise RuntimeError("that is not what was asked for")
-    return model, torch.stack(losses).tolist()
+    return model, losses
 
 
 def curves_of(model_type: str, seed: int, steps: int) -> dict[tuple[str, bool], list[float]]:
@@ -107,8 +78,7 @@ def curves_of(model_type: str, seed: int, steps: int) -> dict[tuple[str, bool], 
     from transformers import AutoConfig, AutoModelForCausalLM
 
     def data(*patterns: str) -> Tensor:
-        text = bytearray(python_source(*patterns), "utf-8")
-        return batches(torch.frombuffer(text, dtype=torch.uint8), steps, 8, 512, seed)
+        return batches(python_source(*patterns), steps, 8, 512, seed)
 
     torch.manual_seed(seed)
     start = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE)).to(DEVICE)

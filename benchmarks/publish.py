@@ -1,7 +1,7 @@
 """python -m benchmarks.publish RESULTS.json [MORE.json]: rewrites the docs' tables and plots.
 
 A table stands between the lines `<!-- measured: NAME -->` and `<!-- end -->`. Several files are parts of one
-benchmark. Together they must hold every case and study, or none. Any jobs will do, and they may come from
+benchmark. Together they must hold every case, or none. Any studies will do, and any jobs, which may come from
 another GPU than the cases. Where two files hold the same contender on the same job, the later one counts.
 A job that none of them holds keeps its figures, from `published_jobs.json`, unless the machine has changed.
 """
@@ -20,7 +20,7 @@ from .present.tables import tables
 from .studies import STUDIES
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("README.md", "docs/performance.md")
+PAGES = ("README.md", "docs/performance.md", "docs/verify.md")
 PUBLISHED_JOBS = "benchmarks/published_jobs.json"
 # What the tables read of a contender.
 FIGURES = ("ms", "gpu_ms", "idle", "first_pass_ms", "first_pass_steps_ms", "reserved_mib", "losses")
@@ -74,9 +74,9 @@ def merged(parts: list[Results]) -> Results:
     whole: Results = _machine_of(parts) | {"jobs": {}}
     for kind, names in (("cases", CASES), ("studies", STUDIES)):
         found = {name: value for part in parts for name, value in part[kind].items()}
-        if missing := [name for name in names if name not in found]:
+        if kind == "cases" and found and (missing := [name for name in names if name not in found]):
             raise SystemExit(f"error: the results lack {', '.join(missing)}")
-        whole[kind] = {name: found[name] for name in names}
+        whole[kind] = {name: found[name] for name in names if name in found}
     return whole
 
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from ..case import MATMULS, OURS, RESIDUALS
 from ..studies import CURVES, GROWTH
 from . import Results, models_in, timed
@@ -110,11 +112,12 @@ def _curves(results: Results) -> Any:
     figure, rows = _grid(n_rows, 3, (11, 2.75 * n_rows))
     for axes in rows.flat[len(runs) :]:
         axes.set_axis_off()
-    for axes, (name, run) in zip(rows.flat, runs.items(), strict=False):
+    for axes, (name, seeds) in zip(rows.flat, runs.items(), strict=False):
+        mean = {side: numpy.mean([run[side] for run in seeds], 0) for side in ("unpatched", OURS)}
         # The curves should coincide, so one is drawn wide and pale beneath the other.
-        axes.plot(run["unpatched"]["losses"], color="#f0b070", linewidth=4, label="unpatched")
-        axes.plot(run["patched"]["losses"], color=COLOURS[OURS], linewidth=0.9, label=OURS)
-        axes.set(title=name, xlabel="step", ylabel="loss")
+        axes.plot(mean["unpatched"], color="#f0b070", linewidth=4, label="unpatched")
+        axes.plot(mean[OURS], color=COLOURS[OURS], linewidth=0.9, label=OURS)
+        axes.set(title=name, xlabel="step", ylabel="loss, mean of the seeds")
     rows[0][0].legend(frameon=False)
     return figure
 

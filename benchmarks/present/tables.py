@@ -1,10 +1,12 @@
 """The results as Markdown, in named blocks. A block with no results is left out."""
 
+import statistics
 from collections.abc import Iterator
 
 from ..case import MATMULS, OURS, RESIDUALS
 from ..measure import PARTS
-from ..studies import CURVES, FIRST_STEP, GROWTH, LONGEST
+from ..studies import CURVES, FIRST_STEP, GROWTH, LONGEST, VERIFY
+from ..studies.curves import LAST
 from . import Results, Row, figure, models_in, table, timed
 from .jobs import job_tables
 
@@ -80,17 +82,39 @@ def _growth(study: Results) -> Iterator[Row]:
                 ]
 
 
+def _mean_and_error(values: list[float]) -> str:
+    return f"{statistics.mean(values):+.4f} ± {statistics.stdev(values) / len(values) ** 0.5:.4f}"
+
+
 def _curves(study: Results) -> Iterator[Row]:
-    for run in study.values():
-        ours, plain = run["patched"], run["unpatched"]
-        gaps = [abs(a - b) for a, b in zip(ours["losses"], plain["losses"], strict=True)]
-        ends = " / ".join(f"{found['losses'][-1]:.4f}" for found in (ours, plain))
-        peaks = " / ".join(f"{found['peak_memory_bytes'] / 2**30:.1f}" for found in (ours, plain))
-        yield [f"`{run['command']}`", ends, f"{sum(gaps) / len(gaps):.1e}", f"{max(gaps):.1e}", peaks]
+    for name, seeds in study.items():
+        ends = {side: [statistics.mean(runs[side][-LAST:]) for runs in seeds] for side in seeds[0]}
+        gaps = (
+            [a - b for a, b in zip(ends[side], ends["unpatched"], strict=True)] for side in (OURS, "nudged")
+        )
+        yield [name, f"{statistics.mean(ends['unpatched']):.3f}", *map(_mean_and_error, gaps)]
+
+
+def _verify(study: Results) -> Iterator[Row]:
+    for name, found in study.items():
+        limits = (
+            f"{100 * found[key]:.2g}%" if found[key] < 0.1 else f"{found[key]:.0%}"
+            for key in ("usual", "worst", "whole")
+        )
+        yield [
+            name,
+            "match" if found["ok"] else "MISMATCH",
+            *limits,
+            ""
+            if "planted" not in found
+            else f"{found['planted'] - len(found['missed'])} of {found['planted']}",
+            f"{found['seconds']:.0f}",
+            f"{found['reserved_mib'] / 1024:.1f} / {found['training_mib'] / 1024:.1f}",
+        ]
 
 
 def _machine(results: Results) -> str:
-    if "copy_rate" not in results:
+    if not results["cases"]:
         return ""
     versions = ", ".join(" ".join(pair) for pair in results["versions"].items())
     return (
@@ -140,8 +164,21 @@ def tables(results: Results) -> dict[str, str]:
             ["Contender", "Tokens"], ([c, f"{n:,}"] for c, n in studies.get(LONGEST, {}).items())
         ),
         "curves": table(
-            ["Command", "Last loss", "Mean difference", "Largest", "Peak GiB"],
+            ["Model", "Unpatched", "Patched, less that", "Nudged, less that"],
             _curves(studies.get(CURVES, {})),
+        ),
+        "verify": table(
+            [
+                "Model",
+                "Verdict",
+                "A part's scale, usually",
+                "at worst",
+                "The whole model",
+                "2% faults caught",
+                "Seconds",
+                "Reserved GiB, verify / training",
+            ],
+            _verify(studies.get(VERIFY, {})),
         ),
     }
     return {name: text for name, text in blocks.items() if text}

@@ -9,7 +9,7 @@ from benchmarks.cases import matching
 from benchmarks.measure import parts_of
 from benchmarks.present.plots import draw
 from benchmarks.present.tables import tables
-from benchmarks.studies import CURVES, FIRST_STEP, GROWTH, LONGEST
+from benchmarks.studies import CURVES, FIRST_STEP, GROWTH, LONGEST, VERIFY
 from kernelgraft.kernels.ops.norm import kernels as norm_kernels
 from kernelgraft.kernels.runtime.launch import launch_counts
 
@@ -28,10 +28,11 @@ def case(contenders, floor=None, point=None):
     return {"floor_ms": floor, "point": point, "contenders": contenders}
 
 
-def curve(*losses):
-    return {"losses": losses, "peak_memory_bytes": 2**30}
+def curves(ours, nudged):
+    return {"unpatched": [3.0, 1.0], "kernelgraft": [3.0, ours], "nudged": [3.0, nudged]}
 
 
+VERIFIED = {"ok": True, "usual": 0.0039, "worst": 0.02, "whole": 1.5, "planted": 9, "missed": ["one"]}
 OP = {"kernelgraft": op(0.5), "eager": op(2.0), "Liger": {"error": "ImportError"}, "FLA": op(0.75)}
 OTHERS = "FLA 0.750 / 64; bare matmuls 0.100 / 64"
 RESULTS = {
@@ -47,7 +48,8 @@ RESULTS = {
     },
     "studies": {
         FIRST_STEP: {"model one": {"kernelgraft": 5.0}},
-        CURVES: {"one": {"command": "run", "patched": curve(2.0, 1.0), "unpatched": curve(2.0, 1.5)}},
+        CURVES: {"one": [curves(1.2, 0.8), curves(1.6, 1.2)]},
+        VERIFY: {"one": VERIFIED | {"seconds": 7.2, "reserved_mib": 3072, "training_mib": 2048}},
         GROWTH: {
             "model one": [{"batch": [2, 1000], **clocked(1)}, {"batch": [2, 9000], "error": "too large"}]
         },
@@ -65,7 +67,8 @@ RESULTS = {
         ("profiles", "one | 60.0 | 20.0 | 10.0 | 5.0 | 5.0 | 80.0 | 1.25"),
         ("mhc cost", "own | 10.0 | 11.0 | 30.0 | 10.0%"),
         ("growth", "one | 2 x 1000 | 20.0 | 75.0 | 37.5 | 2.0"),
-        ("curves", "`run` | 1.0000 / 1.5000 | 2.5e-01 | 5.0e-01 | 1.0 / 1.0"),
+        ("curves", "one | 2.000 | +0.2000 ± 0.1000 | +0.0000 ± 0.1000"),
+        ("verify", "one | match | 0.39% | 2% | 150% | 8 of 9 | 7 | 3.0 / 2.0"),
     ],
     ids=lambda value: value[:8],
 )  # fmt: skip
