@@ -9,6 +9,9 @@ EXTRAS := dev
 PINS :=
 TESTS :=
 
+# A CPU build of PyTorch brings no Triton. One that is there, under whatever name, must not be overwritten.
+HAS_TRITON := import importlib.util, sys; sys.exit(not importlib.util.find_spec("triton"))
+
 # pip compiles nothing here, so without cached bytecode each process of the tests would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -50,4 +53,5 @@ census: $(READY)
 $(READY): setup.cfg $(PINS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(PINS)) --editable '.[$(EXTRAS)]'
+	$(BIN)/python -c '$(HAS_TRITON)' || $(BIN)/pip install --quiet --no-compile $(addprefix --constraint ,$(PINS)) triton
 	touch $@

@@ -5,6 +5,11 @@ The public surface is `__all__` here, in `kernelgraft.kernels` and in `kernelgra
 
 from typing import TYPE_CHECKING, Any
 
+from . import installation
+
+# Before any module that imports Triton.
+installation.require_triton()
+
 from .models import (
     apply_kernels_to_llama,
     apply_kernels_to_mhc,
