@@ -1,9 +1,20 @@
 """A remembered binary must not be started on arguments for which Triton would have compiled another."""
 
+import os
+import runpy
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
+import triton
+from support import ON_GPU, launches
 from support.ops import MAIN_OPS, Draw
 
+from kernelgraft.kernels.runtime import device, triton_private
+from kernelgraft.kernels.runtime.launch import launch
 from kernelgraft.kernels.runtime.triton_private import describe_arguments
 
 
@@ -29,3 +40,49 @@ def test_a_misaligned_input_between_aligned_ones(op):
         moved = x.new_empty(x.numel() + 1)[shift:].as_strided(x.shape, x.stride())
         inputs[name] = moved.copy_(x.detach()).requires_grad_()
         op.assert_accurate(inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="the other tests launch on the real driver")
+def test_the_driver_gets_the_same_bytes_as_from_tritons_public_launcher(tmp_path):
+    """A Triton release joins `TESTED_RELEASES` once this passes under it."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "support.launchers", tmp_path]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert int(process.stdout) > 50
+
+
+@pytest.mark.parametrize(
+    ("version", "is_direct"),
+    [("3.6.0+git9844da95", True), ("3.9.1", True), ("3.10.0", False), ("4.0.0", False)],
+)
+def test_only_a_tested_triton_is_started_directly(version, is_direct, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", version)
+    monkeypatch.setattr(triton, "knobs", SimpleNamespace(runtime=SimpleNamespace(interpret=False)))
+    monkeypatch.setattr(torch.version, "hip", None)
+    again = runpy.run_path(triton_private.__file__, run_name=f"{triton_private.__package__}.again")
+    assert again["STARTS_DIRECTLY"] == is_direct
+
+
+@pytest.mark.parametrize("known", [{"enable_fp_fusion": True}, {}], ids=["known", "unknown"])
+def test_the_public_launcher_asks_for_fusion_where_the_back_end_knows_it(known, monkeypatch):
+    backend = SimpleNamespace(parse_options=lambda _: SimpleNamespace(num_warps=4, **known))
+    monkeypatch.setattr(triton.runtime, "driver", mock.Mock())
+    monkeypatch.setattr(triton_private, "make_backend", lambda _: backend)
+    monkeypatch.setattr(triton_private, "compiler_options", triton_private.compiler_options.__wrapped__)
+    monkeypatch.setattr(triton_private, "STARTS_DIRECTLY", False)
+    monkeypatch.setattr(device, "INTERPRETED", False)
+    kernel, x = mock.MagicMock(__name__="any_kernel"), torch.zeros(1)
+    for _ in range(2):
+        launch(kernel, 3, 8, x, WIDTH=5)
+    assert kernel[3,].call_args_list == [mock.call(x, num_warps=8, WIDTH=5, **known)] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", MAIN_OPS, ids=repr)
+def test_every_op_through_the_public_launcher(op, monkeypatch):
+    monkeypatch.setattr(triton_private, "STARTS_DIRECTLY", False)
+    with launches() as launched:
+        op.assert_accurate(op.inputs(Draw()))
+    assert set(op.kernels) <= set(launched)

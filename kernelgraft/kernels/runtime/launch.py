@@ -40,7 +40,7 @@ def launch(kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: 
             with numpy.errstate(all="ignore"):
                 kernel[programs,](*arguments, **named)
         else:
-            kernel[programs,](*arguments, num_warps=warps, **named)
+            kernel[programs,](*arguments, num_warps=warps, **triton_private.compiler_options(), **named)
     launch_counts[kernel.__name__] += 1
 
 

@@ -13,13 +13,20 @@ import torch
 import triton
 from torch import Tensor
 from triton.backends import backends
+from triton.compiler import make_backend
 
+from ...installation import release
 from .torch_private import current_cuda_device, current_cuda_stream
 
 # Triton reads this when a kernel is defined, so a later change to the environment has no effect.
 INTERPRETED: bool = bool(triton.knobs.runtime.interpret)
 
-_COMPILES_FOR_NVIDIA = torch.version.hip is None and not INTERPRETED
+# Those under which tests/kernels/test_launcher.py has passed. Any other takes Triton's public launcher.
+TESTED_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
+
+STARTS_DIRECTLY = (
+    torch.version.hip is None and not INTERPRETED and release(triton.__version__) in TESTED_RELEASES
+)
 HAS_ASCEND_BACKEND = "ascend" in backends
 
 # Each binary's launcher, its handles, and the values of the parameters that follow the positional arguments.
@@ -33,6 +40,17 @@ def npu_cores(index: int) -> tuple[int, int]:
     """The numbers of vector cores and of cube cores."""
     counts = triton.runtime.driver.active.utils.get_device_properties(index)
     return counts["num_vectorcore"], counts["num_aicore"]
+
+
+@functools.cache
+def compiler_options() -> dict[str, bool]:
+    """Triton 3.10 no longer fuses a multiplication and an addition unless it is asked to.
+
+    Triton refuses an option that the back end does not know.
+    """
+    wanted = {"enable_fp_fusion": True}
+    known = make_backend(triton.runtime.driver.active.get_current_target()).parse_options(dict(wanted))
+    return {name: value for name, value in wanted.items() if hasattr(known, name)}
 
 
 def describe_arguments(arguments: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
@@ -65,15 +83,13 @@ def describe_arguments(arguments: tuple[Any, ...]) -> tuple[list[Any], list[Any]
 def start(kernel: Any, programs: int, warps: int, arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:
     """Launch, if the first argument is on the current NVIDIA GPU. Compile-time arguments must be named."""
     first = arguments[0]
-    if not (
-        _COMPILES_FOR_NVIDIA and first.is_cuda and (index := first.get_device()) == current_cuda_device()
-    ):
+    if not (STARTS_DIRECTLY and first.is_cuda and (index := first.get_device()) == current_cuda_device()):
         return False
     kinds, values = describe_arguments(arguments)
     key = (kernel.fn, index, warps, *kinds, *named, *named.values())
     known = _binaries.get(key)
     if known is None:
-        binary = kernel[programs,](*arguments, num_warps=warps, **named)
+        binary = kernel[programs,](*arguments, num_warps=warps, **compiler_options(), **named)
         if any(parameter.is_constexpr for parameter in kernel.params[: len(arguments)]):
             raise TypeError(f"{kernel.__name__} was given a compile-time argument by position")
         rest = tuple(named[name] for name in kernel.arg_names[len(arguments) :])
