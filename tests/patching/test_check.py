@@ -82,6 +82,56 @@ def test_a_published_config(model_type, tmp_path, capsys):
     assert_verified(status, capsys.readouterr().out)
 
 
+def long_rope(size, **more):
+    factors = {"short_factor": [1.0] * size, "long_factor": [1 + i / size for i in range(size)]}
+    return {"max_position_embeddings": 128, "rope_scaling": {"rope_type": "longrope", **factors, **more}}
+
+
+# The batch is longer than these, so their tables change as it runs.
+FROM_64 = {"original_max_position_embeddings": 64}
+SCALED_ROPE = {
+    "longrope": ("qwen2", long_rope(64, factor=2.0, **FROM_64)),
+    "longrope, 96 wide": ("phi3", long_rope(48) | FROM_64),
+    "longrope, partial": ("phi3", long_rope(36) | FROM_64 | {"partial_rotary_factor": 0.75}),
+    "longrope, own head size": ("qwen3", long_rope(16, factor=2.0, **FROM_64) | {"head_dim": 32}),
+    "dynamic": ("llama", {"max_position_embeddings": 64, "rope_scaling": {"type": "dynamic", "factor": 2.0}}),
+}
+
+
+@pytest.mark.parametrize("name", [slow_unless(name == "longrope", name) for name in SCALED_ROPE])
+def test_rope_that_follows_the_length_or_the_head_size(name, tmp_path, capsys):
+    model_type, settings = SCALED_ROPE[name]
+    status = main(["check", str(config_file(tmp_path, model_type, num_hidden_layers=1, **settings))])
+    assert_verified(status, capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("llama", {"architectures": [3]}, "architectures"),
+        ("llama", {"architectures": "LlamaModel"}, "architectures"),
+        ("llama", {"text_config": 3}, "text"),
+        ("llama", {"num_hidden_layers": -1}, "num_hidden_layers=-1 is not positive"),
+        ("llama", {"num_attention_heads": 4, "num_key_value_heads": 3}, "heads=3 does not divide"),
+        ("qwen3_vl", {"text_config": {"num_key_value_heads": 64}}, "num_key_value_heads=64 does not divide"),
+        ("qwen3_next", {"linear_num_key_heads": 5}, "linear_num_key_heads=5 does not divide"),
+        ("mamba2", {"n_groups": 3}, "n_groups=3 does not divide"),
+        ("deepseek_v3", {"n_group": 7}, "n_group=7 does not divide"),
+        ("deepseek_v3", {"topk_group": 9}, "topk_group=9 cannot be chosen from n_group=8"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok=9 cannot be chosen"),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_a_config_that_cannot_run_ends_with_status_2(model_type, settings, message, tmp_path, capsys):
+    assert main(["check", str(config_file(tmp_path, model_type, **settings))]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_copy_that_fails_unpatched_is_not_blamed_on_the_kernels(tmp_path, capsys):
+    assert main(["check", str(config_file(tmp_path, "llama", num_hidden_layers=1, attention_dropout=3))]) == 3
+    assert "fails before it is patched" in capsys.readouterr().out
+
+
 def test_the_copy_is_small_and_keeps_each_kind_of_layer():
     config = transformers.AutoConfig.for_model("qwen3_next", num_hidden_layers=8, mlp_only_layers=[5])
     small = shrunken_copy(empty_model(config))
@@ -103,8 +153,9 @@ def test_a_wrong_gradient_ends_with_status_1(tmp_path, capsys):
     assert "rope=False" in capsys.readouterr().out
 
 
-def test_a_crash_ends_with_status_3_and_its_traceback(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(command, "verify", lambda *_: 1 / 0)
+@pytest.mark.parametrize("step", ["empty_model", "verify"])
+def test_a_crash_ends_with_status_3_and_its_traceback(step, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(command, step, lambda *_: 1 / 0)
     assert main(["check", str(config_file(tmp_path, "llama", num_hidden_layers=1))]) == 3
     printed = capsys.readouterr()
     assert "ZeroDivisionError" in printed.err and "not verified" in printed.out

@@ -12,6 +12,7 @@ import triton
 from torch import nn
 
 from ... import __version__
+from ...installation import release
 from ...kernels.runtime.device import INTERPRETED, device_name, kernel_device
 from ...kernels.runtime.launch import launch_counts
 from ...patching.api import apply_kernels
@@ -25,8 +26,9 @@ VERIFIED, MISMATCH, BAD_MODEL, NOT_VERIFIED = range(4)
 
 # Those that we need, that train with us, or that bring kernels of their own.
 PACKAGES = (
-    "torch", "triton", "transformers", "accelerate", "numpy", "torch_npu", "triton-ascend", "peft", "trl",
-    "bitsandbytes", "deepspeed", "kernels", "liger-kernel", "fla-core", "causal-conv1d", "mamba-ssm",
+    "torch", "triton", "triton-rocm", "triton-xpu", "triton-ascend", "torch_npu", "transformers",
+    "accelerate", "numpy", "peft", "trl", "bitsandbytes", "deepspeed", "kernels", "liger-kernel", "fla-core",
+    "causal-conv1d", "mamba-ssm",
 )  # fmt: skip
 
 
@@ -61,10 +63,33 @@ def _size(model: nn.Module) -> str:
 
 
 def _interpreter_is_broken() -> bool:
-    def release(version: str) -> tuple[int, ...]:
-        return tuple(map(int, version.split(".")[:2]))
-
     return INTERPRETED and release(triton.__version__) == (3, 6) and release(numpy.__version__) >= (2, 4)
+
+
+def _runs_unpatched(small: nn.Module, batch: dict[str, torch.Tensor]) -> bool:
+    try:
+        with torch.no_grad():
+            small(**batch)
+    except Exception:
+        traceback.print_exc()
+        _say(
+            "not verified: the copy fails before it is patched, with the error above. The config has a "
+            "wrong value. If the real model runs, shrinking broke it: please report all of this output."
+        )
+        return False
+    return True
+
+
+def _say_what_is_not_covered(planned: Report, found: Report) -> None:
+    """The plan was made on `meta`, so it knows nothing of this device."""
+    fates = {(entry.switch, entry.module_class): entry.reason for entry in (*found.left, *found.swapped)}
+    for entry in planned.swapped:
+        if (entry.switch, entry.module_class) not in fates:
+            _say(f"  it lacks {entry.module_class}, so {entry.switch} is not verified there")
+        elif reason := fates[entry.switch, entry.module_class]:
+            _say(
+                f"  its {entry.module_class} is left alone, so {entry.switch} is not verified there: {reason}"
+            )
 
 
 def _verify_small(model: nn.Module, planned: Report, device: torch.device) -> int:
@@ -73,11 +98,11 @@ def _verify_small(model: nn.Module, planned: Report, device: torch.device) -> in
         return NOT_VERIFIED
     small = shrunken_copy(model).to(device)
     _say(f"a shrunken copy with random weights, {_size(small)}:")
-    covered = {(entry.switch, entry.module_class) for entry in _patch(small).swapped}
-    for entry in planned.swapped:
-        if (entry.switch, entry.module_class) not in covered:
-            _say(f"  it lacks {entry.module_class}, so {entry.switch} is not verified there")
-    batch, before, verdicts = random_batch(small), launch_counts.copy(), []
+    batch = random_batch(small)
+    if not _runs_unpatched(small, {name: value.to(device) for name, value in batch.items()}):
+        return NOT_VERIFIED
+    _say_what_is_not_covered(planned, _patch(small))
+    before, verdicts = launch_counts.copy(), []
     # The interpreter's arithmetic is float32 in any dtype, so a second run would show little.
     for dtype in (None,) if INTERPRETED else (None, torch.bfloat16):
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
@@ -88,23 +113,24 @@ def _verify_small(model: nn.Module, planned: Report, device: torch.device) -> in
     return MISMATCH if not all(verdicts) else VERIFIED if ran else NOT_VERIFIED
 
 
-def check(name: str) -> int:
+def _check(name: str) -> int:
     device = kernel_device() or torch.device("cpu")
     _say(_environment(device))
-    try:
-        config = read_config(name)
-        model = empty_model(config)
-    except BadModel as error:
-        print(f"error: {error}", file=sys.stderr)
-        return BAD_MODEL
+    config = read_config(name)
+    model = empty_model(config)
     _say(f"model: {name}, of type {config.model_type}, {_size(model)}")
     if getattr(config, "quantization_config", None):
         _say("its weights are quantised, and what follows is for the model without that")
+    planned = _patch(model)
+    _say(f"\n{planned}\n")
+    return _verify_small(model, planned, device)
+
+
+def check(name: str) -> int:
+    """No error escapes, since Python's status for one is ours for a mismatch."""
     try:
-        planned = _patch(model)
-        _say(f"\n{planned}\n")
-        return _verify_small(model, planned, device)
-    except NothingToSwap as error:
+        return _check(name)
+    except (BadModel, NothingToSwap) as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_MODEL
     except Exception:

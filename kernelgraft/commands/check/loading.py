@@ -7,6 +7,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
+from .sizes import misfits
+
 
 class BadModel(Exception):
     """The model cannot be read or is not supported. The message is for the user."""
@@ -23,14 +25,20 @@ def read_config(name: str) -> Any:
         raise BadModel(f"there is no file or folder {name}")
     try:
         config = AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
+        text = config.get_text_config()
     except Exception as error:
         raise BadModel(f"cannot read the config of {name}: {type(error).__name__}: {error}") from error
+    if not isinstance(text, transformers.PreTrainedConfig):
+        raise BadModel(f"the text config in {name} is none that a {config.model_type} model takes: {text!r}")
     return config
 
 
 def _model_class(config: Any) -> Any:
     """The class that the config names, or else the type's language model."""
-    for name in config.architectures or ():
+    names = [] if config.architectures is None else config.architectures
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise BadModel(f"the config's architectures must be a list of class names, but is {names!r}")
+    for name in names:
         named = getattr(transformers, name, None)
         if (
             isinstance(named, type)
@@ -50,6 +58,8 @@ def empty_model(config: Any) -> PreTrainedModel:
     # Nemotron's config documents this default, but its attention does not apply it.
     if getattr(text, "num_key_value_heads", 1) is None:
         text.num_key_value_heads = text.num_attention_heads
+    if found := "; ".join(misfits(text)):
+        raise BadModel(f"no model can run with this config: {found}")
     try:
         with torch.device("meta"):
             return cls._from_config(config)
