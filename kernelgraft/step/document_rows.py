@@ -12,10 +12,9 @@ from ..graft.obstacles import Obstacle
 from ..graft.recognition import Recognition
 from ..graft.swap import Forward, Swap
 from ..kernels.runtime.device import may_synchronize
-from ..kernels.runtime.torch_private import tree_map_only
 from ..swaps.attention.documents import Layout
 from ..swaps.mixers.documents import POSITIONS, document_starts
-from .flat_batch import BOUNDARIES
+from .flat_batch import BOUNDARIES, rearrange_outputs
 from .scored import Scored, scoring
 
 _INPUTS = ("input_ids", "inputs_embeds")
@@ -63,11 +62,7 @@ class DocumentRows:
         def packed(x: Tensor) -> Tensor:
             return layout.flatten(x).squeeze(0).unflatten(0, inputs.shape[:2])
 
-        output.last_hidden_state = packed(output.last_hidden_state)
-        if states := output.get("hidden_states"):
-            output.hidden_states = tree_map_only(Tensor, packed, states)
-        if logits := output.get("router_logits"):
-            output.router_logits = tree_map_only(Tensor, lambda x: x.index_select(0, layout.places), logits)
+        rearrange_outputs(output, packed, lambda x: x.index_select(0, layout.places))
         return (
             output.to_tuple()
             if transformers.setting("return_dict", given, module.config) is False

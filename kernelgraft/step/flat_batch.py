@@ -58,6 +58,18 @@ def unread_mask(like: Tensor) -> Tensor:
     return like.new_empty((0, 0, 0, 0), dtype=torch.bool)
 
 
+def rearrange_outputs(
+    output: Any, of_states: Callable[[Tensor], Tensor], of_logits: Callable[[Tensor], Tensor]
+) -> None:
+    """A decoder's hidden states are [batch, tokens, ...], and its routers' logits [batch · tokens, ...]."""
+    last = output.last_hidden_state
+    output.last_hidden_state = moved = of_states(last)
+    if states := output.get("hidden_states"):
+        output.hidden_states = tree_map_only(Tensor, lambda x: moved if x is last else of_states(x), states)
+    if logits := output.get("router_logits"):
+        output.router_logits = tree_map_only(Tensor, of_logits, logits)
+
+
 class _Pad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layout: Layout, on_stray: Callable[[], None]) -> Tensor:
@@ -139,11 +151,4 @@ class FlatBatch:
         return _Pad.apply(x, self.layout, self.on_stray)
 
     def pad_outputs(self, output: Any) -> None:
-        last = output.last_hidden_state
-        output.last_hidden_state = padded = self._pad(last)
-        if states := output.get("hidden_states"):
-            output.hidden_states = tree_map_only(
-                Tensor, lambda x: padded if x is last else self._pad(x), states
-            )
-        if logits := output.get("router_logits"):
-            output.router_logits = tree_map_only(Tensor, lambda x: self._pad(x[None]).flatten(0, 1), logits)
+        rearrange_outputs(output, self._pad, lambda x: self._pad(x[None]).flatten(0, 1))

@@ -29,6 +29,9 @@ STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.", hub.PACKAGE)
 # Our patched classes, and decorators such as `torch.no_grad`.
 _WRAPPERS = ("kernelgraft.graft.", "torch.utils._contextlib")
 _NEVER_CALLED = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)
+# How the names of the classes that mix tokens end. Without a swap of ours, the first may wait for the device.
+_WAITING_MIXERS = ("Mixer", "MambaLayer", "LinearAttention", "DeltaAttention")
+_MIXERS = (*_WAITING_MIXERS, "Attention", "GatedDeltaNet")
 
 
 def layers_of(decoder: nn.Module, reader: Reader) -> list[nn.Module]:
@@ -46,6 +49,15 @@ def modules_in(module: nn.Module, reader: Reader) -> Iterator[nn.Module]:
 
 def name_of(module: nn.Module) -> str:
     return upstream_class(module).__name__
+
+
+def is_named_as_mixer(module: nn.Module) -> bool:
+    return name_of(module).endswith(_MIXERS)
+
+
+def is_waiting_mixer(module: nn.Module) -> bool:
+    # KimiLinearAttention is that model's softmax attention.
+    return name_of(module).endswith(_WAITING_MIXERS) and not hasattr(module, "is_causal")
 
 
 def has_attention(decoder: nn.Module) -> bool:

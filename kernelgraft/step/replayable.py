@@ -28,6 +28,7 @@ from .modules import (
     check_is_stock_attention,
     check_known,
     check_unwatched,
+    is_waiting_mixer,
     kind_of,
     layers_of,
     modules_in,
@@ -36,8 +37,6 @@ from .modules import (
     watch_tensors,
 )
 
-# Without a swap of ours, these may wait for the device.
-_MIXERS = ("Mixer", "MambaLayer", "LinearAttention", "DeltaAttention")
 _PLAIN_VALUES = (bool, int, float, str, type(None), tuple, list, dict)
 
 
@@ -66,9 +65,7 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
     # As glm5_next's indexer in Transformers 5.17, where this method selects by a mask.
     if hasattr(upstream_class(module), "get_pooled_states"):
         raise because(f"its {name_of(module)} waits for the GPU; upgrade Transformers")
-    # KimiLinearAttention is that model's softmax attention.
-    is_mixer = name_of(module).endswith(_MIXERS) and not hasattr(module, "is_causal")
-    if is_mixer or hub.has_kernel(module):
+    if is_waiting_mixer(module) or hub.has_kernel(module):
         raise because(f"it has a {name_of(module)}, which does not run on our kernels")
     fuses_adapters = any(isinstance(swap, ExpertAdaptersSwap) for swap in swaps_of(module))
     if adapted_experts(module, reader) and not fuses_adapters:

@@ -22,7 +22,15 @@ from ..swaps.mixers.documents import POSITIONS, document_starts, is_recurrent
 from . import scored
 from .call import Call, because, check_not_stopped, stop
 from .flat_batch import FlatBatch, bucket, documents_for
-from .modules import STOCK, check_is_stock_attention, check_known, check_unwatched, modules_in, name_of
+from .modules import (
+    STOCK,
+    check_is_stock_attention,
+    check_known,
+    check_unwatched,
+    is_named_as_mixer,
+    modules_in,
+    name_of,
+)
 
 KERNEL = "real tokens only"
 # In the tally of a decoder that takes no notice of positions that start again.
@@ -30,7 +38,6 @@ JOINS_DOCUMENTS = "joins documents"
 
 # They run before the batch is flattened.
 _BEFORE_THE_LAYERS = ("embed_tokens", "embeddings", "rotary_emb")
-_MIXERS = ("Attention", "Mixer", "GatedDeltaNet", "MambaLayer")
 _HEAD_SIZE = ("qk_head_dim", "head_dim", "head_size")
 # Their modules treat each token alone, or wrap one that does.
 _BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", "peft.utils.other", "bitsandbytes.")
@@ -75,7 +82,7 @@ def survey(decoder: nn.Module, reader: Reader, pads_attention: bool) -> Mixers:
     for module in (inner for child in children for inner in modules_in(child, reader)):
         check_unwatched(module, reader, sharding_is_fine=True)
         check_known(module, reader, _BY_TOKEN)
-        if not name_of(module).endswith(_MIXERS) and not is_recurrent(module):
+        if not is_named_as_mixer(module) and not is_recurrent(module):
             continue
         _check_keeps_documents_apart(module, reader)
         if is_recurrent(module):

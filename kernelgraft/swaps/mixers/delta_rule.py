@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ...graft.obstacles import FallBack, Obstacle, tensor_obstacle
 from ...kernels import gated_delta_rule
-from ...kernels.ops.delta_rule.reference import reference
 from ...kernels.ops.recurrence.layout import MAX_KEY_SIZE
+from ...kernels.ops.recurrence.reference import reference
 from .documents import STARTS, starts_among
 
 KERNEL = "causal_conv1d, gated_delta_rule"
@@ -38,7 +38,8 @@ def apply_rule(
         output, state = gated_delta_rule(*tensors, normalize=normalize, document_starts=starts)
     else:
         fall_back(obstacle)
-        output, state = reference(*tensors, starts, k.shape[3] ** -0.5, normalize)
+        scale = k.shape[3] ** -0.5
+        output, state = reference(q, k, v, g, beta, None, initial_state, starts, scale, normalize, True)
     return output, state if output_final_state else None
 
 

@@ -5,5 +5,5 @@ S  ← S + kₜ ⊗ βₜ · (vₜ − Sᵀ kₜ)
 oₜ = Sᵀ qₜ
 
 Here q and k are L2-normalised and q is scaled. In KDA (arXiv 2510.26692), each row of S has its own g.
-The kernels are those of `recurrence`.
+The kernels and the reference are those of `recurrence`.
 """
