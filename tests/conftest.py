@@ -42,16 +42,16 @@ def _seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are slow without a GPU")
-    parser.addoption("--plan", choices=["ascend"], help="use that hardware's launch plans on this machine")
+    parser.addoption("--plan", choices=["ascend", "sm_75"], help="use that hardware's launch plans here")
 
 
 def pytest_configure(config):
     if config.getoption("plan"):
-        from support import ASCEND_910B
+        from support import ASCEND_910B, T4
 
         from kernelgraft.kernels.runtime import device
 
-        device.assumed = ASCEND_910B
+        device.assumed = {"ascend": ASCEND_910B, "sm_75": T4}[config.getoption("plan")]
 
 
 LONGEST = ("ahead_of_time", "over_gloo", "over_nccl", "inductor", "cuda_graph")

@@ -1,6 +1,8 @@
 """The swap for a block of experts. It takes the place of `grouped_mm` in Transformers' experts interface."""
 
 import copy
+import functools
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -22,7 +24,7 @@ from ..kernels.ops.experts.api import gated_experts, ungated_experts
 from ..kernels.ops.linear.parts import GatedMLP, Linear, LoRA
 from ..kernels.ops.linear.weights import Dense
 from ..kernels.ops.swiglu import HALVES, PAIRS
-from ..kernels.runtime.device import autocast_dtype
+from ..kernels.runtime.device import SLOW_DOTS, autocast_dtype, has_slow_dots
 from ..kernels.runtime.torch_private import children_of
 from .gating import Gating, gatings_of
 from .modules import ExpertsModule
@@ -67,6 +69,19 @@ def _tensors_in(parameters: list[Tensor | AdaptedWeight]) -> list[Tensor]:
     return [x for each in parameters for x in (each[:3] if isinstance(each, AdaptedWeight) else [each])]
 
 
+def _is_on_slow_dots(module: ExpertsModule) -> bool:
+    # Reading a weight by name may compute it, but DataParallel's replicas list no parameters.
+    weight = next(module.parameters(), None)
+    return has_slow_dots((module.down_proj if weight is None else weight).device)
+
+
+def _check_hardware(module: ExpertsModule, reader: Reader) -> None:
+    """Watched, since a model is often patched before it is moved. The module holds the guard that watches."""
+    held: Any = module if torch.compiler.is_compiling() else weakref.proxy(module)
+    if reader.result(functools.partial(_is_on_slow_dots, held)):
+        raise Obstacle(SLOW_DOTS, Alarm.WARNING, way_out="pass experts=False to silence this")
+
+
 @dataclass(frozen=True)
 class ExpertsSwap(Swap):
     """Experts without a gate call their own activation."""
@@ -107,6 +122,7 @@ class ExpertsSwap(Swap):
             raise Obstacle(f"the model was set to experts_implementation={chosen!r}")
         if reader.attribute(module, "has_post_expert_norm"):
             raise Obstacle("its experts have a norm")
+        _check_hardware(module, reader)
         if self.gating is not None:
             self.gating.check(module, reader)
 

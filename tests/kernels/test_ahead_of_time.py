@@ -13,17 +13,21 @@ from support.ahead_of_time import QUICK, TARGETS, TIGHTEST
 from support.models import slow_unless
 
 import kernelgraft
+from kernelgraft.kernels.ops.linear import kernels as lora_kernels
 
 # These take rows wider than a block, as float32 is compiled with.
 ONLY_FOR_WIDE_ROWS = {"norm_wide_statistics_kernel", "norm_wide_gradient_means_kernel"}
 NEED_A_FEATURE = {
     "multiplies_fp8": ("peaks_kernel", "fp8_cast_kernel"),
     "own_matmuls": ("relu_squared_matmul_kernel",),
+    "fast_dots": [name for name in vars(lora_kernels) if name.endswith("_kernel")],
 }
 
 
 def compiled_for(target, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    # As in Triton 3.10.
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"
     flags = ["--slow"] * pytestconfig.getoption("slow")
     command = [sys.executable, "-m", "support.ahead_of_time", target, *flags]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -54,6 +58,8 @@ def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
     assert too_large == []
     assert found["recompiled"] == []
     assert [k for k in found["launches"] if k["miscompiled"]] == []
+    assert [k for k in found["launches"] if not k["fuses"]] == []
+    assert any(k["slow_dots"] for k in found["launches"]) != limits.fast_dots
 
 
 @pytest.mark.skipif(ON_GPU, reason="it launches nothing, so a run without a GPU covers it")

@@ -38,8 +38,9 @@ def test_values_and_gradients(op, dtype):
     with launches() as launched:
         op.assert_accurate(op.inputs(Draw(dtype)))
     assert set(op.kernels) <= set(launched)
+    on_tensor_cores = dtype != torch.float32 and not device.has_slow_dots(torch.device(DEVICE))
     for kernel in op.kernels_in_16_bits:
-        assert (kernel in launched) == (dtype != torch.float32), kernel
+        assert (kernel in launched) == on_tensor_cores, kernel
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op.has_reference], ids=repr)

@@ -8,6 +8,7 @@ Triton's hardware-independent IR, since the rest takes Huawei's toolkit.
 
 import functools
 import json
+import re
 import sys
 
 import torch
@@ -22,7 +23,7 @@ from kernelgraft.kernels.ops.linear.parts import Linear, LoRA
 from kernelgraft.kernels.ops.linear.weights import Dense
 from kernelgraft.kernels.ops.norm.api import norm_with_peaks
 from kernelgraft.kernels.runtime import device
-from support import SMALL_NPU
+from support import SMALL_NPU, T4
 from support.accuracy import evaluate
 from support.descriptors import lost_descriptors
 from support.live_tiles import peak_bytes
@@ -36,15 +37,18 @@ def nvidia(capability, cores, shared_kib):
 
 # Triton's target, and the device's limits.
 TARGETS = {
+    "sm_75": (GPUTarget("cuda", 75, 32), T4),
     "sm_80": nvidia(80, 108, 163),
+    "sm_86": nvidia(86, 84, 99),
     "sm_89": nvidia(89, 128, 99),
     "sm_90": nvidia(90, 132, 227),
     "sm_100": nvidia(100, 148, 227),
+    "sm_120": nvidia(120, 170, 99),
     "gfx942": (GPUTarget("hip", "gfx942", 64), device.Device(304, 64, 64 * 1024, pipelines_chains=False)),
     "ascend": (GPUTarget("cuda", 80, 32), SMALL_NPU),
 }
-# The least shared memory, and the widest warps.
-TIGHTEST = ("sm_89", "gfx942")
+# Little shared memory, or the widest warps.
+TIGHTEST = ("sm_75", "sm_86", "sm_89", "sm_120", "gfx942")
 # Each target takes minutes, so CI has one. It also checks that a new token count compiles nothing.
 QUICK = "sm_89"
 
@@ -75,7 +79,10 @@ def _stop_at_the_ir(module, *_):
 def _needs(binary):
     threads = binary.metadata.num_warps * binary.metadata.warp_size
     lost = lost_descriptors(binary.asm["cubin"]) if "wgmma" in binary.asm.get("ptx", "") else []
-    return {"bytes": binary.metadata.shared, "threads": threads, "hash": binary.hash, "miscompiled": lost}
+    needs = {"bytes": binary.metadata.shared, "threads": threads, "hash": binary.hash, "miscompiled": lost}
+    on_tensor_cores = re.search(r"mma\.|v_mfma", binary.asm.get("ptx") or binary.asm["amdgcn"])
+    slow_dots = "tt.dot" in binary.asm["ttir"] and not on_tensor_cores
+    return needs | {"slow_dots": slow_dots, "fuses": binary.metadata.enable_fp_fusion}
 
 
 def compile_instead_of_launching(name):
@@ -153,6 +160,9 @@ def main(name, *flags):
             for tokens in (1, 16, 17, 1025):
                 run(op, width=4096, batch=1, tokens=tokens)
             recompiled += [launch["name"] for launch in launched if launch["hash"] not in before]
+        if not device.assumed.widens_bf16:
+            # Such a card trains in float16.
+            run(op, torch.float16, width=4096)
         tight = name in TIGHTEST
         if (tight or name == "ascend") if slow else (tight and not op.slow_in_float32):
             run(op, torch.float32, tokens=2, width=op.widest)

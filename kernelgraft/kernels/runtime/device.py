@@ -22,6 +22,8 @@ KERNEL_DEVICES = ("cuda", "npu") if HAS_ASCEND_BACKEND else ("cuda",)
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 FLASH_DTYPES = (torch.bfloat16, torch.float16)
 
+SLOW_DOTS = "Triton uses no tensor cores on a GPU below sm_80"
+
 
 @dataclass(frozen=True, eq=False)
 class Device:
@@ -49,6 +51,10 @@ class Device:
     own_matmuls: bool = False
     # Whether PyTorch's grouped matmul is one kernel, in bf16. Elsewhere it loops, and waits for the device.
     grouped_bf16: bool = False
+    # Whether Triton's products run on tensor cores. Below sm_80 they do not, though PyTorch's in float16 do.
+    fast_dots: bool = True
+    # Whether PyTorch multiplies bf16 matrices into a float32 one.
+    widens_bf16: bool = True
 
     @property
     def max_dot_programs(self) -> int:
@@ -64,6 +70,8 @@ def nvidia(capability: int, cores: int, shared_bytes: int) -> Device:
         multiplies_fp8=capability >= 89,
         own_matmuls=capability == 90,
         grouped_bf16=capability // 10 in (9, 10),
+        fast_dots=capability >= 80,
+        widens_bf16=capability >= 80,
     )
 
 
@@ -128,6 +136,12 @@ def has_kernels(device: torch.device) -> bool:
     if INTERPRETED and device.type == "cpu":
         return torch.compiler.is_compiling() or not _thread.reference_only
     return device.type in KERNEL_DEVICES
+
+
+@torch.compiler.assume_constant_result
+def has_slow_dots(device: torch.device) -> bool:
+    """Whether the kernels run on `device`, but make their matrix products without tensor cores."""
+    return has_kernels(device) and not describe(device).fast_dots
 
 
 def kernel_device() -> torch.device | None:
@@ -261,7 +275,7 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) 
     beta = int(accumulate)
     if out.dtype == a.dtype:
         torch.addmm(out, a, b, beta=beta, out=out)
-    elif out.is_cuda:
+    elif out.is_cuda and (a.dtype != torch.bfloat16 or describe(out.device).widens_bf16):
         torch.addmm(out, a, b, beta=beta, out_dtype=out.dtype, out=out)
     else:
         torch.addmm(out, a.to(out.dtype), b.to(out.dtype), beta=beta, out=out)

@@ -8,9 +8,17 @@ import torch
 import triton
 import triton.language as tl
 
+from .device import has_slow_dots
 from .jit import INTERPRETED
 
 DEPTH_OF = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+# The depth that stands for one plain product in float32.
+UNSPLIT = tl.constexpr(4)
+
+
+def depth_on(device: torch.device, depth: int) -> int:
+    """Without tensor cores, terms would only multiply the work and the shared memory."""
+    return UNSPLIT.value if has_slow_dots(device) else depth
 
 
 @triton.jit
@@ -42,7 +50,7 @@ def _add_products(a: tl.tensor, b: tl.tensor, total: tl.tensor, DEPTH: tl.conste
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     """`total + a @ b`, in float32."""
-    if INTERPRETED:
+    if INTERPRETED or DEPTH == UNSPLIT:
         # The interpreter multiplies bf16 operands as integers.
         total += tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
     elif DEPTH < 3:

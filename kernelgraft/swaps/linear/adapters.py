@@ -13,6 +13,7 @@ from ...graft.obstacles import Obstacle
 from ...graft.recognition import Recognition
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward, Part, Swap
+from ...kernels.runtime.device import SLOW_DOTS, has_slow_dots
 from ..attention.interface import interface_in, with_own_interface
 from ..experts import holds_experts
 from .layers import LORA, fuse_layer
@@ -64,6 +65,10 @@ class AdaptersSwap(LinearChildrenSwap):
 
     def has_work(self, module: nn.Module) -> bool:
         return any(_is_adapted_layer(child, Reader()) for child in module.children())
+
+    def detail(self, module: nn.Module) -> str:
+        is_slow = any(map(has_slow_dots, {parameter.device for parameter in module.parameters()}))
+        return f"with PyTorch's matmuls, as {SLOW_DOTS}" if is_slow else ""
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
         calls, obstacles = {}, []

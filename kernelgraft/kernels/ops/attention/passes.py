@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.dot import DEPTH_OF
+from ...runtime.dot import DEPTH_OF, depth_on
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import DotTuning, Tuning, ceil_div, plan_tiles
 from . import kernels
@@ -50,6 +50,10 @@ class _Chunk(NamedTuple):
     mask_step: int
 
 
+def _depth(operand: Tensor) -> int:
+    return depth_on(operand.device, DEPTH_OF[operand.dtype])
+
+
 def _chunks(layout: Layout, mask: Tensor, bytes_per_score: int) -> list[_Chunk]:
     """The first is the longest."""
     head_tiles, mask_step = layout.head_tiles, int(len(mask) > 1)
@@ -71,7 +75,7 @@ def _scores(layout: Layout, chunk: _Chunk, lists: Tensor, inputs: _Inputs, scrat
     launch(
         kernels.attention_scores_kernel, *layout.grid(chunk.n_tiles * shares, warps), lists, *chunk,
         inputs.q, inputs.dout, inputs.kv, inputs.mask, scratch.scores, scratch.dp, inputs.scale, shares,
-        DEPTH=DEPTH_OF[inputs.q.dtype], **layout.named(), **columns,
+        DEPTH=_depth(inputs.q), **layout.named(), **columns,
     )  # fmt: skip
 
 
@@ -96,7 +100,7 @@ def _sum_over_keys(
     items = chunk.n_tiles * ceil_div(layout.size, columns["BLOCK"])
     launch(
         kernels.attention_over_keys_kernel, *layout.grid(items, OVER_KEYS.warps), lists, *chunk,
-        weights, kv, out, factor, DEPTH=DEPTH_OF[kv.dtype], **layout.named(), **columns,
+        weights, kv, out, factor, DEPTH=_depth(kv), **layout.named(), **columns,
     )  # fmt: skip
 
 
@@ -120,7 +124,7 @@ def _sum_over_queries(
     launch(
         kernels.attention_over_queries_kernel, *layout.grid(items, OVER_QUERIES.warps), lists_by_key, *chunk,
         scratch.ds, inputs.q, scratch.p, inputs.dout, partials, inputs.scale, shares, sequences,
-        DEPTH=DEPTH_OF[inputs.q.dtype], **layout.named(), **columns,
+        DEPTH=_depth(inputs.q), **layout.named(), **columns,
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""The products of a group's adapters: by our kernels, or by their PyTorch twin where they are not small.
+"""The products of a group's adapters: by our kernels, or by their PyTorch twin where those would not gain.
 
 Every tensor is contiguous. Rows have two dimensions, except that outputs may have any leading ones.
 A product fills its output, or with `accumulate` adds onto it.
@@ -168,7 +168,7 @@ def _products(
 ) -> ByKernels | ByPyTorch:
     """The kernels take 16-bit products of a small rank, with dropout on all adapters or on none.
 
-    `tunings` only keys the cache, for whoever tries others.
+    They gain only on tensor cores. `tunings` only keys the cache, for whoever tries others.
     """
     a_shapes, b_shapes, outputs, scales, dropouts, dtypes = zip(*forms, strict=True)
     ranks = tuple(shape[-1] for shape in b_shapes)
@@ -182,6 +182,6 @@ def _products(
     scales = tuple(scale / (1.0 - dropout) for scale, dropout in zip(scales, dropouts, strict=True))
     alike = all(dropouts) == any(dropouts) and set(dtypes) == {dtype}
     small = dtype.itemsize == 2 and max(ranks) <= MAX_RANK and len(ranks) <= MAX_ADAPTERS
-    if device is None or not alike or not small:
+    if device is None or not device.fast_dots or not alike or not small:
         return ByPyTorch(scales, dtypes)
     return ByKernels(layout_of(device, width, outputs, ranks, any(dropouts)), scales)

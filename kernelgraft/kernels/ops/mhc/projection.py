@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import allows_tf32, describe
-from ...runtime.dot import DEPTH_OF, dot
+from ...runtime.dot import DEPTH_OF, depth_on, dot
 from ...runtime.jit import load, store, tile_rows
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, plan_dot_tiles, power_of_two
@@ -113,9 +113,9 @@ def mhc_stream_gradient_kernel(
                 tl.store(own + i * WIDTH, dweights[i], weight_mask)
 
 
-def _depth(x: Tensor, exact: bool) -> int:
+def _depth(x: Tensor, exact: bool, result: torch.dtype = torch.float32) -> int:
     """How many bf16 terms `dot` gives a float32 operand."""
-    return 3 if exact and not allows_tf32(x) else 2
+    return depth_on(x.device, min(3 if exact and not allows_tf32(x) else 2, DEPTH_OF[result]))
 
 
 def project(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
@@ -155,7 +155,7 @@ def mhc_stream_gradient(
         if dweight is not None:
             dweight.zero_()
         return
-    device, depth = describe(x.device), _depth(x, exact)
+    device = describe(x.device)
     n_rows, (streams, width), padded = len(dz), x.shape[-2:], dz.shape[1]
     if dx is None:
         dh = dy = None
@@ -177,8 +177,8 @@ def mhc_stream_gradient(
         mhc_stream_gradient_kernel, plan.programs(blocks * groups), plan.warps,
         *as_token_rows(x), *as_token_rows(dy), *as_rows(dh), weight.contiguous(), dz, pre, res, dx, partials,
         n_rows, groups, WIDTH=width, STREAMS=streams, OUTPUTS=weight.shape[0], PADDED=padded,
-        TRANSPOSED=transposed, DX_DEPTH=min(depth, DEPTH_OF[x.dtype]),
-        DWEIGHT_DEPTH=min(depth, DEPTH_OF[weight.dtype]),
+        TRANSPOSED=transposed, DX_DEPTH=_depth(x, exact, x.dtype),
+        DWEIGHT_DEPTH=_depth(x, exact, weight.dtype),
         ROWS=plan.rows, BLOCK=plan.block, STAGES=plan.stages,
     )  # fmt: skip
     if partials is not None:
