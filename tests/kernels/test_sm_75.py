@@ -1,4 +1,4 @@
-"""A T4, imitated by its limits. `--plan sm_75` runs every other test under them."""
+"""A T4, imitated by its limits. `--plan sm_75` runs the other tests of ops under them."""
 
 import dataclasses
 import json
