@@ -209,8 +209,8 @@ def fit(model, rows, goal):
     [slow_unless(row is LLAMA and fitted, row, fitted) for row in FAMILIES for fitted in (False, True)],
     ids=str,
 )
-def test_there_is_no_false_alarm(row, fitted, lora, dtype):
-    """On a GPU, each family gets 104 batches."""
+def test_there_is_no_false_alarm(row, fitted, lora, dtype, request):
+    """On a GPU and with `--slow`, each family gets 104 batches."""
     model, rows = row.build(), pool_of_rows()
     if fitted:
         fit(model, rows, goal=1e-3)
@@ -219,7 +219,7 @@ def test_there_is_no_false_alarm(row, fitted, lora, dtype):
         for name, parameter in model.named_parameters():
             parameter.data *= 0 if "lora_B" in name else 1
     apply_kernels(model)
-    for seed in range(13 if ON_GPU else 1):
+    for seed in range(13 if ON_GPU and request.config.getoption("slow") else 1):
         with under(dtype):
             verdict = verify(model, seeded_batch(seed + 100 * lora + 200 * (dtype == torch.float32), rows))
         assert verdict, (seed, verdict)
@@ -302,7 +302,7 @@ def test_float16_without_a_scaler():
 def test_the_verdict_says_how_finely_it_saw():
     with under(torch.bfloat16):
         text = str(verify(LLAMA.build(), a_batch()))
-    assert "each alone: their scale is right to 0.39%" in text
+    assert "each alone: their scale is right to 0.78%" in text
     assert "the whole model against Transformers' code: right to" in text
 
 
@@ -392,7 +392,7 @@ def test_trainer_verifies_its_first_batch_once_and_trains_as_it_would(bf16, tmp_
     assert losses(**VERIFYING) == pytest.approx(losses(), rel=1e-3 * ON_GPU)
     text = capsys.readouterr().err
     assert text.count("verified the first batch. match") == 1
-    assert f"scale is right to {'0.39' if bf16 else '0.01'}%" in text
+    assert f"scale is right to {'0.78' if bf16 else '0.01'}%" in text
 
 
 def test_trainer_stops_on_a_mismatch_before_any_update(tmp_path):

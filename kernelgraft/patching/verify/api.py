@@ -19,7 +19,7 @@ from ...swaps.loss.fused import FusedLossSwap
 from ..apply import Snapshot, patch_model
 from ..report import FLOAT64, report
 from ..table import read_switches
-from .ops import FINEST, Judge
+from .ops import Judge, least_limits
 from .replay import decoders_with_graphs, judge_replay, replayed_step
 from .step import Step, paths_in
 from .verdict import Verdict
@@ -97,7 +97,7 @@ def _on_trainings_path(step: Step, swaps: Swaps, whole: Comparison) -> Verdict:
     elif idle:
         unchecked.append(f"{' and '.join(sorted(idle))}, whose kernels did not run on this batch")
     if replayed is not None:
-        parts.append(judge_replay(step, replayed, launched, whole.limits, max(whole.unit, FINEST)))
+        parts.append(judge_replay(step, replayed, launched, whole.limits, least_limits(whole.unit).scale))
     elif decoders_with_graphs(model):
         unchecked.append("the CUDA graphs, since this batch is not replayed")
     if judge.overwritten:

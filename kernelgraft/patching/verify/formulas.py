@@ -4,7 +4,7 @@ A formula works in the dtype of the tensors that it is given, so it serves in hi
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,8 +50,9 @@ class Formula(NamedTuple):
     # The same, but no gradient passes the adapters. Their term is too small to show in the whole one.
     past_adapters: Callable[..., Any] | None = None
     fp8: bool = False
-    # True if it rounds where the kernel does, so that disturbed inputs would excuse too much.
-    rounds_alike: bool = False
+    # The inputs that the kernels round to 16 bits, or whose products they do. Others work in float32.
+    rounded: Container[int] = ()
+    is_loss: bool = False
 
 
 def _norm(
@@ -135,7 +136,7 @@ def _loss(x: Tensor, *_: Any) -> Formula:
         return _scores(dtype, (), *tensors, options)[0].sum() / divisor
 
     names = "x", "weight", "bias"
-    return Formula("the loss", "fused_loss", partial(compute, x.dtype), names, ("value",), rounds_alike=True)
+    return Formula("the loss", "fused_loss", partial(compute, x.dtype), names, ("value",), is_loss=True)
 
 
 def _token_scores(x: Tensor, *args: Any) -> Formula:
@@ -195,6 +196,7 @@ def _of_layers(compute: Callable[..., Any], *args: Any) -> Formula:
         ("x", *[None] * (len(args) - len(names) - 1), *names),
         past_adapters=partial(compute, False) if adapted else None,
         fp8=fp8,
+        rounded=range(len(args)),
     )
     if compute is not _group:
         return formula
@@ -219,7 +221,7 @@ FORMULAS: dict[Any, Formula | Callable[..., Formula]] = {
     sigmoid_gate.SigmoidGateFunction: Formula(
         "the output gate", "activation", sigmoid_gate.reference, ("x", "gate")
     ),
-    SinkAttentionFunction: Formula("attention", "attention", _attention, ("q", "kv", "sinks")),
+    SinkAttentionFunction: Formula("attention", "attention", _attention, ("q", "kv", "sinks"), rounded=(1,)),
     ConvFunction: Formula("the convolution", _MIXER, convolution, ("x", "weight", "bias")),
     forget_gate.ForgetGateFunction: Formula(
         "the forget gate", _MIXER, forget_gate.reference, ("x", "bias", "rate")
@@ -230,6 +232,7 @@ FORMULAS: dict[Any, Formula | Callable[..., Formula]] = {
         _recurrence,
         ("q", "k", "v", "decay", "beta", "skip", "initial state"),
         ("output", "final state"),
+        rounded=(0, 1, 2),
     ),
     EntryFunction: Formula(
         "the site",
@@ -237,11 +240,16 @@ FORMULAS: dict[Any, Formula | Callable[..., Formula]] = {
         _entry,
         ("streams", "weight", "bias", "scale"),
         ("pre", "collapsed streams", "post", "res", None),
+        rounded=(1,),
     ),
     MixFunction: Formula("the mix", "mhc", _mix, ("streams", "sub-layer's output", "res", "post", "link")),
-    UpFunction: Formula("the experts' first layer", "experts", _experts_up, ("x", *_EXPERT)),
+    UpFunction: Formula("the experts' first layer", "experts", _experts_up, ("x", *_EXPERT), rounded=(0, 1)),
     DownFunction: Formula(
-        "the experts' last layer", "experts", _experts_down, ("x", "router's weights", None, *_EXPERT)
+        "the experts' last layer",
+        "experts",
+        _experts_down,
+        ("x", "router's weights", None, *_EXPERT),
+        rounded=(0, 3),
     ),
     LinearCrossEntropyFunction: _loss,
     TokenScoresFunction: _token_scores,

@@ -6,6 +6,7 @@ Nothing of the step is changed, so the ops see what they would in training: flat
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...graft.records import running
+from ...kernels.ops.swiglu import Activation
 from ...kernels.runtime.device import allows_tf32, autocast_dtype
 from ...kernels.runtime.torch_private import (
     in_backward_pass,
@@ -23,18 +25,25 @@ from ...kernels.runtime.torch_private import (
     without_dispatch_modes,
 )
 from .formulas import FORMULAS, Formula
-from .rounding import FLOAT32_UNIT, disturbed
+from .rounding import FLOAT32_UNIT, disturbed, softmax_unit
 from .step import paths_in
-from .verdict import DRAWS, Difference, Part, distance, judged
+from .verdict import ALLOWANCE, DRAWS, Difference, Distance, Part, distance, judged
 
-# A result passes at once if its scale is within one rounding, and its error within this many.
-ROUNDINGS = 3
-# Float32's long sums err by many of its roundings.
-FINEST = 1e-4
 TF32_UNIT, FP8_UNIT = 2.0**-10, 2.0**-4
+# Float32's long sums err by many of its roundings.
+FINEST = 5e-5
+# As a share of the largest rounding, the noise that is as large as a usual one.
+USUAL_ROUNDING = 0.75
+# How many times the RMS of its draws an error may be.
+DEVIATIONS = 6
 THROUGH_ADAPTERS = ", through the adapters"
 
 Results = dict[str, Tensor | None]
+
+
+def least_limits(unit: float) -> Distance:
+    """Within these, a result passes at once."""
+    return Distance(error=4 * max(unit, FINEST), scale=2 * max(unit, FINEST))
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:
@@ -104,8 +113,10 @@ class _Call:
     random_state: Tensor
     errors: list[Difference] = field(default_factory=list)
     scales: list[Difference] = field(default_factory=list)
+    # What a loss's own value says of how finely it can be judged.
+    least_unit: float = 0.0
 
-    def _run(self, compute: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, compute: Any, args: Sequence[Any]) -> tuple[Any, ...]:
         """With the dropout masks that the call drew."""
         now = _random_state(self.device)
         _set_random_state(self.device, self.random_state)
@@ -114,74 +125,98 @@ class _Call:
         finally:
             _set_random_state(self.device, now)
 
-    def outputs(self, compute: Any, args: Sequence[Any], incoming: Sequence[Any]) -> Results:
-        with torch.no_grad():
-            return _named(self.formula.outputs, self._run(compute, args))
 
-    def gradients(self, compute: Any, args: Sequence[Any], incoming: Sequence[Any]) -> Results:
-        with torch.enable_grad():
-            pairs = zip(self._run(compute, args), incoming, strict=False)
-            used = [(y, dy.to(y.dtype)) for y, dy in pairs if dy is not None and y.requires_grad]
-        leaves = _named(self.formula.inputs, args, "gradient of ")
-        wanted = {name: x for name, x in leaves.items() if x is not None and x.requires_grad}
+@dataclass
+class _Trial:
+    """One pass of a call: its forward pass, or with `incoming` its backward pass."""
+
+    call: _Call
+    args: Sequence[Any]
+    incoming: Sequence[Any] = ()
+    needed: Sequence[bool] = ()
+
+    def _evaluate(self, compute: Any, args: Sequence[Any], incoming: Sequence[Any]) -> Results:
+        formula = self.call.formula
+        args = [x.detach() if _is_float(x) else x for x in args]
+        leaves = [
+            x.requires_grad_() if wanted else None for x, wanted in zip(args, self.needed, strict=False)
+        ]
+        with torch.set_grad_enabled(bool(incoming)):
+            outputs = self.call.run(compute, args)
+        if not incoming:
+            return _named(formula.outputs, outputs)
+        used = [
+            (y, dy) for y, dy in zip(outputs, incoming, strict=False) if dy is not None and y.requires_grad
+        ]
+        wanted = {n: x for n, x in _named(formula.inputs, leaves, "gradient of ").items() if x is not None}
         if not used:
             return {}
-        ys, dys = zip(*used, strict=True)
-        return dict(
-            zip(wanted, torch.autograd.grad(ys, [*wanted.values()], dys, allow_unused=True), strict=True)
-        )
+        ys, dys = [y for y, _ in used], [dy.to(y.dtype) for y, dy in used]
+        gradients = torch.autograd.grad(ys, [*wanted.values()], dys, allow_unused=True)
+        return dict(zip(wanted, gradients, strict=True))
 
-    def judge(
-        self,
-        got: Results,
-        evaluate: Callable[..., Results],
-        args: Sequence[Any],
-        incoming: Sequence[Any] = (),
-        needed: Sequence[bool] = (),
-    ) -> None:
-        formula = self.formula
+    def _widened(self, values: Sequence[Any]) -> list[Any]:
         # An NPU has no float64.
-        wide = torch.float64 if self.unit <= TF32_UNIT and self.device.type != "npu" else torch.float32
+        wide = (
+            torch.float64 if self.call.unit <= TF32_UNIT and self.call.device.type != "npu" else torch.float32
+        )
+        return [x.to(wide) if _is_float(x) else wide if isinstance(x, torch.dtype) else x for x in values]
 
-        def results(compute: Any, change: Callable[[Tensor], Tensor], widens: bool = False) -> Results:
-            def given(value: Any, needs_gradient: bool = False) -> Any:
-                if _is_float(value):
-                    return change(value.detach()).requires_grad_(needs_gradient)
-                return wide if widens and isinstance(value, torch.dtype) else value
+    def _exact(self, compute: Any) -> Results:
+        return self._evaluate(compute, self._widened(self.args), self._widened(self.incoming))
 
-            inputs = [given(*pair) for pair in itertools.zip_longest(args, needed, fillvalue=False)]
-            return evaluate(compute, inputs, list(map(given, incoming)))
+    def _disturbed(self, seed: int) -> Results:
+        """The exact results, had the inputs been rounded as the kernels round what they make of them."""
+        formula, seeds = self.call.formula, itertools.count(seed << 8)
+        unit = FP8_UNIT if formula.fp8 else self.call.unit
 
-        exact, terms = results(formula.compute, lambda x: x.to(wide), True), {}
-        exact = {name: x for name, x in exact.items() if x is not None and x.isfinite().all()}
+        def stirred(value: Any, is_rounded: bool) -> Any:
+            if is_rounded and isinstance(value, Activation) and value.limit is not None:
+                # A value within a rounding of a clamp's limit may fall on either side of it.
+                return value._replace(limit=value.limit * (1 + (-1) ** seed * 2 * unit))
+            noise = max(USUAL_ROUNDING * unit * is_rounded, FLOAT32_UNIT)
+            return disturbed(value, noise, next(seeds)) if _is_float(value) else value
+
+        args = [stirred(x, i in formula.rounded) for i, x in enumerate(self._widened(self.args))]
+        incoming = [stirred(x, bool(formula.rounded)) for x in self._widened(self.incoming)]
+        results = self._evaluate(formula.compute, args, incoming)
+        return {name: stirred(x, bool(formula.rounded)) for name, x in results.items()}
+
+    def _limits(self, measured: Callable[[Results], dict[str, float]]) -> Iterator[dict[str, float]]:
+        plain = measured(self._evaluate(self.call.formula.compute, self.args, self.incoming))
+        yield {name: ALLOWANCE * error for name, error in plain.items()}
+        squares = dict.fromkeys(plain, 0.0)
+        for seed in range(DRAWS):
+            for name, error in measured(self._disturbed(seed)).items():
+                squares[name] += error * error
+            yield {name: DEVIATIONS * math.sqrt(total / DRAWS) for name, total in squares.items()}
+
+    def judge(self, got: Results) -> None:
+        call, formula = self.call, self.call.formula
+        exact = {
+            n: x for n, x in self._exact(formula.compute).items() if x is not None and x.isfinite().all()
+        }
+        # By the name of a scale: the result, and the term of it along which that is measured.
+        scales = {f"scale of the {name}": (name, x) for name, x in exact.items() if x.any()}
         if formula.past_adapters is not None and (name := "gradient of x") in exact:
-            term = exact[name] - results(formula.past_adapters, lambda x: x.to(wide), True)[name]  # type: ignore[operator]
+            term = exact[name] - self._exact(formula.past_adapters)[name]  # type: ignore[operator]
             # A smaller one is lost in the rounding of the sum.
-            if term.norm() > self.unit * exact[name].norm():  # type: ignore[union-attr]
-                terms[name] = term
+            if term.norm() > call.unit * exact[name].norm():
+                scales[f"scale of the {name}{THROUGH_ADAPTERS}"] = name, term
+        if formula.is_loss and "value" in exact:
+            call.least_unit = softmax_unit(exact["value"]) / 2
 
         def measured(found: Results) -> dict[str, float]:
-            values = {}
-            for name, want in exact.items():
-                values[name], values[f"scale of the {name}"] = distance(found[name], want)
-                if name in terms:
-                    scale = distance(found[name], want, terms[name]).scale
-                    values[f"scale of the {name}{THROUGH_ADAPTERS}"] = scale
-            return values
+            errors = {name: distance(found[name], want).error for name, want in exact.items()}
+            return errors | {label: distance(found[n], exact[n], x).scale for label, (n, x) in scales.items()}
 
-        def draw(seed: int) -> dict[str, float]:
-            unit = FLOAT32_UNIT if formula.rounds_alike else FP8_UNIT if formula.fp8 else self.unit
-            seeds = itertools.count(seed << 8)
-            return measured(results(formula.compute, lambda x: disturbed(x, unit, next(seeds))))
-
-        errors, unit = measured(got), max(self.unit, FINEST)
-        error, scale = (ROUNDINGS * FP8_UNIT, ROUNDINGS * unit) if formula.fp8 else (ROUNDINGS * unit, unit)
-        least = {name: error if name in exact else scale for name in errors}
-        for d in judged(errors, least, map(draw, range(DRAWS))):
-            # A gradient of zero has no scale to resolve.
-            if d.name in exact or d.error:
-                found = Difference(f"{formula.op}: the {d.name}", d.error, d.tolerance)
-                (self.errors if d.name in exact else self.scales).append(found)
+        error, scale = least_limits(max(call.unit, call.least_unit))
+        if formula.fp8:
+            error, scale = least_limits(FP8_UNIT).error, 2 * scale
+        least = dict.fromkeys(exact, error) | dict.fromkeys(scales, scale)
+        for found in judged(measured(got), least, self._limits(measured)):
+            kept = call.errors if found.name in exact else call.scales
+            kept.append(replace(found, name=f"{formula.op}: the {found.name}"))
 
 
 @contextlib.contextmanager
@@ -227,7 +262,7 @@ class Judge(contextlib.ExitStack):
             result = forward(ctx, *args)
             if not in_backward_pass():
                 with _unseen():
-                    call.judge(_named(formula.outputs, _as_tuple(result)), call.outputs, args)
+                    _Trial(call, args).judge(_named(formula.outputs, _as_tuple(result)))
             return result
 
         return watched
@@ -245,7 +280,7 @@ class Judge(contextlib.ExitStack):
                 return result
             got = _named(call.formula.inputs, _as_tuple(result), "gradient of ")
             with _unseen():
-                call.judge(got, call.gradients, args, incoming, ctx.needs_input_grad)
+                _Trial(call, args, incoming, ctx.needs_input_grad).judge(got)
             return result
 
         return watched

@@ -9,12 +9,14 @@ from ...graft.records import record_of
 from ...step.decoder import GraphsSwap
 from ...step.graphs import has_graphs
 from .step import Step, Values, paths_in
-from .verdict import ALLOWANCE, Difference, Part, distance
+from .verdict import Difference, Part, distance
 
 # A job's first step is never replayed, and some shapes are only once they have come twice.
 TRIES = 3
 # In a smaller gradient, nothing tells a wrong scale from noise.
 FEWEST_ELEMENTS = 64
+# Noise moves a gradient along itself by less than this many times as much as across.
+ACROSS = 2
 
 
 def decoders_with_graphs(model: nn.Module) -> list[nn.Module]:
@@ -35,7 +37,7 @@ def replayed_step(step: Step) -> Values | None:
 
 
 def judge_replay(
-    step: Step, replayed: Values, launched: Values, limits: dict[str, float], unit: float
+    step: Step, replayed: Values, launched: Values, limits: dict[str, float], least: float
 ) -> Part:
     """`limits` are the whole model's. Attention adds in any order, which moves all but a gradient's scale."""
     errors, scales = [], []
@@ -44,8 +46,6 @@ def judge_replay(
         errors.append(Difference(f"the replay: {name}", error, limits[name]))
         if want is not None and want.numel() >= FEWEST_ELEMENTS:
             across = math.sqrt(max(error**2 - scale**2, 0.0))
-            scales.append(
-                Difference(f"the replay: the scale of {name}", scale, max(unit, ALLOWANCE * across))
-            )
+            scales.append(Difference(f"the replay: the scale of {name}", scale, max(least, ACROSS * across)))
     path = paths_in(step.model)[decoders_with_graphs(step.model)[0]]
     return Part(path, GraphsSwap.switch, tuple(errors), tuple(scales))

@@ -15,10 +15,17 @@ from ...kernels.runtime.torch_private import parameters_of, tree_map_only
 FLOAT32_UNIT = 4 * torch.finfo(torch.float32).eps
 
 
+def softmax_unit(loss: Any) -> float:
+    """A probability next to one is off by a rounding, a large share of a small loss and its gradient."""
+    return FLOAT32_UNIT / max(float(loss.abs().mean()), FLOAT32_UNIT)
+
+
 def disturbed(tensor: Tensor, unit: float, seed: int) -> Tensor:
     # Seeded per module, so that a checkpointed layer sees the same noise when it runs again.
     generator = torch.Generator(tensor.device).manual_seed(seed)
-    factor = torch.empty_like(tensor, dtype=torch.float32).uniform_(1 - unit, 1 + unit, generator=generator)
+    factor = torch.empty_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)).uniform_(
+        1 - unit, 1 + unit, generator=generator
+    )
     return (factor * tensor).to(tensor.dtype)
 
 

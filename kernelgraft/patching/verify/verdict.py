@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -54,15 +54,16 @@ class Difference:
 
 
 def judged(
-    errors: Mapping[str, float], least: Mapping[str, float], draws: Iterable[Mapping[str, float]]
+    errors: Mapping[str, float], least: Mapping[str, float], wider: Iterable[Mapping[str, float]]
 ) -> list[Difference]:
-    """Each of `draws` is what rounding did once to plain PyTorch. They are made only while an error fails."""
-    found, draws = [Difference(name, error, least[name]) for name, error in errors.items()], iter(draws)
-    while not all(d.ok for d in found) and (draw := next(draws, None)) is not None:
+    """Each of `wider` has limits from a further draw of rounding. They are made only while an error fails."""
+    found, wider = [Difference(name, error, least[name]) for name, error in errors.items()], iter(wider)
+    while not all(d.ok for d in found) and (limits := next(wider, None)) is not None:
         # A draw that overflowed excuses nothing.
-        moved = {name: value if math.isfinite(value) else 0.0 for name, value in draw.items()}
         found = [
-            d if d.ok else Difference(d.name, d.error, max(d.tolerance, ALLOWANCE * moved[d.name]))
+            replace(d, tolerance=limits[d.name])
+            if not d.ok and d.tolerance < limits[d.name] < math.inf
+            else d
             for d in found
         ]
     return found

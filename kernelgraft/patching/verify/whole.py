@@ -12,7 +12,7 @@ from ...graft.classes import graft_of, patched_class, set_class, upstream_class
 from ...graft.libraries import transformers
 from ...graft.swap import Swap
 from .choices import Choices, same_choices
-from .rounding import FLOAT32_UNIT, ExactCrossEntropy, RoundingNoise
+from .rounding import FLOAT32_UNIT, ExactCrossEntropy, RoundingNoise, softmax_unit
 from .step import LOSS, LOSS_SCALES, Step, Values
 from .verdict import ALLOWANCE, DRAWS, Difference, distance, judged
 
@@ -97,10 +97,12 @@ class Comparison:
         sizes = {n: float(x.float().norm()) for n, x in self.expected.items() if n != LOSS and x is not None}
         resolution = FLOAT32_UNIT * statistics.median(filter(None, sizes.values()))
         floors = {name: max(typical, resolution / size if size else 0) for name, size in sizes.items()}
-        return {name: max(error, floors.get(name, noise.unit / 4), 1e-6) for name, error in moved.items()}
+        least = max(1e-6, softmax_unit(self.expected[LOSS]))
+        return {name: max(error, floors.get(name, noise.unit / 4), least) for name, error in moved.items()}
 
     def _further_draws(self) -> Iterator[dict[str, float]]:
-        return map(self._draw, range(FIRST_DRAWS, DRAWS))
+        for seed in range(FIRST_DRAWS, DRAWS):
+            yield {name: ALLOWANCE * moved for name, moved in self._draw(seed).items()}
 
     def differences(self, insist: bool = True) -> tuple[Difference, ...]:
         """Without `insist`, a difference that fails is not given further draws of the noise."""
