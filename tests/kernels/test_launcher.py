@@ -4,12 +4,14 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 from support import ON_GPU, launches
 from support.ops import MAIN_OPS, Draw
 
@@ -86,3 +88,22 @@ def test_every_op_through_the_public_launcher(op, monkeypatch):
     with launches() as launched:
         op.assert_accurate(op.inputs(Draw()))
     assert set(op.kernels) <= set(launched)
+
+
+@triton.jit
+def fill_kernel(x_ptr):
+    tl.store(x_ptr, 7.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="later releases build no launchers")
+def test_a_launcher_is_built_beside_its_kernel(tmp_path, monkeypatch):
+    x, threads, build = torch.zeros(1, device="cuda"), [], triton.runtime.build._build
+    triton_private.compiler_options()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        triton.runtime.build, "_build", lambda *args: threads.append(threading.get_ident()) or build(*args)
+    )
+    launch(fill_kernel, 1, 1, x)
+    assert x.item() == 7
+    assert len(threads) == 1 and threads != [threading.get_ident()]

@@ -7,6 +7,7 @@ tensor's dtype and alignment, each integer's size, divisibility and whether it i
 
 import functools
 import operator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -80,6 +81,23 @@ def describe_arguments(arguments: tuple[Any, ...]) -> tuple[list[Any], list[Any]
     return kinds, values
 
 
+class _NoMetadata:
+    def __getattr__(self, name: str) -> None:
+        """A launcher's source depends on none of it."""
+
+
+def _compile_beside_launcher(source: Any, **options: Any) -> Any:
+    """Triton 3.6 compiles a kernel, and then a launcher for it in C, which adds a third to the time.
+
+    Built beside the kernel, the launcher is in Triton's cache by the time that it is wanted.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        launcher = thread.submit(triton.runtime.driver.active.launcher_cls, source, _NoMetadata())
+        binary = triton.compile(source, **options)
+    launcher.result()
+    return binary
+
+
 def start(kernel: Any, programs: int, warps: int, arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:
     """Launch, if the first argument is on the current NVIDIA GPU. Compile-time arguments must be named."""
     first = arguments[0]
@@ -89,6 +107,9 @@ def start(kernel: Any, programs: int, warps: int, arguments: tuple[Any, ...], na
     key = (kernel.fn, index, warps, *kinds, *named, *named.values())
     known = _binaries.get(key)
     if known is None:
+        # A kernel's first look at a device sets its `compile`.
+        if release(triton.__version__) == (3, 6) and kernel.device_caches[index]:
+            kernel.compile = _compile_beside_launcher
         binary = kernel[programs,](*arguments, num_warps=warps, **compiler_options(), **named)
         if any(parameter.is_constexpr for parameter in kernel.params[: len(arguments)]):
             raise TypeError(f"{kernel.__name__} was given a compile-time argument by position")
