@@ -146,7 +146,7 @@ def test_a_small_fault_in_any_gradient_of_any_op_is_caught(row, lora, dtype):
     with under(dtype), every_gradient_scaled(FAULTS[dtype]):
         found = caught(verify(row.build(lora=lora, **clamp), a_batch(8)))
     assert len(found) >= 8
-    assert [name for name, is_caught in found.items() if not is_caught] == []
+    assert all(found.values()), "; ".join(name for name in found if not found[name])
 
 
 @every_precision
@@ -222,7 +222,7 @@ def test_there_is_no_false_alarm(row, fitted, lora, dtype, request):
     for seed in range(13 if ON_GPU and request.config.getoption("slow") else 1):
         with under(dtype):
             verdict = verify(model, seeded_batch(seed + 100 * lora + 200 * (dtype == torch.float32), rows))
-        assert verdict, (seed, verdict)
+        assert verdict, f"seed {seed}: {verdict}"
 
 
 @pytest.mark.skipif(os.environ.get("KERNELGRAFT_TEST_DOWNLOADS") != "1", reason="downloads a model")
