@@ -7,9 +7,12 @@ PyPI's over them. A GPU build of PyTorch brings the right one.
 import importlib.metadata
 import re
 import sys
+from pathlib import Path
 
 OLDEST_TRITON = "3.6"
 ASCEND_INDEX = "https://triton-ascend.osinfra.cn/pypi/simple"
+# The exit status by which `check` and `bench` say that this machine cannot run them.
+CANNOT_RUN = 3
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -44,8 +47,21 @@ def _way_out() -> str:
     return f"Your PyTorch brings none, as is usual for a CPU build. Run: {install} 'triton>={OLDEST_TRITON}'"
 
 
+def _is_our_command() -> bool:
+    # Under `python -m`, only `orig_argv` has the program's name yet.
+    return any(Path(word).name == __package__ for word in sys.orig_argv[-len(sys.argv) :][:1])
+
+
+def _refusal(message: str) -> BaseException:
+    """The command imports the package before `main` can catch anything, and Python's 1 means a mismatch."""
+    if not _is_our_command():
+        return ImportError(message, name="triton")
+    print(f"error: {message}", file=sys.stderr)
+    return SystemExit(CANNOT_RUN)
+
+
 def require_triton() -> None:
-    """Raises `ImportError`, with the command that mends it."""
+    """Raises `ImportError`, or ends the `kernelgraft` command, with the command that mends it."""
     # First, since a maker's Triton may need the libraries that PyTorch loads.
     import torch  # noqa: F401
 
@@ -53,8 +69,8 @@ def require_triton() -> None:
     try:
         import triton
     except ImportError as error:
-        raise ImportError(f"{needed}, but cannot import it ({error}). {_way_out()}", name="triton") from error
+        raise _refusal(f"{needed}, but cannot import it ({error}). {_way_out()}") from error
     version = getattr(triton, "__version__", None)
     if version is None or release(version) < release(OLDEST_TRITON):
         found = f"{version} is installed" if version else f"{triton!r} is not Triton, or only its remains"
-        raise ImportError(f"{needed}, but {found}. {_way_out()}", name="triton")
+        raise _refusal(f"{needed}, but {found}. {_way_out()}")

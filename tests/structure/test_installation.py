@@ -12,6 +12,8 @@ from packaging.requirements import Requirement
 from support.processes import ROOT
 
 from kernelgraft import installation
+from kernelgraft.commands.bench.command import NO_GPU
+from kernelgraft.commands.check.command import NOT_VERIFIED
 
 CPU = {"torch": ["filelock"]}
 ROCM = {"torch": ["filelock", 'triton-rocm==3.6.0; platform_system == "Linux"']}
@@ -53,9 +55,20 @@ def test_versions_are_compared_as_numbers():
 
 
 @pytest.mark.slow
-def test_that_error_comes_before_any_other(tmp_path):
+@pytest.mark.parametrize(
+    ("words", "status", "start"),
+    [
+        (["-c", "import kernelgraft.kernels", "kernelgraft"], 1, "ImportError"),
+        (["-m", "kernelgraft", "check", "model"], NOT_VERIFIED, "error"),
+        (["bin/kernelgraft", "bench", "model"], NO_GPU, "error"),
+    ],
+)
+def test_that_error_comes_before_any_other(words, status, start, tmp_path):
     (tmp_path / "triton.py").write_text("__version__ = '3.2.0'")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    line = [sys.executable, "-c", "import kernelgraft.kernels"]
-    process = subprocess.run(line, env=environment, capture_output=True, text=True)
-    assert process.stderr.splitlines()[-1].startswith("ImportError: kernelgraft needs Triton 3.6 or later")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/kernelgraft").write_text("from kernelgraft.cli import main")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT), *sys.path])}
+    line = [sys.executable, *words]
+    process = subprocess.run(line, env=environment, cwd=tmp_path, capture_output=True, text=True)
+    assert process.stderr.splitlines()[-1].startswith(f"{start}: kernelgraft needs Triton 3.6 or later")
+    assert process.returncode == status
