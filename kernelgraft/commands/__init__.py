@@ -1,1 +1,1 @@
-"""The commands of `kernelgraft`, a folder or a file for each."""
+"""The commands of `kernelgraft`, a folder for each."""

@@ -35,6 +35,11 @@ class Obstacle(Exception):
         return Obstacle(self.cause, alarm, self.way_out)
 
 
+def because(reason: str) -> Obstacle:
+    """An obstacle that ordinary set-ups meet, and so raises no alarm."""
+    return Obstacle(reason, Alarm.NONE)
+
+
 # Counts a call that goes to PyTorch's code because of the obstacle.
 FallBack = Callable[[Obstacle], None]
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from .obstacles import Alarm, Obstacle
+from .obstacles import Alarm, Obstacle, because
 
-SWITCHED_OFF = Obstacle("switched off", Alarm.NONE)
+SWITCHED_OFF = because("switched off")
 
 
 @dataclass

@@ -9,7 +9,7 @@ from torch import nn
 from ..graft.classes import hiding_forward, swaps_of, upstream_class
 from ..graft.code import homes_of
 from ..graft.libraries import accelerate, hub, liger, trl
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Obstacle, because
 from ..graft.swap import Swap
 from ..swaps.attention.rope import RopeSwap, rope_helpers
 
@@ -20,11 +20,9 @@ def hidden_by(module: nn.Module, swap: Swap) -> Obstacle | None:
     if forward is None:
         return None
     if trl.has_own_head(module):
-        return Obstacle(trl.OWN_HEAD, Alarm.NONE)
+        return because(trl.OWN_HEAD)
     if hub.has_kernel(module):
-        return (
-            Obstacle(hub.HIDES_OURS, Alarm.WARNING) if swap.displaces_hub else Obstacle(hub.RUNS, Alarm.NONE)
-        )
+        return Obstacle(hub.HIDES_OURS, Alarm.WARNING) if swap.displaces_hub else because(hub.RUNS)
     if reason := liger.hides(forward):
         return Obstacle(reason)
     if accelerate.has_captured(module):

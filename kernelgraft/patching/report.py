@@ -10,7 +10,7 @@ from torch import nn
 from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.guard import Reader
 from ..graft.libraries import fsdp, liger
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Obstacle, because
 from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
@@ -22,9 +22,9 @@ from .peers import hidden_by, notes_on_peers
 from .table import FP8, STEP_SWITCHES, SWITCHES, Rule
 
 NOT_PATCHED = Obstacle("not patched")
-COMPILED = Obstacle("torch.compile fuses this by itself", Alarm.NONE)
-COMPILED_WITHOUT_FP8 = Obstacle("under torch.compile the layers stay in 16 bits", Alarm.NONE)
-FLOAT64 = Obstacle("the model is in float64; cast it to float32 or to 16 bits", Alarm.NONE)
+COMPILED = because("torch.compile fuses this by itself")
+COMPILED_WITHOUT_FP8 = because("under torch.compile the layers stay in 16 bits")
+FLOAT64 = because("the model is in float64; cast it to float32 or to 16 bits")
 
 
 @dataclass(frozen=True)

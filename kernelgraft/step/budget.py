@@ -8,7 +8,7 @@ from torch import nn
 
 from ..graft.guard import Reader, Watched
 from ..graft.libraries import transformers
-from .call import because
+from ..graft.obstacles import because
 from .footprint import Footprints
 from .modules import check_unwatched, kind_of, layers_of, modules_in, watch_tensors
 

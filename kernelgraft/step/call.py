@@ -9,17 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.libraries import transformers
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Obstacle, because
 from ..graft.records import record_of
 from ..kernels.runtime.device import autocast_dtype, may_synchronize
 
 LATE_CACHE = "late cache"
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask")
-
-
-def because(reason: str) -> Obstacle:
-    """Nothing is wrong with a step that runs as it always has, so this raises no alarm."""
-    return Obstacle(reason, Alarm.NONE)
 
 
 def stop(decoder: nn.Module, kernel: str, doing: str, obstacle: Obstacle) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..graft.swap import Forward
 from ..kernels.runtime.device import Later
+from ..kernels.runtime.plan import power_of_two
 from ..kernels.runtime.torch_private import after_backward_pass, tree_map_only
 from ..swaps.attention.documents import LAYOUT, Layout
 from ..swaps.attention.interface import Documents
@@ -33,10 +34,6 @@ def bucket(count: int, least_step: int = 64) -> int:
     return -(-count // step) * step
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 def documents_for(
     lengths: list[int], size: int, device: torch.device, flash: bool, bucketed: bool
 ) -> Documents:
@@ -46,8 +43,8 @@ def documents_for(
     slots, longest = len(lengths), max(lengths)
     if bucketed:
         # Every batch of a bucket should launch alike. Programs beyond a document's end are cheap.
-        slots = _power_of_two(slots)
-        longest = min(size, _power_of_two(max(longest, 4 * size // slots, size - sum(lengths))))
+        slots = power_of_two(slots)
+        longest = min(size, power_of_two(max(longest, 4 * size // slots, size - sum(lengths))))
     bounds = numpy.full(slots + 2, size, numpy.int32)
     bounds[: len(lengths) + 1] = numpy.cumsum([0, *lengths])
     return Documents(torch.from_numpy(bounds).to(device, non_blocking=True), longest)

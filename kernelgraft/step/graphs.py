@@ -10,6 +10,7 @@ from torch import nn
 
 from ..graft.guard import Watched
 from ..graft.libraries import transformers
+from ..graft.obstacles import because
 from ..graft.records import record_of
 from ..kernels.runtime import capture
 from ..kernels.runtime import device as hardware
@@ -20,7 +21,7 @@ from ..kernels.runtime.torch_private import (
     saved_tensor_hooks,
 )
 from . import replayable
-from .call import Cache, Call, because, check_not_stopped, stop
+from .call import Cache, Call, check_not_stopped, stop
 from .flat_batch import FlatBatch, bucket
 from .layer_graphs import take_apart
 from .recordings import Abandoned, Failed, NoRoom, Recordings, Replay

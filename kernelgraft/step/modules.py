@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ..graft.classes import upstream_class
 from ..graft.code import homes_of, is_stock
 from ..graft.guard import Reader
-from ..graft.libraries import bitsandbytes, hub, transformers
+from ..graft.libraries import bitsandbytes, hub, peft, transformers
+from ..graft.obstacles import because
 from ..kernels.runtime.torch_private import (
     COMPILED_CALL,
     STOCK_ATTENTION,
@@ -21,11 +22,10 @@ from ..kernels.runtime.torch_private import (
     without_subclass_dispatch,
 )
 from ..swaps.children import SHARDING, has_own_forward
-from .call import because
 
 LAYERS = "layers"
 # Where the modules that we know are written. Beside these, anything may mix tokens or keep state.
-STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.", hub.PACKAGE)
+STOCK = ("torch.nn.modules.", "transformers.", peft.LORA_MODULES, hub.PACKAGE)
 # Our patched classes, and decorators such as `torch.no_grad`.
 _WRAPPERS = ("kernelgraft.graft.", "torch.utils._contextlib")
 _NEVER_CALLED = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)

@@ -16,12 +16,12 @@ from ..graft import construction
 from ..graft.classes import patched_class, set_class, swaps_of, upstream_class
 from ..graft.guard import Reader
 from ..graft.libraries import configs, transformers
+from ..graft.obstacles import because
 from ..graft.probe import TOLERANCE
 from ..graft.rebind import names_in
 from ..graft.records import record_of
 from ..graft.swap import Swap
 from ..swaps.mixers.documents import has_recurrence
-from .call import because
 from .modules import LAYERS, check_attention_is_one_of, has_attention, name_of
 from .scored import Scored, scoring
 from .unpad import JOINS_DOCUMENTS

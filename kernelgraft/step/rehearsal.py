@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Obstacle, because
 from ..kernels.runtime.capture import Pool
 from ..kernels.runtime.device import autocast_dtype
-from .call import because
 from .footprint import trial_run
 from .layer_graphs import DetachedRun, LayerGraphs, Tree
 from .replayable import Replayable

@@ -11,6 +11,7 @@ from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.code import Code
 from ..graft.guard import Reader
 from ..graft.libraries import accelerate, bitsandbytes, hub, peft, transformers
+from ..graft.obstacles import because
 from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..kernels.runtime import device as hardware
@@ -21,7 +22,6 @@ from ..swaps.experts import holds_experts
 from ..swaps.linear.four_bit import compute_dtype_of
 from ..swaps.linear.fp8_limits import FP8
 from ..swaps.mixers.documents import is_recurrent
-from .call import because
 from .modules import (
     STOCK,
     Places,

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from ..graft.classes import graft_of, hiding_forward
 from ..graft.guard import Reader, Watched
-from ..graft.libraries import trl
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.libraries import bitsandbytes, peft, trl
+from ..graft.obstacles import Alarm, Obstacle, because
 from ..graft.recognition import Recognition
 from ..graft.records import record_of
 from ..kernels.runtime.device import has_flash_attention
 from ..swaps.attention.documents import Layout
 from ..swaps.mixers.documents import POSITIONS, document_starts, is_recurrent
 from . import scored
-from .call import Call, because, check_not_stopped, stop
+from .call import Call, check_not_stopped, stop
 from .flat_batch import FlatBatch, bucket, documents_for
 from .modules import (
     STOCK,
@@ -40,7 +40,7 @@ JOINS_DOCUMENTS = "joins documents"
 _BEFORE_THE_LAYERS = ("embed_tokens", "embeddings", "rotary_emb")
 _HEAD_SIZE = ("qk_head_dim", "head_dim", "head_size")
 # Their modules treat each token alone, or wrap one that does.
-_BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", "peft.utils.other", "bitsandbytes.")
+_BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", peft.SAVED_MODULES, bitsandbytes.PACKAGE)
 # The flash kernel beats attention with a mask however little is dropped. Without it, this much must be.
 MIN_DROPPED_SHARE = 1 / 8
 

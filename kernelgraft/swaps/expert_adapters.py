@@ -16,7 +16,7 @@ from ..graft.classes import graft_of, hiding_forward, upstream_class
 from ..graft.code import Code, is_stock
 from ..graft.guard import Reader
 from ..graft.libraries import peft
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Obstacle, because
 from ..graft.rebind import names_in
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
@@ -25,11 +25,6 @@ from ..graft.swap import Forward, Part, Swap
 from ..kernels.runtime.torch_private import COMPILED_CALL
 from .experts import AdaptedWeight, ExpertsSwap, holds_experts, parameter_names
 from .linear.adapters import Adapted
-
-
-def _unfused(reason: str) -> Obstacle:
-    """PEFT then computes the same, and the experts may still run on our kernels. So this raises no alarm."""
-    return Obstacle(reason, Alarm.NONE)
 
 
 def _children_with_experts(module: nn.Module, reader: Reader) -> dict[str, nn.Module]:
@@ -65,7 +60,7 @@ class AdaptedExperts:
         try:
             return self.forward(StandIn(self.experts, **weights), *args, **kwargs)
         except Obstacle as obstacle:
-            note_fallback(ExpertAdaptersSwap.kernel, _unfused(obstacle.cause))
+            note_fallback(ExpertAdaptersSwap.kernel, because(obstacle.cause))
         return self.wrapper(*args, **kwargs)
 
 
@@ -76,10 +71,10 @@ def _forward_of(experts: nn.Module, reader: Reader) -> Forward:
     graft = graft_of(experts)
     swap = None if graft is None else next((s for s in graft.swaps if isinstance(s, ExpertsSwap)), None)
     if graft is None or swap is None or hiding_forward(experts) is not None:
-        raise _unfused("its experts do not run on our kernels")
+        raise because("its experts do not run on our kernels")
     found = Recognition(graft, experts, reader)
     if not found.runs(swap):
-        raise _unfused(f"its experts do not run on our kernels: {found.obstacles_of(swap)[0].cause}")
+        raise because(f"its experts do not run on our kernels: {found.obstacles_of(swap)[0].cause}")
     return found.forward
 
 
@@ -88,7 +83,7 @@ def _recognise(child: nn.Module, reader: Reader) -> AdaptedExperts:
     for module in (*wrappers, experts):
         replaced = [reader.own(module, name) for name in (*peft.WRAPPER_METHODS, COMPILED_CALL)]
         if reader.is_hooked(module) or any(each is not None for each in replaced):
-            raise _unfused(
+            raise because(
                 "its experts or their adapters have a hook, or are sharded or offloaded on their own"
             )
     adapters: dict[str, peft.StackedAdapter] = {}
@@ -98,12 +93,12 @@ def _recognise(child: nn.Module, reader: Reader) -> AdaptedExperts:
         if stacked is None:
             continue
         if name in adapters:
-            raise _unfused("several adapters are active; only one at a time is fused")
+            raise because("several adapters are active; only one at a time is fused")
         if name not in parameter_names(experts)[:2]:
-            raise _unfused(f"its {name} has an adapter, and is no weight of its experts")
+            raise because(f"its {name} has an adapter, and is no weight of its experts")
         adapters[name] = stacked
     if not adapters:
-        raise _unfused("its adapters are merged, disabled or not active, so the experts run without them")
+        raise because("its adapters are merged, disabled or not active, so the experts run without them")
     return AdaptedExperts(child, experts, _forward_of(experts, reader), adapters)
 
 
@@ -129,7 +124,7 @@ class ExpertAdaptersSwap(Swap):
         for name, child in adapted_experts(module, found.reader).items():
             # A method would get the module itself, and not our stand-in.
             if name not in names_in(inspect.unwrap(upstream_class(module).forward).__code__):
-                raise _unfused("its forward leaves the call of its experts to other code")
+                raise because("its forward leaves the call of its experts to other code")
             calls[name] = StandIn(child, _recognise(child, found.reader))
         return Adapted(calls) if calls else None
 
@@ -141,13 +136,13 @@ _probed: dict[tuple[Any, ...], Obstacle | None] = {}
 def _check_peft(wrapper: Any, reader: Reader) -> None:
     cls = type(wrapper)
     if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
-        raise _unfused("the forward of PEFT's wrapper has been replaced")
+        raise because("the forward of PEFT's wrapper has been replaced")
     a_is_last = peft.a_is_last(wrapper, reader)
     key = a_is_last, *(reader.attribute(cls, name) for name in peft.WRAPPER_METHODS)
     if key not in _probed:
         _probed[key] = probe.obstacle_in(functools.partial(_compare_with_peft, wrapper, a_is_last))
     if obstacle := _probed[key]:
-        raise _unfused(f"PEFT's wrapper was probed, and {obstacle.cause}")
+        raise because(f"PEFT's wrapper was probed, and {obstacle.cause}")
 
 
 class _ShowsItsWeight(nn.Module):

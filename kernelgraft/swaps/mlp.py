@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..graft.obstacles import Alarm, Obstacle, tensor_obstacle
+from ..graft.obstacles import Obstacle, because, tensor_obstacle
 from ..graft.probe import WIDTH, small_linear, twin_of
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
@@ -85,7 +85,7 @@ class GatedMLPSwap(LeafSwap):
         try:
             layers = recognise_layers(module, self.names, found)
         except Obstacle as obstacle:
-            found.leave(self, Obstacle(ONE_BY_ONE.format(obstacle.reason), Alarm.NONE))
+            found.leave(self, because(ONE_BY_ONE.format(obstacle.reason)))
             layers = None
         *first, down = (one_by_one(module, name, found) for name in self.names)
         return MLP(layers, first, down, self.gating)

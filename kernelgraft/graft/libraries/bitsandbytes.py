@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from ...kernels.runtime.torch_private import parameters_of, without_subclass_dispatch
 from ..code import is_stock
 from ..guard import Reader
-from ..obstacles import Alarm, Obstacle
+from ..obstacles import because
 
+PACKAGE = "bitsandbytes."
 MODULES = "bitsandbytes.nn.modules"
 _LAYERS = ("Linear4bit", "LinearNF4", "LinearFP4")
 KINDS = ("nf4", "fp4")
@@ -56,21 +57,19 @@ def _form(parameters: dict[str, Any]) -> tuple[Any, ...] | None:
 def check_layer(layer: nn.Module, multiple: int, reader: Reader) -> None:
     """Raise unless the weight is a matrix in the usual packing, in blocks that `multiple` divides."""
     if not is_stock(reader.attribute(reader.attribute(layer, "__class__"), "forward"), MODULES):
-        raise Obstacle("the forward of bitsandbytes' layer has been replaced", Alarm.NONE)
+        raise because("the forward of bitsandbytes' layer has been replaced")
     form = reader.result(functools.partial(_form, parameters_of(layer)))
     if form is None:
-        raise Obstacle("a 4-bit weight is sharded, or not quantised yet", Alarm.NONE)
+        raise because("a 4-bit weight is sharded, or not quantised yet")
     kind, shape, block, scales, repacked, _ = form
     if repacked:
-        raise Obstacle("bitsandbytes has repacked a 4-bit weight for inference on a CPU", Alarm.NONE)
+        raise because("bitsandbytes has repacked a 4-bit weight for inference on a CPU")
     # Its kernels for different devices disagree on a block that spans two rows.
     if layer.in_features % block:
-        raise Obstacle(f"a 4-bit weight's rows are no whole blocks of {block}", Alarm.NONE)
+        raise because(f"a 4-bit weight's rows are no whole blocks of {block}")
     usual = shape == (layer.out_features, layer.in_features) and block % multiple == 0
     if kind not in KINDS or scales != torch.float32 or not usual:
-        raise Obstacle(
-            "a 4-bit weight has an unusual shape or format, which bitsandbytes computes", Alarm.NONE
-        )
+        raise because("a 4-bit weight has an unusual shape or format, which bitsandbytes computes")
 
 
 @functools.cache

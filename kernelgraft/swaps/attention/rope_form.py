@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...graft.libraries.hub import function_in
-from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
+from ...graft.obstacles import Obstacle, because, tensor_obstacle
 from ...graft.probe import WIDTH, compare, noise
 from ...graft.records import note_fallback
 from ...kernels import rope
@@ -47,7 +47,7 @@ class Form:
         if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
             return Obstacle("the rotary frequencies are being trained")
         if cos.shape[-1] == 0:
-            return Obstacle(NOTHING_ROTATED, Alarm.NONE)
+            return because(NOTHING_ROTATED)
         rotary = cos.shape[-1] * (2 if self.tables == PAIRS else 1)
         usual = cos.ndim == 3 and sin.shape == cos.shape and heads_dim in (1, 2) and rotary % 2 == 0
         if usual and rotated[0].ndim == rotated[-1].ndim == 4:
@@ -105,7 +105,7 @@ class Helper:
                 if name not in known and (name not in defaults or given[name] is not defaults[name]):
                     obstacle = Obstacle(f"RoPE was given the unknown argument {name}")
             if len(rotated) < len(rotated_names):
-                obstacle = Obstacle("RoPE was given no keys", Alarm.NONE)
+                obstacle = because("RoPE was given no keys")
             if obstacle is not None:
                 note_fallback(KERNEL, obstacle)
                 return original(*args, **kwargs)

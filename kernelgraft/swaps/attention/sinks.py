@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...graft.code import Code
 from ...graft.libraries import transformers
-from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
+from ...graft.obstacles import because, tensor_obstacle
 from ...graft.probe import WIDTH, compare_forwards, noise, twin_of
 from ...graft.rebind import helper_of, rebind
 from ...graft.recognition import Recognition
@@ -55,7 +55,7 @@ def _replacement(eager: Callable[..., Any]) -> Callable[..., Any]:
         else:
             reason = _reason(query, key, value, sinks, attention_mask)
         if reason is not None:
-            note_fallback(SinkAttentionSwap.kernel, Obstacle(reason, Alarm.NONE))
+            note_fallback(SinkAttentionSwap.kernel, because(reason))
             return eager(module, query, key, value, attention_mask, scaling, dropout, **kwargs)
         dtype = autocast_dtype(query) or query.dtype
         q, kv = query.transpose(1, 2).to(dtype), key.squeeze(1).to(dtype)
@@ -80,11 +80,11 @@ class SinkAttentionSwap(Swap):
         reader = found.reader
         chosen = reader.attribute(reader.attribute(module, "config"), "_attn_implementation")
         if chosen not in (None, "eager"):
-            raise Obstacle(f"the model was set to attn_implementation={chosen!r}", Alarm.NONE)
+            raise because(f"the model was set to attn_implementation={chosen!r}")
         if reader.attribute(module, "attention_dropout") and reader.attribute(module, "training"):
-            raise Obstacle(HAS_DROPOUT, Alarm.NONE)
+            raise because(HAS_DROPOUT)
         if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
-            raise Obstacle("it has a hook, which may read the attention weights", Alarm.NONE)
+            raise because("it has a hook, which may read the attention weights")
 
     def probe(self, module: SinkAttentionModule, upstream: Forward) -> None:
         eager, heads = helper_of(upstream, EAGER), 3

@@ -9,7 +9,7 @@ from torch import nn
 from ...graft import probe
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes
-from ...graft.obstacles import Alarm, Obstacle
+from ...graft.obstacles import Obstacle, because
 from ...kernels.ops.linear.four_bit import WORD, CodedScales, FourBit
 
 # By bitsandbytes' forward.
@@ -31,7 +31,7 @@ def compute_dtype_of(layer: nn.Module, reader: Reader) -> torch.dtype | None:
     if forward not in _probed:
         _probed[forward] = probe.obstacle_in(_compare_with_bitsandbytes)
     if obstacle := _probed[forward]:
-        raise Obstacle(f"bitsandbytes' layer was probed, and {obstacle.reason}", Alarm.NONE)
+        raise because(f"bitsandbytes' layer was probed, and {obstacle.reason}")
     return reader.own(layer, "compute_dtype")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ...graft.classes import swaps_of
-from ...graft.obstacles import Alarm, Obstacle
+from ...graft.obstacles import Obstacle, because
 from ...graft.recognition import Recognition
 from ...graft.swap import Part, Swap
 from .adapters import Adapted, LinearChildrenSwap
@@ -51,7 +51,7 @@ class FP8Swap(LinearChildrenSwap):
 
     def bypass(self, module: nn.Module) -> Obstacle | None:
         if self.reason:
-            return Obstacle(self.reason, Alarm.NONE)
+            return because(self.reason)
         device = next(module.parameters()).device
         return None if device.type == "meta" or has_hardware(device) else NO_HARDWARE
 

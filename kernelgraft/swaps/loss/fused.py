@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...graft.classes import MARK, swaps_of, upstream_class
 from ...graft.code import Code
 from ...graft.libraries import trl
-from ...graft.obstacles import Alarm, Obstacle
+from ...graft.obstacles import Alarm, Obstacle, because
 from ...graft.probe import compare
 from ...graft.rebind import names_in
 from ...graft.recognition import Recognition, forward_with
@@ -289,9 +289,7 @@ class FusedLoss:
         if per_token is None:
             if not _wants_only_the_loss(model):
                 return inner(model, *args, **kwargs)
-            obstacle = (
-                Obstacle(WITHOUT_LABELS, Alarm.NONE) if labels is None else custom_loss(model, self.shifts)
-            )
+            obstacle = because(WITHOUT_LABELS) if labels is None else custom_loss(model, self.shifts)
             if obstacle is not None:
                 note_fallback(FusedLossSwap.kernel, obstacle)
                 return inner(model, *args, **kwargs)
@@ -332,7 +330,7 @@ class FusedLossSwap(Swap):
     ) -> Obstacle | None:
         if not _wants_only_the_loss(module):
             return None
-        return Obstacle(WITHOUT_LABELS, Alarm.NONE) if given.get("labels") is None else obstacle
+        return because(WITHOUT_LABELS) if given.get("labels") is None else obstacle
 
     def bypass(self, module: CausalLM) -> Obstacle | None:
         return obstacle_under_trl(module) if trl.has_own_head(module) else custom_loss(module, self.shifts)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...graft.guard import Reader
 from ...graft.libraries import trl
-from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
+from ...graft.obstacles import Obstacle, because, tensor_obstacle
 from ...graft.probe import WIDTH, compare, noise, obstacle_in
 from ...graft.records import note_fallback
 from ...kernels.ops.loss.api import OP, token_scores
@@ -28,8 +28,8 @@ _SCORES = {"entropy": "entropy", "mean_logits": "mean_logit", "is_top1": "is_top
 FROZEN_CHUNK = 1024
 
 
-def _because(reason: str) -> Obstacle:
-    return Obstacle(f"{trl.OWN_HEAD}; ours does not take its place, since {reason}", Alarm.NONE)
+def _declined(reason: str) -> Obstacle:
+    return because(f"{trl.OWN_HEAD}; ours does not take its place, since {reason}")
 
 
 def scores_for(call: trl.HeadCall, foresight: Foresight | None = None) -> tuple[Tensor | None, ...]:
@@ -73,32 +73,32 @@ class OurHead:
         """Why no call would be ours."""
         model: Any = self.model()
         if model is None or not self.is_wanted():
-            return _because("fused_loss is off")
+            return _declined("fused_loss is off")
         head = model.get_output_embeddings()
         # TRL's backward pass gathers a weight that ZeRO-3 has released.
         if Reader().is_hooked(head):
-            return _because("the head is sharded, or has a hook")
+            return _declined("the head is sharded, or has a hook")
         if self.refusal is not None:
-            return _because(f"TRL's is not the one that we know: {self.refusal.reason}")
+            return _declined(f"TRL's is not the one that we know: {self.refusal.reason}")
         if self.theirs.function is not self.probed:
-            return _because("someone has replaced TRL's")
+            return _declined("someone has replaced TRL's")
         if unknown := set(self.theirs.outputs) - {"log_probs", *_SCORES}:
-            return _because(f"the trainer asks for {', '.join(sorted(unknown))}")
+            return _declined(f"the trainer asks for {', '.join(sorted(unknown))}")
         if self.theirs.in_float32:
-            return _because("cast_lm_head_to_fp32 is on")
-        return None if has_kernels(head.weight.device) else _because(f"the head is on {head.weight.device}")
+            return _declined("cast_lm_head_to_fp32 is on")
+        return None if has_kernels(head.weight.device) else _declined(f"the head is on {head.weight.device}")
 
     def _obstacle_for(self, call: trl.HeadCall) -> Obstacle | None:
         if call.support_ids is not None or call.score_ids is not None:
-            return _because("the call scores or normalises over chosen tokens")
+            return _declined("the call scores or normalises over chosen tokens")
         if obstacle := tensor_obstacle(call.hidden, call.weight, call.bias):
-            return _because(obstacle.reason)
+            return _declined(obstacle.reason)
         dtypes = {x.dtype for x in (call.hidden, call.weight, call.bias) if x is not None}
         if len(dtypes) > 1 and autocast_dtype(call.hidden) is None:
-            return _because("the head has another dtype than its input")
+            return _declined("the head has another dtype than its input")
         factors = call.temperature, call.logit_scale, call.final_logit_softcapping
         if any(factor is not None and not factor > 0 for factor in factors):
-            return _because("a scale of its logits is not positive")
+            return _declined("a scale of its logits is not positive")
         return None
 
     def apply(self, *args: Any) -> Any:
@@ -121,4 +121,4 @@ def take_the_place_of_trls(model: nn.Module, is_wanted: Callable[[], bool]) -> N
 def obstacle_under_trl(model: nn.Module) -> Obstacle | None:
     """For a model that has TRL's forward."""
     ours = trl.replacement_in(model)
-    return Obstacle(trl.OWN_HEAD, Alarm.NONE) if ours is None else ours.obstacle()
+    return because(trl.OWN_HEAD) if ours is None else ours.obstacle()

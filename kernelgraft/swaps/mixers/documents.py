@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...graft.classes import graft_of, swaps_of, upstream_class
 from ...graft.code import Code
-from ...graft.obstacles import Alarm, Obstacle
+from ...graft.obstacles import Obstacle, because
 from ...graft.probe import WIDTH, noise, twin_of
 from ...graft.recognition import Recognition, forward_with
 from ...graft.stand_in import StandIn
@@ -172,7 +172,7 @@ class HandedPositionsSwap(PositionsSwap):
     def recognise(self, module: nn.Module, found: Recognition) -> Positions:
         mixer = found.reader.child(module, MIXER)
         if mixer is None or not _takes_boundaries(mixer, found):
-            raise Obstacle("its linear attention does not run on our kernels", Alarm.NONE)
+            raise because("its linear attention does not run on our kernels")
         return _HandedPositions(found.parameters.index("position_ids"), feeds_mixer=True)
 
 

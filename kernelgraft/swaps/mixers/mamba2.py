@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
-from ...graft.obstacles import Alarm, FallBack, Obstacle, tensor_obstacle
+from ...graft.obstacles import FallBack, Obstacle, because, tensor_obstacle
 from ...graft.probe import WIDTH, noise, small_linear, twin_of
 from ...graft.rebind import names_in
 from ...graft.swap import Swap
@@ -100,9 +100,7 @@ class Mamba2Swap(MixerSwap):
 
     def variants(self, module: Mamba2Module) -> tuple[Swap, ...]:
         if has_inline_scan(module):
-            raise Obstacle(
-                "its scan is no helper that we can replace; upgrade to Transformers 5.17", Alarm.NONE
-            )
+            raise because("its scan is no helper that we can replace; upgrade to Transformers 5.17")
         return (self,)
 
     def check_sizes(self, module: Mamba2Module) -> None:
