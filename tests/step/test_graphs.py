@@ -35,7 +35,7 @@ from support.models import (
 )
 from support.older import skip_if_it_keeps_its_padding
 from support.quantised import in_4_bits
-from support.steps import Expected
+from support.steps import Expected, step
 from support.training import arguments, logged_losses, make_trainer
 from torch.overrides import TorchFunctionMode
 
@@ -234,21 +234,15 @@ def test_a_replayed_step_is_the_unpatched_models(row):
     model, batch = warmed_up(row, "non-reentrant"), rows_of(20, 7, 13)
     train_step(model, rows_of(5, 9, 11))
     with launches() as launched:
-        Expected(model, batch, autocast=AUTOCAST).assert_met_by(_without_hooks(model))
+        assert_replay_is_the_unpatched_step(model, batch, AUTOCAST)
     assert replayed(model) == 2
     if ON_GPU:
         row.assert_kernels_ran(launched)
 
 
-def _without_hooks(model):
-    """`Expected` shares routers' choices through hooks, which would keep the layers from being replayed."""
-
-    class Unhookable(torch.nn.Module):
-        forward, named_parameters, zero_grad = (
-            staticmethod(f) for f in (model, model.named_parameters, model.zero_grad)
-        )
-
-    return Unhookable()
+def assert_replay_is_the_unpatched_step(model, batch, autocast=None):
+    """`assert_met_by` would share the routers' choices, which keeps the layers from being replayed."""
+    Expected(model, batch, autocast=autocast).assert_met_in(step(model, batch, autocast=autocast))
 
 
 def recording(model):
@@ -275,7 +269,7 @@ def test_a_replayed_step_with_the_routers_loss_is_the_unpatched_models(unpad, ch
     for seed in (1, 2, 3):
         train_step(model, rows_of(20, 7, 13, seed=seed))
     before = replayed(model)
-    Expected(model, rows_of(20, 7, 13)).assert_met_by(_without_hooks(model))
+    assert_replay_is_the_unpatched_step(model, rows_of(20, 7, 13))
     assert replayed(model) == before + 1
 
 
@@ -762,8 +756,8 @@ def test_memory_stops_growing_over_two_thousand_steps_of_random_lengths(checkpoi
     # The allocator's own cache has met the largest loss by then.
     train_step(model, rows_of(*[256] * 3, 255))
     known, sizes = 0, []
-    for step in range(2000):
-        train_step(model, rows_of(*(rng.randint(16, 256) for _ in range(4)), seed=step))
+    for seed in range(2000):
+        train_step(model, rows_of(*(rng.randint(16, 256) for _ in range(4)), seed=seed))
         model.zero_grad()
         recordings = state_of(model).recordings
         if len(recordings.by_shape) > known:
