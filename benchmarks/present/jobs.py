@@ -6,9 +6,16 @@ from ..case import OURS
 from ..jobs.contenders import EARLIER, EVERYONE, IN_BF16, NEWEST, TORCHAO, UNSLOTH
 from . import Results, Row, figure, table, timed
 
-# The headline's peers, and their columns.
-PEERS = {"eager": "Speed over unpatched", "compile": "over `torch.compile`", "Liger": "over Liger"}
-PEERS[UNSLOTH] = "over Unsloth"
+# The README's few jobs, in a fine-tuner's words. The last has no padding to drop, and so gains least.
+HEADLINE = {
+    "chat-1b": "LoRA on chats, Llama 1B",
+    "chat-8b": "LoRA on chats, Llama 8B",
+    "qlora-8b": "QLoRA on chats, Llama 8B",
+    "trl-dpo-1b": "TRL's DPO with LoRA, Llama 1B",
+    "dense-1b": "All weights on full rows, Llama 1B",
+}
+# What a fine-tuner might use in our place, and its name there.
+PEERS = {"compile": "`torch.compile`", "Liger": "Liger", UNSLOTH: "Unsloth"}
 
 
 def _with_borrowed_peers(jobs: Results) -> Results:
@@ -67,13 +74,21 @@ def _definitions(jobs: Results) -> Iterator[Row]:
 
 
 def _headline(jobs: Results) -> Iterator[Row]:
-    for name, job in jobs.items():
-        ours, peers = timed(job).get(OURS), {c: found for c, found in timed(job).items() if c in PEERS}
-        if ours and peers:
-            speeds = [f"{peers[c]['ms'] / ours['ms']:.2f}x" if c in peers else "" for c in PEERS]
-            leanest = min(peers, key=lambda c: peers[c]["reserved_mib"])
-            memory = f"{_gib(ours)} / {_gib(peers[leanest])} ({leanest})"
-            yield [f"{name}: {job['training']}", _model(job), *speeds, memory]
+    for name, words in HEADLINE.items():
+        found = timed(jobs[name]) if name in jobs else {}
+        if OURS not in found:
+            continue
+        ours, plain, peers = found[OURS], found.get("eager"), [c for c in PEERS if c in found]
+        fastest = min(peers, key=lambda c: found[c]["ms"], default=None)
+        leanest = min(peers, key=lambda c: found[c]["reserved_mib"], default=None)
+        yield [
+            words,
+            f"{plain['ms'] / ours['ms']:.2f}x" if plain else "",
+            f"{found[fastest]['ms'] / ours['ms']:.2f}x ({PEERS[fastest]})" if fastest else "",
+            _gib(ours),
+            _gib(plain) if plain else "",
+            f"{_gib(found[leanest])} ({PEERS[leanest]})" if leanest else "",
+        ]
 
 
 def _race(jobs: Results) -> str:
@@ -142,7 +157,11 @@ def job_tables(results: Results) -> dict[str, str]:
     blocks = {
         "job machine": _machine(results),
         "job headline": table(
-            ["Job", "Model", *PEERS.values(), "Reserved GiB: ours / the leanest peer's"], _headline(compared)
+            [
+                "Job", "Speed over unpatched", "over the fastest peer",
+                "Our memory, GiB", "unpatched", "the leanest peer's",
+            ],
+            _headline(compared),
         ),
         "job definitions": table(
             ["Job", "Model", "Batch", "Real tokens a step", "Training", "Steps a pass / profiled"],
