@@ -76,6 +76,7 @@ def loss_curves() -> dict[str, list[dict[str, list[float]]]]:
     """By model, for each seed and side. Nothing here is timed, so the runs share the GPU."""
     # The slowest go first.
     runs = sorted(itertools.product(SEEDS, RUNS), key=lambda run: CONFIGS[RUNS[run[1]][0]] is DENSE)
-    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn"), _start_worker) as pool:
+    workers = min(os.cpu_count() or 1, 16)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
         curves = {(name, seed): pool.submit(_curves, name, seed) for seed, name in runs}
     return {name: [curves[name, seed].result() for seed in SEEDS] for name in RUNS}
