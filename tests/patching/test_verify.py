@@ -304,6 +304,8 @@ def test_the_verdict_says_how_finely_it_saw():
         text = str(verify(LLAMA.build(), a_batch()))
     assert "each alone: their scale is right to 0.78%" in text
     assert "the whole model against Transformers' code: right to" in text
+    assert "run it in plain float32" in text
+    assert "float32" not in str(verify(LLAMA.build(num_hidden_layers=1), a_batch(1)))
 
 
 def test_the_verdict_says_when_no_kernel_ran():

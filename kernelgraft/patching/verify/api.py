@@ -21,6 +21,7 @@ from ..report import FLOAT64, report
 from ..table import read_switches
 from .ops import Judge, least_limits
 from .replay import decoders_with_graphs, judge_replay, replayed_step
+from .rounding import FLOAT32_UNIT
 from .step import Step, paths_in
 from .verdict import Verdict
 from .whole import Comparison, Kinds, Swaps
@@ -93,7 +94,7 @@ def _on_trainings_path(step: Step, swaps: Swaps, whole: Comparison) -> Verdict:
     parts, found = judge.parts(), report(model)
     idle = {entry.switch for entry in found.swapped} - {part.switch for part in parts} - IN_OTHERS_OPS
     if launches == launch_counts.total():
-        unchecked.append("the Triton kernels, since none ran")
+        unchecked.append("the Triton kernels, since none ran; the parts above ran in plain PyTorch")
     elif idle:
         unchecked.append(f"{' and '.join(sorted(idle))}, whose kernels did not run on this batch")
     if replayed is not None:
@@ -119,6 +120,13 @@ def _unseen_by(whole: Comparison, most_positions: int | None) -> Iterator[str]:
         yield "the whole model in fp8, whose rounding would hide any fault; it was checked without fp8"
 
 
+def _notes_on(whole: Comparison) -> Iterator[str]:
+    if whole.unit > FLOAT32_UNIT:
+        yield "rounding blurs the whole model's check; for a sharp one, run it in plain float32"
+    if woken := whole.step.woken:
+        yield f"matrices of zeros, as in a fresh adapter, had small random values meanwhile: {woken} of them"
+
+
 def _verify(step: Step) -> Verdict:
     swaps, most_positions = Swaps(step.model), _positions_beyond_memory(step)
     comparisons = _comparisons(step, swaps, large=most_positions is not None)
@@ -132,6 +140,5 @@ def _verify(step: Step) -> Verdict:
     if not verdict:
         culprit, swap = whole.culprit()
         return replace(verdict, module=paths_in(step.model)[culprit], switch=swap.switch)
-    woken = f"{step.woken} matrices of zeros, as in a fresh adapter, had small random values meanwhile"
     unchecked = *verdict.unchecked, *_unseen_by(whole, most_positions)
-    return replace(verdict, unchecked=unchecked, notes=(woken,) if step.woken else ())
+    return replace(verdict, unchecked=unchecked, notes=tuple(_notes_on(whole)))
