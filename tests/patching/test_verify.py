@@ -2,6 +2,7 @@ import contextlib
 import copy
 import os
 import random
+from pydoc_data.topics import topics
 from unittest import mock
 
 import pytest
@@ -21,7 +22,7 @@ from support.models import (
     slow_unless,
     with_lora,
 )
-from support.steps import a_batch, assert_bit_identical, collate, records, right_padded
+from support.steps import a_batch, assert_bit_identical, collate, right_padded
 from support.training import arguments, logged_losses, make_trainer
 
 from benchmarks.planting import caught, every_gradient_scaled
@@ -123,6 +124,18 @@ def test_the_cpus_softmax_over_a_real_vocabulary_is_not_blamed_on_the_fused_loss
     assert verdict, verdict
 
 
+@pytest.mark.parametrize("path", [contextlib.nullcontext, device.reference_only], ids=["kernels", "pytorch"])
+def test_the_cpus_product_of_few_rows_over_a_real_vocabulary_is_not_blamed_on_the_fused_loss(path):
+    """The fused loss drops the rows without a label, and a CPU sums so few term by term."""
+    model, batch = LLAMA.build(vocab_size=50_000, num_hidden_layers=1), a_batch(1)
+    # As in a pretrained head, the rare tokens' rows have much in common.
+    model.lm_head.weight.data[PAD:] += 0.1 * model.lm_head.weight.data[0].sign()
+    batch["labels"][:, :-2] = -100
+    with path():
+        verdict = verify(model, batch)
+    assert verdict, verdict
+
+
 def test_a_match_takes_five_steps():
     model, steps = LLAMA.build(num_hidden_layers=1), []
     apply_kernels(model, cuda_graphs=False)
@@ -202,6 +215,13 @@ def fit(model, rows, goal):
     raise AssertionError(f"the loss stays at {loss}")
 
 
+def with_fresh_lora(model):
+    model = with_lora(model)
+    for name, parameter in model.named_parameters():
+        parameter.data *= 0 if "lora_B" in name else 1
+    return model
+
+
 @every_precision
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "lora"])
 @pytest.mark.parametrize(
@@ -214,10 +234,7 @@ def test_there_is_no_false_alarm(row, fitted, lora, dtype, request):
     model, rows = row.build(), pool_of_rows()
     if fitted:
         fit(model, rows, goal=1e-3)
-    if lora:
-        model = with_lora(model)
-        for name, parameter in model.named_parameters():
-            parameter.data *= 0 if "lora_B" in name else 1
+    model = with_fresh_lora(model) if lora else model
     apply_kernels(model)
     for seed in range(13 if ON_GPU and request.config.getoption("slow") else 1):
         with under(dtype):
@@ -225,18 +242,50 @@ def test_there_is_no_false_alarm(row, fitted, lora, dtype, request):
         assert verdict, f"seed {seed}: {verdict}"
 
 
-@pytest.mark.skipif(os.environ.get("KERNELGRAFT_TEST_DOWNLOADS") != "1", reason="downloads a model")
+SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+downloads = pytest.mark.skipif(
+    os.environ.get("KERNELGRAFT_TEST_DOWNLOADS") != "1", reason="downloads a model"
+)
+
+
+def smol_lm():
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOL_LM, dtype=torch.float32).to(DEVICE)
+
+
+def prose(seed):
+    """An odd seed repeats its phrases and labels the last repeat, which the model predicts well."""
+    tokenizer, draws = transformers.AutoTokenizer.from_pretrained(SMOL_LM), random.Random(seed)
+    tokens, rows = tokenizer(" ".join(topics["specialnames"].split()[:3000])).input_ids, []
+    for _ in range(draws.randint(1, 3)):
+        start, length = draws.randrange(len(tokens) - 24), draws.randint(3, 8)
+        row = tokens[start : start + length] * 3 if seed % 2 else tokens[start : start + 3 * length]
+        prompt = 2 * length if seed % 2 else 1
+        rows.append({"input_ids": row, "labels": [-100] * prompt + row[prompt:]})
+    return {name: value.to(DEVICE) for name, value in collate(rows).items()}
+
+
+@downloads
 @every_precision
-def test_a_pretrained_model(dtype):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
-    text = [bytes(record["input_ids"]).decode() * 3 for record in records(2)]
-    batch = transformers.AutoTokenizer.from_pretrained(name)(text, padding=True, return_tensors="pt")
-    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    with under(dtype):
-        assert verify(model, batch)
-        with every_gradient_scaled(FAULTS[dtype]):
-            assert all(caught(verify(model, batch)).values())
+def test_a_small_fault_is_caught_and_named_in_a_pretrained_model(dtype):
+    with under(dtype), every_gradient_scaled(FAULTS[dtype]):
+        verdict = verify(smol_lm(), prose(0))
+    found = caught(verdict)
+    assert len(found) >= 8
+    assert all(found.values()), "; ".join(name for name in found if not found[name])
+    assert (verdict.module, verdict.switch) == ("model.layers.0.input_layernorm", "norm")
+
+
+@downloads
+@every_precision
+@pytest.mark.parametrize("lora", [False, True], ids=["all weights", "lora"])
+def test_there_is_no_false_alarm_in_a_pretrained_model(lora, dtype, request):
+    """With `--slow`, it gets 104 batches, which take the interpreter an hour on two cores."""
+    model = with_fresh_lora(smol_lm()) if lora else smol_lm()
+    apply_kernels(model)
+    for seed in range(26 if request.config.getoption("slow") else 1):
+        with under(dtype):
+            verdict = verify(model, prose(seed + 100 * lora + 200 * (dtype == torch.float32)))
+        assert verdict and not verdict.unchecked, f"seed {seed}: {verdict}"
 
 
 # The path that training takes

@@ -13,6 +13,8 @@ from ...kernels.runtime.torch_private import parameters_of, tree_map_only
 
 # Kernels and PyTorch sum in different orders and use different exponentials, which costs a few float32 steps.
 FLOAT32_UNIT = 4 * torch.finfo(torch.float32).eps
+# A matrix with this many rows is taken for a head.
+VOCABULARY_FROM = 2**14
 
 
 def softmax_unit(loss: Any) -> float:
@@ -63,18 +65,32 @@ class RoundingNoise(contextlib.ExitStack):
         return _Disturb.apply(output, unit, self._seeds[module])
 
 
-class ExactCrossEntropy(TorchFunctionMode):
-    """While active, `F.cross_entropy` works in float64.
+def _sums_over_a_vocabulary(func: Any, args: Any) -> bool:
+    if func is F.cross_entropy:
+        return args[0].dtype == torch.float32 and args[0].device.type != "npu"
+    # The head's weight comes second in Transformers' product, and third in the fused loss's.
+    place = 1 if func is F.linear else 2 if func is torch.addmm else len(args)
+    return any(
+        w.is_cpu and (autocast_dtype(w) or w.dtype) == torch.float32 and len(w) >= VOCABULARY_FROM
+        for w in args[place : place + 1]
+    )
 
-    Float32's softmax is off by far more than a rounding over a real vocabulary, and at a low loss. It is so
-    always the same way, so no noise shows it, and the fused loss would be blamed for the difference.
+
+class ExactVocabularySums(TorchFunctionMode):
+    """While active, `F.cross_entropy` works in float64, and on a CPU so do the head's products.
+
+    Float32's softmax is off by far more than a rounding over a real vocabulary, and at a low loss. So is a
+    CPU's product for some small numbers of rows, which it sums term by term. Both err always the same way, so
+    no noise shows it, and the fused loss would be blamed for the difference.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not F.cross_entropy or args[0].device.type == "npu" or args[0].dtype != torch.float32:
+        if not _sums_over_a_vocabulary(func, args):
             return func(*args, **kwargs)
+        out = kwargs.get("out")
         args, kwargs = tree_map_only(
             Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs)
         )
-        return func(*args, **kwargs).float()
+        exact = func(*args, **kwargs)
+        return exact.float() if out is None else out.copy_(exact)

@@ -12,7 +12,7 @@ from ...graft.classes import graft_of, patched_class, set_class, upstream_class
 from ...graft.libraries import transformers
 from ...graft.swap import Swap
 from .choices import Choices, same_choices
-from .rounding import FLOAT32_UNIT, ExactCrossEntropy, RoundingNoise, softmax_unit
+from .rounding import FLOAT32_UNIT, ExactVocabularySums, RoundingNoise, softmax_unit
 from .step import LOSS, LOSS_SCALES, Step, Values
 from .verdict import ALLOWANCE, DRAWS, Difference, distance, judged
 
@@ -54,7 +54,7 @@ class Comparison:
         self.compared = [pair for pair in swaps.all if not isinstance(pair[1], without + in_both)]
         self.choices: Choices = {}
         for step.loss_scale in LOSS_SCALES:
-            with ExactCrossEntropy():
+            with ExactVocabularySums():
                 self.expected = self._run(())
             broken = [name for name, x in self.expected.items() if x is not None and not x.isfinite().all()]
             if not broken or LOSS in broken:
@@ -106,7 +106,7 @@ class Comparison:
 
     def differences(self, insist: bool = True) -> tuple[Difference, ...]:
         """Without `insist`, a difference that fails is not given further draws of the noise."""
-        with ExactCrossEntropy():
+        with ExactVocabularySums():
             errors = self._errors(self._run(self.compared))
         found = judged(errors, self.limits, self._further_draws() if insist else ())
         self.limits = {difference.name: difference.tolerance for difference in found}
@@ -124,7 +124,7 @@ class Comparison:
         good, bad = 0, len(order)
         while bad - good > 1:
             middle = (good + bad) // 2
-            with ExactCrossEntropy():
+            with ExactVocabularySums():
                 errors = self._errors(self._run(order[:middle]))
             if all(error <= self.limits[name] for name, error in errors.items()):
                 good = middle
