@@ -279,10 +279,11 @@ def test_a_small_fault_is_caught_and_named_in_a_pretrained_model(dtype):
 @every_precision
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "lora"])
 def test_there_is_no_false_alarm_in_a_pretrained_model(lora, dtype, request):
-    """With `--slow`, it gets 104 batches, which take the interpreter an hour on two cores."""
+    """With `--slow`, it gets 100 batches. LoRA's 16-bit kernels take the interpreter minutes for each."""
     model = with_fresh_lora(smol_lm()) if lora else smol_lm()
     apply_kernels(model)
-    for seed in range(26 if request.config.getoption("slow") else 1):
+    batches = 4 if lora and dtype == torch.bfloat16 else 32
+    for seed in range(batches if request.config.getoption("slow") else 1):
         with under(dtype):
             verdict = verify(model, prose(seed + 100 * lora + 200 * (dtype == torch.float32)))
         assert verdict and not verdict.unchecked, f"seed {seed}: {verdict}"
