@@ -186,6 +186,10 @@ def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object
     return torch.autocast(tensor.device.type, enabled=False)
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type != "npu"
+
+
 def allows_tf32(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 

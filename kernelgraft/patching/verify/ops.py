@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ...graft.records import running
 from ...kernels.ops.swiglu import Activation
-from ...kernels.runtime.device import allows_tf32, autocast_dtype
+from ...kernels.runtime.device import allows_tf32, autocast_dtype, has_float64
 from ...kernels.runtime.torch_private import (
     in_backward_pass,
     saved_tensor_hooks,
@@ -156,9 +156,8 @@ class _Trial:
         return dict(zip(wanted, gradients, strict=True))
 
     def _widened(self, values: Sequence[Any]) -> list[Any]:
-        # An NPU has no float64.
         wide = (
-            torch.float64 if self.call.unit <= TF32_UNIT and self.call.device.type != "npu" else torch.float32
+            torch.float64 if self.call.unit <= TF32_UNIT and has_float64(self.call.device) else torch.float32
         )
         return [x.to(wide) if _is_float(x) else wide if isinstance(x, torch.dtype) else x for x in values]
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...kernels.runtime.device import autocast_dtype
+from ...kernels.runtime.device import autocast_dtype, has_float64
 from ...kernels.runtime.torch_private import parameters_of, tree_map_only
 
 # Kernels and PyTorch sum in different orders and use different exponentials, which costs a few float32 steps.
@@ -67,7 +67,7 @@ class RoundingNoise(contextlib.ExitStack):
 
 def _sums_over_a_vocabulary(func: Any, args: Any) -> bool:
     if func is F.cross_entropy:
-        return args[0].dtype == torch.float32 and args[0].device.type != "npu"
+        return args[0].dtype == torch.float32 and has_float64(args[0].device)
     # The head's weight comes second in Transformers' product, and third in the fused loss's.
     place = 1 if func is F.linear else 2 if func is torch.addmm else len(args)
     return any(
