@@ -408,7 +408,9 @@ def test_embeddings_that_have_a_graph():
 
 @pytest.mark.parametrize("call", [1, 2, 4, 5])
 def test_ctrl_c_leaves_nothing_behind(call):
-    model, calls = QWEN3_NEXT.build(num_hidden_layers=1, layer_types=["full_attention"]), []
+    # The oldest Transformers cannot make a cache for this model without a linear layer.
+    model = QWEN3_NEXT.build(num_hidden_layers=1, layer_types=["full_attention"], use_cache=False)
+    calls = []
     parameters, forward = list(map(id, model.parameters())), vars(NormFunction)["forward"]
 
     def interrupt(*_):
