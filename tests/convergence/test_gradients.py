@@ -22,7 +22,9 @@ PRECISIONS = {
 
 
 def is_quick(row, tuning, precision):
-    return row in LEADS or (tuning, precision) in (("full", "fp32"), ("lora", "bf16-weights"))
+    if row in LEADS[:2] or (row in LEADS and (tuning, precision) == ("full", "bf16-autocast")):
+        return True
+    return (tuning, precision) in (("full", "fp32"), ("lora", "bf16-weights"))
 
 
 @pytest.mark.parametrize(

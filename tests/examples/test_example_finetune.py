@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import transformers
 from support import launches
 from support.accuracy import relative_error
+from support.models import slow_unless
 from support.steps import MODEL_ALLOWANCE
 from support.training import example_tolerance
 from toolkit.architectures import ARCHITECTURES
@@ -110,7 +111,8 @@ def test_lora_follows_the_unpatched_curve(lora_run):
 
 
 @pytest.mark.parametrize(
-    "architecture", [name for name in ARCHITECTURES if name not in ("llama", "nemotron")]
+    "architecture",
+    [slow_unless(name == "nemotron_h", name) for name in ARCHITECTURES if name not in ("llama", "nemotron")],
 )
 def test_the_other_architectures(architecture, tmp_path):
     if architecture not in transformers.CONFIG_MAPPING:

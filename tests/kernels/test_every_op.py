@@ -14,6 +14,7 @@ from support.accuracy import (
     needs_gradient,
     outputs_of,
 )
+from support.models import slow_unless
 from support.ops import MAIN_OPS, OPS, Draw
 
 from kernelgraft.kernels.runtime import device
@@ -62,7 +63,9 @@ def test_a_size_that_fills_the_gpu(op):
     op.assert_accurate(op.inputs(Draw(torch.bfloat16, tokens=op.many_tokens, width=2048)))
 
 
-@main_ops
+@pytest.mark.parametrize(
+    "op", [slow_unless("recurrence_prepare" not in op.kernels, op) for op in MAIN_OPS], ids=repr
+)
 @given(batch=st.integers(1, 3), tokens=st.integers(2, 40))
 def test_any_number_of_rows(op, batch, tokens):
     op.assert_accurate(op.inputs(Draw(batch=batch, tokens=tokens)))
