@@ -83,10 +83,12 @@ def delta_rule(batch: int, tokens: int, heads: int = 32, size: int = 128, kda: b
     contenders = {OURS: lambda *tensors: kernels.gated_delta_rule(*tensors)[0]}
     if kda:
         # Transformers' code would need over 100 GB.
-        fla = partial(peer("fla.ops.kda.chunk_kda"), use_qk_l2norm_in_kernel=True)
-        contenders["FLA"] = lambda *tensors: fla(*tensors)[0]
+        chunk_kda = partial(peer("fla.ops.kda.chunk_kda"), use_qk_l2norm_in_kernel=True)
+        contenders["FLA"] = lambda *tensors: chunk_kda(*tensors)[0]
     else:
         contenders["eager"] = eager
+        fla = _despite_its_refusal("fla.ops.gated_delta_rule.chunk_gated_delta_rule")
+        contenders["FLA"] = partial(fla, use_qk_l2norm_in_kernel=True)
     name = f"{'KDA' if kda else 'gated_delta_rule'} {batch}x{tokens}x{heads}x{size}"
     return OpCase(name, inputs, contenders, (22 + 12 * kda) * batch * tokens * heads * size)
 
