@@ -190,8 +190,10 @@ def has_float64(device: torch.device) -> bool:
     return device.type != "npu"
 
 
-def allows_tf32(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+@torch.compiler.assume_constant_result
+def allows_tf32(device: torch.device) -> bool:
+    """Dynamo cannot trace the setting. It is read on any device, so that a test on a CPU shows that."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" and device.type == "cuda"
 
 
 def may_synchronize(tensor: Tensor) -> bool:

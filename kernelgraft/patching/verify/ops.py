@@ -62,7 +62,7 @@ def _unit_of(args: Sequence[Any]) -> float:
     """The coarsest rounding that a call with these arguments may make."""
     tensors = list(filter(_is_float, args))
     dtypes = {x.dtype for x in tensors} | {autocast_dtype(tensors[0]) or torch.float32}
-    least = TF32_UNIT if allows_tf32(tensors[0]) else FLOAT32_UNIT
+    least = TF32_UNIT if allows_tf32(tensors[0].device) else FLOAT32_UNIT
     return max(least, *(torch.finfo(dtype).eps / 2 for dtype in dtypes))
 
 

@@ -153,7 +153,7 @@ def _packed(matrices: Tensor) -> tuple[Tensor, bool]:
 
 
 def _sizes(tiles: layout.Tiles, x: Tensor) -> dict[str, int]:
-    terms = 1 if x.dtype != torch.float32 else 2 if allows_tf32(x) else 3
+    terms = 1 if x.dtype != torch.float32 else 2 if allows_tf32(x.device) else 3
     sizes = {"ROWS": tiles.rows, "BLOCK": tiles.block, "DEPTH": tiles.depth}
     return sizes | {"BAND": tiles.band, "STAGES": tiles.stages, "TERMS": terms}
 

@@ -115,7 +115,7 @@ def mhc_stream_gradient_kernel(
 
 def _depth(x: Tensor, exact: bool, result: torch.dtype = torch.float32) -> int:
     """How many bf16 terms `dot` gives a float32 operand."""
-    return depth_on(x.device, min(3 if exact and not allows_tf32(x) else 2, DEPTH_OF[result]))
+    return depth_on(x.device, min(3 if exact and not allows_tf32(x.device) else 2, DEPTH_OF[result]))
 
 
 def project(x: Tensor, weight: Tensor, exact: bool) -> Tensor:

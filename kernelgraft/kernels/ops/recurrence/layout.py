@@ -92,7 +92,7 @@ def chunk_length(where: torch.device, key: int, element_size: int) -> int:
 
 
 def sizes_of(k: Tensor, v: Tensor, chunk: int) -> Sizes:
-    depth = depth_on(k.device, 1 if k.dtype != torch.float32 else 2 if allows_tf32(k) else 3)
+    depth = depth_on(k.device, 1 if k.dtype != torch.float32 else 2 if allows_tf32(k.device) else 3)
     (key_heads, key), (heads, value) = k.shape[2:], v.shape[2:]
     # No tile is narrower than a chunk. Where their widths differ, ptxas 12.8 may give Hopper's products a
     # wrong address.
