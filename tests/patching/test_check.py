@@ -127,9 +127,11 @@ def test_a_config_that_cannot_run_ends_with_status_2(model_type, settings, messa
     assert message in capsys.readouterr().err
 
 
-def test_a_copy_that_fails_unpatched_is_not_blamed_on_the_kernels(tmp_path, capsys):
-    assert main(["check", str(config_file(tmp_path, "llama", num_hidden_layers=1, attention_dropout=3))]) == 3
-    assert "fails before it is patched" in capsys.readouterr().out
+@pytest.mark.parametrize("wrong", [{"attention_dropout": 3}, {"rms_norm_eps": -10.0}], ids=str)
+def test_a_copy_that_fails_unpatched_is_not_blamed_on_the_kernels(wrong, tmp_path, capsys):
+    assert main(["check", str(config_file(tmp_path, "llama", num_hidden_layers=1, **wrong))]) == 3
+    printed = capsys.readouterr()
+    assert "fails before it is patched" in printed.out, printed.err
 
 
 def test_the_copy_is_small_and_keeps_each_kind_of_layer():

@@ -19,6 +19,7 @@ from ...patching.api import apply_kernels
 from ...patching.report import Report, report
 from ...patching.table import NothingToSwap
 from ...patching.verify import verify
+from ...patching.verify.step import Step, not_finite
 from .loading import BadModel, empty_model, read_config
 from .shrink import random_batch, shrunken_copy
 
@@ -68,8 +69,10 @@ def _interpreter_is_broken() -> bool:
 
 def _runs_unpatched(small: nn.Module, batch: dict[str, torch.Tensor]) -> bool:
     try:
-        with torch.no_grad():
-            small(**batch)
+        step = Step(small, batch)
+        with step.on_aliases():
+            if broken := not_finite(step()):
+                raise ValueError(f"{broken[0]} is not finite")
     except Exception:
         traceback.print_exc()
         _say(
@@ -99,7 +102,7 @@ def _verify_small(model: nn.Module, planned: Report, device: torch.device) -> in
     small = shrunken_copy(model).to(device)
     _say(f"a shrunken copy with random weights, {_size(small)}:")
     batch = random_batch(small)
-    if not _runs_unpatched(small, {name: value.to(device) for name, value in batch.items()}):
+    if not _runs_unpatched(small, batch):
         return NOT_VERIFIED
     _say_what_is_not_covered(planned, _patch(small))
     before, verdicts = launch_counts.copy(), []

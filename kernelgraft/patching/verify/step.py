@@ -28,6 +28,10 @@ def paths_in(model: nn.Module) -> dict[nn.Module, str]:
     return {module: path or type(module).__name__ for path, module in model.named_modules()}
 
 
+def not_finite(values: Values) -> list[str]:
+    return [name for name, x in values.items() if x is not None and not x.isfinite().all()]
+
+
 class Step:
     def __init__(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
         self.model, self.loss_scale = model, LOSS_SCALES[0]

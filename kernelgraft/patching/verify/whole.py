@@ -13,7 +13,7 @@ from ...graft.libraries import transformers
 from ...graft.swap import Swap
 from .choices import Choices, same_choices
 from .rounding import FLOAT32_UNIT, ExactVocabularySums, RoundingNoise, softmax_unit
-from .step import LOSS, LOSS_SCALES, Step, Values
+from .step import LOSS, LOSS_SCALES, Step, Values, not_finite
 from .verdict import ALLOWANCE, DRAWS, Difference, distance, judged
 
 Swapped = Sequence[tuple[nn.Module, Swap]]
@@ -56,7 +56,7 @@ class Comparison:
         for step.loss_scale in LOSS_SCALES:
             with ExactVocabularySums():
                 self.expected = self._run(())
-            broken = [name for name, x in self.expected.items() if x is not None and not x.isfinite().all()]
+            broken = not_finite(self.expected)
             if not broken or LOSS in broken:
                 break
         if broken:
