@@ -169,6 +169,14 @@ def test_repeated_keys_without_decay(beta, dtype, form):
 
 
 @both_rules
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short_name)
+@pytest.mark.parametrize("period", [1, 2])
+def test_the_roundings_of_a_run_of_equal_tokens_do_not_add_up(period, dtype, form):
+    inputs = form.inputs(Draw(dtype, batch=3, tokens=64), everything=False, key=64, value=64, decay=0.02)
+    form.assert_accurate({name: x.detach()[:, torch.arange(64) % period] for name, x in inputs.items()})
+
+
+@both_rules
 def test_without_the_norm(form):
     inputs = form.inputs(Draw(tokens=70))
     inputs["k"].data /= 8

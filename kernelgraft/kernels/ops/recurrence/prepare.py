@@ -40,6 +40,8 @@ from .layout import (
 )
 
 TUNING = DotTuning(block=64, warps=4, stages=1)
+# 2¹⁶ over the golden ratio. Modulo 2¹⁶, any evenly spaced few of its multiples are spread out.
+GOLDEN_STEP = tl.constexpr(40503)
 
 
 @triton.jit
@@ -60,6 +62,22 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, DEPTH: tl.constexpr) -> tl.te
         blocks = inverse.to(operand)
         inverse = dot((-product(blocks, joining, depth)).to(operand), blocks, inverse, depth)
     return inverse
+
+
+@triton.jit
+def _dithered(inverse: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """In `DTYPE`, where each row rounds up from a threshold of its own.
+
+    A run of equal tokens repeats T's entries down its diagonals. Rounded alike, their errors would add up
+    over the run, to percents of the state.
+    """
+    if tl.float32 == DTYPE:
+        return inverse
+    else:
+        lost: tl.constexpr = tl.float32.fp_mantissa_width - DTYPE.fp_mantissa_width
+        offsets = (tl.arange(0, inverse.shape[0])[:, None] * GOLDEN_STEP & 0xFFFF) >> (16 - lost)
+        bits = (inverse.to(tl.int32, bitcast=True) + offsets) >> lost << lost
+        return tl.where(inverse == inverse, bits.to(tl.float32, bitcast=True), inverse).to(DTYPE)
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_slots"])
@@ -120,7 +138,7 @@ def recurrence_prepare_kernel(
                 overlap = product(k, tl.trans(k), DEPTH)
             system = overlap * decay * (beta * k_factor)[:, None]
             inverse = _invert(tl.where(index[:, None] > index[None, :], system, 0.0), dtype, DEPTH)
-            tl.store(matrix_at(inverse_ptr, slot, CHUNK), rounded(inverse, dtype))
+            tl.store(matrix_at(inverse_ptr, slot, CHUNK), _dithered(inverse, dtype))
 
 
 def prepare(
