@@ -56,6 +56,7 @@ def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
     found, limits = compiled_for(target, pytestconfig), TARGETS[target][1]
     too_large = [k for k in found["launches"] if k["bytes"] > limits.shared_bytes or k["threads"] > 1024]
     assert too_large == []
+    assert [k for k in found["launches"] if k["tensor_columns"] > 512] == []
     assert found["recompiled"] == []
     assert [k for k in found["launches"] if k["miscompiled"]] == []
     assert [k for k in found["launches"] if not k["fuses"]] == []

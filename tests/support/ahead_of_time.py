@@ -82,6 +82,7 @@ def _needs(binary):
     needs = {"bytes": binary.metadata.shared, "threads": threads, "hash": binary.hash, "miscompiled": lost}
     on_tensor_cores = re.search(r"mma\.|v_mfma", binary.asm.get("ptx") or binary.asm["amdgcn"])
     slow_dots = "tt.dot" in binary.asm["ttir"] and not on_tensor_cores
+    needs["tensor_columns"] = getattr(binary.metadata, "tmem_size", None) or 0
     return needs | {"slow_dots": slow_dots, "fuses": binary.metadata.enable_fp_fusion}
 
 

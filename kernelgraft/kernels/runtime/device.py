@@ -55,6 +55,8 @@ class Device:
     fast_dots: bool = True
     # Whether PyTorch multiplies bf16 matrices into a float32 one.
     widens_bf16: bool = True
+    # Whether products keep their results in tensor memory, of which a program gets 512 columns at most.
+    tensor_memory: bool = False
 
     @property
     def max_dot_programs(self) -> int:
@@ -72,6 +74,7 @@ def nvidia(capability: int, cores: int, shared_bytes: int) -> Device:
         grouped_bf16=capability // 10 in (9, 10),
         fast_dots=capability >= 80,
         widens_bf16=capability >= 80,
+        tensor_memory=capability // 10 in (10, 11),
     )
 
 

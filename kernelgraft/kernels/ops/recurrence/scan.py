@@ -266,7 +266,8 @@ class Scan(NamedTuple):
         tuning = BACKWARD if backward else NARROW if outputs[0] is None else FORWARD
         device, edges = describe(k.device), last if first is None else first
         segments, pitch = (1, sizes.value) if edges is None else (len(edges), edges.shape[-1])
-        if block_of(device, tuning, sizes, sizes.values) < tuning.block:
+        overflows_tensor_memory = backward and device.tensor_memory
+        if overflows_tensor_memory or block_of(device, tuning, sizes, sizes.values) < tuning.block:
             tuning = NARROW
         block = block_of(device, tuning, sizes, sizes.values)
         blocks = ceil_div(pitch if summarises else sizes.values, block)
