@@ -60,6 +60,19 @@ def _locate_state(
 
 
 @triton.jit
+def _store_last(
+    last_ptr: tl.tensor, state: tl.tensor, has_last: tl.tensor, item: tl.tensor, blocks: tl.tensor,
+    pitch: tl.tensor, summarises: tl.tensor, KEY: tl.constexpr, VALUE: tl.constexpr,
+) -> None:  # fmt: skip
+    # Once or never. Triton 3.6 cannot compile an `if` here for sm_100, and a mask spills more registers.
+    for _trip in range(has_last):
+        _, own, mask = _locate_state(
+            item, blocks, pitch, summarises, KEY, VALUE, state.shape[1], state.shape[0]
+        )
+        store(last_ptr + own, state, mask)
+
+
+@triton.jit
 def _locate_segment(
     state: tl.tensor, n_sequences: tl.tensor, n_chunks: tl.tensor, span: tl.tensor, HEADS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -187,9 +200,7 @@ def recurrence_scan_forward_kernel(
                 k = _tile(k_ptr, k_stride, tiles_ptr, slot, row, live, head, WRITING_KEYS, KEY, KEYS)
             update *= _factor(factors_ptr, slot, K_WRITES, CHUNK)
             state = add_product(_what_is_left(state, factors_ptr, left_ptr, slot, CHUNK), update, k, DEPTH)
-        if has_last != 0:
-            _, own, own_mask = _locate_state(item, blocks, pitch, summarises, KEY, VALUE, KEYS, BLOCK)
-            store(last_ptr + own, state, own_mask)
+        _store_last(last_ptr, state, has_last, item, blocks, pitch, summarises, KEY, VALUE)
 
 
 @triton.jit(do_not_specialize=AT_RUN_TIME)
@@ -241,9 +252,7 @@ def recurrence_scan_backward_kernel(
                 if tiles_ptr is not None:
                     k = _tile(k_ptr, k_stride, tiles_ptr, slot, row, live, head, READING_KEYS, KEY, KEYS)
                 dstate = add_product(dstate, dv * -_factor(factors_ptr, slot, K_READS, CHUNK), k, DEPTH)
-        if has_last != 0:
-            _, own, own_mask = _locate_state(item, blocks, pitch, summarises, KEY, VALUE, KEYS, BLOCK)
-            store(last_ptr + own, dstate, own_mask)
+        _store_last(last_ptr, dstate, has_last, item, blocks, pitch, summarises, KEY, VALUE)
 
 
 class Scan(NamedTuple):
