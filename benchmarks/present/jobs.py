@@ -73,18 +73,26 @@ def _definitions(jobs: Results) -> Iterator[Row]:
         yield [name, _model(job), job["batch"], real, job["training"], steps]
 
 
+def _over_the_fastest_peer(found: Results, key: str) -> str:
+    times = {peer: found[peer][key] for peer in PEERS if key in found.get(peer, {})}
+    if not times or key not in found[OURS]:
+        return ""
+    fastest = min(times, key=lambda peer: times[peer])
+    return f"{times[fastest] / found[OURS][key]:.2f}x ({PEERS[fastest]})"
+
+
 def _headline(jobs: Results) -> Iterator[Row]:
     for name, words in HEADLINE.items():
         found = timed(jobs[name]) if name in jobs else {}
         if OURS not in found:
             continue
         ours, plain, peers = found[OURS], found.get("eager"), [c for c in PEERS if c in found]
-        fastest = min(peers, key=lambda c: found[c]["ms"], default=None)
         leanest = min(peers, key=lambda c: found[c]["reserved_mib"], default=None)
         yield [
             words,
             f"{plain['ms'] / ours['ms']:.2f}x" if plain else "",
-            f"{found[fastest]['ms'] / ours['ms']:.2f}x ({PEERS[fastest]})" if fastest else "",
+            _over_the_fastest_peer(found, "ms"),
+            _over_the_fastest_peer(found, "gpu_ms"),
             _gib(ours),
             _gib(plain) if plain else "",
             f"{_gib(found[leanest])} ({PEERS[leanest]})" if leanest else "",
@@ -158,7 +166,7 @@ def job_tables(results: Results) -> dict[str, str]:
         "job machine": _machine(results),
         "job headline": table(
             [
-                "Job", "Speed over unpatched", "over the fastest peer",
+                "Job", "Speed over unpatched", "over the fastest peer", "the same in GPU time",
                 "Our memory, GiB", "unpatched", "the leanest peer's",
             ],
             _headline(compared),

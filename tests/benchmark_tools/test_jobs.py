@@ -143,7 +143,10 @@ PARTS = [
     ("block", "row"),
     [
         ("jobs", "chat-8b | 100.0 / 4.0 | 250.0 / 5.0 | out of memory | interrupted | 200.0 / 3.0"),
-        ("job headline", "LoRA on chats, Llama 8B |  | 2.00x (Unsloth) | 4.0 |  | 3.0 (Unsloth)"),
+        (
+            "job headline",
+            "LoRA on chats, Llama 8B |  | 2.00x (Unsloth) | 1.00x (Unsloth) | 4.0 |  | 3.0 (Unsloth)",
+        ),
         ("jobs", "chat-8b-budget | 80.0 / 9.0 | 250.0 / 5.0 | out of memory | interrupted | 200.0 / 3.0"),
         ("job definitions", "chat-8b | llama: 1.2B, 16 layers | 4 x 500 | 500 (25%) | LoRA | 12 / 4"),
         ("jobs over earlier", "chat-8b | 2.50x | 2.50x | 1.00x | 0.80x"),
@@ -158,10 +161,12 @@ def test_tables_of_merged_runs(block, row):
 def test_the_headline_has_a_few_jobs_and_the_best_peer_for_each_figure():
     assert {f"job {name}" for name in HEADLINE} <= JOBS.keys()
     contenders = {"kernelgraft": found(100, 4), "eager": found(500, 9), "earlier": found(10, 1)}
-    contenders |= {"compile": found(90, 8), "Liger": found(300, 5)}
+    contenders |= {"compile": found(90, 8), "Liger": found(300, 5) | {"gpu_ms": 60}}
+    contenders["Unsloth"] = {key: value for key, value in found(400, 7).items() if key != "gpu_ms"}
     parts = [part(name, contenders) for name in ("chat-1b", "moe")]
     assert job_tables(publish.merged_jobs(parts))["job headline"].splitlines()[2:] == [
-        "| LoRA on chats, Llama 1B | 5.00x | 0.90x (`torch.compile`) | 4.0 | 9.0 | 5.0 (Liger) |"
+        "| LoRA on chats, Llama 1B | 5.00x | 0.90x (`torch.compile`) | 0.75x (Liger) | "
+        "4.0 | 9.0 | 5.0 (Liger) |"
     ]
 
 
