@@ -24,7 +24,6 @@ from ..models import (
     random_model,
     with_lora,
 )
-from ..planting import caught, every_gradient_scaled
 from ..rehearsal import release, settle_cache_keys
 
 FAULT, STEPS = 1.02, 12
@@ -63,6 +62,8 @@ def _peak_mib() -> float:
 
 
 def _measure(name: str) -> dict[str, Any]:
+    from tests.support.faults import caught, every_gradient_scaled
+
     # The unpatched model must run Transformers' own code, and not the FLA that the benchmark installs.
     sys.modules["fla"] = None  # type: ignore[assignment]
     settle_cache_keys()

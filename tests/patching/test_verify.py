@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, ON_GPU
-from support.faults import kernel_functions, one_percent_off, scaled_by
+from support.faults import caught, every_gradient_scaled, kernel_functions, one_percent_off, scaled_by
 from support.graphs import with_graphs  # noqa: F401
 from support.models import (
     GLM5_NEXT,
@@ -25,7 +25,6 @@ from support.models import (
 from support.steps import a_batch, assert_bit_identical, collate, right_padded
 from support.training import arguments, logged_losses, make_trainer
 
-from benchmarks.planting import caught, every_gradient_scaled
 from kernelgraft import apply_kernels, report, verify
 from kernelgraft.kernels.ops.linear.adapters import ByKernels, ByPyTorch
 from kernelgraft.kernels.ops.linear.autograd import GatedMLPFunction, LinearGroupFunction

@@ -2,10 +2,41 @@
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import torch
 
-from benchmarks.planting import gradients_through
+from kernelgraft.patching.verify.formulas import FORMULAS
+from kernelgraft.patching.verify.ops import THROUGH_ADAPTERS
+
+
+def gradients_through(function, change):
+    """While active, `change` gets the position and the value of each gradient that `function` makes."""
+    original = function.backward
+
+    def backward(ctx, *incoming):
+        found = original(ctx, *incoming)
+        found = found if isinstance(found, tuple) else (found,)
+        return tuple(None if g is None else change(position, g) for position, g in enumerate(found))
+
+    return mock.patch.object(function, "backward", staticmethod(backward))
+
+
+@contextlib.contextmanager
+def every_gradient_scaled(factor):
+    with contextlib.ExitStack() as faults:
+        for function in FORMULAS:
+            faults.enter_context(gradients_through(function, lambda _, gradient: factor * gradient))
+        yield
+
+
+def caught(verdict):
+    """For each gradient of each op, whether its scale failed in any of the op's calls."""
+    found = {}
+    for scale in (scale for part in verdict.parts for scale in part.scales):
+        if "gradient" in scale.name and not scale.name.endswith(THROUGH_ADAPTERS):
+            found[scale.name] = found.get(scale.name, False) or not scale.ok
+    return found
 
 
 def kernel_functions():
