@@ -15,7 +15,7 @@ HAS_TRITON := import importlib.util, sys; sys.exit(not importlib.util.find_spec(
 # pip compiles nothing here, so without cached bytecode each process of the tests would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-stacks test-oldest lint benchmark figures census
+.PHONY: demo test test-all test-stacks test-oldest lint benchmark figures peers census
 
 demo: $(READY)
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
@@ -38,14 +38,16 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(READY)
-	$(BIN)/pip install --quiet --no-deps -r benchmarks/peers.txt
-	$(BIN)/pip install --quiet trl
-	$(BIN)/python -m benchmarks $(ARGS)
+# $(value ARGS) keeps the `$` that ends a pattern, as in ARGS="'job chat-1b$'".
+benchmark: peers
+	$(BIN)/python -m benchmarks $(value ARGS)
 
-figures: $(READY)
-	$(MAKE) benchmark ARGS="--output outputs/figures"
+figures: peers
+	$(BIN)/python -m benchmarks $(value ARGS) --output outputs/figures
 	$(BIN)/python -m benchmarks.publish outputs/figures/results.json
+
+peers: $(READY)
+	$(BIN)/pip install --quiet --no-deps -r benchmarks/peers.txt
 
 census: $(READY)
 	$(BIN)/python -m benchmarks.census $(ARGS)

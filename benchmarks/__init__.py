@@ -1,4 +1,4 @@
-"""Times ops, whole models and fine-tuning jobs beside their peers. docs/performance.md has the method."""
+"""Times ops and fine-tuning jobs beside their peers. docs/performance.md has the method."""
 
 import os
 

@@ -9,6 +9,8 @@ import gc
 import importlib.metadata
 import json
 import os
+import shutil
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,15 +18,15 @@ from typing import Any
 
 import torch
 
-from .case import MATMULS, OURS, Case, OpCase
+from .case import MATMULS, OURS, Case
 from .cases import CASES, matching
 from .jobs import JOBS
 from .jobs.contenders import FROM_A_FOLDER, contender_named
 from .jobs.job import Schedule
 from .jobs.race import Entry, race
 from .measure import by_the_clock, by_the_profiler, run_once
-from .present.plots import draw
-from .present.tables import tables
+from .present.entries import entries_of, tables
+from .present.plots import draw_ops, draw_studies
 from .rehearsal import rehearse, release
 from .studies import STUDIES
 from .timing import ceilings
@@ -34,7 +36,21 @@ PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "fla-core", "cut-
 
 def versions() -> dict[str, str]:
     found = {d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    return {name: found.get(name, "not installed") for name in PACKAGES}
+    return {name: found[name] for name in PACKAGES if name in found}
+
+
+def commit() -> str | None:
+    """The commit of the code that is measured, or None outside a git checkout and with uncommitted code."""
+    root = Path(__file__).parents[1]
+    if not ((root / ".git").exists() and shutil.which("git")):
+        return None
+
+    def git(*words: str) -> str:
+        return subprocess.run(["git", *words], cwd=root, capture_output=True, text=True).stdout.strip()
+
+    if git("status", "--porcelain", "kernelgraft", "benchmarks", ":!benchmarks/published"):
+        return None
+    return git("rev-parse", "--short", "HEAD") or None
 
 
 def attempt(method: Callable[[Case, str], dict[str, Any]], case: Case, contender: str) -> dict[str, Any]:
@@ -45,7 +61,7 @@ def attempt(method: Callable[[Case, str], dict[str, Any]], case: Case, contender
     except Exception as error:
         found = {"error": f"{type(error).__name__}: {error}"}
     release()
-    outcome = found.get("error") or f"{found.get('ms') or found['gpu_ms']:.3f} ms"
+    outcome = found.get("error") or f"{found['ms']:.3f} ms"
     print(f"{case.name}, {contender}: {outcome[:300]} (took {time.perf_counter() - start:.1f} s)")
     return found
 
@@ -104,12 +120,16 @@ def run_cases(
         importlib.import_module(library)
     gc.freeze()
     results["cases"] = {
-        case.name: {"point": getattr(case, "point", None), "contenders": {}} for case in cases
+        case.name: {
+            "point": getattr(case, "point", None),
+            "by_wall_time": case.by_wall_time,
+            "contenders": {},
+        }
+        for case in cases
     }
 
     def record(method: Callable[[Case, str], dict[str, Any]], case: Case, contender: str) -> None:
-        found = results["cases"][case.name]["contenders"].setdefault(contender, {})
-        found.update(attempt(method, case, contender))
+        results["cases"][case.name]["contenders"][contender] = attempt(method, case, contender)
         save()
 
     # Once the profiler has run, it slows every launch in the process, so the clock goes first.
@@ -120,7 +140,7 @@ def run_cases(
     for case in cases:
         results["cases"][case.name]["floor_ms"] = case.floor_ms(*rates)
     for case, contender in pairs:
-        if not case.by_wall_time or (contender in (OURS, "eager") and not isinstance(case, OpCase)):
+        if not case.by_wall_time:
             record(by_the_profiler, case, contender)
 
 
@@ -137,6 +157,7 @@ def main(words: list[str] | None = None) -> None:
         raise SystemExit("error: the benchmark needs a GPU")
     options.output.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {
+        "commit": commit(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
         "versions": versions(),
         "tiny": options.tiny,
@@ -164,11 +185,12 @@ def main(words: list[str] | None = None) -> None:
             print(f"{name} took {time.perf_counter() - start:.0f} s")
             save()
 
-    text = "\n\n".join(tables(results).values())
+    text = "\n\n".join(tables(entries_of(results)).values())
     (options.output / "results.md").write_text(f"{text}\n")
     if chosen:
         print(f"\n{text}")
-        draw(results, options.output)
+        draw_ops(results["cases"], options.output)
+        draw_studies(results["studies"], options.output)
     raced = (*results["jobs"].values(), *results["cases"].values())
     if any("error" in each["contenders"].get(OURS, ()) for each in raced):
         raise SystemExit("error: a job or a case failed with our kernels; results.json has the message")

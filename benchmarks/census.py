@@ -2,7 +2,7 @@
 
 For each causal and image-text type, it patches the default config's model without weights. It then trains a
 shrunken model for a step, patched and unpatched, and counts the kernels that ran. Without types, it takes
-them all and rewrites docs/models.md. It fails if a patched model is wrong or breaks.
+them all and rewrites docs/reference/models.md. It fails if a patched model is wrong or breaks.
 """
 
 import argparse
@@ -40,7 +40,7 @@ from .census_configs import config_of
 from .present import table
 from .publish import ROOT, with_tables
 
-PAGE = "docs/models.md"
+PAGE = "docs/reference/models.md"
 TYPES = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 )

@@ -24,7 +24,7 @@ from kernelgraft.kernels.ops.linear.weights import Dense
 from kernelgraft.kernels.runtime.launch import launch_counts
 from kernelgraft.swaps.linear import fp8_limits
 
-from .jobs.shared.training import with_lora
+from .models import with_lora
 from .present import Row, table
 from .text import DEVICE, batches, loss_on, python_source, train
 

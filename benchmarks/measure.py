@@ -11,9 +11,9 @@ from torch import Tensor
 
 from kernelgraft.kernels.runtime.launch import launch_counts
 
-from .case import Case, OpCase, Step
+from .case import Case, Step
 from .cases import CASES
-from .timing import kernel_times, longest_kernels, mark, median_run, peak_bytes, wall_ms
+from .timing import kernel_times, longest_kernels, mark, peak_bytes, wall_ms
 
 # By their kernels' names, in this order. Our attention kernels count as attention.
 LIBRARIES = {
@@ -87,6 +87,4 @@ def _passes_apart(step: Step) -> dict[str, Any]:
 def by_the_profiler(case: Case, contender: str) -> dict[str, Any]:
     with case.prepared(contender) as step:
         step()
-        if isinstance(case, OpCase) and not case.by_wall_time:
-            return _passes_apart(step)
-        return _profile(median_run(kernel_times([step] * 3)))
+        return _passes_apart(step)

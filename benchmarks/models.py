@@ -1,11 +1,13 @@
-"""The models that cases and jobs share, and how peers are put on them.
+"""The models that jobs and studies share, and how peers are put on them.
 
-A job's process chooses its own kernelgraft and Transformers, so neither is imported at the top.
+A job's process may choose its own Transformers, so that is not imported at the top.
 """
 
 from typing import Any
 
 import torch
+
+from kernelgraft.commands.bench.timing.training import auto_class_of, training_device
 
 from .case import peer
 
@@ -57,6 +59,15 @@ GEMMA3_1B = {
 # Transformers' defaults are the other sizes of these two.
 PHI3_MINI = {"sliding_window": 2047}
 GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32}
+QWEN3_SMALL = {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
 QWEN3_MOE = {"num_hidden_layers": 6}
 QWEN3_NEXT = {"num_hidden_layers": 4, "num_experts": 128}
 DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed_experts": 16}
@@ -65,12 +76,16 @@ DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed
 GLM5_NEXT = {"num_hidden_layers": 4, "n_routed_experts": 16, "vision_config": {"depth": 1}}
 
 
-def random_model(model_type: str, config: dict[str, Any], device: str = "cuda") -> Any:
-    from transformers import AutoConfig
+def random_model(model_type: str, config: dict[str, Any], auto_class: str | None = None) -> Any:
+    """The same bf16 weights at each call, with the language head unless `auto_class` names another."""
+    import transformers
 
-    from .jobs.shared.training import drawn_model
-
-    return drawn_model(AutoConfig.for_model(model_type, **config), device)
+    settings = transformers.AutoConfig.for_model(model_type, **config)
+    settings.get_text_config().use_cache = False
+    auto = getattr(transformers, auto_class) if auto_class else auto_class_of(settings)
+    torch.manual_seed(0)
+    with torch.device(training_device()):
+        return auto.from_config(settings, dtype=torch.bfloat16).train()
 
 
 def apply_liger(model: Any) -> None:
@@ -90,7 +105,8 @@ def apply_torchao(model: Any) -> None:
     apply_compile(model)
 
 
-def with_lora(model: Any, **settings: Any) -> Any:
-    from .jobs.shared import training
+def with_lora(model: Any, task_type: str = "CAUSAL_LM", **settings: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
 
-    return training.with_lora(model, **settings)
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(task_type=task_type, **settings))

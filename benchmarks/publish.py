@@ -1,83 +1,31 @@
-"""python -m benchmarks.publish RESULTS.json [MORE.json]: rewrites the docs' tables and plots.
+"""python -m benchmarks.publish [RESULTS.json ...]: puts a run's figures into the manual.
 
-A table stands between the lines `<!-- measured: NAME -->` and `<!-- end -->`. Several files are parts of one
-benchmark. Together they must hold every case, or none. Any studies will do, and any jobs, which may come from
-another GPU than the cases. Where two files hold the same contender on the same job, the later one counts.
-A job that none of them holds keeps its figures, from `published_jobs.json`, unless the machine has changed.
+Each job, case and study in the files replaces the one of its name in `benchmarks/published/`, and keeps the
+commit, card and versions of its own run. All others keep their figures. The tables under `docs/reference/`
+are then rewritten, each between the lines `<!-- measured: NAME -->` and `<!-- end -->`.
 """
 
+import argparse
 import json
 import re
-import sys
 from pathlib import Path
 
+from .case import OURS
 from .cases import CASES
 from .jobs import JOBS
-from .present import Results
-from .present.jobs import job_tables
-from .present.plots import draw
-from .present.tables import tables
+from .present import Results, timed
+from .present.entries import entries_of, tables
+from .present.jobs import untimed_jobs
+from .present.plots import draw_headline, draw_ops, draw_studies
 from .studies import STUDIES
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("README.md", "docs/performance.md", "docs/verify.md")
-PUBLISHED_JOBS = "benchmarks/published_jobs.json"
-# What the tables read of a contender.
-FIGURES = ("ms", "gpu_ms", "idle", "first_pass_ms", "first_pass_steps_ms", "reserved_mib", "losses")
-FIGURES += ("parameters", "layers", "versions", "error")
-FOR_CASES_ONLY = ("fla-core", "cut-cross-entropy")
+STORE, PAGES, PLOTS = "benchmarks/published", "docs/reference", "docs/plots"
+# The plot needs all its cases from one run, so it can be older than the table's rows.
+OPS_PLOT = "the plot"
+NAMES = {"jobs": [job.name for job in JOBS.values()], "cases": [*CASES, OPS_PLOT], "studies": list(STUDIES)}
+PLOTTED = [name for name, case in CASES.items() if getattr(case, "point", None)]
 BLOCK = re.compile(r"(<!-- measured: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-
-
-def _machine_of(parts: list[Results]) -> Results:
-    if any((part["gpu"], part["versions"]) != (parts[0]["gpu"], parts[0]["versions"]) for part in parts):
-        raise SystemExit("error: the results come from different GPUs or versions")
-    return dict(parts[0])
-
-
-def _machine_for_jobs(results: Results) -> Results:
-    versions = {name: version for name, version in results["versions"].items() if name not in FOR_CASES_ONLY}
-    return {"gpu": results["gpu"], "versions": versions, "tiny": results["tiny"]}
-
-
-def merged_jobs(parts: list[Results]) -> Results:
-    if any(part["tiny"] for part in parts):
-        raise SystemExit("error: the figures of --tiny mean nothing")
-    whole = _machine_of(list(map(_machine_for_jobs, parts)))
-    jobs: Results = {}
-    for name, job in (item for part in parts for item in part["jobs"].items()):
-        before = jobs.get(name, job)
-        if any(before["schedule"][key] != job["schedule"][key] for key in ("steps", "profiled")):
-            raise SystemExit(f"error: the results for {name} differ in --steps or --profiled")
-        jobs[name] = job | {"contenders": before["contenders"] | job["contenders"]}
-    return whole | {"jobs": {job.name: jobs[job.name] for job in JOBS.values() if job.name in jobs}}
-
-
-def with_published(results: Results, file: Path) -> Results:
-    """Adds the jobs of `file` that `results` lack, and writes all of them back."""
-    machine = _machine_for_jobs(results)
-    before = json.loads(file.read_text()) if file.exists() else machine | {"jobs": {}}
-    jobs = before["jobs"]
-    if _machine_for_jobs(before) != machine:
-        print(f"the GPU or a version has changed, so the figures of {', '.join(jobs)} are dropped")
-        jobs = {}
-    for name, job in results["jobs"].items():
-        figures = {c: {k: f[k] for k in FIGURES if k in f} for c, f in job["contenders"].items()}
-        jobs[name] = job | {"contenders": figures}
-    whole = merged_jobs([machine | {"jobs": jobs}])
-    file.parent.mkdir(exist_ok=True)
-    file.write_text(json.dumps(whole) + "\n")
-    return whole
-
-
-def merged(parts: list[Results]) -> Results:
-    whole: Results = _machine_of(parts) | {"jobs": {}}
-    for kind, names in (("cases", CASES), ("studies", STUDIES)):
-        found = {name: value for part in parts for name, value in part[kind].items()}
-        if kind == "cases" and found and (missing := [name for name in names if name not in found]):
-            raise SystemExit(f"error: the results lack {', '.join(missing)}")
-        whole[kind] = {name: found[name] for name in names if name in found}
-    return whole
 
 
 def with_tables(page: str, blocks: dict[str, str]) -> str:
@@ -86,23 +34,71 @@ def with_tables(page: str, blocks: dict[str, str]) -> str:
     )
 
 
-def main(files: list[str]) -> None:
-    if not files:
-        raise SystemExit(__doc__)
-    parts = [json.loads(Path(file).read_text()) for file in files]
-    with_jobs = [part for part in parts if part.get("jobs")]
-    blocks = job_tables(with_published(merged_jobs(with_jobs), ROOT / PUBLISHED_JOBS)) if with_jobs else {}
-    if with_cases := [part for part in parts if part["cases"] or part["studies"]]:
-        results = merged(with_cases)
-        blocks |= tables(results)
-        (ROOT / "docs/plots").mkdir(exist_ok=True)
-        draw(results, ROOT / "docs/plots")
-    for name in PAGES:
-        page = (ROOT / name).read_text()
-        (ROOT / name).write_text(with_tables(page, blocks))
-        if kept := [match[2] for match in BLOCK.finditer(page) if match[2] not in blocks]:
-            print(f"{name} keeps the tables that these results lack: {', '.join(kept)}")
+def published() -> Results:
+    return {kind: json.loads((ROOT / STORE / f"{kind}.json").read_text()) for kind in NAMES}
+
+
+def blocks_of(entries: Results) -> dict[str, str]:
+    return tables(entries) | {"untimed jobs": untimed_jobs(entries["jobs"])}
+
+
+def _read(file: Path, commit: str | None) -> Results:
+    """A run's results, if they are fit to publish."""
+    try:
+        results = json.loads(file.read_text())
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {file} cannot be read: {error}") from error
+    if results["tiny"]:
+        raise SystemExit(f"error: {file} is from --tiny, whose figures mean nothing")
+    if commit and results["commit"] and not results["commit"].startswith(commit[:7]):
+        raise SystemExit(f"error: {file} was measured at {results['commit']}, and not at {commit}")
+    results["commit"] = results["commit"] or commit
+    if not results["commit"]:
+        raise SystemExit(
+            f"error: {file} was not measured in a clean git checkout. Name its code with --commit"
+        )
+    for kind, names in NAMES.items():
+        if unknown := results[kind].keys() - names:
+            raise SystemExit(f"error: {file} has {kind} that do not exist: {', '.join(sorted(unknown))}")
+    raced = results["jobs"] | results["cases"]
+    if failed := [name for name, found in raced.items() if OURS not in timed(found)]:
+        raise SystemExit(f"error: {file} has no time of {OURS} for {', '.join(failed)}")
+    return results
+
+
+def _add(results: Results, entries: Results) -> None:
+    """Replaces entries with a run's, and redraws the plots that the run covers."""
+    new = entries_of(results)
+    for name in new["jobs"].keys() & entries["jobs"].keys():
+        # Hosts differ in speed, so an older run's peers cannot stand beside this one.
+        if lost := entries["jobs"][name]["contenders"].keys() - new["jobs"][name]["contenders"].keys():
+            print(f"{name} loses the figures of {', '.join(sorted(lost))}, which this run lacks")
+    if results["cases"].keys() >= set(PLOTTED):
+        draw_ops(results["cases"], ROOT / PLOTS)
+        new["cases"][OPS_PLOT] = {"setup": new["cases"][PLOTTED[0]]["setup"]}
+    draw_studies(results["studies"], ROOT / PLOTS)
+    for kind in NAMES:
+        entries[kind] |= new[kind]
+
+
+def main(words: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, metavar="RESULTS.json")
+    parser.add_argument("--commit", help="the commit that was measured, for a run outside a git checkout")
+    options = parser.parse_args(words)
+    runs = [_read(file, options.commit) for file in options.files]
+    entries = published()
+    for results in runs:
+        _add(results, entries)
+    for kind, names in NAMES.items():
+        entries[kind] = {name: entries[kind][name] for name in names if name in entries[kind]}
+        # One line for each entry, so that a diff shows which were republished.
+        lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries[kind].items())
+        (ROOT / STORE / f"{kind}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    draw_headline(entries["jobs"], ROOT / PLOTS)
+    for page in (ROOT / PAGES).glob("*.md"):
+        page.write_text(with_tables(page.read_text(), blocks_of(entries)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

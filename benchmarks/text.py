@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .jobs.shared.training import training_device
+from kernelgraft.commands.bench.timing.training import training_device
 
 DEVICE = training_device()
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..case import Case
-from . import attention, experts, layers, linear, linear_attention, loss, mhc, models, serving
+from . import attention, experts, layers, linear, linear_attention, loss, mhc, serving
 
 CASES: dict[str, Case] = {
     case.name: case
-    for module in (layers, loss, serving, mhc, linear_attention, attention, linear, experts, models)
+    for module in (layers, loss, serving, mhc, linear_attention, attention, linear, experts)
     for case in module.CASES
 }
 

@@ -132,6 +132,6 @@ class ExampleCase:
 
 CASES = [
     *sorted((*cases(128), *cases(512), *cases(2048)), key=lambda case: case.name.split(" T=")[0]),
-    ExampleCase("model mhc example, hidden 2048", 2048, 16),
-    ExampleCase("model mhc example, hidden 4096", 4096, 8),
+    ExampleCase("mhc example, hidden 2048", 2048, 16),
+    ExampleCase("mhc example, hidden 4096", 4096, 8),
 ]

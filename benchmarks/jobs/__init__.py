@@ -1,27 +1,32 @@
 """Whole fine-tuning jobs, by name: Trainer with bf16 weights, fused AdamW and clipping, on random tokens.
 
-Each contender's process imports this package before its own kernelgraft or Transformers, so only the two
-`passes.py` import either at the top.
+Each contender's process imports this package before its own Transformers, so only `passes.py` imports that at
+the top.
 """
 
 import math
 from dataclasses import replace
 
+from kernelgraft.commands.bench.timing.batches import Batch
+
 from ..case import OURS
 from ..models import (
+    DEEPSEEK_V4,
     GEMMA3_1B,
     GLM5_NEXT,
     GPT_OSS_20B,
     LLAMA_1B,
     LLAMA_8B,
+    NEMOTRON,
     NEMOTRON_H,
     PHI3_MINI,
     QWEN3_MOE,
     QWEN3_NEXT,
+    QWEN3_SMALL,
 )
 from .contenders import IN_BF16, TORCHAO, UNSLOTH, everyone_but
 from .job import Job, Model
-from .shared.batches import Batch
+from .objectives import CLASSIFICATION, EMBEDDING, OWN_LOSS, SMOOTHING
 
 SMALL = Model("llama-1b", "llama", LLAMA_1B)
 LARGE = Model("llama-8b", "llama", LLAMA_8B)
@@ -36,8 +41,16 @@ GEMMA = Model(
 )  # fmt: skip
 PHI = Model("phi3-mini", "phi3", PHI3_MINI)
 GPT_OSS = Model("gpt-oss-20b, cut", "gpt_oss", GPT_OSS_20B | {"num_hidden_layers": 4})
+NEMOTRON_CUT = Model("nemotron, cut", "nemotron", NEMOTRON)
+DEEPSEEK = Model("deepseek-v4", "deepseek_v4", DEEPSEEK_V4, shallow={})
+# A classifier finds each row's last token by the pad token.
+SMALL_CLASSIFIER = Model("llama-1b", "llama", LLAMA_1B | {"pad_token_id": 0})
+EMBEDDER = Model("qwen3-0.6b", "qwen3", QWEN3_SMALL)
+# Transformers' defaults are the base model's sizes.
+MODERNBERT = Model("modernbert-base", "modernbert", {})
 
 CHAT = Batch(8, 2048, sigma=0.8, median=math.exp(5.7), shortest=16, prompt=0.4)
+MANY_CHATS = replace(CHAT, rows=16)
 DENSE = Batch(4, 2048)
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -57,6 +70,7 @@ CHAT_8B = replace(CHAT_1B, name="chat-8b", model=LARGE)
 STOCK = everyone_but("Unsloth")
 BESIDE_TRANSFORMERS = everyone_but("Unsloth", "compile", "Liger")
 BESIDE_LIGER = OURS, "eager", "Liger"
+BESIDE_EAGER = OURS, "eager"
 # Here "eager" is TRL alone.
 BESIDE_TRL = OURS, "eager", UNSLOTH
 
@@ -67,10 +81,7 @@ JOBS: dict[str, Job] = {
         replace(CHAT_1B, name="chat-1b-dropout", lora=LORA | {"lora_dropout": 0.05}),
         replace(CHAT_1B, name="chat-1b-mild", batch=replace(CHAT, sigma=0.3)),
         CHAT_8B,
-        replace(
-            CHAT_8B, name="chat-8b-budget",
-            switches={"activation_budget": 24}, peers_from="chat-8b", contenders=(OURS,),
-        ),
+        replace(CHAT_8B, name="chat-8b-budget", switches={"activation_budget": 24}, contenders=(OURS,)),
         replace(CHAT_1B, name="qlora-1b", nf4=True),
         replace(CHAT_8B, name="qlora-8b", nf4=True),
         replace(CHAT_8B, name="qlora-8b-capped", nf4=True, cap=11, contenders=(OURS,)),
@@ -88,7 +99,10 @@ JOBS: dict[str, Job] = {
         Job("nemotron-h", HYBRID, Batch(1, 2048), contenders=BESIDE_TRANSFORMERS),
         Job("nemotron-h-dense", HYBRID, DENSE, contenders=BESIDE_TRANSFORMERS),
         # Unpatched, each KDA layer saves three float32 tensors of 2 MiB a token.
-        Job("glm5-next", GLM, Batch(1, 1024), contenders=(OURS, "eager")),
+        Job("glm5-next", GLM, Batch(1, 1024), contenders=BESIDE_EAGER),
+        Job("nemotron", NEMOTRON_CUT, DENSE, contenders=STOCK),
+        Job("dense-next", NEXT, DENSE, contenders=BESIDE_LIGER),
+        Job("deepseek-v4", DEEPSEEK, Batch(4, 1024), contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="chat-gemma3", model=GEMMA, contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="chat-phi3", model=PHI, lora=PHI_LORA, contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="chat-gpt-oss", model=GPT_OSS, lora=ATTENTION_LORA, contenders=BESIDE_LIGER),
@@ -98,5 +112,19 @@ JOBS: dict[str, Job] = {
         Job("dense-gpt-oss", GPT_OSS, replace(DENSE, rows=2), contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="trl-sft-1b", trl="SFT", contenders=BESIDE_TRL),
         replace(CHAT_1B, name="trl-dpo-1b", trl="DPO", contenders=BESIDE_TRL),
+        replace(CHAT_1B, name="own-loss", objective=OWN_LOSS, contenders=BESIDE_EAGER),
+        replace(CHAT_1B, name="smoothing", objective=SMOOTHING, contenders=BESIDE_EAGER),
+        replace(
+            CHAT_1B, name="classifier",
+            model=SMALL_CLASSIFIER, objective=CLASSIFICATION, contenders=BESIDE_EAGER,
+        ),
+        Job(
+            "embedding", EMBEDDER, MANY_CHATS,
+            checkpointing=True, objective=EMBEDDING, contenders=BESIDE_EAGER,
+        ),
+        Job(
+            "modernbert", MODERNBERT, MANY_CHATS,
+            objective=CLASSIFICATION, contenders=(OURS, "cuda_graphs=False", "eager"),
+        ),
     )
 }  # fmt: skip

@@ -11,12 +11,12 @@ from typing import Any
 from ..case import OURS
 from ..rehearsal import settle_cache_keys
 
-EARLIER, NEWEST, UNSLOTH, TORCHAO = "earlier", "newest", "Unsloth", "torchao"
-EVERYONE = (OURS, EARLIER, "eager", NEWEST, "compile", "Liger", UNSLOTH, TORCHAO)
+NEWEST, UNSLOTH, TORCHAO = "newest", "Unsloth", "torchao"
+EVERYONE = (OURS, "eager", NEWEST, "compile", "Liger", UNSLOTH, TORCHAO)
 # In a job that has fp8 among its switches.
 IN_BF16 = "fp8=False"
 # These run only from a folder that the command line gives. It must hold this package.
-FROM_A_FOLDER = {EARLIER: "kernelgraft", NEWEST: "transformers", UNSLOTH: "unsloth"}
+FROM_A_FOLDER = {NEWEST: "transformers", UNSLOTH: "unsloth"}
 IMPORTS = {
     OURS: "kernelgraft.patching.arguments",
     "compile": "torch._inductor.compile_fx",
@@ -34,7 +34,7 @@ def everyone_but(*names: str) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class Contender:
     name: str
-    # What it does to the model: an earlier kernelgraft is `OURS`, and the newest Transformers is "eager".
+    # What it does to the model: the newest Transformers is "eager".
     method: str
     folder: Path | None = None
     switches: dict[str, Any] = field(default_factory=dict)
@@ -85,4 +85,4 @@ def contender_named(name: str, folders: Mapping[str, Path]) -> Contender:
         return Contender(name, name)
     if name not in folders or not (folders[name] / FROM_A_FOLDER[name]).is_dir():
         raise SystemExit(f"error: {name} needs --{name.lower()}, a folder that holds {FROM_A_FOLDER[name]}/")
-    return Contender(name, {EARLIER: OURS, NEWEST: "eager"}.get(name, name), folders[name].resolve())
+    return Contender(name, "eager" if name == NEWEST else name, folders[name].resolve())

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kernelgraft.commands.bench.timing.batches import Batch
+
 from .contenders import everyone_but
-from .shared.batches import Batch
+from .objectives import NEXT_TOKEN, Objective
 
 # Changes to a config that leave a model of every kind of layer, small enough for a CPU.
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -12,6 +14,16 @@ TINY |= {"vocab_size": 512, "head_dim": 16}
 TINY_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 TINY_BY_TYPE: dict[str, dict[str, Any]] = {
     "llama": {},
+    "nemotron": {},
+    "qwen3": {},
+    "modernbert": {
+        "local_attention": 16, "pad_token_id": 0, "bos_token_id": 1, "cls_token_id": 1, "eos_token_id": 2,
+        "sep_token_id": 2,
+    },
+    "deepseek_v4": TINY_EXPERTS | {
+        "n_routed_experts": 4, "num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 16, "o_groups": 2,
+        "o_lora_rank": 16, "index_n_heads": 2, "index_head_dim": 16, "hc_sinkhorn_iters": 2,
+    },
     "gemma3_text": {"sliding_window": 16, "query_pre_attn_scalar": 16},
     "phi3": {"sliding_window": 63, "pad_token_id": 0, "eos_token_id": 2},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
@@ -59,9 +71,9 @@ class Job:
     cap: float | None = None
     # One of TRL's trainers, as "SFT" or "DPO", in place of Transformers' own.
     trl: str | None = None
-    # Our own switches, and the job that is the same to everyone who lacks them.
+    objective: Objective = NEXT_TOKEN
+    # Our own switches.
     switches: dict[str, Any] = field(default_factory=dict)
-    peers_from: str | None = None
     # Who runs unless the command line names others.
     contenders: tuple[str, ...] = everyone_but()
 
@@ -70,6 +82,7 @@ class Job:
         dropout = self.lora.get("lora_dropout")
         words = [
             f"TRL's {self.trl}" if self.trl else "",
+            self.objective.description,
             ("QLoRA" if self.nf4 else "LoRA") if self.lora else "all weights",
             f"dropout {dropout}" if dropout else "",
             "checkpointing" if self.checkpointing else "",

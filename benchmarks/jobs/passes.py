@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from kernelgraft.commands.bench.timing.passes import Figures, Passes, wait
+
 from ..timing import busy_ms, gpu_events, longest_kernels
 from .job import Schedule
-from .shared.passes import Figures, Passes, wait
 
 
 def gpu_figures(profiler: Any, steps: int, wall_ms: float) -> Figures:

@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kernelgraft.commands.bench.timing.batches import tokens_of
+from kernelgraft.commands.bench.timing.worker import TIMED_OUT, Worker
+
 from . import tasks
 from .contenders import PLAIN, TORCHAO, UNSLOTH, Contender
 from .job import Job, Schedule
-from .shared.batches import tokens_of
-from .shared.worker import TIMED_OUT, Worker
 from .trainers import loads_from_disk
 from .worker import workers
 
@@ -30,7 +31,6 @@ def _described(job: Job, schedule: Schedule) -> Found:
         "model": job.model.name,
         "batch": str(job.batch),
         "training": job.training,
-        "peers_from": job.peers_from,
         "schedule": asdict(schedule),
         **tokens_of(job.batch, schedule.steps),
         "contenders": {},

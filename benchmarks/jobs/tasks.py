@@ -1,5 +1,6 @@
 """What a contender's process is asked to do. Each task takes `tell`, which sends figures to the parent."""
 
+import importlib.metadata
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import kernelgraft
+from kernelgraft.commands.bench.timing.batches import IGNORED, Row, right_padded, rows_of
+from kernelgraft.commands.bench.timing.training import settings_for
+
 from ..case import OURS
 from ..rehearsal import share_the_gpu
 from . import trainers
 from .contenders import Contender
 from .job import Job, Model, Schedule
-from .shared.batches import IGNORED, Row, right_padded, rows_of
-from .shared.training import settings_for
 from .trl_trainers import as_pairs
 
 Tell = Callable[[dict[str, Any]], None]
@@ -41,10 +44,21 @@ def scored_tokens(batch: Row) -> Tensor:
 
 
 def _is_the_jobs(batch: Row, rows: list[Row], job: Job) -> bool:
+    if job.objective.auto_class:
+        return torch.equal(batch["input_ids"].cpu(), right_padded(rows)["input_ids"])
     if job.trl != "DPO":
         return torch.equal(scored_tokens(batch), scored_tokens(right_padded(rows)))
     answers = torch.cat([pair[side] for side in ("chosen", "rejected") for pair in as_pairs(rows)])
     return torch.equal(batch["input_ids"][batch["completion_mask"].bool()].cpu(), answers)
+
+
+def _versions() -> dict[str, str]:
+    """The versions of the libraries that this process has imported."""
+    found = {name: str(sys.modules[name].__version__) for name in LIBRARIES if sys.modules.get(name)}
+    # Liger has no `__version__`.
+    if "liger_kernel" in sys.modules:
+        found["liger-kernel"] = importlib.metadata.version("liger-kernel")
+    return found
 
 
 def prepared_trainer(
@@ -57,7 +71,9 @@ def prepared_trainer(
     tell({"parameters": model.num_parameters(), "layers": text.num_hidden_layers})
     batches = rows_of(job.batch, max(order) + 1, text.vocab_size)
     rows = [row for index in order for row in batches[index]]
-    settings = settings_for(job.batch.rows, bool(job.lora), job.checkpointing) | changes
+    settings = (
+        settings_for(job.batch.rows, bool(job.lora), job.checkpointing) | job.objective.settings | changes
+    )
     trainer = trainers.trainer_of(job, contender, model, tokenizer, rows, **settings)
     first = next(iter(trainer.get_train_dataloader()))
     if not _is_the_jobs(first, batches[0], job):
@@ -65,7 +81,7 @@ def prepared_trainer(
     tell({
         "trainer": type(trainer).__name__,
         "first_batch": list(first["input_ids"].shape),
-        "versions": {name: str(sys.modules[name].__version__) for name in LIBRARIES if sys.modules.get(name)},
+        "versions": _versions(),
     })  # fmt: skip
     return trainer
 
@@ -81,8 +97,9 @@ def rehearse(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: 
 
 
 def measure(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: Schedule) -> None:
+    from kernelgraft.commands.bench.timing.passes import train_timed
+
     from .passes import ProfiledPasses
-    from .shared.passes import train_timed
 
     if job.cap and torch.cuda.is_available():
         torch.cuda.set_per_process_memory_fraction(job.cap * 2**30 / torch.cuda.mem_get_info()[1])
@@ -90,6 +107,4 @@ def measure(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: S
     trainer = prepared_trainer(tell, job, contender, saved, order)
     train_timed(trainer, ProfiledPasses(trainer, schedule, tell), len(order))
     if contender.method == OURS:
-        import kernelgraft
-
         tell({"report": str(kernelgraft.report(trainer.model))})

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from kernelgraft.commands.bench.timing.batches import SPECIAL_TOKENS, Row
+from kernelgraft.commands.bench.timing.training import arguments_of
+
 from ..case import OURS
-from ..models import apply_compile, apply_liger, apply_torchao, random_model
+from ..models import apply_compile, apply_liger, apply_torchao, random_model, with_lora
 from .contenders import TORCHAO, UNSLOTH, Contender
 from .job import Job, Model
-from .shared.batches import SPECIAL_TOKENS, Row
-from .shared.training import stock_trainer, training_device, with_lora
+from .objectives import NEXT_TOKEN, Objective
 from .trl_trainers import trl_trainer
 
 
@@ -23,9 +25,7 @@ def save(model: Model, folder: Path) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    random_model(model.model_type, model.config, training_device()).save_pretrained(
-        folder, max_shard_size="4GB"
-    )
+    random_model(model.model_type, model.config).save_pretrained(folder, max_shard_size="4GB")
     words = [*SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
@@ -35,6 +35,8 @@ def save(model: Model, folder: Path) -> None:
 def base_model(job: Job, contender: Contender, saved: Path) -> tuple[Any, Any]:
     """The model without its adapters, and Unsloth's tokenizer."""
     if contender.method == UNSLOTH:
+        if job.objective != NEXT_TOKEN:
+            raise ValueError("Unsloth is timed with its own trainers, which lack this job's loss")
         from unsloth import FastLanguageModel
 
         return FastLanguageModel.from_pretrained(
@@ -46,7 +48,7 @@ def base_model(job: Job, contender: Contender, saved: Path) -> tuple[Any, Any]:
             use_gradient_checkpointing=job.checkpointing and "unsloth",
         )
     if not job.nf4:
-        return random_model(job.model.model_type, job.model.config, training_device()), None
+        return random_model(job.model.model_type, job.model.config, job.objective.auto_class), None
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     nf4 = BitsAndBytesConfig(
@@ -74,14 +76,26 @@ def trainer_of(
     elif contender.method == TORCHAO:
         apply_torchao(model)
     if job.lora:
-        model = with_lora(model, **job.lora)
-    switches = None
-    if contender.method == OURS:
-        # An earlier kernelgraft may not know the job's switches.
-        switches = {} if contender.folder else job.switches | contender.switches
+        model = with_lora(model, job.objective.peft_task, **job.lora)
+    switches = job.switches | contender.switches if contender.method == OURS else None
     if job.trl:
         return trl_trainer(job.trl, model, tokenizer, rows, switches, **settings)
-    return stock_trainer(model, rows, switches, **settings)
+    return _trainer(job.objective, model, rows, switches, **settings)
+
+
+def _trainer(
+    objective: Objective, model: Any, rows: list[Row], switches: dict[str, Any] | None, **settings: Any
+) -> Any:
+    from transformers import Trainer, TrainingArguments
+
+    class OwnLossTrainer(Trainer):
+        def compute_loss(self, model: Any, inputs: Row, *_: Any, **__: Any) -> torch.Tensor:
+            return objective.loss(model, inputs)
+
+    # The collator reads each row's labels, which a base model's forward does not name.
+    args = arguments_of(TrainingArguments, switches, remove_unused_columns=False, **settings)
+    kind = OwnLossTrainer if objective.loss else Trainer
+    return kind(model=model, args=args, train_dataset=rows, data_collator=objective.collate)
 
 
 def _unsloth_trainer(job: Job, model: Any, tokenizer: Any, rows: list[Row], **settings: Any) -> Any:

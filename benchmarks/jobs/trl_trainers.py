@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .shared.batches import IGNORED, SPECIAL_TOKENS, Row
-from .shared.training import arguments_of
+from kernelgraft.commands.bench.timing.batches import IGNORED, SPECIAL_TOKENS, Row
+from kernelgraft.commands.bench.timing.training import arguments_of
 
 WORDS = list(SPECIAL_TOKENS.values())
 END = WORDS.index(SPECIAL_TOKENS["eos_token"])

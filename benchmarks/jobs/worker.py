@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
+from kernelgraft.commands.bench.timing.worker import Worker
+
 from .contenders import PLAIN, Contender
-from .shared.worker import Worker
 
 ENVIRONMENT = {
     # Asking whether there is a GPU then starts no CUDA, which a forked process could not use.

@@ -5,6 +5,7 @@ from typing import Any
 
 Results = dict[str, Any]
 Row = Sequence[str]
+MOST_NAMES = 40
 
 
 def table(header: Row, rows: Iterable[Row]) -> str:
@@ -18,12 +19,28 @@ def timed(case: Results) -> Results:
     return {name: found for name, found in case["contenders"].items() if "ms" in found}
 
 
-def models_in(results: Results) -> Results:
-    prefix = "model "
-    return {
-        name.removeprefix(prefix): case for name, case in results["cases"].items() if name.startswith(prefix)
-    }
-
-
 def figure(ms: float) -> str:
     return f"{ms:.{1 if ms >= 10 else 2 if ms >= 1 else 3}f}"
+
+
+def listed(versions: dict[str, str]) -> str:
+    return ", ".join(" ".join(pair) for pair in sorted(versions.items()))
+
+
+def setups(entries: Results) -> str:
+    """A table of the commit, card and versions with which each entry was measured."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for name, entry in entries.items():
+        key = tuple(entry["setup"][part] for part in ("commit", "gpu", "versions"))
+        groups.setdefault(key, []).append(name)
+    largest = max(groups.values(), key=len, default=[])
+    rows = (
+        [
+            "all that no other row names"
+            if names is largest and len(names) > MOST_NAMES
+            else "; ".join(names),
+            *key,
+        ]
+        for key, names in groups.items()
+    )
+    return table(["Figures", "Commit", "Card", "Versions"], rows)

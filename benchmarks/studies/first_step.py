@@ -9,19 +9,19 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from ..case import OURS
-from ..cases import CASES
+from .one_pass import one_pass
 
 # The runs of a round share the GPU, and must fit it together.
 ROUNDS = [
-    [("model llama-1b", OURS), ("model llama-1b", "compile"), ("model qwen3-next", OURS)],
-    [("model nemotron-h", OURS), ("model glm5-next", OURS), ("model deepseek-v4", OURS)],
+    [("llama-1b", OURS), ("llama-1b", "compile"), ("qwen3-next", OURS)],
+    [("nemotron-h", OURS), ("glm5-next", OURS), ("deepseek-v4", OURS)],
 ]
 
 
 def _first_step(name: str, contender: str) -> float:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ.update(TRITON_CACHE_DIR=f"{folder}/triton", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
-        with CASES[name].prepared(contender) as step:
+        with one_pass(name, contender) as step:
             start = time.perf_counter()
             step()
             torch.cuda.synchronize()
@@ -29,7 +29,7 @@ def _first_step(name: str, contender: str) -> float:
 
 
 def first_steps() -> dict[str, dict[str, float]]:
-    """Seconds, by case and contender. The time is the host's, so the runs share the GPU."""
+    """Seconds, by model and contender. The time is the host's, so the runs share the GPU."""
     found: dict[str, dict[str, float]] = {}
     for runs in ROUNDS:
         with ProcessPoolExecutor(len(runs), multiprocessing.get_context("spawn")) as pool:

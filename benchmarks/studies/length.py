@@ -1,28 +1,23 @@
 """Long inputs: how time and memory grow, and the longest sequence that trains."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..case import OURS
-from ..cases import CASES
 from ..measure import parts_of
 from ..rehearsal import release
 from ..timing import kernel_times, peak_bytes
+from .one_pass import BY_MODEL, one_pass
 
 FACTORS = (1, 2, 5, 10)
 # The dimension of the batch that grows. In DeepSeek-V4, Transformers' indexer is quadratic in the length.
-GROWING = {"model llama-1b": 1, "model qwen3-next": 1, "model deepseek-v4": 0}
+GROWING = {"llama-1b": 1, "qwen3-next": 1, "deepseek-v4": 0}
 LENGTH_STEP = 8192
 
 
-def _with_batch(name: str, batch: Any) -> Any:
-    return replace(CASES[name], batch=tuple(batch))  # type: ignore[type-var]
-
-
 def _one_size(name: str, batch: list[int]) -> dict[str, Any]:
-    with _with_batch(name, batch).prepared(OURS) as step:
+    with one_pass(name, OURS, batch) as step:
         peak, _ = peak_bytes(step)
         return {"peak_mib": peak / 2**20, "parts_ms": parts_of(kernel_times([step])[0])}
 
@@ -30,8 +25,9 @@ def _one_size(name: str, batch: list[int]) -> dict[str, Any]:
 def growth() -> dict[str, list[dict[str, Any]]]:
     found: dict[str, list[dict[str, Any]]] = {}
     for name, dim in GROWING.items():
+        usual = BY_MODEL[name].batch
         for factor in FACTORS:
-            batch = list(CASES[name].batch)  # type: ignore[attr-defined]
+            batch = [usual.rows, usual.longest]
             batch[dim] *= factor
             try:
                 measured = _one_size(name, batch)
@@ -45,7 +41,7 @@ def growth() -> dict[str, list[dict[str, Any]]]:
 def _peak(contender: str, length: int) -> int | None:
     """The bytes that a step on one sequence needs, or None if it runs out of memory."""
     try:
-        with _with_batch("model llama-1b", (1, length)).prepared(contender) as step:
+        with one_pass("llama-1b", contender, (1, length)) as step:
             return peak_bytes(step)[0]
     except torch.OutOfMemoryError:
         return None
@@ -70,4 +66,5 @@ def _longest(contender: str) -> int:
 
 
 def longest_sequences() -> dict[str, int]:
+    # Liger goes last, since it replaces names in Transformers' own module.
     return {contender: _longest(contender) for contender in (OURS, "eager", "Liger")}

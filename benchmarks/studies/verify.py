@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 import kernelgraft
+from kernelgraft.commands.bench.timing.batches import Batch, right_padded, rows_of
 
 from ..jobs import CHAT, LORA
-from ..jobs.shared.batches import Batch, right_padded, rows_of
 from ..models import (
     DEEPSEEK_V4,
     GLM5_NEXT,

@@ -3,13 +3,14 @@
 from collections import Counter
 
 import pytest
+from support import launches
 
-from benchmarks import publish, tune
+from benchmarks import tune
 from benchmarks.cases import matching
 from benchmarks.measure import parts_of
-from benchmarks.present.plots import draw
-from benchmarks.present.tables import tables
-from benchmarks.studies import CURVES, FIRST_STEP, GROWTH, LONGEST, VERIFY
+from benchmarks.present.entries import entries_of, tables
+from benchmarks.present.plots import draw_ops, draw_studies
+from benchmarks.studies import CURVES, FIRST_STEP, GROWTH, LONGEST, VERIFY, one_pass
 from kernelgraft.kernels.ops.norm import kernels as norm_kernels
 from kernelgraft.kernels.runtime.launch import launch_counts
 
@@ -25,7 +26,7 @@ def clocked(ms, peak=2048):
 
 
 def case(contenders, floor=None, point=None):
-    return {"floor_ms": floor, "point": point, "contenders": contenders}
+    return {"by_wall_time": point is None, "floor_ms": floor, "point": point, "contenders": contenders}
 
 
 def curves(ours, nudged):
@@ -36,23 +37,22 @@ VERIFIED = {"ok": True, "usual": 0.0039, "worst": 0.02, "whole": 1.5, "planted":
 OP = {"kernelgraft": op(0.5), "eager": op(2.0), "Liger": {"error": "ImportError"}, "FLA": op(0.75)}
 OTHERS = "FLA 0.750 / 64; bare matmuls 0.100 / 64"
 RESULTS = {
+    "commit": "abc1234",
     "gpu": "A card",
     "copy_rate": 3e12,
     "matmul_rate": 7e14,
     "versions": {"torch": "2"},
+    "jobs": {},
     "cases": {
         "an op": case(OP | {"bare matmuls": op(0.1)}, 0.4, ("op", 512)),
         "host time, an op": case({"kernelgraft": clocked(0.2), "Liger": clocked(0.4)}, 1e-3),
-        "model one": case({"kernelgraft": clocked(100), "eager": clocked(150, 8192), "compile": clocked(90)}),
-        "model own": case({"kernelgraft": clocked(11), "eager": clocked(30), "plain residuals": clocked(10)}),
+        "own": case({"kernelgraft": clocked(11), "eager": clocked(30), "plain residuals": clocked(10)}),
     },
     "studies": {
-        FIRST_STEP: {"model one": {"kernelgraft": 5.0}},
+        FIRST_STEP: {"one": {"kernelgraft": 5.0}},
         CURVES: {"one": [curves(1.2, 0.8), curves(1.6, 1.2)]},
         VERIFY: {"one": VERIFIED | {"seconds": 7.2, "reserved_mib": 3072, "training_mib": 2048}},
-        GROWTH: {
-            "model one": [{"batch": [2, 1000], **clocked(1)}, {"batch": [2, 9000], "error": "too large"}]
-        },
+        GROWTH: {"one": [{"batch": [2, 1000], **clocked(1)}, {"batch": [2, 9000], "error": "too large"}]},
         LONGEST: {"eager": 8192},
     },
 }
@@ -62,23 +62,24 @@ RESULTS = {
     ("block", "row"),
     [
         ("ops", f"an op | 0.500 / 64 | 2.00 / 64 |  | failed | {OTHERS} | 1.50 | 1.25"),
-        ("host", "host time, an op | 0.200 / 1 |  |  | 0.400 / 1 |  | 2.00 | "),
-        ("models", "one | 100.0 / 2.0 | 150.0 / 8.0 | 90.0 / 2.0 |  | 0.90"),
-        ("profiles", "one | 60.0 | 20.0 | 10.0 | 5.0 | 5.0 | 80.0 | 1.25"),
+        ("host", "host time, an op | 0.200 / 1 |  |  | 0.400 / 1 |  | 2.00"),
+        (FIRST_STEP, "one | 5.0 | "),
+        (LONGEST, "eager | 8,192"),
         ("mhc cost", "own | 10.0 | 11.0 | 30.0 | 10.0%"),
-        ("growth", "one | 2 x 1000 | 20.0 | 75.0 | 37.5 | 2.0"),
-        ("curves", "one | 2.000 | +0.2000 ± 0.1000 | +0.0000 ± 0.1000"),
-        ("verify", "one | match | 0.39% | 2% | 150% | 8 of 9 | 7 | 3.0 / 2.0"),
+        (GROWTH, "one | 2 x 1000 | 20.0 | 75.0 | 37.5 | 2.0"),
+        (CURVES, "one | 2.000 | +0.2000 ± 0.1000 | +0.0000 ± 0.1000"),
+        (VERIFY, "one | match | 0.39% | 2% | 150% | 8 of 9 | 7 | 3.0 / 2.0"),
     ],
     ids=lambda value: value[:8],
 )  # fmt: skip
 def test_tables(block, row):
-    assert tables(RESULTS)[block].splitlines()[2] == f"| {row} |"
+    assert tables(entries_of(RESULTS))[block].splitlines()[2] == f"| {row} |"
 
 
 def test_plots(tmp_path):
-    draw(RESULTS, tmp_path)
-    assert sorted(path.stem for path in tmp_path.iterdir()) == ["curves", "growth", "models", "ops"]
+    draw_ops(RESULTS["cases"], tmp_path)
+    draw_studies(RESULTS["studies"], tmp_path)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["curves", "growth", "ops"]
 
 
 def test_a_profile_is_split_by_the_kernels_names(monkeypatch):
@@ -87,33 +88,15 @@ def test_a_profile_is_split_by_the_kernels_names(monkeypatch):
     assert parts_of(Counter(kernels)) == {"matmul": 1, "attention": 6, "our kernels": 8, "other kernels": 16}
 
 
-def test_publishing_replaces_only_the_marked_tables():
-    page = "Before\n<!-- measured: longest -->\n{}\n<!-- end -->\nAfter"
-    assert publish.with_tables(page.format("old"), tables(RESULTS)) == page.format(tables(RESULTS)["longest"])
-
-
-def test_a_job_keeps_its_published_figures_on_the_same_machine(tmp_path):
-    def published(gpu, name, ms, versions=()):
-        job = {"schedule": {"steps": 1, "profiled": 1}, "contenders": {"eager": {"ms": ms, "output": "long"}}}
-        results = {"gpu": gpu, "versions": dict(versions), "tiny": False, "jobs": {name: job}}
-        jobs = publish.with_published(results, tmp_path / "jobs.json")["jobs"]
-        return {name: job["contenders"]["eager"] for name, job in jobs.items()}
-
-    published("A", "chat-1b", 1)
-    published("A", "moe", 2, {"fla-core": "which no job uses"})
-    assert published("A", "moe", 3) == {"chat-1b": {"ms": 1}, "moe": {"ms": 3}}
-    assert published("B", "moe", 4) == {"moe": {"ms": 4}}
-
-
-def test_publishing_refuses_partial_or_mixed_results():
-    with pytest.raises(SystemExit, match=r"lack .*model llama-1b"):
-        publish.merged([RESULTS])
-    with pytest.raises(SystemExit, match="different GPUs"):
-        publish.merged([RESULTS, RESULTS | {"gpu": "Another"}])
+def test_a_studys_pass_trains_a_jobs_model_at_another_shape(monkeypatch):
+    monkeypatch.setitem(one_pass.BY_MODEL, "llama-1b", one_pass.BY_MODEL["llama-1b"].tiny())
+    with one_pass.one_pass("llama-1b", "kernelgraft", (1, 8)) as step, launches() as counted:
+        step()
+    assert any("backward" in name for name in counted)
 
 
 def test_a_pattern_that_matches_nothing_lists_the_cases():
-    with pytest.raises(SystemExit, match="model llama-1b"):
+    with pytest.raises(SystemExit, match="rms_norm"):
         matching("no such case")
 
 

@@ -1,8 +1,8 @@
-"""The benchmark's fine-tuning jobs: their batches, their figures, their tables, and tiny runs."""
+"""The benchmark's fine-tuning jobs: their batches, their figures, and tiny runs."""
 
 import json
+import math
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -11,19 +11,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from benchmarks.jobs.shared.batches import IGNORED, lengths_of, right_padded, rows_of
 from torch.autograd import DeviceType
 
-import kernelgraft
-from benchmarks import publish
 from benchmarks.__main__ import job_entries, parsed
 from benchmarks.jobs import CHAT, JOBS, tasks
 from benchmarks.jobs.contenders import PLAIN, contender_named
 from benchmarks.jobs.job import Schedule
+from benchmarks.jobs.objectives import contrastive_loss, cross_entropy_by_row
 from benchmarks.jobs.passes import gpu_figures
 from benchmarks.jobs.tasks import scored_tokens
 from benchmarks.jobs.worker import workers
-from benchmarks.present.jobs import HEADLINE, job_tables
+from kernelgraft.commands.bench.timing.batches import IGNORED, lengths_of, right_padded, rows_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,11 +47,10 @@ def test_neither_padding_nor_prompt_is_scored_and_a_flat_batch_scores_the_same()
 
 
 def test_patterns_choose_jobs_and_contenders_in_their_order():
-    words = ["job nemotron-h$", "job chat-1b$@Liger,lora=False:activation_budget=8", "--earlier", str(ROOT)]
+    words = ["job nemotron-h$", "job chat-1b$@Liger,lora=False:activation_budget=8"]
     entries = job_entries(parsed([*words, "--without", "eager"]))
     assert [(job.name, who.method, who.folder, who.switches) for job, who in entries] == [
         ("nemotron-h", "kernelgraft", None, {}),
-        ("nemotron-h", "kernelgraft", ROOT, {}),
         ("chat-1b", "Liger", None, {}),
         ("chat-1b", "kernelgraft", None, {"lora": False, "activation_budget": 8}),
     ]
@@ -61,7 +58,7 @@ def test_patterns_choose_jobs_and_contenders_in_their_order():
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("liger", "The names are"), ("earlier", "needs --earlier"), ("lora=no", "look like")],
+    [("liger", "The names are"), ("newest", "needs --newest"), ("lora=no", "look like")],
 )
 def test_a_wrong_contender_is_refused_before_anything_runs(name, message):
     with pytest.raises(SystemExit, match=message):
@@ -108,87 +105,6 @@ def test_the_profiler_sees_into_a_graph_that_was_captured_before_it():
     assert gpu_figures(profiler, steps=1, wall_ms=1)["launches_in_graphs"] == 2
 
 
-def found(ms, gib, loss=2.0):
-    return {
-        "parameters": 1.24e9, "layers": 16, "versions": {"torch": "2"}, "ms": ms, "reserved_mib": 1024 * gib,
-        "gpu_ms": 80, "idle": 1 - 80 / ms, "first_pass_ms": 2 * ms,
-        "first_pass_steps_ms": [1500], "losses": [3, loss],
-    }  # fmt: skip
-
-
-def part(name, contenders, steps=12, **changes):
-    job = {
-        "model": "llama", "batch": "4 x 500", "training": "LoRA",
-        "schedule": {"steps": steps, "profiled": 4}, "real_tokens": 500, "padded_tokens": 2000,
-        "peers_from": JOBS[f"job {name}"].peers_from, "contenders": contenders,
-    }  # fmt: skip
-    return {
-        "gpu": "A card",
-        "versions": {},
-        "tiny": False,
-        "cases": {},
-        "studies": {},
-        "jobs": {name: job},
-    } | changes
-
-
-PARTS = [
-    part("chat-8b-budget", {"kernelgraft": found(80, 9)}),
-    part("chat-8b", {"kernelgraft": found(999, 1), "eager": {"error": "CUDA out of memory"}, "compile": {}}),
-    part("chat-8b", {"kernelgraft": found(100, 4), "earlier": found(250, 5), "Unsloth": found(200, 3, 2.5)}),
-]
-
-
-@pytest.mark.parametrize(
-    ("block", "row"),
-    [
-        ("jobs", "chat-8b | 100.0 / 4.0 | 250.0 / 5.0 | out of memory | interrupted | 200.0 / 3.0"),
-        (
-            "job headline",
-            "LoRA on chats, Llama 8B |  | 2.00x (Unsloth) | 1.00x (Unsloth) | 4.0 |  | 3.0 (Unsloth)",
-        ),
-        ("jobs", "chat-8b-budget | 80.0 / 9.0 | 250.0 / 5.0 | out of memory | interrupted | 200.0 / 3.0"),
-        ("job definitions", "chat-8b | llama: 1.2B, 16 layers | 4 x 500 | 500 (25%) | LoRA | 12 / 4"),
-        ("jobs over earlier", "chat-8b | 2.50x | 2.50x | 1.00x | 0.80x"),
-        ("job details", "chat-8b | Unsloth | 200.0 | 2,500 | 80.0 | 60% | 400.0 | 1.5 | 3.0 | 5.0e-01"),
-    ],
-    ids=lambda value: value[:16],
-)  # fmt: skip
-def test_tables_of_merged_runs(block, row):
-    assert f"| {row} |" in job_tables(publish.merged_jobs(PARTS))[block].splitlines()
-
-
-def test_the_headline_has_a_few_jobs_and_the_best_peer_for_each_figure():
-    assert {f"job {name}" for name in HEADLINE} <= JOBS.keys()
-    contenders = {"kernelgraft": found(100, 4), "eager": found(500, 9), "earlier": found(10, 1)}
-    contenders |= {"compile": found(90, 8), "Liger": found(300, 5) | {"gpu_ms": 60}}
-    contenders["Unsloth"] = {key: value for key, value in found(400, 7).items() if key != "gpu_ms"}
-    parts = [part(name, contenders) for name in ("chat-1b", "moe")]
-    assert job_tables(publish.merged_jobs(parts))["job headline"].splitlines()[2:] == [
-        "| LoRA on chats, Llama 1B | 5.00x | 0.90x (`torch.compile`) | 0.75x (Liger) | "
-        "4.0 | 9.0 | 5.0 (Liger) |"
-    ]
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [({"steps": 3}, "--steps"), ({"tiny": True}, "--tiny"), ({"gpu": "B"}, "different GPUs")],
-)
-def test_runs_that_cannot_be_compared_are_not_merged(changes, message):
-    with pytest.raises(SystemExit, match=message):
-        publish.merged_jobs([*PARTS, part("chat-8b", {}, **changes)])
-
-
-def test_publishing_jobs_alone_keeps_the_other_tables(tmp_path, monkeypatch):
-    page = "<!-- measured: ops -->\nold\n<!-- end -->\n<!-- measured: job machine -->\n{}\n<!-- end -->"
-    (tmp_path / "page.md").write_text(page.format("old"))
-    (tmp_path / "results.json").write_text(json.dumps(PARTS[2]))
-    monkeypatch.setattr(publish, "ROOT", tmp_path)
-    monkeypatch.setattr(publish, "PAGES", ["page.md"])
-    publish.main([str(tmp_path / "results.json")])
-    assert (tmp_path / "page.md").read_text() == page.format("One A card, with torch 2.")
-
-
 def test_a_tiny_job_is_timed_and_keeps_the_losses_that_trainer_would_log(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("triton.knobs.compilation.listener", None)
@@ -202,6 +118,40 @@ def test_a_tiny_job_is_timed_and_keeps_the_losses_that_trainer_would_log(tmp_pat
     logged = trainer.state.log_history[:-1]
     assert told["losses"] == pytest.approx([entry["loss"] for entry in logged], abs=1e-4)
     assert told["gradient_norms"] == pytest.approx([entry["grad_norm"] for entry in logged], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_class", "first_loss"),
+    [
+        ("own-loss", "PeftModelForCausalLM", math.log(512)),
+        ("smoothing", "PeftModelForCausalLM", math.log(512)),
+        ("classifier", "PeftModelForSequenceClassification", math.log(2)),
+        ("embedding", "Qwen3Model", None),
+        ("modernbert", "ModernBertForSequenceClassification", math.log(2)),
+    ],
+)
+def test_a_job_trains_its_own_head_on_its_own_loss(name, model_class, first_loss, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer = tasks.prepared_trainer(lambda _: None, JOBS[f"job {name}"].tiny(), PLAIN, tmp_path, [0])
+    batch = next(iter(trainer.get_train_dataloader()))
+    expected = first_loss or contrastive_loss(trainer.model, batch).item()
+    assert type(trainer.model).__name__ == model_class
+    assert trainer.args.label_smoothing_factor == (0.1 if name == "smoothing" else 0)
+    assert trainer.train().training_loss == pytest.approx(expected, abs=0.15)
+
+
+def test_the_loss_by_row_weighs_rows_alike_and_hides_the_labels():
+    logits = torch.tensor([[[0.0, 0.0]] * 3, [[0.0, math.log(3)]] * 3])
+    batch = {"input_ids": None, "labels": torch.tensor([[0, 1, IGNORED], [0, 0, 0]])}
+    loss = cross_entropy_by_row(lambda input_ids: SimpleNamespace(logits=logits), batch)
+    assert loss.item() == pytest.approx((math.log(2) + math.log(4)) / 2)
+
+
+def test_the_contrastive_loss_pairs_the_last_real_tokens_of_neighbours():
+    hidden, mask = torch.ones(4, 2, 2), torch.tensor([[1, 0], [1, 1], [1, 1], [1, 0]])
+    hidden[range(4), [0, 1, 1, 0]] = torch.eye(2).repeat_interleave(2, 0)
+    loss = contrastive_loss(lambda **_: SimpleNamespace(last_hidden_state=hidden), {"attention_mask": mask})
+    assert loss.item() == pytest.approx(0, abs=1e-6)
 
 
 def fail(tell, how):
@@ -229,29 +179,20 @@ def test_a_worker_that_fails_gives_its_cause_and_what_it_had_told(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_the_command_races_two_checkouts_and_outlives_a_failure(tmp_path):
-    copy = shutil.copytree(Path(kernelgraft.__file__).parent, tmp_path / "earlier/kernelgraft")
-    with (copy / "__init__.py").open("a") as file:
-        file.write("\nreport = lambda model: 'from the copy'\n")
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks",
-        "job small-1b@typo=True,kernelgraft,earlier,eager",
-        "--tiny",
-    ]
-    command += [
-        "--steps=2",
-        "--profiled=1",
-        "--processes=2",
-        f"--earlier={copy.parent}",
-        f"--output={tmp_path}",
-    ]
+def test_the_command_races_the_contenders_and_outlives_a_failure(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "job small-1b@typo=True,kernelgraft,eager", "--tiny"]
+    command += ["--steps=2", "--profiled=1", "--processes=2", f"--output={tmp_path}"]
     subprocess.run(command, cwd=ROOT, check=True)
     ran = json.loads((tmp_path / "results.json").read_text())["jobs"]["small-1b"]["contenders"]
     assert "typo" in ran["typo=True"]["error"]
-    assert ran["earlier"]["report"] == "from the copy"
     assert "LlamaRMSNorm" in ran["kernelgraft"]["report"]
     assert len(ran["eager"]["losses"]) == 5
     assert ran["kernelgraft"]["losses"] == pytest.approx(ran["eager"]["losses"], abs=0.02)
-    assert "| small-1b | earlier |" in (tmp_path / "results.md").read_text()
+    assert "| small-1b | eager |" in (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_contenders_process_can_still_choose_its_transformers():
+    """Unsloth must be imported before Transformers, and `newest` brings its own."""
+    code = "import sys, benchmarks.jobs.tasks; print('transformers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "False"

@@ -1,0 +1,92 @@
+"""Each study's results as a Markdown table."""
+
+import statistics
+from collections.abc import Callable, Iterator
+
+from ..case import OURS
+from ..studies import CURVES, FIRST_STEP, GROWTH, LONGEST, VERIFY
+from ..studies.curves import LAST
+from . import Results, Row, figure, table
+
+
+def _first_steps(study: Results) -> Iterator[Row]:
+    for name, seconds in study.items():
+        yield [name, *(f"{seconds[c]:.1f}" if c in seconds else "" for c in (OURS, "compile"))]
+
+
+def _longest(study: Results) -> Iterator[Row]:
+    for contender, tokens in study.items():
+        yield [contender, f"{tokens:,}"]
+
+
+def _growth(study: Results) -> Iterator[Row]:
+    for name, sizes in study.items():
+        for size in sizes:
+            row = [name, "{} x {}".format(*size["batch"])]
+            thousands = size["batch"][0] * size["batch"][1] / 1000
+            if "error" in size:
+                yield [*row, size["error"], "", "", ""]
+            else:
+                attention = size["parts_ms"]["attention"]
+                rest = sum(size["parts_ms"].values()) - attention
+                yield [
+                    *row,
+                    figure(attention),
+                    figure(rest),
+                    f"{rest / thousands:.1f}",
+                    f"{size['peak_mib'] / 1024:.1f}",
+                ]
+
+
+def _mean_and_error(values: list[float]) -> str:
+    return f"{statistics.mean(values):+.4f} ± {statistics.stdev(values) / len(values) ** 0.5:.4f}"
+
+
+def _curves(study: Results) -> Iterator[Row]:
+    for name, seeds in study.items():
+        ends = {side: [statistics.mean(runs[side][-LAST:]) for runs in seeds] for side in seeds[0]}
+        gaps = (
+            [a - b for a, b in zip(ends[side], ends["unpatched"], strict=True)] for side in (OURS, "nudged")
+        )
+        yield [name, f"{statistics.mean(ends['unpatched']):.3f}", *map(_mean_and_error, gaps)]
+
+
+def _verify(study: Results) -> Iterator[Row]:
+    for name, found in study.items():
+        limits = (
+            f"{100 * found[key]:.2g}%" if found[key] < 0.1 else f"{found[key]:.0%}"
+            for key in ("usual", "worst", "whole")
+        )
+        yield [
+            name,
+            "match" if found["ok"] else "MISMATCH",
+            *limits,
+            ""
+            if "planted" not in found
+            else f"{found['planted'] - len(found['missed'])} of {found['planted']}",
+            f"{found['seconds']:.0f}",
+            f"{found['reserved_mib'] / 1024:.1f} / {found['training_mib'] / 1024:.1f}",
+        ]
+
+
+TABLES: dict[str, tuple[Row, Callable[[Results], Iterator[Row]]]] = {
+    FIRST_STEP: (["Model", OURS, "compile"], _first_steps),
+    LONGEST: (["Contender", "Tokens"], _longest),
+    GROWTH: (
+        ["Model", "Batch", "Attention, ms", "The rest, ms", "The rest per 1,000 tokens", "Peak GiB"],
+        _growth,
+    ),
+    CURVES: (["Model", "Unpatched", "Patched, less that", "Nudged, less that"], _curves),
+    VERIFY: (
+        [
+            "Model", "Verdict", "A part's scale, usually", "at worst", "The whole model", "2% faults caught",
+            "Seconds", "Reserved GiB, verify / training",
+        ],
+        _verify,
+    ),
+}  # fmt: skip
+
+
+def study_table(name: str, study: Results) -> str:
+    header, rows = TABLES[name]
+    return table(header, rows(study))
