@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from ..kernels.runtime.torch_private import REPLICATE
 from .libraries import accelerate, hub, tensor_parallel
 from .recognition import KEPT, Graft
+from .records import RECORDS, record_of
 from .swap import Forward, Swap
 
 MARK = "_kernelgraft"
@@ -63,7 +65,13 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
         state = {name: value for name, value in self.__getstate__().items() if not name.startswith(MARK)}
         return _Blank(patched), (), state
 
+    def replicate(self: nn.Module) -> nn.Module:
+        replica = getattr(upstream, REPLICATE)(self)
+        RECORDS[replica] = record_of(self)
+        return replica
+
     members: dict[str, Any] = {
+        REPLICATE: replicate,
         "__module__": upstream.__module__,
         "__qualname__": upstream.__qualname__,
         "__doc__": upstream.__doc__,

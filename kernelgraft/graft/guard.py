@@ -152,8 +152,8 @@ class Guard(Reader):
             for function, value in self._results.items():
                 if function() != value:
                     return False
-        except ReferenceError:
-            # A module that it watched is gone.
+        except (ReferenceError, RuntimeError, ValueError):
+            # A module that it watched is gone, or a value has become an array, which has no one truth value.
             return False
         return True
 

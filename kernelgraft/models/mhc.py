@@ -13,7 +13,7 @@ from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mhc.layer import HyperLayerSwap
 from ..swaps.mhc.site import HyperConnectionSwap, HyperHeadSwap
-from ..swaps.mixers.documents import ModelPositionsSwap
+from ..swaps.mixers.documents import DocumentsSwap
 from ..swaps.mixers.kda import ForgetGateSwap, KDASwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
@@ -49,7 +49,7 @@ GLM5_NEXT = (
     Rule("Glm5NextTextLinearAttention", ProjectionsSwap(), optional=True, proposed=True),
     Rule("Glm5NextTextForgetGate", ForgetGateSwap(), optional=True, proposed=True),
     Rule("Glm5NextTextModel", DocumentRowsSwap(), optional=True),
-    Rule("Glm5NextTextModel", ModelPositionsSwap(), optional=True),
+    Rule("Glm5NextTextModel", DocumentsSwap(), optional=True),
     Rule("Glm5NextTextMLP", GatedMLPSwap()),
     Rule("Glm5NextTextExperts", ExpertsSwap()),
     Rule("Glm5NextForConditionalGeneration", FusedLossSwap()),

@@ -10,7 +10,7 @@ from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
-from ..swaps.mixers.documents import ModelPositionsSwap
+from ..swaps.mixers.documents import DocumentsSwap
 from ..swaps.mixers.mamba2 import Mamba2Swap
 from ..swaps.norm import GatedRMSNormSwap, LayerNormSwap, RMSNormSwap
 from .step import step_rules
@@ -30,7 +30,7 @@ NEMOTRON_H = (
     # Older releases borrow Zamba2's.
     Rule("NemotronHRMSNormGated|Zamba2RMSNormGated", GatedRMSNormSwap(), optional=True, proposed=True),
     Rule("NemotronHMamba2Mixer", Mamba2Swap(), optional=True),
-    Rule("NemotronHModel", ModelPositionsSwap(), optional=True),
+    Rule("NemotronHModel", DocumentsSwap(), optional=True),
     Rule("ReLUSquaredActivation", ReLUSquaredSwap()),
     Rule("NemotronHExperts", ExpertsSwap()),
     Rule("NemotronHAttention", ProjectionsSwap(), optional=True),

@@ -11,7 +11,7 @@ from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mixers.delta_net import DeltaNetSwap
-from ..swaps.mixers.documents import ModelPositionsSwap, PositionsSwap
+from ..swaps.mixers.documents import DocumentsSwap, PassBoundariesSwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
 from .step import step_rules
@@ -25,8 +25,8 @@ def like_qwen3_next(prefix: str, decoder: str = "TextModel") -> tuple[Rule, ...]
         Rule(f"{prefix}RMSNorm", RMSNormSwap()),
         Rule(f"{prefix}RMSNormGated", GatedRMSNormSwap(), optional=True),
         Rule(f"{prefix}GatedDeltaNet", DeltaNetSwap()),
-        Rule(f"{prefix}DecoderLayer", PositionsSwap()),
-        Rule(f"{prefix}TextModel", ModelPositionsSwap(), optional=True),
+        Rule(f"{prefix}DecoderLayer", PassBoundariesSwap(), optional=True),
+        Rule(f"{prefix}{decoder}", DocumentsSwap(), optional=True),
         Rule(f"{prefix}MLP", GatedMLPSwap()),
         Rule(f"{prefix}Experts", ExpertsSwap()),
         Rule(f"{prefix}Attention", OutputGateSwap(), optional=True),

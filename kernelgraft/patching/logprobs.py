@@ -14,7 +14,7 @@ from ..graft.records import note_fallback
 from ..step.scored import Scored, scoring
 from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, fused_loss_of, next_tokens
 from ..swaps.loss.head import keeping_precision
-from ..swaps.mixers.documents import POSITIONS, document_starts
+from ..swaps.mixers.documents import document_starts
 from .peers import hidden_by
 from .report import recognise_now
 
@@ -44,7 +44,7 @@ def _labels_of(batch: Mapping[str, Any]) -> Tensor:
             "token_logprobs: give labels, since the attention mask has not the shape of input_ids"
         )
     # Nothing predicts the first token of a document, be it after padding or after another document.
-    starts = document_starts(labels, {**batch, POSITIONS: batch.get("position_ids")})
+    starts = document_starts(labels, batch, batch.get("position_ids"))
     if starts is not None:
         labels = labels.masked_fill(starts, IGNORED)
     if mask is not None:

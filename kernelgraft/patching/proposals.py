@@ -20,7 +20,7 @@ from ..swaps.children import linear_children
 from ..swaps.experts import ExpertsSwap
 from ..swaps.gating import activation_child
 from ..swaps.loss.fused import FusedLossSwap
-from ..swaps.mixers.documents import BACKBONE, BackbonePositionsSwap, ModelPositionsSwap
+from ..swaps.mixers.documents import BACKBONE, DocumentsSwap, PassBoundariesSwap
 from ..swaps.mixers.kda import ForgetGateSwap, KDASwap
 from ..swaps.mixers.mamba2 import Mamba2Swap
 from ..swaps.norm import GatedRMSNormSwap, LayerNormSwap, RMSNormSwap
@@ -69,12 +69,12 @@ def proposals(path: str, module: nn.Module, pads_attention: bool) -> Iterator[Sw
     elif isinstance(module, PreTrainedModel):
         if isinstance(children.get(LAYERS), nn.ModuleList):
             if any(map(_for_a_mixer, module.modules())):
-                yield ModelPositionsSwap()
+                yield DocumentsSwap()
                 # Mamba-2 has no SDPA only because it has no attention.
                 pads_attention = pads_attention and has_attention(module)
             yield from (UnpadSwap(pads_attention=pads_attention), GraphsSwap(), ActivationBudgetSwap())
         elif BACKBONE in children and any(map(_for_a_mixer, module.modules())):
-            yield BackbonePositionsSwap()
+            yield PassBoundariesSwap(BACKBONE)
     elif swaps := _for_a_mixer(module):
         yield from swaps
     elif cls.__name__.endswith("ForgetGate"):

@@ -1,6 +1,7 @@
 """One call of a decoder, and what any of the step's switches must know of it."""
 
 import enum
+import itertools
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,12 @@ def check_not_stopped(decoder: nn.Module, kernel: str) -> None:
         raise because(obstacle.reason)
 
 
+def any_weight(module: nn.Module) -> Tensor:
+    """FSDP1 may list no parameter, and keep each as a plain attribute."""
+    weights = (vars(part).get("weight") for part in module.modules())
+    return next(x for x in itertools.chain(module.parameters(), weights) if isinstance(x, Tensor))
+
+
 class Cache(enum.Enum):
     NONE = enum.auto()
     # A training step makes one only because its config says so, and hardly anyone reads it.
@@ -58,7 +65,7 @@ class Call:
     @property
     def weight(self) -> Tensor:
         """Any one of the decoder's, for the device and dtype in which it runs."""
-        return next(self.decoder.parameters())
+        return any_weight(self.decoder)
 
     @property
     def matmul_dtype(self) -> torch.dtype:

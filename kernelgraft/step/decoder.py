@@ -1,6 +1,7 @@
 """The swaps of a decoder. Its forward runs on a stand-in, whose layers are flattened, kept or replayed."""
 
 import functools
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,24 +13,26 @@ from ..graft.classes import swaps_of
 from ..graft.code import Code
 from ..graft.guard import Reader
 from ..graft.libraries import transformers
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Obstacle, because
 from ..graft.probe import WIDTH, built_otherwise, noise, obstacle_in, twin_of
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback, record_of
 from ..graft.stand_in import StandIn, real_module
 from ..graft.swap import Forward, Swap
-from ..kernels.runtime.torch_private import children_of, under_dynamo
+from ..kernels.runtime.torch_private import children_of, is_replica, under_dynamo
 from . import budget, graphs, proof, replayable, unpad
 from .budget import Budget, Spending
-from .call import Cache, Call, check_not_stopped
-from .flat_batch import FlatBatch, unread_mask
+from .call import Cache, Call, check_not_stopped, stop
+from .flat_batch import FlatBatch
 from .graphs import Graphs
+from .masks import UnknownMask
 from .modules import LAYERS
 from .recordings import Abandoned, Replay
-from .unpad import Unpad
+from .unpad import JOINS_DOCUMENTS, Unpad
 
 T = TypeVar("T")
 TRIED, PROVEN = "tried", "proven"
+REPLICA = "DataParallel copies the model for each call; launch with torchrun or accelerate, to use DDP"
 _KERNELS = unpad.KERNEL, graphs.KERNEL, budget.KERNEL
 
 
@@ -49,6 +52,8 @@ class _Pass:
     flat: FlatBatch | None
     spending: Spending | None
     replay: Replay | None
+    # The layers that have attention, by index.
+    attending: set[int]
 
     def call_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recompute = transformers.is_checkpointed(layer)
@@ -62,15 +67,17 @@ class _Pass:
             return layer(*args, **kwargs)
 
     def run(self, inner: Forward, module: Any, given: dict[str, Any]) -> Any:
-        layers = []
+        layers, own = [], {}
         for index, layer in enumerate(getattr(module, LAYERS)):
             call = functools.partial(self.call_layer, index, layer)
-            layers.append(
-                StandIn(layer, call if self.flat is None else functools.partial(self.flat.call_layer, call))
-            )
-        if self.flat is not None and self.flat.mask is not None:
-            given = given | {"attention_mask": self.flat.mask}
-        output = inner(StandIn(module, **{LAYERS: layers}), **given | {"return_dict": True})
+            if self.flat is not None:
+                call = functools.partial(self.flat.call_layer, call, index in self.attending)
+            layers.append(StandIn(layer, call))
+        if self.flat is not None:
+            own["config"] = self.flat.masks.config()
+            if self.flat.masks.padding is not None:
+                given = given | {"attention_mask": self.flat.masks.padding}
+        output = inner(StandIn(module, **{LAYERS: layers}, **own), **given | {"return_dict": True})
         if self.replay is not None:
             self.replay.finish()
         if self.flat is not None:
@@ -80,7 +87,7 @@ class _Pass:
 
 class Decoder:
     def __init__(self, swaps: list[Swap], parameters: tuple[str, ...]) -> None:
-        self.parameters = parameters
+        self.parameters, self.lock = parameters, threading.RLock()
         self.needs_proof = not all(getattr(swap, "known", False) for swap in swaps)
         self.unpad = next((Unpad(s.pads_attention) for s in swaps if isinstance(s, UnpadSwap)), None)
         self.graphs = next((Graphs() for s in swaps if isinstance(s, GraphsSwap)), None)
@@ -98,6 +105,23 @@ class Decoder:
         ):
             return inner(module, *args, **kwargs)
         call = Call(real_module(module), given, inputs)
+        if is_replica(call.decoder):
+            for kernel in _KERNELS:
+                note_fallback(kernel, because(REPLICA))
+            return inner(module, *args, **kwargs)
+        # A pass borrows the layers' settings and parameters, and the graphs' buffers.
+        with self.lock:
+            try:
+                return self._call(call, inner, module, args, kwargs)
+            except UnknownMask as unknown:
+                if given.get("attention_mask") is None and not record_of(call.decoder).tally[JOINS_DOCUMENTS]:
+                    record_of(call.decoder).tally[JOINS_DOCUMENTS] = 1
+                else:
+                    stop(call.decoder, unpad.KERNEL, "dropping the padding", because(str(unknown)))
+            return self._call(call, inner, module, args, kwargs)
+
+    def _call(self, call: Call, inner: Forward, module: Any, args: Any, kwargs: Any) -> Any:
+        given = call.given
         if self.needs_proof and not self._is_proven(call):
             return inner(module, *args, **kwargs)
         plan = self._plan(call)
@@ -105,6 +129,11 @@ class Decoder:
             return inner(module, *args, **kwargs)
         late = call.cache is Cache.BY_DEFAULT and not (plan.flat is None and plan.replay is None)
         output = self._run(plan, inner, module, call, given | {"use_cache": False} if late else given)
+        if plan.flat is not None:
+            positions = call.shape[0] * call.shape[1]
+            record_of(call.decoder).tally.update(
+                positions=positions, dropped=positions - plan.flat.layout.real
+            )
         if late:
             # Importing Transformers takes seconds, which `import kernelgraft` must not.
             from .late_cache import with_late_cache
@@ -149,7 +178,10 @@ class Decoder:
                 self.graphs.make_room_for(call, _tokens(call, flat))
             if trains:
                 self.graphs.note_step(_tokens(call, flat))
-        return _Pass(flat, spending, replay)
+        attending = (
+            set() if flat is None or self.unpad is None else self.unpad.mixers.last(call.decoder).attending
+        )
+        return _Pass(flat, spending, replay, attending)
 
     def _run(self, plan: _Pass, inner: Forward, module: Any, call: Call, given: dict[str, Any]) -> Any:
         if plan.replay is None or self.graphs is None:
@@ -157,7 +189,8 @@ class Decoder:
         generator = plan.replay.recordings.pool.generator
         random_state = generator.get_state()
         try:
-            output = plan.run(inner, module, given)
+            with plan.replay.recordings.pool.exclusive():
+                output = plan.run(inner, module, given)
         except Abandoned as abandoned:
             # Without its traceback, which holds the graphs.
             cause = abandoned.with_traceback(None)
@@ -236,14 +269,14 @@ class UnpadSwap(_DecoderSwap):
         return "if a probe at the first step agrees" if waits else unpad.describe(module)
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        """The decoder must hand each layer the last one's output, and the mask that it was given or none."""
+        """The decoder must hand each layer the last one's output."""
         super().probe(module, upstream)
         if self.pads_attention or not self.known:
             return
-        x, mask, calls = noise(2, 4, WIDTH), unread_mask(noise(1)), []
+        x, mask, calls = noise(2, 4, WIDTH), torch.ones(2, 4, dtype=torch.bool), []
 
         def layer(*args: Any, **kwargs: Any) -> Tensor:
-            calls.append(len(args) == 1 and any(kwargs.get("attention_mask") is m for m in (mask, None)))
+            calls.append(len(args) == 1)
             return args[0][:1] + 1
 
         twin = twin_of(module, children={name: _Unchanged() for name in children_of(module)})

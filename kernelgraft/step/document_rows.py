@@ -13,7 +13,7 @@ from ..graft.recognition import Recognition
 from ..graft.swap import Forward, Swap
 from ..kernels.runtime.device import may_synchronize
 from ..swaps.attention.documents import Layout
-from ..swaps.mixers.documents import POSITIONS, document_starts
+from ..swaps.mixers.documents import document_starts
 from .flat_batch import BOUNDARIES, rearrange_outputs
 from .scored import Scored, scoring
 
@@ -22,7 +22,7 @@ _INPUTS = ("input_ids", "inputs_embeds")
 
 def _layout_for(inputs: Tensor, given: dict[str, Any]) -> Layout | None:
     """None unless some row has several documents."""
-    starts = document_starts(inputs, given | {POSITIONS: given.get("position_ids")})
+    starts = document_starts(inputs, given, given.get("position_ids"))
     if starts is None or not starts[:, 1:].any():
         return None
     starts = starts.clone()

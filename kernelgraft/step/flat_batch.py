@@ -14,10 +14,11 @@ from ..kernels.runtime.plan import power_of_two
 from ..kernels.runtime.torch_private import after_backward_pass, tree_map_only
 from ..swaps.attention.documents import LAYOUT, Layout
 from ..swaps.attention.interface import Documents
-from ..swaps.mixers.documents import POSITIONS
+from ..swaps.mixers.documents import STARTS
+from .masks import Masks
 
 # They describe the padded batch.
-BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", POSITIONS)
+BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", STARTS)
 
 
 class _Running(threading.local):
@@ -48,11 +49,6 @@ def documents_for(
     bounds = numpy.full(slots + 2, size, numpy.int32)
     bounds[: len(lengths) + 1] = numpy.cumsum([0, *lengths])
     return Documents(torch.from_numpy(bounds).to(device, non_blocking=True), longest)
-
-
-def unread_mask(like: Tensor) -> Tensor:
-    """Upstream builds no mask if it is given one with four dimensions, and hands that to the layers."""
-    return like.new_empty((0, 0, 0, 0), dtype=torch.bool)
 
 
 def rearrange_outputs(
@@ -94,11 +90,12 @@ class FlatBatch:
         self,
         layout: Layout,
         documents: Documents | None,
-        seq_idx: Tensor | None,
+        starts: Tensor | None,
         on_stray: Callable[[], None],
+        masks: Masks,
     ) -> None:
-        self.layout, self.documents, self.seq_idx, self.on_stray = layout, documents, seq_idx, on_stray
-        self.mask = None if documents is None else unread_mask(layout.places)
+        self.layout, self.documents, self.starts, self.on_stray = layout, documents, starts, on_stray
+        self.masks = masks
         self.begun = False
         # By the identity of a padded tensor, which is held so that no other takes it.
         self._flattened: dict[int, tuple[Tensor, Tensor]] = {}
@@ -115,13 +112,23 @@ class FlatBatch:
             self._flattened[id(x)] = x, flat
         return self._flattened[id(x)][1]
 
+    def _for_mask(self, mask: Any) -> Any:
+        assert self.documents is not None
+        if self.masks.was_read(mask):
+            return self.documents._replace(window=self.masks.window_of(mask))
+        # A recurrence's mask says only where the padding was.
+        return None
+
     def _for_flat_layer(self, argument: Any) -> Any:
         """For what a layer gets by position, as Zamba2's get their mask and the embeddings."""
-        if isinstance(argument, Tensor) and argument.is_floating_point():
-            return self._flatten_once(argument)
-        return self.documents if argument is self.mask else argument
+        if not isinstance(argument, Tensor):
+            return argument
+        is_mask = self.masks.was_read(argument) or not argument.is_floating_point()
+        return self._for_mask(argument) if is_mask else self._flatten_once(argument)
 
-    def call_layer(self, layer: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def call_layer(self, layer: Forward, attends: bool, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        names = [name for name in kwargs if name.endswith("mask")]
+        self.masks.check((args, [kwargs[name] for name in names]), attends and self.documents is not None)
         if not self.begun:
             self.begun, hidden = True, self.layout.flatten(hidden)
         by_token = ["input_ids"]
@@ -130,11 +137,10 @@ class FlatBatch:
         else:
             by_token += ["position_embeddings", "position_ids"]
             kwargs = {name: value for name, value in kwargs.items() if name not in BOUNDARIES}
-            if kwargs.get("attention_mask") is self.mask:
-                kwargs["attention_mask"] = self.documents
+            kwargs |= {name: self._for_mask(kwargs[name]) for name in names}
             args = tuple(map(self._for_flat_layer, args))
-        if self.seq_idx is not None:
-            kwargs["seq_idx"] = self.seq_idx
+        if self.starts is not None:
+            kwargs[STARTS] = self.starts
         for name in by_token:
             if kwargs.get(name) is not None:
                 kwargs[name] = tree_map_only(Tensor, self._flatten_once, kwargs[name])

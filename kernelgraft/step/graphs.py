@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -21,8 +22,8 @@ from ..kernels.runtime.torch_private import (
     saved_tensor_hooks,
 )
 from . import replayable
-from .call import Cache, Call, check_not_stopped, stop
-from .flat_batch import FlatBatch, bucket
+from .call import Cache, Call, any_weight, check_not_stopped, stop
+from .flat_batch import FlatBatch
 from .layer_graphs import take_apart
 from .recordings import Abandoned, Failed, NoRoom, Recordings, Replay
 from .room import Room
@@ -31,6 +32,8 @@ from .threshold import in_dtype, threshold
 KERNEL = "layers replayed"
 
 MOST_SHAPES = 64
+# A shape that is no bucket is captured once all but one of this many last steps have had it.
+RECENT_STEPS = 5
 # A capture costs about two ordinary passes, so graphs that served fewer than this each were a loss.
 PASSES_TO_PAY = 3
 
@@ -70,7 +73,7 @@ class Graphs:
         self.room: Room | None = None
         self.threshold = 0
         self.too_many_to_fit: float = torch.inf
-        self.last_shape: Hashable = None
+        self.recent: deque[Hashable] = deque(maxlen=RECENT_STEPS)
         # Steps to run in the ordinary way. The first compiles the kernels, and shows a step's memory.
         self.rest, self.next_rest = 1, 0
 
@@ -90,8 +93,8 @@ class Graphs:
         self.threshold = self.threshold or threshold(call.decoder)
         return in_dtype(self.threshold, call.matmul_dtype)
 
-    def begin(self, call: Call, flat: FlatBatch | None, up_to: int) -> Replay | None:
-        """None while the shape may be a passing one. Raises `Obstacle`."""
+    def begin(self, call: Call, flat: FlatBatch | None, up_to: int) -> Replay:
+        """Raises `Obstacle`."""
         if not _thread.replays:
             raise because("verify is watching its layers")
         rows, width = call.shape
@@ -103,14 +106,17 @@ class Graphs:
         if flat is not None and flat.documents is not None:
             inputs, lasting = take_apart(flat.documents)[0].signature, flat.documents.bounds is not None
         else:
-            inputs, lasting = call.shape, flat is None and width == bucket(width)
+            inputs, lasting = call.shape, False
         records = bool(call.setting(transformers.ROUTER_LOGITS))
         shape = tokens, inputs, call.matmul_dtype, call.inputs.requires_grad, records, _names_given(call)
-        repeats, self.last_shape = shape == self.last_shape, shape
+        self.recent.append(shape)
         known = {} if self.recordings is None else self.recordings.by_shape
         if shape not in known:
-            if not (lasting or repeats):
-                return None
+            if not lasting and self.recent.count(shape) < max(2, len(self.recent) - 1):
+                # Beside ordinary steps, the pool would hold a second copy of the activations.
+                if self.recordings is not None and known.keys().isdisjoint(self.recent):
+                    self.release()
+                raise because("its batches differ in shape; pad them to one length")
             if len(known) >= MOST_SHAPES:
                 raise because(f"it has graphs for {MOST_SHAPES} shapes of batch already")
         assert self.room is not None
@@ -156,7 +162,7 @@ def _names_given(call: Call) -> frozenset[str]:
 
 
 def has_graphs(decoder: nn.Module) -> bool:
-    return hardware.has_graphs(next(decoder.parameters()).device)
+    return hardware.has_graphs(any_weight(decoder).device)
 
 
 def describe(decoder: Any) -> str:

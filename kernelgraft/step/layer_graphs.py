@@ -16,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 from ..graft.libraries import transformers
+from ..kernels.runtime import capture
 from ..kernels.runtime.capture import Graph, Pool
 from ..kernels.runtime.launch import refuse_double_backward
 from ..kernels.runtime.recompute import Held
@@ -108,7 +109,7 @@ class DetachedRun:
 
 
 def _room_for(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    return capture.unfilled(x.shape, x.dtype, x.device)
 
 
 def signature_of(tree: Tree, recompute: bool) -> Hashable:
@@ -207,11 +208,12 @@ class Replayed(torch.autograd.Function):
         inputs = ctx.saved_tensors
         (graphs, weights, _), (tenant, step, index) = ctx.kept, ctx.place
         weights.get()
-        held = tenant.layers if tenant.step is step else 0
-        # A backward graph may overwrite what its own layer and the later ones left.
-        tenant.step, tenant.layers = step, min(held, index)
         wanted = [x for x, has in zip(incoming, graphs.differentiable, strict=True) if has]
-        gradients = graphs.backward(inputs, wanted, ctx.random_state, intact=index < held)
+        with graphs.pool.exclusive():
+            held = tenant.layers if tenant.step is step else 0
+            # A backward graph may overwrite what its own layer and the later ones left.
+            tenant.step, tenant.layers = step, min(held, index)
+            gradients = graphs.backward(inputs, wanted, ctx.random_state, intact=index < held)
         if not graph_is_retained():
             ctx.kept = None
         return None, None, None, None, *gradients

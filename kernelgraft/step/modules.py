@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..graft.classes import upstream_class
 from ..graft.code import homes_of, is_stock
 from ..graft.guard import Reader
-from ..graft.libraries import bitsandbytes, hub, peft, transformers
+from ..graft.libraries import bitsandbytes, fsdp, hub, peft, transformers
 from ..graft.obstacles import because
 from ..kernels.runtime.torch_private import (
     COMPILED_CALL,
@@ -70,7 +70,10 @@ def check_unwatched(module: nn.Module, reader: Reader, sharding_is_fine: bool = 
         raise because("torch.compile runs its layers")
     if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
         raise because(f"a {name_of(module)} in it has a hook")
-    if not sharding_is_fine and reader.is_hooked(module, besides=(transformers.HOOKS,)):
+    # An FSDP unit may be larger than a layer, and have its hooks further out.
+    if not sharding_is_fine and (
+        reader.is_hooked(module, besides=(transformers.HOOKS,)) or reader.own(module, fsdp.MANAGED)
+    ):
         raise because("its layers are sharded")
     if has_own_forward(module, reader):
         raise because(f"a {name_of(module)} in it has had its forward replaced")
@@ -144,6 +147,12 @@ def _kinds(places: Places) -> list[Any]:
 def watch_tensors(modules: list[nn.Module], reader: Reader) -> Places:
     places = tensors_in(modules)
     reader.result(functools.partial(_kinds, places))
+    # An empty place, such as a missing bias, may be filled.
+    tables = [table for module in modules for table in (parameters_of(module), buffers_of(module))]
+    empty = [(table, name) for table in tables for name, x in table.items() if x is None]
+    for table, name in empty:
+        reader.kind(table, name)
+    reader.result(lambda: sum(map(len, tables)))
     return places
 
 

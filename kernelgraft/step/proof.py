@@ -141,4 +141,5 @@ def prove_documents_stay_apart(decoder: Any, unpad: Swap, pads_attention: bool) 
         raise because(next((reason for _, reason in record.fallbacks), "a small copy kept its padding"))
     if not _agree(flattened, expected_padded):
         raise because(f"a small {name_of(decoder)} gives other outputs without its padding")
-    record_of(decoder).tally[JOINS_DOCUMENTS] = not _agree(packed(), expected_packed)
+    joins = not _agree(packed(), expected_packed) or record.tally[JOINS_DOCUMENTS]
+    record_of(decoder).tally[JOINS_DOCUMENTS] = joins

@@ -5,17 +5,18 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 from torch import Tensor, nn
 
 from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.code import Code
 from ..graft.guard import Reader
-from ..graft.libraries import accelerate, bitsandbytes, hub, peft, transformers
+from ..graft.libraries import accelerate, bitsandbytes, deepspeed, hub, peft, transformers
 from ..graft.obstacles import because
 from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..kernels.runtime import device as hardware
-from ..kernels.runtime.torch_private import parameters_of, without_subclass_dispatch
+from ..kernels.runtime.torch_private import parameters_of, tree_leaves, without_subclass_dispatch
 from ..swaps.attention.rope_form import NOTHING_ROTATED
 from ..swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
 from ..swaps.experts import holds_experts
@@ -36,8 +37,6 @@ from .modules import (
     tensors_in,
     watch_tensors,
 )
-
-_PLAIN_VALUES = (bool, int, float, str, type(None), tuple, list, dict)
 
 
 @dataclass(eq=False)
@@ -80,13 +79,25 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
         check_is_stock_attention(module, reader, ("sdpa", "eager"))
 
 
+def _numbers_in(value: Any) -> list[Any]:
+    """The arrays and tensors in a setting, which can change without being replaced."""
+    return [x for x in tree_leaves(value) if isinstance(x, Tensor | numpy.ndarray)]
+
+
+def _states_of(numbers: list[Any]) -> list[Any]:
+    """A graph holds a host's number by its value, and a GPU's by its address."""
+    return [x.data_ptr() if isinstance(x, Tensor) and not x.is_cpu else x.tolist() for x in numbers]
+
+
 def _watch_settings(module: nn.Module, reader: Reader) -> None:
     own = vars(module)
-    for name, value in own.items():
-        if not name.startswith("_") and isinstance(value, _PLAIN_VALUES):
-            reader.own(module, name)
+    settings = [reader.own(module, name) for name in own if not name.startswith("_") and name != "forward"]
     if "config" in own:
-        reader.attribute(reader.own(module, "config"), "__dict__")
+        settings.append(reader.attribute(own["config"], "__dict__"))
+    if numbers := _numbers_in(settings):
+        if any(isinstance(x, Tensor) and x.requires_grad for x in numbers):
+            raise because(f"a {name_of(module)} in it has a tensor that needs a gradient and is no parameter")
+        reader.result(functools.partial(_states_of, numbers))
 
 
 def _code_of(cls: type[nn.Module]) -> Code:
@@ -127,6 +138,11 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
     devices = {x.device for x in tensors.read()}
     if len(devices) != 1 or not hardware.has_graphs(devices.pop()):
         raise because("its layers are not all on one NVIDIA GPU")
+    first = next((layer.trainable for layer in found if layer.trainable.names), found[0].trainable)
+    if reader.result(lambda: any(map(deepspeed.reduces_in_order_of_arrival, first.read()[:1]))):
+        raise because("ZeRO sums the ranks' gradients in their order of arrival, which a replay changes")
+    if not reader.result(hardware.has_graph_pools):
+        raise because("the cudaMallocAsync allocator has no pools for graphs; use PyTorch's default one")
     reader.result(functools.partial(_addresses, tensors))
     return found
 

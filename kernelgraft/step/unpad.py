@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..graft.classes import graft_of, hiding_forward
+from ..graft.classes import graft_of, hiding_forward, upstream_class
 from ..graft.guard import Reader, Watched
 from ..graft.libraries import bitsandbytes, peft, trl
 from ..graft.obstacles import Alarm, Obstacle, because
@@ -18,16 +18,19 @@ from ..graft.recognition import Recognition
 from ..graft.records import record_of
 from ..kernels.runtime.device import has_flash_attention
 from ..swaps.attention.documents import Layout
-from ..swaps.mixers.documents import POSITIONS, document_starts, is_recurrent
-from . import scored
+from ..swaps.mixers.documents import STARTS, is_recurrent
+from . import masks, scored
 from .call import Call, check_not_stopped, stop
 from .flat_batch import FlatBatch, bucket, documents_for
 from .modules import (
     STOCK,
+    check_attention_is_one_of,
     check_is_stock_attention,
     check_known,
     check_unwatched,
+    has_attention,
     is_named_as_mixer,
+    layers_of,
     modules_in,
     name_of,
 )
@@ -41,6 +44,10 @@ _BEFORE_THE_LAYERS = ("embed_tokens", "embeddings", "rotary_emb")
 _HEAD_SIZE = ("qk_head_dim", "head_dim", "head_size")
 # Their modules treat each token alone, or wrap one that does.
 _BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", peft.SAVED_MODULES, bitsandbytes.PACKAGE)
+_TORCH_BY_TOKEN = {
+    "Module", "Sequential", "Identity", "Linear", "Embedding", "Dropout", "ELU", "GELU", "LeakyReLU", "Mish",
+    "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softplus", "Tanh",
+}  # fmt: skip
 # The flash kernel beats attention with a mask however little is dropped. Without it, this much must be.
 MIN_DROPPED_SHARE = 1 / 8
 
@@ -56,7 +63,9 @@ class Mixers:
 
     # Of queries and keys. None where a layer does not tell.
     head_sizes: set[int | None]
-    # Whether any is a recurrence, which is told its documents by `seq_idx`.
+    # The layers that have attention, by index.
+    attending: set[int]
+    # Whether any is a recurrence.
     recurrent: bool = False
     # Whether padding before a row's tokens reaches them, as it does through a bias before a convolution.
     reads_padding: bool = False
@@ -75,13 +84,34 @@ def _check_keeps_documents_apart(mixer: nn.Module, reader: Reader) -> None:
         raise because(f"its {name_of(mixer)} runs code that does not keep documents apart{why}")
 
 
+def _is_by_token(module: nn.Module) -> bool:
+    """For one of PyTorch's own modules."""
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        return len(module.normalized_shape) == 1
+    if isinstance(module, nn.Softmax | nn.LogSoftmax | nn.GLU):
+        return module.dim == -1
+    return name_of(module) in _TORCH_BY_TOKEN
+
+
 def survey(decoder: nn.Module, reader: Reader, pads_attention: bool) -> Mixers:
     """Raises `Obstacle` if anything after the embedding would notice a flattened batch."""
-    mixers = Mixers(set())
+    mixers = Mixers(set(), set())
+    layers = [set(layer.modules()) for layer in layers_of(decoder, reader)]
+    check_known(decoder, reader, _BY_TOKEN)
+    if has_attention(decoder):
+        implementation = (
+            check_attention_is_one_of(("eager", "sdpa"), decoder, reader) if pads_attention else "sdpa"
+        )
+        masks.check_is_stock(implementation, reader)
     children = [child for name, child in reader.children(decoder).items() if name not in _BEFORE_THE_LAYERS]
-    for module in (inner for child in children for inner in modules_in(child, reader)):
+    modules = [inner for child in children for inner in modules_in(child, reader)]
+    convolutions = {reader.child(module, "conv1d") for module in modules if is_recurrent(module)}
+    for module in modules:
         check_unwatched(module, reader, sharding_is_fine=True)
         check_known(module, reader, _BY_TOKEN)
+        is_torchs = upstream_class(module).__module__.startswith("torch.nn.modules.")
+        if is_torchs and not _is_by_token(module) and module not in convolutions:
+            raise because(f"a {name_of(module)} in it may mix tokens")
         if not is_named_as_mixer(module) and not is_recurrent(module):
             continue
         _check_keeps_documents_apart(module, reader)
@@ -94,6 +124,7 @@ def survey(decoder: nn.Module, reader: Reader, pads_attention: bool) -> Mixers:
                 raise because("its attention is not causal")
             sizes = (reader.attribute(module, name) for name in _HEAD_SIZE)
             mixers.head_sizes.add(next(filter(None, sizes), None))
+            mixers.attending |= {i for i, layer in enumerate(layers) if module in layer}
     return mixers
 
 
@@ -137,6 +168,8 @@ def _text_positions(call: Call) -> Tensor | None:
 def _take_census(call: Call) -> _Census:
     """This is the step's one wait for the device."""
     mask, positions = call.given.get("attention_mask"), _text_positions(call)
+    if positions is not None and positions.shape[-1] != call.shape[1]:
+        raise because("its position_ids have not one value for each token")
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.shape != call.inputs.shape[:2]:
             raise because("its attention mask has not one value for each token")
@@ -152,13 +185,11 @@ def _take_census(call: Call) -> _Census:
     return _Census(real, None, starts.expand(call.shape).cpu().numpy())
 
 
-def _seq_idx(call: Call, layout: Layout) -> Tensor:
-    """Numbers the documents as a recurrence would have told them in the padded batch."""
-    text = _text_positions(call)
-    positions = call.given.get("position_ids") if text is None else text
-    starts = document_starts(call.inputs, call.given | {POSITIONS: positions})
+def _starts(call: Call, layout: Layout) -> Tensor:
+    """True at each row's first token, and where the padded batch's recurrences would have started anew."""
     rows = layout.places[None] // layout.width
-    return rows if starts is None else layout.flatten(starts.cumsum(1)).to(rows.device) + rows * layout.width
+    firsts, starts = F.pad(rows.diff() != 0, (1, 0)), call.given.get(STARTS)
+    return firsts if starts is None else firsts | layout.flatten(starts).to(rows.device)
 
 
 def _on_stray_gradient(decoder: "weakref.ref[nn.Module]") -> None:
@@ -196,7 +227,7 @@ class Unpad:
         if not real or not (dropped or needs_bucket or (packed and not self.pads_attention)):
             return None
 
-        if packed and record_of(call.decoder).tally[JOINS_DOCUMENTS]:
+        if call.given.get("attention_mask") is None and record_of(call.decoder).tally[JOINS_DOCUMENTS]:
             return None
         mixers, device = self._mixers_for(call), call.inputs.device
         dtype = call.matmul_dtype
@@ -212,12 +243,17 @@ class Unpad:
         size = bucket(real) if bucketed else real
         places = numpy.pad(numpy.flatnonzero(census.real), (0, size - real), "edge")
         layout = Layout(torch.from_numpy(places).to(device, non_blocking=True), real, rows, width)
-        record_of(call.decoder).tally.update(positions=rows * width, dropped=dropped)
         return FlatBatch(
             layout,
             None if self.pads_attention else documents_for(lengths, size, device, flash, bucketed),
-            _seq_idx(call, layout) if mixers.recurrent else None,
+            _starts(call, layout) if mixers.recurrent else None,
             functools.partial(_on_stray_gradient, weakref.ref(call.decoder)),
+            masks.Masks(
+                call.decoder.config,
+                None if (mask := call.given.get("attention_mask")) is None else mask.to(device),
+                packed,
+                self.pads_attention,
+            ),
         )
 
 

@@ -9,7 +9,7 @@ from support.documents import SeparatelyUnlessPatched, packed_batch
 from support.faults import one_percent_off
 from support.models import DELTA_MODELS, QWEN3_5, QWEN3_NEXT
 from support.older import HOLDS_HELPERS
-from support.steps import Expected, a_batch, assert_same_step, step, unpatched_copy
+from support.steps import Expected, a_batch, assert_same_step, batch_of, step, unpatched_copy
 from transformers import AutoModelForCausalLM
 
 from kernelgraft import apply_kernels, apply_kernels_to_qwen3_next, report, verify
@@ -17,7 +17,7 @@ from kernelgraft.graft.rebind import plain_function
 from kernelgraft.kernels.ops.recurrence.autograd import RecurrenceFunction
 from kernelgraft.kernels.ops.sigmoid_gate import SigmoidGateFunction
 from kernelgraft.swaps.mixers import conv, delta_net
-from kernelgraft.swaps.mixers.documents import POSITIONS, document_starts
+from kernelgraft.swaps.mixers.documents import document_starts
 
 
 @pytest.mark.parametrize("row", DELTA_MODELS[:2], ids=repr)
@@ -67,6 +67,19 @@ def test_padding_on_the_left_and_in_the_middle_with_its_positions():
     mask[0, :3] = mask[1, 5:8] = 0
     batch["position_ids"] = (mask.cumsum(1) - 1).masked_fill(mask == 0, 0)
     batch["labels"] = batch["input_ids"].masked_fill((mask * mask.roll(1, 1)) == 0, -100)
+    model = QWEN3_NEXT.build()
+    apply_kernels(model, strict=True)
+    assert_same_step(model, batch)
+
+
+@pytest.mark.parametrize("length", [12, 7])
+@pytest.mark.parametrize(
+    "positions", [torch.arange(12) // 2, torch.arange(12) % 5], ids=["repeated", "restarted"]
+)
+def test_under_a_mask_a_row_is_one_document_as_it_is_for_attention(positions, length):
+    batch = batch_of("1" * 12, "1" * length + "0" * (12 - length)) | {
+        "position_ids": positions[None].to(DEVICE)
+    }
     model = QWEN3_NEXT.build()
     apply_kernels(model, strict=True)
     assert_same_step(model, batch)
@@ -212,7 +225,7 @@ def test_an_image_stays_in_its_document():
     time = [0, 0, 0, 0, 2, 0, 1, 1, 1, 1, 3]
     height = [0, 0, 1, 1, 2, 0, 1, 1, 2, 2, 3]
     width = [0, 1, 0, 1, 2, 0, 1, 2, 1, 2, 3]
-    starts = document_starts(torch.zeros(1, 11), {POSITIONS: torch.tensor([[time], [height], [width]])})
+    starts = document_starts(torch.zeros(1, 11), {}, torch.tensor([[time], [height], [width]]))
     assert starts[0].nonzero().flatten().tolist() == [0, 5]
 
 

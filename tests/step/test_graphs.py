@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import dataclasses
 import gc
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import peft
 import pytest
 import torch
@@ -42,6 +45,7 @@ from torch.overrides import TorchFunctionMode
 import kernelgraft
 from kernelgraft.graft.records import record_of
 from kernelgraft.kernels.runtime import capture
+from kernelgraft.kernels.runtime.device import reference_only
 from kernelgraft.step import graphs, layer_graphs, recordings, threshold
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -366,22 +370,94 @@ def test_the_adapter_may_change_before_the_backward_pass():
 
 def test_dense_rows_are_replayed_as_they_are_or_filled_up_to_a_bucket():
     def work(model):
-        return [train_step(model, rows_of(length, seed=length)) for length in (64, 40, 50, 64)]
+        return [train_step(model, rows_of(length, seed=length)) for length in (64, 64, 40, 50, 64)]
 
     model = warmed_up()
     assert_same_as_without_graphs(model, work, replays=4)
     assert len(state_of(model).recordings.by_shape) == 2
 
 
-def test_without_unpad_only_a_shape_that_repeats_is_captured():
-    def work(model):
-        return [
-            train_step(model, rows_of(*rows))
-            for rows in ((20, 7), (21, 7), (22, 7), (22, 9), (22, 3), (22, 22))
-        ]
+def test_without_buckets_only_the_shape_of_most_steps_is_captured():
+    def steps_of(*widths):
+        return lambda model: [train_step(model, rows_of(width, 7)) for width in widths]
 
-    # The last has no mask, and the graphs of its shape take one.
-    assert_same_as_without_graphs(warmed_up(switches={"unpad": False}), work, replays=2)
+    model = warmed_up(switches={"unpad": False})
+    assert_same_as_without_graphs(model, steps_of(20, 64, 22, 22, 21, 21, 22), replays=0)
+    assert "differ in shape" in report_on(model, "cuda_graphs")
+    assert_same_as_without_graphs(model, steps_of(22, 22, 22, 9, 22), replays=2)
+    steps_of(10, 11, 12, 13, 14)(model)
+    assert state_of(model).recordings is None
+
+
+@pytest.mark.parametrize("number", [numpy.float32, torch.tensor, lambda x: torch.tensor(x, device=DEVICE)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_setting_that_is_an_array_or_a_tensor_is_followed(number, in_place):
+    def work(model):
+        losses, layer = [], decoder_of(model).layers[1]
+        layer.residual_multiplier = number(1.0)
+        for _ in range(2):
+            losses += [train_step(model) for _ in range(3)]
+            if in_place:
+                layer.residual_multiplier *= 0.5
+            else:
+                layer.residual_multiplier = layer.residual_multiplier * 0.5
+        return losses
+
+    granite = dataclasses.replace(LLAMA, model_type="granite")
+    assert_same_as_without_graphs(warmed_up(granite), work, replays=6)
+
+
+def test_two_threads_that_share_the_model():
+    def work(model):
+        def gradient(seed):
+            weight = decoder_of(model).layers[0].mlp.up_proj.weight
+            with contextlib.nullcontext() if ON_GPU else reference_only():
+                return torch.autograd.grad(loss_of(model, rows_of(20, 7, 13, seed=seed)), weight)[0]
+
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(gradient, range(24)))
+
+    assert_same_as_without_graphs(warmed_up(), work, replays=24)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
+def test_two_forward_passes_on_two_streams(checkpointing):
+    def work(model):
+        losses, streams = one_step(model), [torch.cuda.Stream() for _ in range(2)]
+        batches = [rows_of(20, 7, 13, seed=seed) for seed in range(2)]
+        for stream, batch in zip(streams, batches, strict=True):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                losses.append(loss_of(model, batch))
+        torch.cuda.synchronize()
+        sum(losses[1:]).backward()
+        torch.cuda.synchronize()
+        return losses
+
+    model = warmed_up(LLAMA, checkpointing)
+    replay = capture.Graph.replay
+    with pytest.MonkeyPatch.context() as patch:
+        # The first pass is still running when the second starts.
+        patch.setattr(capture.Graph, "replay", lambda graph: (torch.cuda._sleep(10**8), replay(graph)))
+        assert_same_as_without_graphs(model, work, replays=3)
+
+
+@pytest.mark.gpu
+def test_deterministic_algorithms(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_same_as_without_graphs(warmed_up(), three_buckets, replays=5)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_an_allocator_without_pools(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    model = warmed_up()
+    train_step(model)
+    assert not replayed(model) and "cudaMallocAsync" in report_on(model, "cuda_graphs")
 
 
 def evaluate(model):
@@ -436,6 +512,11 @@ def change_a_setting(model):
     decoder_of(model).layers[1].self_attn.scaling *= 3
 
 
+def add_a_bias(model):
+    layer = decoder_of(model).layers[1].self_attn.k_proj
+    layer.bias = torch.nn.Parameter(torch.ones(layer.out_features, device=DEVICE))
+
+
 def turn_dropout_off(model):
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
@@ -463,7 +544,7 @@ KEEPS_THE_GRAPHS = (load_weights, run_without_the_adapter)
     [
         *KEEPS_THE_GRAPHS, evaluate, generate, halve_the_scale, set_adapter, merge_and_unload,
         move_away_and_back, assign_weights, unfreeze_a_norm, change_a_setting, turn_dropout_off,
-        start_checkpointing,
+        start_checkpointing, add_a_bias,
     ],
     ids=lambda change: change.__name__,
 )  # fmt: skip
@@ -484,6 +565,7 @@ def test_a_change_between_two_steps(change):
 def test_a_helper_replaced_after_the_capture_runs(monkeypatch):
     model = warmed_up(switches={"rope": False, "attention": False, "unpad": False})
     batch = rows_of(64)
+    train_step(model, batch)
     before = train_step(model, batch)
     monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: x)
     assert train_step(model, batch) != before

@@ -190,7 +190,7 @@ def test_a_packed_batch_gets_no_dense_mask(row, rows, monkeypatch):
 
 def test_documents_inside_padded_rows_stay_apart_in_linear_attention():
     model, batch = patched(QWEN3_NEXT), batch_of("1111111111", "1111110000")
-    batch["position_ids"] = torch.tensor([[*range(4), *range(6)], [*range(3), *range(7)]], device=DEVICE)
+    batch["seq_idx"] = torch.tensor([[0] * 4 + [1] * 6, [0] * 3 + [1] * 7], device=DEVICE)
     assert kernelgraft.verify(model, batch)
     model(**batch)
     assert dropped(model)
@@ -256,6 +256,10 @@ def wrap_the_mlp(model, _):
     model.model.layers[0].mlp = _AcrossTokens(model.model.layers[0].mlp)
 
 
+def add_a_softmax_over_tokens(model, _):
+    model.model.layers[0].mlp = torch.nn.Sequential(model.model.layers[0].mlp, torch.nn.Softmax(1))
+
+
 def replace_sdpa(_, monkeypatch):
     stock = torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(
@@ -269,10 +273,18 @@ def replace_sdpa(_, monkeypatch):
         (hook_on("layers.1"), "LlamaDecoderLayer in it has a hook"),
         (hook_on("norm"), "LlamaRMSNorm in it has a hook"),
         (wrap_the_mlp, "which we do not know"),
+        (add_a_softmax_over_tokens, "may mix tokens"),
         (lambda model, _: model.set_attn_implementation("eager"), "attn_implementation='eager'"),
         (replace_sdpa, "replaced its attention function"),
     ],
-    ids=["hook", "hook after the layers", "foreign module", "chosen attention", "replaced attention"],
+    ids=[
+        "hook",
+        "hook after the layers",
+        "foreign module",
+        "token mixer",
+        "chosen attention",
+        "replaced attention",
+    ],
 )
 def test_whoever_comes_later_gets_the_padded_batch(change, reason, monkeypatch):
     model = patched()

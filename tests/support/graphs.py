@@ -1,6 +1,7 @@
 """CUDA graphs on any machine. Without a GPU they are imitated, so all that decides a replay still runs."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ class RecordedOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if "empty" in func.__name__:
+        if "empty" in func.__name__ or func.__name__.startswith("set_."):
             # Unlike a capture, this runs the ops, and indices that nobody wrote yet would be out of range.
             if not result.is_floating_point():
                 result.zero_()
@@ -60,6 +61,10 @@ class ImitatedPool:
 
     def __init__(self, device):
         self.generator, self.bytes, self.held = torch.default_generator, 0, []
+        self.lock = threading.RLock()
+
+    def exclusive(self):
+        return self.lock
 
     def memory(self):
         return self.memory_now

@@ -1,9 +1,10 @@
-"""DeepSpeed's ZeRO-3."""
+"""DeepSpeed's ZeRO."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from ...kernels.runtime.torch_private import STOCK_LINEAR
@@ -19,6 +20,11 @@ def is_its_linear(function: Any) -> bool:
 
 def manages(parameter: Any) -> bool:
     return hasattr(parameter, "ds_shape")
+
+
+def reduces_in_order_of_arrival(parameter: Any) -> bool:
+    """Whether ZeRO-1 or ZeRO-2 has it on several ranks, whose gradients must then arrive in one order."""
+    return hasattr(parameter, "param_idx_in_group") and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def whole_shape(parameter: Any) -> tuple[int, ...]:

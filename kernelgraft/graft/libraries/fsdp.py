@@ -4,6 +4,8 @@ from torch import nn
 
 # Its hooks gather and release parameters around a call, and do not look at what the module returns.
 HOOKS = "torch.distributed.fsdp"
+# Both versions set this on every module whose parameters they shard.
+MANAGED = "_is_fsdp_managed_module"
 
 
 def is_sharded(kind: type) -> bool:
@@ -12,7 +14,7 @@ def is_sharded(kind: type) -> bool:
 
 def gathers(module: nn.Module) -> bool:
     """Whether the module's sharded parameters are plain ones while it is called."""
-    return bool(vars(module).get("_is_fsdp_managed_module"))
+    return bool(vars(module).get(MANAGED))
 
 
 def manages(module: nn.Module) -> bool:

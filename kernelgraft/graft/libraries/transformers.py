@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -31,6 +32,15 @@ def is_usual_keyword(name: str) -> bool:
     from transformers.utils import TransformersKwargs
 
     return name in TransformersKwargs.__annotations__ or name in _GENERAL or name.startswith("_kernelgraft")
+
+
+@functools.cache
+def read_by_sdpa() -> frozenset[Any]:
+    """The keywords that its SDPA function names, as a parameter or as a key. It ignores all others."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    code = inspect.unwrap(sdpa_attention_forward).__code__
+    return frozenset((*code.co_varnames[: code.co_argcount], *code.co_consts))
 
 
 def setting(name: str, given: Mapping[str, Any], config: Any) -> Any:

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import math
+import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,6 +39,12 @@ def give_back() -> None:
     torch.cuda.empty_cache()
 
 
+def unfilled(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty` with no launch. In deterministic mode that fills the tensor, and so would each replay."""
+    storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=device)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
+
+
 class Graph:
     def __init__(self) -> None:
         self.graph = torch.cuda.CUDAGraph()
@@ -65,6 +73,17 @@ class Pool:
         give_back()
         self.handle = torch.cuda.graph_pool_handle()
         self._keeper: Graph | None = None
+        self._lock, self._stream = threading.RLock(), torch.cuda.current_stream(device)
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Use the pool's memory after every earlier use, by whichever thread and on whichever stream."""
+        with self._lock:
+            stream = torch.cuda.current_stream(self.device)
+            if stream != self._stream:
+                stream.wait_stream(self._stream)
+                self._stream = stream
+            yield
 
     def memory(self) -> Memory:
         return memory_of(self.device)
@@ -104,14 +123,18 @@ class Pool:
                 with uncounted() as graph.launches:
                     self._grow_to_spare(scratch)
                     yield graph
-            finally:
-                self._end(graph)
+            except BaseException:
+                # A broken capture fails again at its end, which would hide the cause.
+                with contextlib.suppress(RuntimeError):
+                    self._end(graph)
+                raise
+            self._end(graph)
         self.bytes += torch.cuda.memory_reserved(self.device) - before
 
     def _grow_to_spare(self, scratch: int) -> None:
         """The allocator would give each tensor a segment of its own size, which no larger batch could use."""
         size = min(SEGMENT_BYTES, 1 << scratch.bit_length())
-        segments = [torch.empty(size, dtype=torch.uint8, device=self.device) for _ in range(0, scratch, size)]
+        segments = [unfilled((size,), torch.uint8, self.device) for _ in range(0, scratch, size)]
         segments.clear()
 
     def _end(self, graph: Graph) -> None:

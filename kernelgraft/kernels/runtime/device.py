@@ -224,6 +224,10 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda" and CUDA_IS_NVIDIA and not INTERPRETED
 
 
+def has_graph_pools() -> bool:
+    return torch.version.cuda is None or torch.cuda.get_allocator_backend() == "native"
+
+
 def has_fp8_matmul(device: torch.device) -> bool:
     return device.type == "cuda" and _measured(device).multiplies_fp8
 

@@ -23,6 +23,8 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 GLOBAL_HOOK_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
 GLOBAL_HOOKS = module_globals
 CHILDREN, PARAMETERS, COMPILED_CALL = "_modules", "_parameters", "_compiled_call_impl"
+# The method by which DataParallel copies a module for one call.
+REPLICATE = "_replicate_for_data_parallel"
 
 # `F.linear` itself, which DeepSpeed replaces for the whole process.
 STOCK_LINEAR = torch._C._nn.linear
@@ -37,6 +39,10 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """Unlike an attribute, an entry of this table is never computed."""
     return module._parameters
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in module.__dict__
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
@@ -110,9 +116,14 @@ without_any_autocast = torch._C._DisableAutocast
 
 
 def leave_pool(device: torch.device, pool: Any) -> None:
-    """Undo what `capture_begin` told the allocator. A `capture_end` that fails does not."""
-    torch._C._cuda_endAllocateToPool(device.index, pool)
-    torch._C._cuda_releasePool(device.index, pool)
+    """Undo what `capture_begin` told the allocator, unless the `capture_end` that failed has done so."""
+    try:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    except RuntimeError as error:
+        if "not currently recording" not in str(error):
+            raise
+    else:
+        torch._C._cuda_releasePool(device.index, pool)
 
 
 # Modes and transforms

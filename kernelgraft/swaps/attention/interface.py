@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...graft.libraries import transformers
 from ...graft.obstacles import Obstacle
 from ...graft.rebind import helper_of, rebind
 from ...graft.stand_in import real_module
@@ -18,6 +19,10 @@ from ...kernels.runtime.torch_private import flash_attention
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
+class UnknownMask(Exception):
+    """The pass cannot go on with a flattened batch, and must start again with the padded one."""
+
+
 class Documents(NamedTuple):
     """Stands for the causal mask of one row that holds several documents."""
 
@@ -26,6 +31,7 @@ class Documents(NamedTuple):
     longest: int
     # For plain attention.
     lengths: tuple[int, ...] = ()
+    window: int | None = None
 
 
 def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any) -> Tensor:
@@ -43,12 +49,14 @@ def _attend_by_document(
     attention_mask: Documents,
     dropout: float = 0.0,
     scaling: float | None = None,
-    sliding_window: int | None = None,
-    **unused_by_sdpa: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
     options = {"dropout_p": dropout, "scale": scaling}
-    bounds, longest, lengths = attention_mask
+    bounds, longest, lengths, sliding_window = attention_mask
+    for name, value in others.items():
+        if value is not None and value is not (name == "is_causal") and name in transformers.read_by_sdpa():
+            raise UnknownMask(f"its attention function is given {name}")
     if bounds is not None:
         dtype, size, value_size = autocast_dtype(q) or q.dtype, q.shape[3], v.shape[3]
         if dtype in FLASH_DTYPES and value_size <= size:

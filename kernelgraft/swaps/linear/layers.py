@@ -47,13 +47,21 @@ class Layer:
 
     def read(self, autocast: bool) -> Linear:
         adapter = self.adapter
-        own = self.base.__dict__[PARAMETERS]
+        try:
+            own = self.base.__dict__[PARAMETERS]
+            weight, bias = own["weight"], own["bias"]
+            if adapter is not None:
+                a, b = adapter.a.__dict__[PARAMETERS]["weight"], adapter.b.__dict__[PARAMETERS]["weight"]
+        except KeyError:
+            # When a layer is recomputed, FSDP1 has its parameters as plain attributes.
+            weight, bias = self.base.weight, self.base.bias
+            if adapter is not None:
+                a, b = adapter.a.weight, adapter.b.weight
         if adapter is None:
-            return Linear(self.weight_of(own["weight"]), own["bias"])
-        a, b = adapter.a.__dict__[PARAMETERS]["weight"], adapter.b.__dict__[PARAMETERS]["weight"]
+            return Linear(self.weight_of(weight), bias)
         # Outside autocast, PEFT multiplies in the adapter's own dtype.
         lora = LoRA(a, b, adapter.scale, self.dropout, None if autocast else a.dtype)
-        return Linear(self.weight_of(own["weight"]), own["bias"], lora)
+        return Linear(self.weight_of(weight), bias, lora)
 
 
 class Operands(NamedTuple):
@@ -122,7 +130,7 @@ def _dtypes_of(linear: nn.Module, reader: Reader) -> tuple[torch.dtype | None, .
     if kinds[1][0] is type(None) and "bias" in parameters_of(linear):
         del kinds[1]
     if any(kind not in _PLAIN or dtype not in KERNEL_DTYPES for kind, dtype in kinds):
-        raise because("a linear layer's weight is quantised, sharded or in float64")
+        raise because("a linear layer's weight is quantised, sharded, replicated or in float64")
     return tuple(dtype for _, dtype in kinds)
 
 

@@ -12,24 +12,26 @@ from torch import Tensor, nn
 
 from ...graft.classes import graft_of, swaps_of, upstream_class
 from ...graft.code import Code
-from ...graft.obstacles import Obstacle, because
-from ...graft.probe import WIDTH, noise, twin_of
-from ...graft.recognition import Recognition, forward_with
+from ...graft.guard import Reader
+from ...graft.obstacles import Obstacle
+from ...graft.recognition import Recognition
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward, Part, Swap
-from ...kernels.runtime.torch_private import children_of
 from ..children import has_own_forward
 
-POSITIONS = "_kernelgraft_positions"
-# By this keyword, a mixer's helpers get what `document_starts` has found.
+# By this keyword, the decoder tells its mixers and their helpers what `document_starts` has found.
 STARTS = "_kernelgraft_starts"
-BOUNDARIES = ("cu_seq_lens_q", "seq_idx", POSITIONS)
+BOUNDARIES = ("cu_seq_lens_q", "seq_idx", STARTS)
 MIXER, BACKBONE = "linear_attn", "backbone"
 
 
 def is_recurrent(module: nn.Module) -> bool:
     """Whether it is a mixer with one of our swaps."""
     return any(swap.is_recurrent for swap in swaps_of(module))
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Attention") and not is_recurrent(module)
 
 
 def has_recurrence(model: nn.Module) -> bool:
@@ -50,22 +52,38 @@ def _restarts(positions: Tensor) -> Tensor:
     return torch.cat(((axes[..., :1] == 0).all(0), moved <= 0), -1)
 
 
-def document_starts(x: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
+def document_starts(
+    x: Tensor, arguments: Mapping[str, Any], positions: Tensor | None = None
+) -> Tensor | None:
     """For `x` of shape [batch, tokens, ...]: True at each document's first token, if anything tells."""
     batch, tokens = x.shape[:2]
-    lengths, documents, positions = (arguments.get(name) for name in BOUNDARIES)
-    if tokens == 1:
-        return None
+    lengths, documents, starts = (arguments.get(name) for name in BOUNDARIES)
+    if tokens == 1 or starts is not None:
+        return None if starts is None else starts.to(x.device)
     if lengths is not None and batch == 1:
         starts = x.new_zeros(tokens + 1, dtype=torch.bool)
         return starts.index_fill_(0, lengths[1:].to(x.device, torch.int64), True)[None, :tokens]
     if documents is not None:
         return F.pad(documents.diff() != 0, (1, 0)).to(x.device)
-    if positions is None:
+    if positions is None or positions.shape[-1] != tokens:
         return None
-    starts, mask = _restarts(positions.to(x.device)), arguments.get("attention_mask")
+    return _restarts(positions.to(x.device)).expand(batch, tokens)
+
+
+def _starts_in_call(x: Tensor, given: Mapping[str, Any], attention: Any) -> Tensor | None:
+    """`document_starts` for a decoder's call. `attention` is its config, if it has attention."""
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or positions is None:
+        return document_starts(x, given, positions)
+    # Under a mask, attention sees a row as one document. Flash attention drops a mask that hides nothing.
+    if attention is not None and "flash" not in str(getattr(attention, "_attn_implementation", None)):
+        return document_starts(x, given)
+    starts = document_starts(x, given, positions)
+    if starts is None or any(given.get(name) is not None for name in BOUNDARIES):
+        return starts
+    real = mask[:, -x.shape[1] :].bool().to(x.device)
     # Padding often has one position throughout.
-    return starts.expand(batch, tokens) if mask is None else starts & mask.bool()
+    return starts & (real if attention is None else real.all())
 
 
 def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
@@ -84,41 +102,28 @@ def starts_among(kwargs: Mapping[str, Any], x: Tensor) -> Tensor | None:
     return None if starts is None else starts[:, : x.shape[1]]
 
 
-class _ProbeMixer(nn.Module):
-    told: Tensor | None = None
-
-    def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
-        self.told = kwargs.get(POSITIONS)
-        return hidden_states
-
-
 @dataclass(eq=False)
-class Positions:
-    """Adds `position_ids` to the keywords that a module passes on, where a mixer beneath it will get them."""
+class _TellStarts:
+    parameters: tuple[str, ...]
+    has_attention: bool
 
-    # None for a module that takes them only among its further keywords.
-    positions_at: int | None
-    feeds_mixer: bool
-
-    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        place, from_above = self.positions_at, kwargs.pop(POSITIONS, None)
-        own = args[place] if place is not None and place < len(args) else kwargs.get("position_ids")
-        positions = from_above if own is None else own
-        if self.feeds_mixer and positions is not None:
-            kwargs[POSITIONS] = positions
+    def __call__(self, inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(self.parameters, args, strict=False)) | kwargs
+        x = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+        if isinstance(x, Tensor) and x.ndim > 1:
+            starts = _starts_in_call(x, given, module.config if self.has_attention else None)
+            if starts is not None:
+                kwargs[STARTS] = starts
         return inner(module, *args, **kwargs)
 
 
 @dataclass(frozen=True)
-class PositionsSwap(Swap):
-    """For a decoder layer."""
+class DocumentsSwap(Swap):
+    """Tells a decoder's mixers where the documents begin."""
 
     switch = "linear_attention"
     kernel = "document boundaries"
-    own_keywords = (POSITIONS,)
-
-    def variants(self, module: nn.Module) -> tuple[Swap, ...]:
-        return self, HandedPositionsSwap()
+    demanded_by_strict = False
 
     def baseline(self) -> Swap:
         return self
@@ -126,105 +131,56 @@ class PositionsSwap(Swap):
     def relies_on(self, upstream: Forward, code: Code) -> None:
         """The forward runs as it is."""
 
-    def feeds_mixer(self, module: nn.Module, found: Recognition) -> bool:
-        return found.reader.child(module, MIXER) is not None
-
-    def recognise(self, module: nn.Module, found: Recognition) -> Positions:
-        place = found.parameters.index("position_ids") if "position_ids" in found.parameters else None
-        return Positions(place, self.feeds_mixer(module, found))
-
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
-        if MIXER not in children_of(module):
-            return
-        mixer, positions = _ProbeMixer(), torch.arange(4)[None]
-        twin = twin_of(
-            module, children={name: mixer if name == MIXER else nn.Identity() for name in children_of(module)}
-        )
-        forward_with(self)(twin, noise(1, 4, WIDTH), position_embeddings=None, position_ids=positions)
-        if mixer.told is not positions:
-            raise Obstacle("it does not pass its keywords on to its linear attention")
-
-
-class _HandedPositions(Positions):
-    def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(functools.partial(self._handing_over, inner), module, *args, **kwargs)
-
-    def _handing_over(self, inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        mixer = getattr(module, MIXER)
-        call = functools.partial(mixer, **{name: kwargs[name] for name in BOUNDARIES if name in kwargs})
-        return inner(StandIn(module, **{MIXER: StandIn(mixer, call)}), *args, **kwargs)
-
-
-def _takes_boundaries(mixer: nn.Module, found: Recognition) -> bool:
-    """Upstream's own forward would refuse these keywords, so a part of ours must be there to take them."""
-    found.reader.attribute(mixer, "__class__")
-    graft = graft_of(mixer)
-    swaps = [] if graft is None else [swap for swap in graft.swaps if POSITIONS in swap.own_keywords]
-    if graft is None or not swaps or has_own_forward(mixer, found.reader):
-        return isinstance(mixer, _ProbeMixer)
-    return Recognition(graft, mixer, found.reader, torch.compiler.is_compiling(), swaps[0]).runs(swaps[0])
-
-
-@dataclass(frozen=True)
-class HandedPositionsSwap(PositionsSwap):
-    """For a layer that passes no keywords on to its mixer, as in Transformers 5.6."""
-
-    def recognise(self, module: nn.Module, found: Recognition) -> Positions:
-        mixer = found.reader.child(module, MIXER)
-        if mixer is None or not _takes_boundaries(mixer, found):
-            raise because("its linear attention does not run on our kernels")
-        return _HandedPositions(found.parameters.index("position_ids"), feeds_mixer=True)
-
-
-@dataclass(frozen=True)
-class ModelPositionsSwap(PositionsSwap):
-    """For a decoder. Its layers may get no positions, as with M-RoPE, or ones that it has made up."""
-
-    demanded_by_strict = False
-
-    def variants(self, module: nn.Module) -> tuple[Swap, ...]:
-        return (self,)
-
-    def feeds_mixer(self, module: nn.Module, found: Recognition) -> bool:
-        return True
-
     def has_work(self, module: nn.Module) -> bool:
         return has_recurrence(module)
+
+    def recognise(self, module: nn.Module, found: Recognition) -> Part:
+        return _TellStarts(found.parameters, any(map(_is_attention, module.modules())))
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if "kwargs" not in inspect.signature(upstream).parameters:
             raise Obstacle("it takes no further keywords")
 
 
-def _handing_to_backbone(inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    told = {name: kwargs[name] for name in (*BOUNDARIES, "position_ids") if kwargs.get(name) is not None}
-    if not told:
-        return inner(module, *args, **kwargs)
-    backbone = getattr(module, BACKBONE)
-    stand_in = StandIn(module, **{BACKBONE: StandIn(backbone, functools.partial(backbone, **told))})
-    return inner(stand_in, *args, **kwargs)
+def _passing_on(
+    child: str, names: tuple[str, ...], inner: Forward, module: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    told = {name: kwargs[name] for name in names if kwargs.get(name) is not None}
+    if told:
+        called = getattr(module, child)
+        module = StandIn(module, **{child: StandIn(called, functools.partial(called, **told))})
+    return inner(module, *args, **kwargs)
+
+
+def _takes_boundaries(mixer: nn.Module | None, reader: Reader) -> bool:
+    """Whether a part of ours takes the keywords that upstream's own forward would refuse."""
+    graft = None if mixer is None or not reader.attribute(mixer, "__class__") else graft_of(mixer)
+    swaps = [] if graft is None else [swap for swap in graft.swaps if "seq_idx" in swap.own_keywords]
+    if mixer is None or graft is None or not swaps or has_own_forward(mixer, reader):
+        return False
+    return Recognition(graft, mixer, reader, torch.compiler.is_compiling(), swaps[0]).runs(swaps[0])
 
 
 @dataclass(frozen=True)
-class BackbonePositionsSwap(Swap):
-    """For Mamba-2's language model, which in Transformers 5.17 gives its keywords only to the loss."""
+class PassBoundariesSwap(DocumentsSwap):
+    """For a module that keeps its keywords from a child.
 
-    switch = PositionsSwap.switch
-    kernel = PositionsSwap.kernel
-    demanded_by_strict = False
+    Transformers 5.6's Qwen3-Next layer keeps them from its mixer, and 5.17's Mamba-2 from its backbone.
+    """
 
-    def baseline(self) -> Swap:
-        return self
-
-    def relies_on(self, upstream: Forward, code: Code) -> None:
-        """The forward runs as it is."""
+    child: str = MIXER
 
     def has_work(self, module: nn.Module) -> bool:
-        """The backbone's swap speaks for it in the report."""
+        """The decoder's swap speaks for it in the report."""
         return False
 
-    def recognise(self, module: nn.Module, found: Recognition) -> Part:
-        return _handing_to_backbone
+    def recognise(self, module: nn.Module, found: Recognition) -> Part | None:  # type: ignore[override]
+        if self.child == BACKBONE:
+            return functools.partial(_passing_on, BACKBONE, (*BOUNDARIES, "position_ids"))
+        needed = _takes_boundaries(found.reader.child(module, MIXER), found.reader)
+        return functools.partial(_passing_on, MIXER, (STARTS,)) if needed else None
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        ModelPositionsSwap().probe(module, upstream_class(getattr(module, BACKBONE)).forward)
+        super().probe(
+            module, upstream_class(getattr(module, BACKBONE)).forward if self.child == BACKBONE else upstream
+        )

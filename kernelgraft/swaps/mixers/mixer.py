@@ -20,7 +20,7 @@ from ...graft.swap import Forward, Part, Swap
 from ...kernels.ops.conv.api import MAX_TAPS
 from ..attention.documents import LAYOUT
 from .baseline import SeparateDocumentsSwap
-from .documents import POSITIONS, STARTS, by_name, document_starts
+from .documents import STARTS, by_name, document_starts
 from .idle_copies import without_idle_copies
 
 PROBE_TAPS = 3
@@ -31,7 +31,7 @@ def with_starts(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any)
     x, named = by_name(args, kwargs)
     if kwargs.pop(LAYOUT, None) is not None:
         # The batch is flattened, but the other arguments still describe the padded one, for attention.
-        args, named = args[:2], {"seq_idx": kwargs["seq_idx"]}
+        args = args[:2]
         kwargs["attention_mask"] = None
     kwargs[STARTS] = document_starts(x, named)
     return inner(module, *args, **kwargs)
@@ -42,7 +42,7 @@ class MixerSwap(Swap):
     switch = "linear_attention"
     keeps_documents_apart = True
     is_recurrent = True
-    own_keywords: ClassVar[tuple[str, ...]] = (POSITIONS,)
+    own_keywords: ClassVar[tuple[str, ...]] = (STARTS,)
     # By upstream's names. Each takes `fall_back` first, and then upstream's arguments.
     helpers: ClassVar[Mapping[str, Forward]]
 
@@ -82,7 +82,7 @@ class MixerSwap(Swap):
 
     def probe(self, module: Any, upstream: Forward) -> None:
         forwards = forward_with(self.baseline()), forward_with(self)
-        packed: dict[str, Any] = {POSITIONS: torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0]])}
+        packed: dict[str, Any] = {STARTS: torch.arange(8)[None] % 4 == 0}
         x, mask = noise(1, 8, WIDTH), torch.tensor([[1] * 7 + [0]])
         compare_forwards(self.twin(module), *forwards, x, attention_mask=mask, **packed)
 

@@ -1,0 +1,133 @@
+"""Sharded and replicated models in one process. The second rank is imitated, and holds the same shards."""
+
+import copy
+import functools
+import importlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft.utils.other import fsdp_auto_wrap_policy
+from support import DEVICE, ON_GPU
+from support.graphs import replayed, report_on, with_graphs  # noqa: F401
+from support.models import LLAMA
+from support.steps import right_padded, unpatched_copy
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+import kernelgraft
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+    pytest.mark.filterwarnings("ignore::UserWarning:torch.distributed"),
+    pytest.mark.usefixtures("with_graphs"),
+]
+PLACE = torch.device(DEVICE, 0) if ON_GPU else torch.device(DEVICE)
+
+
+@pytest.fixture
+def two_ranks(monkeypatch):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def gather(output_tensor, input_tensor, *_, **__):
+        output_tensor.view(2, -1).copy_(input_tensor.view(1, -1).clone())
+
+    def scatter(output, input, *_, **__):
+        output.copy_(input.view(2, -1).sum(0))
+
+    for name in ("all_gather_into_tensor", "all_gather_single"):
+        monkeypatch.setattr(dist, name, gather, raising=False)
+    for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
+        monkeypatch.setattr(dist, name, scatter, raising=False)
+    monkeypatch.setattr(dist, "all_gather", lambda outputs, x, *_, **__: [y.copy_(x) for y in outputs])
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    yield
+    dist.destroy_process_group()
+
+
+def last_gradients(wrapped):
+    for _ in range(3):
+        wrapped.zero_grad()
+        wrapped(**right_padded(), use_cache=False).loss.backward()
+    gradients = [p.grad for p in wrapped.parameters() if p.grad is not None]
+    return torch.cat([(x.to_local() if hasattr(x, "to_local") else x).flatten() for x in gradients])
+
+
+def assert_same_gradients(wrap, model):
+    expected = last_gradients(wrap(copy.deepcopy(model)))
+    kernelgraft.apply_kernels(model)
+    torch.testing.assert_close(last_gradients(wrap(model)), expected, rtol=1e-3, atol=1e-5)
+    assert not replayed(model) and "sharded" in report_on(model, "cuda_graphs")
+
+
+def fsdp1(policy=lambda _: None, **options):
+    return lambda model: FullyShardedDataParallel(
+        model, auto_wrap_policy=policy(model), device_id=PLACE, **options
+    )
+
+
+def by_layer(_):
+    return functools.partial(transformer_auto_wrap_policy, transformer_layer_cls={LlamaDecoderLayer})
+
+
+def by_size(_):
+    return functools.partial(size_based_auto_wrap_policy, min_num_params=30_000)
+
+
+def fsdp2_around_the_decoder(model):
+    mesh = dist.device_mesh.init_device_mesh(DEVICE, (2,))
+    fully_shard(model.model, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+@pytest.mark.usefixtures("two_ranks")
+@pytest.mark.parametrize(
+    "wrap",
+    [fsdp2_around_the_decoder, fsdp1(), fsdp1(by_size, use_orig_params=True)],
+    ids=["FSDP2", "FSDP1's defaults", "FSDP1 by size"],
+)
+def test_a_unit_that_is_larger_than_a_layer(wrap):
+    assert_same_gradients(wrap, LLAMA.build())
+
+
+@pytest.mark.usefixtures("two_ranks")
+@pytest.mark.parametrize(("lora", "reentrant"), [(False, False), (True, False), (False, True)])
+def test_fsdp1_with_checkpointing(lora, reentrant):
+    model = LLAMA.build(lora=lora)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_gradients(fsdp1(fsdp_auto_wrap_policy if lora else by_layer, use_orig_params=True), model)
+
+
+@pytest.mark.usefixtures("two_ranks")
+def test_no_rank_replays_where_zero_sums_gradients_in_their_order_of_arrival():
+    model = LLAMA.build()
+    kernelgraft.apply_kernels(model)
+    last_gradients(model)
+    assert replayed(model) == 2
+    # The mark that ZeRO-1 and ZeRO-2 leave on each trainable parameter.
+    for index, parameter in enumerate(model.parameters()):
+        parameter.param_idx_in_group = index
+    last_gradients(model)
+    assert replayed(model) == 2 and "order of arrival" in report_on(model, "cuda_graphs")
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_replica_of_data_parallel(training, lora, monkeypatch):
+    replicate = importlib.import_module("torch.nn.parallel.replicate")
+    monkeypatch.setattr(replicate, "_get_device_index", lambda device, *_: device)
+    monkeypatch.setattr(
+        replicate,
+        "_broadcast_coalesced_reshape",
+        lambda tensors, devices, detach=False: [[x.clone() for x in tensors] for _ in devices],
+    )
+    model, results = LLAMA.build(lora=lora).train(training), []
+    kernelgraft.apply_kernels(model)
+    for each in (unpatched_copy(model), model):
+        with torch.set_grad_enabled(training):
+            loss = replicate.replicate(each, [0, 1])[1](**right_padded()).loss
+        trainable = [p for p in each.parameters() if p.requires_grad]
+        results.append([loss, *(torch.autograd.grad(loss, trainable) if training else ())])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+    assert "DataParallel" in report_on(model, "unpad")
