@@ -20,7 +20,7 @@ from .patching.api import apply_kernels
 from .patching.apply import Patch
 from .patching.logprobs import token_logprobs
 from .patching.report import report
-from .patching.verify import verify
+from .verify import verify
 
 if TYPE_CHECKING:
     from .patching.arguments import KernelgraftArguments, TrainingArguments

@@ -13,9 +13,9 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from ..swaps.loss.fused import fused_loss_of
+from ..verify import verify
+from ..verify.step import is_sharded
 from .announce import show
-from .verify import verify
-from .verify.step import is_sharded
 
 VERIFY = "verify"
 

@@ -33,7 +33,7 @@ from support.steps import a_batch, in_float64, model_bound
 from support.tolerance import Error, assert_within, errors_of
 from support.training import arguments, logged_losses, make_trainer
 
-from kernelgraft.patching.verify.choices import same_choices
+from kernelgraft.verify.choices import same_choices
 
 STEPS = 30
 

@@ -6,8 +6,8 @@ from unittest import mock
 
 import torch
 
-from kernelgraft.patching.verify.formulas import FORMULAS
-from kernelgraft.patching.verify.ops import THROUGH_ADAPTERS
+from kernelgraft.verify.formulas import FORMULAS
+from kernelgraft.verify.ops import THROUGH_ADAPTERS
 
 
 def gradients_through(function, change):

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from kernelgraft.patching.apply import unpatch
-from kernelgraft.patching.verify.choices import same_choices
+from kernelgraft.verify.choices import same_choices
 from support import DEVICE
 from support.accuracy import nudged
 from support.models import PAD

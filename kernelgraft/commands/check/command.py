@@ -18,8 +18,8 @@ from ...kernels.runtime.launch import launch_counts
 from ...patching.api import apply_kernels
 from ...patching.report import Report, report
 from ...patching.table import NothingToSwap
-from ...patching.verify import verify
-from ...patching.verify.step import Step, not_finite
+from ...verify import verify
+from ...verify.step import Step, not_finite
 from .loading import BadModel, empty_model, read_config
 from .shrink import random_batch, shrunken_copy
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...kernels.runtime.device import autocast_dtype, has_float64
-from ...kernels.runtime.torch_private import parameters_of, tree_map_only
+from ..kernels.runtime.device import autocast_dtype, has_float64
+from ..kernels.runtime.torch_private import parameters_of, tree_map_only
 
 # Kernels and PyTorch sum in different orders and use different exponentials, which costs a few float32 steps.
 FLOAT32_UNIT = 4 * torch.finfo(torch.float32).eps

@@ -34,10 +34,10 @@ from kernelgraft.kernels.ops.rope import RopeFunction
 from kernelgraft.kernels.runtime import device, recompute
 from kernelgraft.kernels.runtime.torch_private import function_mode_count, in_backward_pass
 from kernelgraft.patching import first_batch
-from kernelgraft.patching.verify import api, whole
-from kernelgraft.patching.verify.formulas import FORMULAS
 from kernelgraft.step.layer_graphs import LayerGraphs
 from kernelgraft.swaps import norm
+from kernelgraft.verify import api, whole
+from kernelgraft.verify.formulas import FORMULAS
 
 FAMILIES = [*LEADS, NEMOTRON_H, GLM5_NEXT]
 FAULTS = {torch.bfloat16: 1.02, torch.float32: 1.001}

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.records import running
-from ...kernels.ops.swiglu import Activation
-from ...kernels.runtime.device import allows_tf32, autocast_dtype, has_float64
-from ...kernels.runtime.torch_private import (
+from ..graft.records import running
+from ..kernels.ops.swiglu import Activation
+from ..kernels.runtime.device import allows_tf32, autocast_dtype, has_float64
+from ..kernels.runtime.torch_private import (
     in_backward_pass,
     saved_tensor_hooks,
     version_of,

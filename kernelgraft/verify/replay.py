@@ -4,10 +4,10 @@ import math
 
 from torch import nn
 
-from ...graft.classes import swaps_of
-from ...graft.records import record_of
-from ...step.decoder import GraphsSwap
-from ...step.graphs import has_graphs
+from ..graft.classes import swaps_of
+from ..graft.records import record_of
+from ..step.decoder import GraphsSwap
+from ..step.graphs import has_graphs
 from .step import Step, Values, paths_in
 from .verdict import Difference, Part, distance
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ...graft.classes import graft_of, patched_class, set_class, upstream_class
-from ...graft.libraries import transformers
-from ...graft.swap import Swap
+from ..graft.classes import graft_of, patched_class, set_class, upstream_class
+from ..graft.libraries import transformers
+from ..graft.swap import Swap
 from .choices import Choices, same_choices
 from .rounding import FLOAT32_UNIT, ExactVocabularySums, RoundingNoise, softmax_unit
 from .step import LOSS, LOSS_SCALES, Step, Values, not_finite

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.libraries import transformers
-from ...graft.records import RECORDS
-from ...kernels.runtime.launch import launch_counts
-from ...kernels.runtime.torch_private import is_compiled
-from ...step.decoder import UnpadSwap
-from ...step.graphs import without_replay
-from ...swaps.linear.fp8 import FP8Swap
-from ...swaps.loss.fused import FusedLossSwap
-from ..apply import Snapshot, patch_model
-from ..report import FLOAT64, report
-from ..table import read_switches
+from ..graft.libraries import transformers
+from ..graft.records import RECORDS
+from ..kernels.runtime.launch import launch_counts
+from ..kernels.runtime.torch_private import is_compiled
+from ..patching.apply import Snapshot, patch_model
+from ..patching.report import FLOAT64, report
+from ..patching.table import read_switches
+from ..step.decoder import UnpadSwap
+from ..step.graphs import without_replay
+from ..swaps.linear.fp8 import FP8Swap
+from ..swaps.loss.fused import FusedLossSwap
 from .ops import Judge, least_limits
 from .replay import decoders_with_graphs, judge_replay, replayed_step
 from .rounding import FLOAT32_UNIT

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.libraries import deepspeed, fsdp
-from ...kernels.runtime.torch_private import parameters_of
-from ...step.modules import Places
+from ..graft.libraries import deepspeed, fsdp
+from ..kernels.runtime.torch_private import parameters_of
+from ..step.modules import Places
 
 LOSS = "loss"
 # As a `GradScaler` would, this keeps float16's small gradients from underflow. Other dtypes round the same.

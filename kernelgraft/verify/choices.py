@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...kernels.runtime.torch_private import function_mode_count, in_backward_pass
-from ...step.flat_batch import running
-from ...step.graphs import without_replay
-from ...swaps.attention.documents import Layout
+from ..kernels.runtime.torch_private import function_mode_count, in_backward_pass
+from ..step.flat_batch import running
+from ..step.graphs import without_replay
+from ..swaps.attention.documents import Layout
 
 Choices = dict[tuple[Any, ...], Tensor]
 

@@ -13,27 +13,27 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ...kernels.ops import forget_gate, relu_squared, rope, sigmoid_gate, swiglu
-from ...kernels.ops.attention.autograd import SinkAttentionFunction
-from ...kernels.ops.attention.reference import reference as attention
-from ...kernels.ops.conv.autograd import ConvFunction
-from ...kernels.ops.conv.reference import reference as convolution
-from ...kernels.ops.experts.autograd import DownFunction, UpFunction
-from ...kernels.ops.experts.reference import gather_reference, layer_reference, sum_reference
-from ...kernels.ops.linear.autograd import GatedMLPFunction, LinearGroupFunction, ReLUSquaredMLPFunction
-from ...kernels.ops.linear.four_bit import FourBit
-from ...kernels.ops.linear.fp8 import FP8Group
-from ...kernels.ops.linear.parts import Linear, LoRA
-from ...kernels.ops.linear.passes import Group
-from ...kernels.ops.linear.weights import Dense
-from ...kernels.ops.loss.autograd import LinearCrossEntropyFunction, TokenScoresFunction
-from ...kernels.ops.loss.reference import scores_of
-from ...kernels.ops.mhc import reference as mhc
-from ...kernels.ops.mhc.autograd import EntryFunction, Form, MixFunction
-from ...kernels.ops.norm.autograd import NormFunction
-from ...kernels.ops.norm.reference import reference as norm
-from ...kernels.ops.recurrence.autograd import RecurrenceFunction
-from ...kernels.ops.recurrence.reference import reference as recurrence
+from ..kernels.ops import forget_gate, relu_squared, rope, sigmoid_gate, swiglu
+from ..kernels.ops.attention.autograd import SinkAttentionFunction
+from ..kernels.ops.attention.reference import reference as attention
+from ..kernels.ops.conv.autograd import ConvFunction
+from ..kernels.ops.conv.reference import reference as convolution
+from ..kernels.ops.experts.autograd import DownFunction, UpFunction
+from ..kernels.ops.experts.reference import gather_reference, layer_reference, sum_reference
+from ..kernels.ops.linear.autograd import GatedMLPFunction, LinearGroupFunction, ReLUSquaredMLPFunction
+from ..kernels.ops.linear.four_bit import FourBit
+from ..kernels.ops.linear.fp8 import FP8Group
+from ..kernels.ops.linear.parts import Linear, LoRA
+from ..kernels.ops.linear.passes import Group
+from ..kernels.ops.linear.weights import Dense
+from ..kernels.ops.loss.autograd import LinearCrossEntropyFunction, TokenScoresFunction
+from ..kernels.ops.loss.reference import scores_of
+from ..kernels.ops.mhc import reference as mhc
+from ..kernels.ops.mhc.autograd import EntryFunction, Form, MixFunction
+from ..kernels.ops.norm.autograd import NormFunction
+from ..kernels.ops.norm.reference import reference as norm
+from ..kernels.ops.recurrence.autograd import RecurrenceFunction
+from ..kernels.ops.recurrence.reference import reference as recurrence
 
 # Attention and the recurrences are taken this many tokens at a time, which bounds their memory.
 BLOCK = 512
