@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from kernelgraft.kernels.ops.attention.api import sink_attention
+from kernelgraft.kernels.ops.sink_attention.api import sink_attention
 
 from ..case import OpCase, against_size, beside_eager, peer, random
 

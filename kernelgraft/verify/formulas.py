@@ -14,8 +14,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..kernels.ops import forget_gate, relu_squared, rope, sigmoid_gate, swiglu
-from ..kernels.ops.attention.autograd import SinkAttentionFunction
-from ..kernels.ops.attention.reference import reference as attention
 from ..kernels.ops.conv.autograd import ConvFunction
 from ..kernels.ops.conv.reference import reference as convolution
 from ..kernels.ops.experts.autograd import DownFunction, UpFunction
@@ -34,6 +32,8 @@ from ..kernels.ops.norm.autograd import NormFunction
 from ..kernels.ops.norm.reference import reference as norm
 from ..kernels.ops.recurrence.autograd import RecurrenceFunction
 from ..kernels.ops.recurrence.reference import reference as recurrence
+from ..kernels.ops.sink_attention.autograd import SinkAttentionFunction
+from ..kernels.ops.sink_attention.reference import reference as attention
 
 # Attention and the recurrences are taken this many tokens at a time, which bounds their memory.
 BLOCK = 512

@@ -5,10 +5,10 @@ import torch
 from support import DEVICE, launches
 from support.accuracy import assert_accurate
 from support.ops import Draw
-from support.ops.attention import attention_inputs, plain_attention
+from support.ops.sink_attention import attention_inputs, plain_attention
 
-from kernelgraft.kernels.ops.attention import layout
-from kernelgraft.kernels.ops.attention.api import sink_attention
+from kernelgraft.kernels.ops.sink_attention import layout
+from kernelgraft.kernels.ops.sink_attention.api import sink_attention
 
 
 @pytest.mark.parametrize(("heads", "tokens", "scratch_bytes"), [(3, 80, 400_000), (130, 2, 1)])

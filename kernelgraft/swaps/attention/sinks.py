@@ -15,7 +15,7 @@ from ...graft.rebind import helper_of, rebind
 from ...graft.recognition import Recognition
 from ...graft.records import note_fallback
 from ...graft.swap import Forward, Swap
-from ...kernels.ops.attention.api import sink_attention
+from ...kernels.ops.sink_attention.api import sink_attention
 from ...kernels.runtime.device import autocast_dtype
 from ..children import SHARDING
 from ..modules import SinkAttentionModule

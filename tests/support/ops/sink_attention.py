@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from kernelgraft.kernels.ops.attention.api import sink_attention
+from kernelgraft.kernels.ops.sink_attention.api import sink_attention
 
 from .row import row
 
