@@ -23,7 +23,7 @@ from ..graft.recognition import Recognition, forward_with
 from ..graft.records import RECORDS
 from ..graft.swap import Forward, Swap
 from ..kernels import gated_rms_norm, layer_norm, rms_norm
-from ..kernels.ops.norm.api import norm_with_peaks
+from ..kernels.ops.norm.api import norm_with_amax
 from ..kernels.runtime.device import autocast_dtype, has_kernels
 from ..kernels.runtime.recompute import with_recipe
 from ..kernels.runtime.torch_private import autocast_widens, children_of, parameters_of
@@ -51,7 +51,7 @@ class Norm:
     # PyTorch's own norms return float32 under a GPU's autocast.
     widens: bool = False
     # The same op, for an output that may be cast to fp8.
-    op_with_peaks: Callable[..., Tensor] | None = None
+    op_with_amax: Callable[..., Tensor] | None = None
 
     def __call__(self, module: NormModule, x: Tensor) -> Tensor:
         parameters = [p for name in self.parameters if (p := getattr(module, name, None)) is not None]
@@ -62,8 +62,8 @@ class Norm:
             dtype = torch.promote_types(x.dtype, parameters[0].dtype)
         options = {"eps": epsilon_of(module), "zero_centered": self.zero_centered, "output_dtype": dtype}
         op = self.op
-        if self.op_with_peaks is not None and has_kernels(x.device) and may_be_cast(x):
-            op = self.op_with_peaks
+        if self.op_with_amax is not None and has_kernels(x.device) and may_be_cast(x):
+            op = self.op_with_amax
         if self.hooked:
             return op(x, *parameters, **options)
         if self.zero_centered and parameters:
@@ -71,10 +71,10 @@ class Norm:
         return with_recipe(op, x, *parameters, **options)
 
 
-def _with_peaks(found: Recognition, subtracts_mean: bool) -> Callable[..., Tensor] | None:
+def _with_amax(found: Recognition, subtracts_mean: bool) -> Callable[..., Tensor] | None:
     if torch.compiler.is_compiling() or all(swap.kernel != FP8 for swap in found.swaps):
         return None
-    return functools.partial(norm_with_peaks, subtracts_mean=subtracts_mean)
+    return functools.partial(norm_with_amax, subtracts_mean=subtracts_mean)
 
 
 def _runs_upstreams_forward(module: nn.Module, reader: Reader) -> bool:
@@ -178,7 +178,7 @@ class RMSNormSwap(_NormSwap):
             self.promotes,
             hooked,
             self.widens,
-            _with_peaks(found, False),
+            _with_amax(found, False),
         )
 
 
@@ -259,5 +259,5 @@ class LayerNormSwap(_NormSwap):
             self.promotes,
             hooked,
             self.widens,
-            _with_peaks(found, True),
+            _with_amax(found, True),
         )

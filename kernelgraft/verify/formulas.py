@@ -166,17 +166,17 @@ def _layers(group: Group, x: Tensor, trained: Iterator[Tensor], through_adapters
     return outputs
 
 
-def _group(through: bool, x: Tensor, peaks: Any, group: Group, *trained: Tensor) -> tuple[Tensor, ...]:
+def _group(through: bool, x: Tensor, amax: Any, group: Group, *trained: Tensor) -> tuple[Tensor, ...]:
     return tuple(_layers(group, x, iter(trained), through))
 
 
-def _gated_mlp(through: bool, x: Tensor, peaks: Any, inner: Group, how: Any, outer: Group, *own: Any) -> Any:
+def _gated_mlp(through: bool, x: Tensor, amax: Any, inner: Group, how: Any, outer: Group, *own: Any) -> Any:
     trained = iter(own)
     hidden = swiglu.reference(*_layers(inner, x, trained, through), how=how)
     return _layers(outer, hidden, trained, through)[0]
 
 
-def _relu_squared_mlp(through: bool, x: Tensor, peaks: Any, inner: Group, outer: Group, *own: Any) -> Tensor:
+def _relu_squared_mlp(through: bool, x: Tensor, amax: Any, inner: Group, outer: Group, *own: Any) -> Tensor:
     trained = iter(own)
     hidden = relu_squared.reference(*_layers(inner, x, trained, through))
     return _layers(outer, hidden, trained, through)[0]

@@ -29,9 +29,9 @@ def distance(got: Tensor | None, want: Tensor | None, along: Tensor | None = Non
     dtype = torch.promote_types(want.dtype, torch.float32)
     along = want if along is None else along
     # The squares of a small gradient would underflow.
-    peak = float(torch.linalg.vector_norm(along, math.inf)) or torch.finfo(torch.float32).tiny
-    along, gap = along.to(dtype) / peak, want.to(dtype).neg()
-    gap = (gap if got is None else gap.add_(got)).div_(peak)
+    amax = float(torch.linalg.vector_norm(along, math.inf)) or torch.finfo(torch.float32).tiny
+    along, gap = along.to(dtype) / amax, want.to(dtype).neg()
+    gap = (gap if got is None else gap.add_(got)).div_(amax)
     size = max(float(along.square().sum()), 1.0)
     error = math.sqrt(float(gap.square().sum()) / size)
     return Distance(error, abs(float(gap.mul_(along).sum())) / size)

@@ -18,7 +18,7 @@ from kernelgraft.kernels.ops.linear import kernels as lora_kernels
 # These take rows wider than a block, as float32 is compiled with.
 ONLY_FOR_WIDE_ROWS = {"norm_wide_statistics_kernel", "norm_wide_gradient_means_kernel"}
 NEED_A_FEATURE = {
-    "multiplies_fp8": ("peaks_kernel", "fp8_cast_kernel"),
+    "multiplies_fp8": ("amax_kernel", "fp8_cast_kernel"),
     "own_matmuls": ("relu_squared_matmul_kernel",),
     "fast_dots": [name for name in vars(lora_kernels) if name.endswith("_kernel")],
 }

@@ -29,7 +29,7 @@ def assert_same_bits(parameter):
         assert matrix.shape == expected.shape
         assert torch.equal(matrix.view(torch.uint8), expected.view(torch.uint8))
     assert torch.equal(weight.matrix(None, torch.bfloat16), expected.bfloat16())
-    assert weight.peaks(None).max().view(torch.float32) == expected.abs().max()
+    assert weight.amax(None).max().view(torch.float32) == expected.abs().max()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=short_name)

@@ -12,9 +12,9 @@ from support.ops import Draw, linear
 from torch.utils.checkpoint import checkpoint
 
 from kernelgraft.kernels.ops.linear import casts
-from kernelgraft.kernels.ops.norm.api import norm_with_peaks
+from kernelgraft.kernels.ops.norm.api import norm_with_amax
+from kernelgraft.kernels.runtime.amax import noted_amax
 from kernelgraft.kernels.runtime.device import reference_only
-from kernelgraft.kernels.runtime.peaks import noted_peaks
 
 WIDTH, INNER = 48, 144
 MLP = ((INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER))
@@ -30,9 +30,9 @@ def bits(x):
     return x.view(torch.uint8)
 
 
-def with_peak(peak):
-    x = torch.rand(21, 144) * min(peak, 1.0)
-    x[17, 133] = -peak
+def with_amax(amax):
+    x = torch.rand(21, 144) * min(amax, 1.0)
+    x[17, 133] = -amax
     return x
 
 
@@ -40,11 +40,11 @@ MATRICES = {
     "normal": lambda: torch.randn(150, 272),
     "one row": lambda: torch.randn(1, 16),
     "zeros": lambda: torch.zeros(21, 48),
-    "an outlier": partial(with_peak, 1e4),
-    "the largest code": partial(with_peak, 448.0),
-    "just above it": partial(with_peak, 450.0),
-    "tiny": partial(with_peak, 1e-33),
-    "huge": partial(with_peak, 3e38),
+    "an outlier": partial(with_amax, 1e4),
+    "the largest code": partial(with_amax, 448.0),
+    "just above it": partial(with_amax, 450.0),
+    "tiny": partial(with_amax, 1e-33),
+    "huge": partial(with_amax, 3e38),
 }
 
 
@@ -54,7 +54,7 @@ def test_a_cast_rounds_to_the_nearest(name, dtype):
     x = MATRICES[name]().to(DEVICE, dtype)
     with launches() as launched:
         found = casts.cast(x, None, True, True)
-    assert launched == {"peaks": 1, "fp8_cast": 1}
+    assert launched == {"amax": 1, "fp8_cast": 1}
     assert torch.equal(found.straight.double() * found.scale.double(), in_fp8(x.double()))
     assert torch.equal(bits(found.transposed)[:, : len(x)], bits(found.straight).t())
     assert found.transposed.shape[1] % 16 == 0 and not bits(found.transposed)[:, len(x) :].any()
@@ -91,8 +91,8 @@ def test_values_and_gradients(form, ranks, dtype):
     inputs = linear.layer_inputs(shapes, Draw(dtype, tokens=21), ranks[: len(shapes)], torch.float32)
     launched, found, expected = assert_as_accurate_as_plain_fp8(ours, plain, inputs)
     assert launched["fp8_matmul"] == 3 * len(shapes)
-    # Beside the weights, only what another op has made needs a pass for its peaks.
-    assert launched["peaks"] == len(shapes) + (4 if form == "group" else 2)
+    # Beside the weights, only what another op has made needs a pass for its amax.
+    assert launched["amax"] == len(shapes) + (4 if form == "group" else 2)
     if form == "group":
         # Both round the same operands, so the bound above need not hide a fault of a few percent.
         for name, value in expected.items():
@@ -100,23 +100,21 @@ def test_values_and_gradients(form, ranks, dtype):
 
 
 @pytest.mark.parametrize("form", ["mlp", "packed mlp", "relu_squared mlp"])
-def test_an_activations_peaks_are_those_of_a_separate_pass(form, monkeypatch):
+def test_an_activations_amax_is_that_of_a_separate_pass(form, monkeypatch):
     ours, _, shapes = FORMS[form]
     inputs = linear.layer_inputs(shapes, Draw(torch.bfloat16), (0,) * len(shapes)) | {"fp8": True}
     fused = evaluate(ours, inputs)
-    monkeypatch.setattr("kernelgraft.kernels.ops.linear.fp8.FP8Group.empty_peaks", lambda *_: None)
+    monkeypatch.setattr("kernelgraft.kernels.ops.linear.fp8.FP8Group.empty_amax", lambda *_: None)
     torch.testing.assert_close(evaluate(ours, inputs), fused, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("subtracts_mean", [False, True])
-def test_a_norms_peaks_hold_until_its_output_changes(subtracts_mean):
+def test_a_norms_amax_holds_until_its_output_changes(subtracts_mean):
     draw = Draw(torch.bfloat16)
     options = {"subtracts_mean": subtracts_mean, "eps": 0.0, "zero_centered": False, "output_dtype": None}
-    y = norm_with_peaks(
-        draw.rows(), draw.leaf(WIDTH), draw.leaf(WIDTH) if subtracts_mean else None, **options
-    )
-    assert noted_peaks(y).max().view(torch.float32) == y.abs().max()
-    assert noted_peaks(y.mul_(2)) is None
+    y = norm_with_amax(draw.rows(), draw.leaf(WIDTH), draw.leaf(WIDTH) if subtracts_mean else None, **options)
+    assert noted_amax(y).max().view(torch.float32) == y.abs().max()
+    assert noted_amax(y.mul_(2)) is None
 
 
 def test_over_4_bit_weights_with_dropout_and_checkpointing():

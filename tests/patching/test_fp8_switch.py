@@ -69,13 +69,13 @@ def test_every_gradient_is_as_accurate_as_with_plain_fp8(row, lora):
 @pytest.mark.parametrize(
     ("row", "layers", "passes"), [(LLAMA, 7, 6), (NEMOTRON, 6, 6)], ids=["llama", "nemotron"]
 )
-def test_only_the_layers_run_in_fp8_and_norms_and_activations_take_the_peaks(row, layers, passes, autocast):
+def test_only_the_layers_run_in_fp8_and_norms_and_activations_take_the_amax(row, layers, passes, autocast):
     model = in_fp8(row)
     with launches() as launched:
         step(model, autocast=autocast)
     assert launched["fp8_matmul"] == 3 * layers
     # Attention's output, and the gradients of q, k, v and of both blocks' outputs.
-    assert launched["peaks"] == layers + passes
+    assert launched["amax"] == layers + passes
     assert said(model).count("-> fp8 matmuls") == 2 and "left alone" not in said(model)
 
 

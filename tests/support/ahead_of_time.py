@@ -21,7 +21,7 @@ from kernelgraft.kernels.ops.linear import casts, epilogue, four_bit, fp8
 from kernelgraft.kernels.ops.linear.api import linear_group
 from kernelgraft.kernels.ops.linear.parts import Linear, LoRA
 from kernelgraft.kernels.ops.linear.weights import Dense
-from kernelgraft.kernels.ops.norm.api import norm_with_peaks
+from kernelgraft.kernels.ops.norm.api import norm_with_amax
 from kernelgraft.kernels.runtime import device
 from support import SMALL_NPU, T4
 from support.accuracy import evaluate
@@ -137,9 +137,7 @@ def main(name, *flags):
                 linear.our_relu_squared_mlp,
                 linear.layer_inputs([(512, 512)] * 2, draw, (0, 0)) | {"fp8": True},
             )
-            norm_with_peaks(
-                inputs["x"], subtracts_mean=False, eps=1.0, zero_centered=False, output_dtype=None
-            )
+            norm_with_amax(inputs["x"], subtracts_mean=False, eps=1.0, zero_centered=False, output_dtype=None)
         if device.assumed.own_matmuls:
             x, weight = inputs["x"][0], inputs["weight0"]
             epilogue.output(x, weight, x.new_empty(tokens, 256))

@@ -16,8 +16,8 @@ def fp8_anywhere(monkeypatch):
 
 
 def in_fp8(x):
-    peak = x.detach().abs().max().double() if x.numel() else torch.tensor(0.0)
-    scale = 2.0 ** (peak / 448).log2().ceil().item() if peak else 1.0
+    amax = x.detach().abs().max().double() if x.numel() else torch.tensor(0.0)
+    scale = 2.0 ** (amax / 448).log2().ceil().item() if amax else 1.0
     return (x.double() / scale).float().to(torch.float8_e4m3fn).to(x.dtype) * scale
 
 

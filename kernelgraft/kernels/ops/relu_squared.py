@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from ..runtime.amax import store_amax, update_amax
 from ..runtime.device import uses_kernels
 from ..runtime.jit import load, locate_block, store
 from ..runtime.launch import opaque, refuse_double_backward
-from ..runtime.peaks import raised, store_peak
 from ..runtime.pointwise import launch_pointwise
 from ..runtime.rows import empty_rows, widened
 
@@ -28,19 +28,19 @@ def reference(x: Tensor) -> Tensor:
 def relu_squared_forward_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, peaks_ptr: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, amax_ptr: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    peak = tl.zeros((ROWS, BLOCK), tl.int32)
+    amax = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
         x = load(x_ptr + rows * x_stride + columns, mask)
         y = tl.where(x <= 0, 0.0, x * x)
         store(y_ptr + rows * y_stride + columns, y, mask)
-        if peaks_ptr is not None:
-            peak = raised(peak, y, mask)
-    if peaks_ptr is not None:
-        store_peak(peaks_ptr, peak, y_ptr.dtype.element_ty)
+        if amax_ptr is not None:
+            amax = update_amax(amax, y, mask)
+    if amax_ptr is not None:
+        store_amax(amax_ptr, amax, y_ptr.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_tiles"])
@@ -48,10 +48,10 @@ def relu_squared_backward_kernel(
     saved_ptr: tl.tensor, saved_stride: tl.tensor,
     dy_ptr: tl.tensor, dy_stride: tl.tensor,
     dx_ptr: tl.tensor, dx_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, peaks_ptr: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, amax_ptr: tl.tensor,
     SAVED_OUTPUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    peak = tl.zeros((ROWS, BLOCK), tl.int32)
+    amax = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
         x = load(saved_ptr + rows * saved_stride + columns, mask)
@@ -60,22 +60,22 @@ def relu_squared_backward_kernel(
             x = tl.sqrt(x)
         dx = tl.where(x <= 0, 0.0, 2.0 * dy * x)
         store(dx_ptr + rows * dx_stride + columns, dx, mask)
-        if peaks_ptr is not None:
-            peak = raised(peak, dx, mask)
-    if peaks_ptr is not None:
-        store_peak(peaks_ptr, peak, dx_ptr.dtype.element_ty)
+        if amax_ptr is not None:
+            amax = update_amax(amax, dx, mask)
+    if amax_ptr is not None:
+        store_amax(amax_ptr, amax, dx_ptr.dtype.element_ty)
 
 
-@opaque("y", "peaks")
-def relu_squared_forward(x: Tensor, y: Tensor, peaks: Tensor | None) -> None:
-    launch_pointwise(relu_squared_forward_kernel, x, y, peaks=(peaks,))
+@opaque("y", "amax")
+def relu_squared_forward(x: Tensor, y: Tensor, amax: Tensor | None) -> None:
+    launch_pointwise(relu_squared_forward_kernel, x, y, amax=(amax,))
 
 
-@opaque("dx", "peaks")
+@opaque("dx", "amax")
 def relu_squared_backward(
-    saved: Tensor, dy: Tensor, dx: Tensor, peaks: Tensor | None, saved_output: bool
+    saved: Tensor, dy: Tensor, dx: Tensor, amax: Tensor | None, saved_output: bool
 ) -> None:
-    launch_pointwise(relu_squared_backward_kernel, saved, dy, dx, peaks=(peaks,), SAVED_OUTPUT=saved_output)
+    launch_pointwise(relu_squared_backward_kernel, saved, dy, dx, amax=(amax,), SAVED_OUTPUT=saved_output)
 
 
 class ReLUSquaredFunction(torch.autograd.Function):

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from ..runtime.amax import store_amax, update_amax
 from ..runtime.device import uses_kernels
 from ..runtime.jit import load, locate_block, store
 from ..runtime.launch import opaque, refuse_double_backward
-from ..runtime.peaks import raised, store_peak
 from ..runtime.pointwise import launch_pointwise
 from ..runtime.rows import check_shape, empty_rows, widened
 from .nonlinearities import IN_PYTORCH, IN_TRITON
@@ -59,9 +59,9 @@ class Activation(NamedTuple):
             return empty_rows(gate, torch.promote_types(gate.dtype, up.dtype))
         return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // (1 if self.packing == NO_UP else 2)))
 
-    def forward(self, gate: Tensor, up: Tensor | None, y: Tensor, peaks: Tensor | None = None) -> None:
+    def forward(self, gate: Tensor, up: Tensor | None, y: Tensor, amax: Tensor | None = None) -> None:
         inputs = self.unpacked(_whole_rows(gate, up, self.packing), up)
-        launch_pointwise(swiglu_forward_kernel, *inputs, y, peaks=(peaks,), **self.settings(up))
+        launch_pointwise(swiglu_forward_kernel, *inputs, y, amax=(amax,), **self.settings(up))
 
     def backward(
         self,
@@ -71,13 +71,13 @@ class Activation(NamedTuple):
         dgate: Tensor | None,
         dup: Tensor | None,
         y: Tensor | None,
-        peaks: Tensor | None = None,
+        amax: Tensor | None = None,
     ) -> None:
-        """`y`, if given, gets the forward pass's output again. `peaks` has two rows: the gate's and up's."""
+        """`y`, if given, gets the forward pass's output again. `amax` has two rows: the gate's and up's."""
         inputs = self.unpacked(_whole_rows(gate, up, self.packing), up)
         gradients = self.unpacked(dgate, None) if up is None else (dgate, dup)
         launch_pointwise(
-            swiglu_backward_kernel, *inputs, dy, *gradients, y, peaks=(peaks,), **self.settings(up)
+            swiglu_backward_kernel, *inputs, dy, *gradients, y, amax=(amax,), **self.settings(up)
         )
 
 
@@ -178,11 +178,11 @@ def swiglu_forward_kernel(
     gate_ptr: tl.tensor, gate_stride: tl.tensor,
     up_ptr: tl.tensor, up_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, peaks_ptr: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, amax_ptr: tl.tensor,
     limit: tl.tensor, slope: tl.tensor, shift: tl.tensor,
     FUNCTION: tl.constexpr, PAIRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    peak = tl.zeros((ROWS, BLOCK), tl.int32)
+    amax = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
         gate, up = load_inputs(
@@ -194,10 +194,10 @@ def swiglu_forward_kernel(
             up += shift
         activated, _ = _activated(gate, slope, FUNCTION)
         store(y_ptr + rows * y_stride + columns, activated * up, mask)
-        if peaks_ptr is not None:
-            peak = raised(peak, activated * up, mask)
-    if peaks_ptr is not None:
-        store_peak(peaks_ptr, peak, y_ptr.dtype.element_ty)
+        if amax_ptr is not None:
+            amax = update_amax(amax, activated * up, mask)
+    if amax_ptr is not None:
+        store_amax(amax_ptr, amax, y_ptr.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_tiles"])
@@ -208,11 +208,11 @@ def swiglu_backward_kernel(
     dgate_ptr: tl.tensor, dgate_stride: tl.tensor,
     dup_ptr: tl.tensor, dup_stride: tl.tensor,
     y_ptr: tl.tensor, y_stride: tl.tensor,
-    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, peaks_ptr: tl.tensor,
+    n_rows: tl.tensor, width: tl.tensor, n_tiles: tl.tensor, amax_ptr: tl.tensor,
     limit: tl.tensor, slope: tl.tensor, shift: tl.tensor,
     FUNCTION: tl.constexpr, PAIRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    gate_peak, up_peak = tl.zeros((ROWS, BLOCK), tl.int32), tl.zeros((ROWS, BLOCK), tl.int32)
+    gate_amax, up_amax = tl.zeros((ROWS, BLOCK), tl.int32), tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
         rows, columns, mask = locate_block(tile, n_rows, width, ROWS, BLOCK)
         gate, up = load_inputs(
@@ -225,13 +225,13 @@ def swiglu_backward_kernel(
         store_gradients(
             dgate_ptr, dgate_stride, dup_ptr, dup_stride, dgate, dup, tile, n_rows, width, PAIRED, ROWS, BLOCK
         )
-        if peaks_ptr is not None:
-            gate_peak = raised(gate_peak, dgate, mask)
+        if amax_ptr is not None:
+            gate_amax = update_amax(gate_amax, dgate, mask)
             if PAIRED or dup_ptr is not None:
-                up_peak = raised(up_peak, dup, mask)
-    if peaks_ptr is not None:
-        store_peak(peaks_ptr, gate_peak, dgate_ptr.dtype.element_ty)
-        store_peak(peaks_ptr + tl.num_programs(0), up_peak, dgate_ptr.dtype.element_ty)
+                up_amax = update_amax(up_amax, dup, mask)
+    if amax_ptr is not None:
+        store_amax(amax_ptr, gate_amax, dgate_ptr.dtype.element_ty)
+        store_amax(amax_ptr + tl.num_programs(0), up_amax, dgate_ptr.dtype.element_ty)
 
 
 @opaque("y")

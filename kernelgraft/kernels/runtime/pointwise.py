@@ -14,9 +14,9 @@ TUNING = Tuning(tile_elements=1024, per_thread=16, max_block=1024)
 
 
 def launch_pointwise(
-    kernel: Any, *tensors: Tensor | None, peaks: Sequence[Tensor | None] = (), **named: Any
+    kernel: Any, *tensors: Tensor | None, amax: Sequence[Tensor | None] = (), **named: Any
 ) -> None:
-    """Run `kernel(pointer, row_stride, ..., n_rows, width, n_tiles, *peaks)` over tensors of one shape.
+    """Run `kernel(pointer, row_stride, ..., n_rows, width, n_tiles, *amax)` over tensors of one shape.
 
     Outputs must be describable by one row stride, or the kernel would write to a copy.
     """
@@ -31,8 +31,8 @@ def launch_pointwise(
     strided: list[Any] = []
     for tensor in tensors:
         strided += (tensor, width) if tensor is None or tensor.is_contiguous() else as_rows(tensor)
-    programs = plan.programs(tiles) if not peaks or peaks[0] is None else peaks[0].shape[-1]
+    programs = plan.programs(tiles) if not amax or amax[0] is None else amax[0].shape[-1]
     launch(
-        kernel, programs, plan.warps, *strided, n_rows, width, tiles, *peaks,
+        kernel, programs, plan.warps, *strided, n_rows, width, tiles, *amax,
         ROWS=plan.rows, BLOCK=plan.block, **named,
     )  # fmt: skip

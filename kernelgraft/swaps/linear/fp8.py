@@ -1,4 +1,4 @@
-"""The swap that runs a module's linear layers in fp8. On a norm, it has the norm take its output's peaks."""
+"""The swap that runs a module's linear layers in fp8. On a norm, it has the norm take its output's amax."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -20,8 +20,8 @@ from ...graft.stand_in import StandIn
 from ...kernels.ops.linear.api import linear_group
 from ...kernels.ops.linear.parts import Linear, LoRA
 from ...kernels.ops.linear.weights import Dense, Weight
+from ...kernels.runtime.amax import note_amax, noted_amax
 from ...kernels.runtime.device import KERNEL_DTYPES, autocast_dtype
-from ...kernels.runtime.peaks import note_peaks, noted_peaks
 from ...kernels.runtime.torch_private import (
     PARAMETERS,
     STOCK_LINEAR,
@@ -104,7 +104,7 @@ class Layers:
             note_fallback(FP8, because(f"fp8 gains nothing below {fp8_limits.LIMITS.rows:,} tokens"))
             fp8 = False
         if fp8 and rows is not x:
-            note_peaks(rows, noted_peaks(x))
+            note_amax(rows, noted_amax(x))
         return Operands(rows, [layer.read(dtype is not None) for layer in self.layers], fp8)
 
 

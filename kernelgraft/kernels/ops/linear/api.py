@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ...runtime.peaks import noted_peaks
+from ...runtime.amax import noted_amax
 from ...runtime.recompute import recipe_of
 from ...runtime.torch_private import direct_apply
 from .autograd import GatedMLPFunction, LinearGroupFunction, ReLUSquaredMLPFunction
@@ -21,23 +21,23 @@ _apply_relu_squared_mlp = direct_apply(ReLUSquaredMLPFunction)
 
 def linear_group(x: Tensor, layers: Sequence[Linear], fp8: bool = False) -> tuple[Tensor, ...]:
     """Each layer's output."""
-    kind, peaks = (FP8Group, noted_peaks(x)) if fp8 else (Group, None)
+    kind, amax = (FP8Group, noted_amax(x)) if fp8 else (Group, None)
     # A lone layer is seldom the only reader of its input, which the others would save anyway.
     group = kind(layers, recipe_of(x) if len(layers) > 1 else None)
-    return _apply_group(x, peaks, group, *group.trained.values())
+    return _apply_group(x, amax, group, *group.trained.values())
 
 
 def gated_mlp(x: Tensor, mlp: GatedMLP, fp8: bool = False) -> Tensor:
     """The device must run the kernels."""
-    kind, peaks = (FP8Group, noted_peaks(x)) if fp8 else (Group, None)
+    kind, amax = (FP8Group, noted_amax(x)) if fp8 else (Group, None)
     first = (mlp.gate,) if mlp.up is None else (mlp.gate, mlp.up)
     inner, outer = kind(first, recipe_of(x)), kind((mlp.down,))
     trained = *inner.trained.values(), *outer.trained.values()
-    return _apply_mlp(x, peaks, inner, mlp.activation, outer, *trained)
+    return _apply_mlp(x, amax, inner, mlp.activation, outer, *trained)
 
 
 def relu_squared_mlp(x: Tensor, up: Linear, down: Linear, fp8: bool = False) -> Tensor:
     """down(relu(up(x))²). The device must run the kernels, and `x` must not be in float16."""
-    kind, peaks = (FP8Group, noted_peaks(x)) if fp8 else (Group, None)
+    kind, amax = (FP8Group, noted_amax(x)) if fp8 else (Group, None)
     inner, outer = kind((up,)), kind((down,))
-    return _apply_relu_squared_mlp(x, peaks, inner, outer, *inner.trained.values(), *outer.trained.values())
+    return _apply_relu_squared_mlp(x, amax, inner, outer, *inner.trained.values(), *outer.trained.values())

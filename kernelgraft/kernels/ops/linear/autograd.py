@@ -18,10 +18,10 @@ from .passes import Group, flat_rows
 class LinearGroupFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, peaks: Tensor | None, group: Group, *trained: Tensor
+        ctx: Any, x: Tensor, amax: Tensor | None, group: Group, *trained: Tensor
     ) -> tuple[Tensor, ...]:
         rows, ctx.shape = flat_rows(x), x.shape
-        ys, saved = group.start(rows, ctx.shape[:-1], peaks)
+        ys, saved = group.start(rows, ctx.shape[:-1], amax)
         if group.grad_enabled and True in ctx.needs_input_grad:
             save(ctx, saved)
         group.finish(rows, ys, saved)
@@ -57,21 +57,21 @@ class GatedMLPFunction(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        peaks: Tensor | None,
+        amax: Tensor | None,
         inner: Group,
         activation: Activation,
         outer: Group,
         *trained: Tensor,
     ) -> Tensor:
         rows, ctx.shape = flat_rows(x), x.shape
-        halves, inner_saved = inner.start(rows, rows.shape[:1], peaks)
+        halves, inner_saved = inner.start(rows, rows.shape[:1], amax)
         inner.finish(rows, halves, inner_saved)
         gate, up = Halves(*halves)
         check_shape("a gated MLP", "up", up, gate.shape)
         hidden = activation.empty_output(gate, up)
-        peaks = outer.empty_peaks(hidden)
-        activation.forward(gate, up, hidden, peaks)
-        ys, outer_saved = outer.start(hidden, ctx.shape[:-1], peaks, saves_input=False)
+        amax = outer.empty_amax(hidden)
+        activation.forward(gate, up, hidden, amax)
+        ys, outer_saved = outer.start(hidden, ctx.shape[:-1], amax, saves_input=False)
         if inner.grad_enabled and True in ctx.needs_input_grad:
             save(ctx, inner_saved, Halves(gate, up), outer_saved)
         outer.finish(hidden, ys, outer_saved)
@@ -91,14 +91,14 @@ class GatedMLPFunction(torch.autograd.Function):
             dhidden, halfway = outer.input_gradient(outer_saved, dys, True)
             hidden = activation.empty_output(gate, up) if outer.reads_input else None
             dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
-            peaks = inner.empty_peaks(gate, 2)
-            activation.backward(gate, up, dhidden, dgate, dup, hidden, peaks)
+            amax = inner.empty_amax(gate, 2)
+            activation.backward(gate, up, dhidden, dgate, dup, hidden, amax)
             last = outer.parameter_gradients(outer_saved, dys, halfway, hidden)
             del dhidden, hidden
 
             dys = inner.as_rows([dgate] if dup is None else [dgate, dup])
-            peaks = None if peaks is None else peaks.view(len(dys), -1)
-            dx, halfway = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0], peaks)
+            amax = None if amax is None else amax.view(len(dys), -1)
+            dx, halfway = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0], amax)
             first = inner.parameter_gradients(inner_saved, dys, halfway)
         return None if dx is None else dx.view(ctx.shape), None, None, None, None, *first, *last
 
@@ -112,17 +112,17 @@ class ReLUSquaredMLPFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, peaks: Tensor | None, inner: Group, outer: Group, *trained: Tensor
+        ctx: Any, x: Tensor, amax: Tensor | None, inner: Group, outer: Group, *trained: Tensor
     ) -> Tensor:
         rows, ctx.shape = flat_rows(x), x.shape
-        (squares,), inner_saved = inner.start(rows, rows.shape[:1], peaks)
-        (weight,), peaks = inner_saved.operands, outer.empty_peaks(squares)
+        (squares,), inner_saved = inner.start(rows, rows.shape[:1], amax)
+        (weight,), amax = inner_saved.operands, outer.empty_amax(squares)
         if inner.is_bare() and epilogue.takes(rows, weight):
             epilogue.output(rows, weight, squares)
         else:
             inner.finish(rows, [squares], inner_saved)
-            relu_squared_forward(squares, squares, peaks)
-        ys, outer_saved = outer.start(squares, ctx.shape[:-1], peaks, saves_input=False)
+            relu_squared_forward(squares, squares, amax)
+        ys, outer_saved = outer.start(squares, ctx.shape[:-1], amax, saves_input=False)
         if inner.grad_enabled and True in ctx.needs_input_grad:
             save(ctx, inner_saved, Squares(squares), outer_saved)
         outer.finish(squares, ys, outer_saved)
@@ -138,14 +138,14 @@ class ReLUSquaredMLPFunction(torch.autograd.Function):
         inner_saved, (squares,), outer_saved = restore(ctx)
 
         with without_any_autocast():
-            dys, peaks = outer.as_rows([incoming]), inner.empty_peaks(squares, 1)
+            dys, amax = outer.as_rows([incoming]), inner.empty_amax(squares, 1)
             dup, halfway = outer.input_gradient(outer_saved, dys, True)
-            relu_squared_backward(squares, dup, dup, peaks, True)
+            relu_squared_backward(squares, dup, dup, amax, True)
             last = outer.parameter_gradients(
                 outer_saved, dys, halfway, squares if outer.reads_input else None
             )
 
             dys = inner.as_rows([dup])
-            dx, halfway = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0], peaks)
+            dx, halfway = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0], amax)
             first = inner.parameter_gradients(inner_saved, dys, halfway)
         return None if dx is None else dx.view(ctx.shape), None, None, None, *first, *last

@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...runtime.amax import measure_amax
 from ...runtime.device import describe, has_fp8_matmul, has_kernels, without_autocast
 from ...runtime.fp8 import as_target, store_any
 from ...runtime.jit import load, tile_rows
 from ...runtime.launch import launch, launch_counts
-from ...runtime.peaks import measure_peaks
 from ...runtime.plan import DotTuning, ceil_div, plan_dot_tiles, power_of_two
 from ...runtime.torch_private import scaled_matmul
 
@@ -42,18 +42,18 @@ class Cast(NamedTuple):
 
 @triton.jit(do_not_specialize=["n_rows"])
 def fp8_cast_kernel(
-    x_ptr: tl.tensor, peaks_ptr: tl.tensor, straight_ptr: tl.tensor, transposed_ptr: tl.tensor,
-    scale_ptr: tl.tensor, n_rows: tl.tensor, n_padded: tl.tensor, n_peaks: tl.tensor,
-    WIDTH: tl.constexpr, PEAKS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    x_ptr: tl.tensor, amax_ptr: tl.tensor, straight_ptr: tl.tensor, transposed_ptr: tl.tensor,
+    scale_ptr: tl.tensor, n_rows: tl.tensor, n_padded: tl.tensor, n_parts: tl.tensor,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     MANTISSA: tl.constexpr, BIAS: tl.constexpr, NAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    peak = tl.max(tl.load(peaks_ptr + tl.arange(0, PEAKS), mask=tl.arange(0, PEAKS) < n_peaks, other=0))
+    amax = tl.max(tl.load(amax_ptr + tl.arange(0, PARTS), mask=tl.arange(0, PARTS) < n_parts, other=0))
     # With float32's bias. At 1, the scale and its inverse are still normal numbers.
-    exponent = tl.maximum(((tl.minimum(peak, INFINITY) + CARRY) >> 23) - TOP_EXPONENT, 1)
+    exponent = tl.maximum(((tl.minimum(amax, INFINITY) + CARRY) >> 23) - TOP_EXPONENT, 1)
     inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     if tl.program_id(0) == 0:
         tl.store(
-            scale_ptr, tl.where(peak < INFINITY, exponent << 23, 0x7FC00000).to(tl.float32, bitcast=True)
+            scale_ptr, tl.where(amax < INFINITY, exponent << 23, 0x7FC00000).to(tl.float32, bitcast=True)
         )
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     for tile in range(tl.program_id(0), tl.cdiv(n_padded, ROWS) * blocks, tl.num_programs(0)):
@@ -62,7 +62,7 @@ def fp8_cast_kernel(
         mask = (rows < n_rows) & (columns < WIDTH)
         x = load(x_ptr + rows * WIDTH + columns, mask) * inverse
         if MANTISSA != 0:
-            # A peak from before a rounding may be just too low. The native conversion clamps by itself.
+            # An amax from before a rounding may be just too low. The native conversion clamps by itself.
             x = tl.minimum(tl.maximum(x, -LARGEST), LARGEST)
         if straight_ptr is not None:
             store_any(straight_ptr + rows * WIDTH + columns, x, mask, MANTISSA, BIAS, NAN)
@@ -72,23 +72,23 @@ def fp8_cast_kernel(
 
 
 def reference(x: Tensor, straight: bool = True, transposed: bool = True) -> Cast:
-    peak = x.abs().amax().float() if x.numel() else x.new_zeros((), dtype=torch.float32)
-    mantissa, exponent = torch.frexp(peak)
+    amax = x.abs().amax().float() if x.numel() else x.new_zeros((), dtype=torch.float32)
+    mantissa, exponent = torch.frexp(amax)
     exponent = (
-        (exponent + (mantissa > 0.875) - (TOP_EXPONENT.value + 1)).where(peak > 0, -126).clamp(min=-126)
+        (exponent + (mantissa > 0.875) - (TOP_EXPONENT.value + 1)).where(amax > 0, -126).clamp(min=-126)
     )
-    scale = torch.exp2(exponent.float()).where(peak.isfinite(), torch.nan)
+    scale = torch.exp2(exponent.float()).where(amax.isfinite(), torch.nan)
     codes, nothing = (x.float() / scale).to(E4M3), x.new_empty(0, dtype=E4M3)
     turned = F.pad(codes.view(torch.int8).t(), (0, -len(x) % MULTIPLE)) if transposed else nothing
     return Cast(codes if straight else nothing, turned.contiguous().view(E4M3), scale)
 
 
-def cast(x: Tensor, peaks: Tensor | None, straight: bool, transposed: bool) -> Cast:
-    """`x` is a contiguous matrix. Without `peaks`, a first pass finds them."""
+def cast(x: Tensor, amax: Tensor | None, straight: bool, transposed: bool) -> Cast:
+    """`x` is a contiguous matrix. Without `amax`, a first pass finds it."""
     if not has_kernels(x.device) or not x.numel():
         return reference(x, straight, transposed)
     (n_rows, width), device = x.shape, describe(x.device)
-    padded, peaks = n_rows + -n_rows % MULTIPLE, measure_peaks(x) if peaks is None else peaks
+    padded, amax = n_rows + -n_rows % MULTIPLE, measure_amax(x) if amax is None else amax
     found = Cast(
         x.new_empty((n_rows, width) if straight else 0, dtype=E4M3),
         x.new_empty((width, padded) if transposed else 0, dtype=E4M3),
@@ -101,9 +101,9 @@ def cast(x: Tensor, peaks: Tensor | None, straight: bool, transposed: bool) -> C
     tiles = ceil_div(padded, plan.rows) * ceil_div(width, plan.block)
     launch(
         fp8_cast_kernel, min(tiles, device.cores * TUNING.programs_per_core, device.max_programs), plan.warps,
-        x, peaks, first if straight else None, second if transposed else None, found.scale,
-        n_rows, padded, peaks.numel(),
-        WIDTH=width, PEAKS=power_of_two(peaks.numel()), ROWS=plan.rows, BLOCK=plan.block, **form,
+        x, amax, first if straight else None, second if transposed else None, found.scale,
+        n_rows, padded, amax.numel(),
+        WIDTH=width, PARTS=power_of_two(amax.numel()), ROWS=plan.rows, BLOCK=plan.block, **form,
     )  # fmt: skip
     return found
 

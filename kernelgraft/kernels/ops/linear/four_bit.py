@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...runtime.amax import empty_amax, store_amax, update_amax
 from ...runtime.device import describe, has_kernels
 from ...runtime.jit import rounded, store, tile_rows
 from ...runtime.launch import launch
-from ...runtime.peaks import empty_peaks, raised, store_peak
 from ...runtime.plan import Tuning, ceil_div, plan_tiles
 from .weights import Dense
 
@@ -35,11 +35,11 @@ class CodedScales(NamedTuple):
 @triton.jit
 def dequantise_kernel(
     codes_ptr: tl.tensor, levels_ptr: tl.tensor, scales_ptr: tl.tensor, coded: tl.tuple,
-    matrix_ptr: tl.tensor, peaks_ptr: tl.tensor, n_words: tl.tensor,
+    matrix_ptr: tl.tensor, amax_ptr: tl.tensor, n_words: tl.tensor,
     WORDS_PER_SCALE: tl.constexpr, CODED_BLOCK: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     within = tl.arange(0, 8)[None, :]
-    peak = tl.zeros((ROWS, 8), tl.int32)
+    amax = tl.zeros((ROWS, 8), tl.int32)
     for tile in range(tl.program_id(0), tl.cdiv(n_words, ROWS), tl.num_programs(0)):
         words = tile_rows(tile, ROWS)[:, None]
         mask, blocks = words < n_words, words // WORDS_PER_SCALE
@@ -54,9 +54,9 @@ def dequantise_kernel(
         if matrix_ptr is not None:
             store(matrix_ptr + words * 8 + within, rounded(values, DTYPE).to(tl.float32), mask)
         else:
-            peak = raised(peak, values, mask)
+            amax = update_amax(amax, values, mask)
     if matrix_ptr is None:
-        store_peak(peaks_ptr, peak, DTYPE)
+        store_amax(amax_ptr, amax, DTYPE)
 
 
 class FourBit(NamedTuple):
@@ -79,14 +79,14 @@ class FourBit(NamedTuple):
     def operand(self, dtype: torch.dtype | None) -> None:
         """Nothing is saved. The codes live on anyway, and an offloader would copy them."""
 
-    def _launch(self, matrix: Tensor | None, peaks: Tensor | None) -> None:
+    def _launch(self, matrix: Tensor | None, amax: Tensor | None) -> None:
         plan, words = plan_tiles(describe(self.stored.device), TUNING, WORD), self.shape.numel() // WORD
         if 2 * self.stored.nbytes != words * WORD:
             raise ValueError(f"a 4-bit weight of shape {tuple(self.shape)} holds {self.stored.nbytes} bytes")
         coded, coded_block = (None, 0) if self.coded is None else (self.coded[:3], self.coded.block)
         launch(
-            dequantise_kernel, plan.programs(ceil_div(words, plan.rows)) if peaks is None else len(peaks),
-            plan.warps, self.stored, self.levels, self.scales, coded, matrix, peaks, words,
+            dequantise_kernel, plan.programs(ceil_div(words, plan.rows)) if amax is None else len(amax),
+            plan.warps, self.stored, self.levels, self.scales, coded, matrix, amax, words,
             WORDS_PER_SCALE=self.block // WORD, CODED_BLOCK=coded_block,
             DTYPE=_DTYPES[self.dtype], ROWS=plan.rows,
         )  # fmt: skip
@@ -110,10 +110,10 @@ class FourBit(NamedTuple):
         self._launch(matrix, None)
         return matrix
 
-    def peaks(self, operand: None) -> Tensor:
-        peaks = empty_peaks(self.stored)
-        self._launch(None, peaks)
-        return peaks
+    def amax(self, operand: None) -> Tensor:
+        amax = empty_amax(self.stored)
+        self._launch(None, amax)
+        return amax
 
     def output(self, operand: None, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
         matrix = self.matrix(None, x.dtype)

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ...runtime.amax import empty_amax
 from ...runtime.device import has_kernels
-from ...runtime.peaks import empty_peaks
 from .casts import Cast, cast, product
 from .parts import Saved
 from .passes import Group, Halfway
@@ -34,27 +34,27 @@ FAST = FastSums()
 class FP8Group(Group):
     INPUT_READERS = ("a",)
 
-    def empty_peaks(self, like: Tensor, *leading: int) -> Tensor | None:
-        return empty_peaks(like, *leading) if like.numel() else None
+    def empty_amax(self, like: Tensor, *leading: int) -> Tensor | None:
+        return empty_amax(like, *leading) if like.numel() else None
 
-    def _keep_operands(self, x: Tensor, peaks: Tensor | None, saved: Saved) -> None:
+    def _keep_operands(self, x: Tensor, amax: Tensor | None, saved: Saved) -> None:
         for weight, _, _ in self.layers:
             saved.operands.append(operand := weight.operand(None))
-            saved.weight_peaks.append(weight.peaks(operand) if has_kernels(x.device) else None)
+            saved.weight_amax.append(weight.amax(operand) if has_kernels(x.device) else None)
         # Otherwise the cast waits, since a recomputation may stop before the product.
-        self.peaks: Tensor | None = peaks
+        self.amax: Tensor | None = amax
         self.cast_input: Cast | None = None
         if self.grad_enabled and any(name == "weight" for _, name in self.trained):
-            self.cast_input = cast(x, peaks, True, True)
+            self.cast_input = cast(x, amax, True, True)
             saved.cast_input.extend(self.cast_input[1:])
 
     def _cast_weight(self, saved: Saved, position: int, transposed: bool) -> Cast:
         matrix = self.layers[position].weight.matrix(saved.operands[position])
-        return cast(matrix, saved.weight_peaks[position], not transposed, transposed)
+        return cast(matrix, saved.weight_amax[position], not transposed, transposed)
 
     def finish(self, x: Tensor, ys: Sequence[Tensor], saved: Saved) -> None:
-        rows = self.cast_input or cast(x, self.peaks, True, False)
-        self.cast_input = self.peaks = None
+        rows = self.cast_input or cast(x, self.amax, True, False)
+        self.cast_input = self.amax = None
         for position, y in enumerate(ys):
             weight, bias = self._cast_weight(saved, position, False), self.layers[position].bias
             scales = rows.scale, weight.scale
@@ -63,7 +63,7 @@ class FP8Group(Group):
             self.products.up(saved, list(map(ys.__getitem__, self.adapters)), True)
 
     def input_gradient(
-        self, saved: Saved, dys: Sequence[Tensor], needed: bool, peaks: Tensor | None = None
+        self, saved: Saved, dys: Sequence[Tensor], needed: bool, amax: Tensor | None = None
     ) -> tuple[Any, Halfway]:
         """One cast of each of `dys` serves two products, so the weights' gradients are made here too."""
         dx, halfway = None, self.through_adapters(saved, dys)
@@ -71,7 +71,7 @@ class FP8Group(Group):
             trained = self.trained.get((position, "weight"))
             if not needed and trained is None:
                 continue
-            dy = cast(dys[position], None if peaks is None else peaks[position], needed, trained is not None)
+            dy = cast(dys[position], None if amax is None else amax[position], needed, trained is not None)
             if needed:
                 weight = self._cast_weight(saved, position, True)
                 term = dys[position].new_empty((self.n_rows, len(weight.transposed)))

@@ -50,6 +50,6 @@ class Saved(NamedTuple):
     masks: list[Tensor | None]
     # scale · dropout(x) · Aᵀ, laid out as the adapters' products like it.
     lows: list[Tensor]
-    # In fp8: each weight's peaks, and if one is trained, the input's transpose and its scale.
-    weight_peaks: list[Tensor | None]
+    # In fp8: each weight's amax, and if one is trained, the input's transpose and its scale.
+    weight_amax: list[Tensor | None]
     cast_input: list[Tensor]

@@ -58,16 +58,16 @@ class Group:
         weight, bias, adapter = self.layers[0]
         return type(self) is Group and type(weight) is Dense and bias is None and adapter is None
 
-    def empty_peaks(self, like: Tensor, *leading: int) -> Tensor | None:
+    def empty_amax(self, like: Tensor, *leading: int) -> Tensor | None:
         """For the kernel that makes this group's input or its outputs' gradients, if it needs any."""
         return None
 
-    def _keep_operands(self, x: Tensor, peaks: Tensor | None, saved: Saved) -> None:
+    def _keep_operands(self, x: Tensor, amax: Tensor | None, saved: Saved) -> None:
         for weight, _, _ in self.layers:
             saved.operands.append(weight.operand(self.dtype))
 
     def start(
-        self, x: Tensor, leading: Sequence[int], peaks: Tensor | None, saves_input: bool = True
+        self, x: Tensor, leading: Sequence[int], amax: Tensor | None, saves_input: bool = True
     ) -> tuple[list[Tensor], Saved]:
         """The first half of the forward pass: the outputs, still empty, and what to save.
 
@@ -79,7 +79,7 @@ class Group:
         for weight, _, _ in self.layers:
             self.widths.append(weight.outputs)
             ys.append(x.new_empty((*leading, self.widths[-1])))
-        self._keep_operands(x, peaks, saved)
+        self._keep_operands(x, amax, saved)
 
         recipe, self.recipe = self.recipe, None
         self.remake: Callable[..., Tensor] | None = None if recipe is None else recipe.op
@@ -125,9 +125,9 @@ class Group:
         return Halfway(dlows, dict(zip(zip(self.adapters, repeat("b")), dbs, strict=False)))
 
     def input_gradient(
-        self, saved: Saved, dys: Sequence[Tensor], needed: bool, peaks: Tensor | None = None
+        self, saved: Saved, dys: Sequence[Tensor], needed: bool, amax: Tensor | None = None
     ) -> tuple[Any, Halfway]:
-        """None unless it is `needed`. `peaks` has a row for each of `dys`."""
+        """None unless it is `needed`. `amax` has a row for each of `dys`."""
         dx, halfway = None, self.through_adapters(saved, dys)
         if needed and self.adapters:
             dx = dys[0].new_empty((self.n_rows, saved.lora_as[0].shape[1]))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ...runtime.amax import measure_amax
 from ...runtime.device import matmul_into
-from ...runtime.peaks import measure_peaks
 from ...runtime.torch_private import STOCK_LINEAR
 
 
@@ -27,8 +27,8 @@ class Weight(Protocol):
     def matrix(self, operand: Any) -> Tensor:
         """W itself."""
 
-    def peaks(self, operand: Any) -> Tensor:
-        """Its largest magnitudes. The device must run the kernels."""
+    def amax(self, operand: Any) -> Tensor:
+        """Its largest magnitude. The device must run the kernels."""
 
     def output(self, operand: Any, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
         """y = x · Wᵀ + bias, or y += the same."""
@@ -55,8 +55,8 @@ class Dense(NamedTuple):
     def matrix(self, operand: Tensor) -> Tensor:
         return operand.contiguous()
 
-    def peaks(self, operand: Tensor) -> Tensor:
-        return measure_peaks(operand.contiguous())
+    def amax(self, operand: Tensor) -> Tensor:
+        return measure_amax(operand.contiguous())
 
     def output(self, operand: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
         if accumulate:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.amax import empty_amax, note_amax
 from ...runtime.device import KERNEL_DTYPES, uses_kernels
-from ...runtime.peaks import empty_peaks, note_peaks
 from ...runtime.rows import check_shape
 from ...runtime.torch_private import direct_apply
 from .autograd import NormFunction
@@ -53,7 +53,7 @@ def normalise(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     gate: Tensor | None = None,
-    peaks: Tensor | None = None,
+    amax: Tensor | None = None,
 ) -> Any:
     """The normalised tensor, or that and the sum where there is a residual."""
     check_arguments(op, x, kind, weight, bias, residual, gate)
@@ -63,16 +63,16 @@ def normalise(
         raise TypeError(f"{op}: output_dtype must be float32, bfloat16 or float16, but got {dtype}")
     if residual is None and gate is None and x.ndim == 4 and x.stride(1) < x.stride(2):
         # Attention's heads come transposed. In memory order they are rows, and need no copy.
-        return normalise(op, x.transpose(1, 2), kind, dtype, weight, bias=bias, peaks=peaks).transpose(1, 2)
+        return normalise(op, x.transpose(1, 2), kind, dtype, weight, bias=bias, amax=amax).transpose(1, 2)
     if uses_kernels(op, x, residual, weight, bias, gate):
         apply = NormFunction.apply if torch.compiler.is_compiling() else _apply_directly
-        return apply(x, residual, weight, bias, gate, kind, dtype, peaks)
+        return apply(x, residual, weight, bias, gate, kind, dtype, amax)
     summed = x if residual is None else x + residual
     y = reference(summed, weight, bias, gate, kind).to(dtype)
     return y if residual is None else (y, summed)
 
 
-def norm_with_peaks(
+def norm_with_amax(
     x: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
@@ -83,7 +83,7 @@ def norm_with_peaks(
     output_dtype: torch.dtype | None,
 ) -> Tensor:
     """RMSNorm or LayerNorm, for an output that will be cast to fp8. The device must run the kernels."""
-    kind, peaks = Kind(eps, zero_centered, subtracts_mean), empty_peaks(x)
-    y = normalise("a norm", x, kind, output_dtype, weight, bias=bias, peaks=peaks)
-    note_peaks(y, peaks)
+    kind, amax = Kind(eps, zero_centered, subtracts_mean), empty_amax(x)
+    y = normalise("a norm", x, kind, output_dtype, weight, bias=bias, amax=amax)
+    note_amax(y, amax)
     return y

@@ -22,7 +22,7 @@ class NormFunction(torch.autograd.Function):
         gate: Tensor | None,
         kind: Kind,
         dtype: torch.dtype,
-        peaks: Tensor | None,
+        amax: Tensor | None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         y = empty_rows(x, dtype)
         summed = None if residual is None else empty_rows(x, torch.promote_types(x.dtype, residual.dtype))
@@ -30,9 +30,7 @@ class NormFunction(torch.autograd.Function):
         mean = torch.empty_like(rstd) if kind.subtracts_mean else None
         count = x.shape[-1] // kind.groups if kind.averages else 1
         ctx.form = int(kind.zero_centered), count, kind.groups, kind.silu, kind.gate_first
-        norm_forward(
-            x, residual, weight, bias, gate, y, summed, mean, rstd, peaks, float(kind.eps), *ctx.form
-        )
+        norm_forward(x, residual, weight, bias, gate, y, summed, mean, rstd, amax, float(kind.eps), *ctx.form)
         ctx.save_for_backward(x if summed is None else summed, weight, gate, mean, rstd)
         ctx.bias_dtype = None if bias is None else bias.dtype
         ctx.materialize_grads = False

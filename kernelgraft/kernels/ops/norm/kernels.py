@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...runtime.amax import store_amax, update_amax
 from ...runtime.device import describe
 from ...runtime.jit import load, rounded, sigmoid, store, tile_rows
 from ...runtime.launch import launch, opaque
-from ...runtime.peaks import raised, store_peak
 from ...runtime.plan import Tuning
 from ...runtime.reduce import sum_partials
 from ...runtime.rows import dense
@@ -114,11 +114,11 @@ def norm_forward_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, residual_ptr: tl.tensor, residual_stride: tl.tensor,
     sum_ptr: tl.tensor, mean_ptr: tl.tensor, rstd_ptr: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
     gate_ptr: tl.tensor, gate_stride: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    peaks_ptr: tl.tensor, OFFSET: tl.constexpr, SILU: tl.constexpr, GATE_FIRST: tl.constexpr,
+    amax_ptr: tl.tensor, OFFSET: tl.constexpr, SILU: tl.constexpr, GATE_FIRST: tl.constexpr,
     COUNT: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    peak = tl.zeros((ROWS, BLOCK), tl.int32)
+    amax = tl.zeros((ROWS, BLOCK), tl.int32)
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         rows = tile_rows(tile, ROWS)[:, None]
         for block in range(GROUPS * BLOCKS):
@@ -148,10 +148,10 @@ def norm_forward_kernel(
             if bias_ptr is not None:
                 y += load(bias_ptr + columns, columns < end)
             store(y_ptr + rows * WIDTH + columns, y, mask)
-            if peaks_ptr is not None:
-                peak = raised(peak, y, mask)
-    if peaks_ptr is not None:
-        store_peak(peaks_ptr, peak, y_ptr.dtype.element_ty)
+            if amax_ptr is not None:
+                amax = update_amax(amax, y, mask)
+    if amax_ptr is not None:
+        store_amax(amax_ptr, amax, y_ptr.dtype.element_ty)
 
 
 @triton.jit
@@ -257,7 +257,7 @@ def norm_backward_kernel(
             tl.store(own + columns, tl.sum(dbias, 0, keep_dims=True), columns < end)
 
 
-@opaque("y", "summed", "mean", "rstd", "peaks")
+@opaque("y", "summed", "mean", "rstd", "amax")
 def norm_forward(
     x: Tensor,
     residual: Tensor | None,
@@ -268,7 +268,7 @@ def norm_forward(
     summed: Tensor | None,
     mean: Tensor | None,
     rstd: Tensor,
-    peaks: Tensor | None,
+    amax: Tensor | None,
     eps: float,
     offset: int,
     count: int,
@@ -280,12 +280,12 @@ def norm_forward(
         return
     tuning = NARROW_FORWARD if x.shape[-1] <= NARROW * groups else FORWARD
     layout = layout_of(describe(x.device), tuning, x.shape, count, groups)
-    grid = layout.programs if peaks is None else len(peaks), layout.warps
+    grid = layout.programs if amax is None else len(amax), layout.warps
     shared = (*with_row_strides(x, residual), summed, mean, rstd, layout.n_rows, eps, *with_row_strides(gate))
     named = {"SILU": silu, "GATE_FIRST": gate_first, **layout.sizes}
     if layout.wide:
         launch(norm_wide_statistics_kernel, *grid, *shared, **named)
-    launch(norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), y, peaks, OFFSET=offset, **named)
+    launch(norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), y, amax, OFFSET=offset, **named)
 
 
 @opaque("dx", "dweight", "dbias", "dgate")
