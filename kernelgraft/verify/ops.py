@@ -5,10 +5,12 @@ Nothing of the step is changed, so the ops see what they would in training: flat
 """
 
 import contextlib
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 from ..graft.records import running
 from ..kernels.ops.swiglu import Activation
 from ..kernels.runtime.device import allows_tf32, autocast_dtype, has_float64
+from ..kernels.runtime.function import OpFunction
 from ..kernels.runtime.torch_private import (
     in_backward_pass,
     saved_tensor_hooks,
@@ -24,7 +27,6 @@ from ..kernels.runtime.torch_private import (
     without_any_autocast,
     without_dispatch_modes,
 )
-from .formulas import FORMULAS, Formula
 from .rounding import FLOAT32_UNIT, disturbed, softmax_unit
 from .step import paths_in
 from .verdict import ALLOWANCE, DRAWS, Difference, Distance, Part, distance, judged
@@ -89,41 +91,37 @@ class _Overwritten(Exception):
     pass
 
 
-def _random_state(device: torch.device) -> Tensor:
-    return (
-        torch.get_rng_state()
-        if device.type == "cpu"
-        else torch.get_device_module(device).get_rng_state(device)
-    )
-
-
-def _set_random_state(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
-@dataclass
 class _Call:
-    module: str
-    formula: Formula
-    device: torch.device
-    unit: float
-    random_state: Tensor
-    errors: list[Difference] = field(default_factory=list)
-    scales: list[Difference] = field(default_factory=list)
-    # What a loss's own value says of how finely it can be judged.
-    least_unit: float = 0.0
+    """One call of an op by `module`, and what was found of it."""
 
-    def run(self, compute: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-        """With the dropout masks that the call drew."""
-        now = _random_state(self.device)
-        _set_random_state(self.device, self.random_state)
+    def __init__(self, module: str, function: type[OpFunction], args: Sequence[Any]) -> None:
+        self.module, self.device, self.unit = module, args[0].device, _unit_of(args)
+        self.info = info = function.info_for(*args)
+        self.reference = partial(function.reference, **info.keywords)
+        parameters = inspect.signature(function.reference).parameters.values()
+        self.inputs = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] + [*info.variadic]
+        self.random_state = self._swap_random_state(None)
+        self.errors: list[Difference] = []
+        self.scales: list[Difference] = []
+        # What a loss's own value says of how finely it can be judged.
+        self.least_unit = 0.0
+
+    def _swap_random_state(self, state: Tensor | None) -> Tensor:
+        """Return the state of the device's generator, and then set it to `state`, if there is one."""
+        on_cpu = self.device.type == "cpu"
+        owner, where = (torch, ()) if on_cpu else (torch.get_device_module(self.device), (self.device,))
+        before = owner.get_rng_state(*where)
+        if state is not None:
+            owner.set_rng_state(state, *where)
+        return before
+
+    def run(self, args: Sequence[Any], **keywords: Any) -> tuple[Any, ...]:
+        """Run the reference, with the dropout masks that the call drew."""
+        now = self._swap_random_state(self.random_state)
         try:
-            return _as_tuple(compute(*args))
+            return _as_tuple(self.reference(*args, **keywords))
         finally:
-            _set_random_state(self.device, now)
+            self._swap_random_state(now)
 
 
 @dataclass
@@ -135,20 +133,20 @@ class _Trial:
     incoming: Sequence[Any] = ()
     needed: Sequence[bool] = ()
 
-    def _evaluate(self, compute: Any, args: Sequence[Any], incoming: Sequence[Any]) -> Results:
-        formula = self.call.formula
+    def _evaluate(self, args: Sequence[Any], incoming: Sequence[Any], **keywords: Any) -> Results:
+        call = self.call
         args = [x.detach() if _is_float(x) else x for x in args]
         leaves = [
             x.requires_grad_() if wanted else None for x, wanted in zip(args, self.needed, strict=False)
         ]
         with torch.set_grad_enabled(bool(incoming)):
-            outputs = self.call.run(compute, args)
+            outputs = call.run(args, **keywords)
         if not incoming:
-            return _named(formula.outputs, outputs)
+            return _named(call.info.outputs, outputs)
         used = [
             (y, dy) for y, dy in zip(outputs, incoming, strict=False) if dy is not None and y.requires_grad
         ]
-        wanted = {n: x for n, x in _named(formula.inputs, leaves, "gradient of ").items() if x is not None}
+        wanted = {n: x for n, x in _named(call.inputs, leaves, "gradient of ").items() if x is not None}
         if not used:
             return {}
         ys, dys = [y for y, _ in used], [dy.to(y.dtype) for y, dy in used]
@@ -161,13 +159,13 @@ class _Trial:
         )
         return [x.to(wide) if _is_float(x) else wide if isinstance(x, torch.dtype) else x for x in values]
 
-    def _exact(self, compute: Any) -> Results:
-        return self._evaluate(compute, self._widened(self.args), self._widened(self.incoming))
+    def _exact(self, **keywords: Any) -> Results:
+        return self._evaluate(self._widened(self.args), self._widened(self.incoming), **keywords)
 
     def _disturbed(self, seed: int) -> Results:
         """The exact results, had the inputs been rounded as the kernels round what they make of them."""
-        formula, seeds = self.call.formula, itertools.count(seed << 8)
-        unit = FP8_UNIT if formula.fp8 else self.call.unit
+        info, seeds = self.call.info, itertools.count(seed << 8)
+        unit = FP8_UNIT if info.fp8 else self.call.unit
 
         def stirred(value: Any, is_rounded: bool) -> Any:
             if is_rounded and isinstance(value, Activation) and value.limit is not None:
@@ -176,13 +174,14 @@ class _Trial:
             noise = max(USUAL_ROUNDING * unit * is_rounded, FLOAT32_UNIT)
             return disturbed(value, noise, next(seeds)) if _is_float(value) else value
 
-        args = [stirred(x, i in formula.rounded) for i, x in enumerate(self._widened(self.args))]
-        incoming = [stirred(x, bool(formula.rounded)) for x in self._widened(self.incoming)]
-        results = self._evaluate(formula.compute, args, incoming)
-        return {name: stirred(x, bool(formula.rounded)) for name, x in results.items()}
+        named = itertools.zip_longest(self._widened(self.args), self.call.inputs)
+        args = [stirred(x, name in info.rounded) for x, name in named]
+        incoming = [stirred(x, bool(info.rounded)) for x in self._widened(self.incoming)]
+        results = self._evaluate(args, incoming)
+        return {name: stirred(x, bool(info.rounded)) for name, x in results.items()}
 
     def _limits(self, measured: Callable[[Results], dict[str, float]]) -> Iterator[dict[str, float]]:
-        plain = measured(self._evaluate(self.call.formula.compute, self.args, self.incoming))
+        plain = measured(self._evaluate(self.args, self.incoming))
         yield {name: ALLOWANCE * error for name, error in plain.items()}
         squares = dict.fromkeys(plain, 0.0)
         for seed in range(DRAWS):
@@ -191,18 +190,16 @@ class _Trial:
             yield {name: DEVIATIONS * math.sqrt(total / DRAWS) for name, total in squares.items()}
 
     def judge(self, got: Results) -> None:
-        call, formula = self.call, self.call.formula
-        exact = {
-            n: x for n, x in self._exact(formula.compute).items() if x is not None and x.isfinite().all()
-        }
+        call, info = self.call, self.call.info
+        exact = {n: x for n, x in self._exact().items() if x is not None and x.isfinite().all()}
         # By the name of a scale: the result, and the term of it along which that is measured.
         scales = {f"scale of the {name}": (name, x) for name, x in exact.items() if x.any()}
-        if formula.past_adapters is not None and (name := "gradient of x") in exact:
-            term = exact[name] - self._exact(formula.past_adapters)[name]  # type: ignore[operator]
+        if info.has_adapters and (name := "gradient of x") in exact:
+            term = exact[name] - self._exact(through_adapters=False)[name]  # type: ignore[operator]
             # A smaller one is lost in the rounding of the sum.
             if term.norm() > call.unit * exact[name].norm():
                 scales[f"scale of the {name}{THROUGH_ADAPTERS}"] = name, term
-        if formula.is_loss and "value" in exact:
+        if info.is_loss and "value" in exact:
             call.least_unit = softmax_unit(exact["value"]) / 2
 
         def measured(found: Results) -> dict[str, float]:
@@ -210,17 +207,17 @@ class _Trial:
             return errors | {label: distance(found[n], exact[n], x).scale for label, (n, x) in scales.items()}
 
         error, scale = least_limits(max(call.unit, call.least_unit))
-        if formula.fp8:
+        if info.fp8:
             error, scale = least_limits(FP8_UNIT).error, 2 * scale
         least = dict.fromkeys(exact, error) | dict.fromkeys(scales, scale)
         for found in judged(measured(got), least, self._limits(measured)):
             kept = call.errors if found.name in exact else call.scales
-            kept.append(replace(found, name=f"{formula.op}: the {found.name}"))
+            kept.append(replace(found, name=f"{info.name}: the {found.name}"))
 
 
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
-    """The formulas are no part of the step, so its autocast and selective checkpointing must miss them."""
+    """The references are no part of the step, so its autocast and selective checkpointing must miss them."""
     with without_any_autocast(), without_dispatch_modes():
         yield
 
@@ -233,7 +230,7 @@ class Judge(contextlib.ExitStack):
         self.paths = paths_in(model)
         self.overwritten: set[str] = set()
         self._calls: list[_Call] = []
-        for function in FORMULAS:
+        for function in OpFunction.__subclasses__():
             for name, watch in (("forward", self._forward), ("backward", self._backward)):
                 self.callback(setattr, function, name, vars(function)[name])
                 setattr(function, name, staticmethod(watch(function, getattr(function, name))))
@@ -242,8 +239,8 @@ class Judge(contextlib.ExitStack):
         """One for each op of each module, in the order of the forward pass."""
         found: dict[tuple[str, str, str], Part] = {}
         for call in self._calls:
-            key = call.module, call.formula.switch, call.formula.op
-            part = found.get(key, Part(call.module, call.formula.switch, (), ()))
+            key = call.module, call.info.switch, call.info.name
+            part = found.get(key, Part(call.module, call.info.switch, (), ()))
             found[key] = replace(
                 part, errors=(*part.errors, *call.errors), scales=(*part.scales, *call.scales)
             )
@@ -253,15 +250,13 @@ class Judge(contextlib.ExitStack):
         def watched(ctx: Any, *args: Any) -> Any:
             if running.module not in self.paths:
                 return forward(ctx, *args)
-            formula, device = FORMULAS[function], args[0].device
-            formula = formula if isinstance(formula, Formula) else formula(*args)
-            call = _Call(self.paths[running.module], formula, device, _unit_of(args), _random_state(device))
+            call = _Call(self.paths[running.module], function, args)
             self._calls.append(call)
             ctx.judged = call, list(map(_kept, args)) if True in ctx.needs_input_grad else []
             result = forward(ctx, *args)
             if not in_backward_pass():
                 with _unseen():
-                    _Trial(call, args).judge(_named(formula.outputs, _as_tuple(result)))
+                    _Trial(call, args).judge(_named(call.info.outputs, _as_tuple(result)))
             return result
 
         return watched
@@ -275,9 +270,9 @@ class Judge(contextlib.ExitStack):
             try:
                 args = [get() for get in kept]
             except _Overwritten:
-                self.overwritten.add(f"{call.formula.op} in {call.module}")
+                self.overwritten.add(f"{call.info.name} in {call.module}")
                 return result
-            got = _named(call.formula.inputs, _as_tuple(result), "gradient of ")
+            got = _named(call.inputs, _as_tuple(result), "gradient of ")
             with _unseen():
                 _Trial(call, args, incoming, ctx.needs_input_grad).judge(got)
             return result

@@ -104,7 +104,7 @@ def test_an_activations_amax_is_that_of_a_separate_pass(form, monkeypatch):
     ours, _, shapes = FORMS[form]
     inputs = linear.layer_inputs(shapes, Draw(torch.bfloat16), (0,) * len(shapes)) | {"fp8": True}
     fused = evaluate(ours, inputs)
-    monkeypatch.setattr("kernelgraft.kernels.ops.linear.fp8.FP8Group.empty_amax", lambda *_: None)
+    monkeypatch.setattr("kernelgraft.kernels.ops.linear.group.Group.empty_amax", lambda *_: None)
     torch.testing.assert_close(evaluate(ours, inputs), fused, rtol=0, atol=0)
 
 

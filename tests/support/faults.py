@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 from unittest import mock
 
-import torch
-
-from kernelgraft.verify.formulas import FORMULAS
+from kernelgraft.kernels.runtime.function import OpFunction
 from kernelgraft.verify.ops import THROUGH_ADAPTERS
 
 
@@ -25,7 +23,7 @@ def gradients_through(function, change):
 @contextlib.contextmanager
 def every_gradient_scaled(factor):
     with contextlib.ExitStack() as faults:
-        for function in FORMULAS:
+        for function in kernel_functions():
             faults.enter_context(gradients_through(function, lambda _, gradient: factor * gradient))
         yield
 
@@ -40,8 +38,7 @@ def caught(verdict):
 
 
 def kernel_functions():
-    functions = torch.autograd.Function.__subclasses__()
-    return [cls for cls in functions if cls.__module__.startswith("kernelgraft.kernels.")]
+    return OpFunction.__subclasses__()
 
 
 def gradients_made_by(run):

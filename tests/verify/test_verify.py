@@ -1,6 +1,8 @@
 import contextlib
 import copy
+import importlib
 import os
+import pkgutil
 import random
 from pydoc_data.topics import topics
 from unittest import mock
@@ -25,19 +27,20 @@ from support.models import (
 from support.steps import a_batch, assert_bit_identical, collate, right_padded
 from support.training import arguments, logged_losses, make_trainer
 
+import kernelgraft
 from kernelgraft import apply_kernels, report, verify
 from kernelgraft.kernels.ops.linear.adapters import ByKernels, ByPyTorch
-from kernelgraft.kernels.ops.linear.autograd import GatedMLPFunction, LinearGroupFunction
+from kernelgraft.kernels.ops.linear.autograd import LinearGroupFunction, MLPFunction
 from kernelgraft.kernels.ops.loss.autograd import LinearCrossEntropyFunction
 from kernelgraft.kernels.ops.norm.autograd import NormFunction
 from kernelgraft.kernels.ops.rope import RopeFunction
 from kernelgraft.kernels.runtime import device, recompute
+from kernelgraft.kernels.runtime.function import OpFunction
 from kernelgraft.kernels.runtime.torch_private import function_mode_count, in_backward_pass
 from kernelgraft.patching import first_batch
 from kernelgraft.step.layer_graphs import LayerGraphs
 from kernelgraft.swaps import norm
 from kernelgraft.verify import api, whole
-from kernelgraft.verify.formulas import FORMULAS
 
 FAMILIES = [*LEADS, NEMOTRON_H, GLM5_NEXT]
 FAULTS = {torch.bfloat16: 1.02, torch.float32: 1.001}
@@ -48,16 +51,25 @@ def under(dtype):
     return torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
 
-def test_every_autograd_function_that_a_model_can_reach_has_a_formula():
-    public_only = {"GatherFunction", "SumFunction"}
-    assert {cls.__name__ for cls in set(kernel_functions()) - FORMULAS.keys()} == public_only
+def test_verify_stays_the_function_when_its_modules_are_imported():
+    package = importlib.import_module("kernelgraft.verify")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"kernelgraft.verify.{module.name}")
+    assert kernelgraft.verify is package.verify is api.verify
+
+
+def test_every_autograd_function_of_an_op_has_a_reference():
+    bare = torch.autograd.Function.__subclasses__()
+    assert [cls for cls in bare if cls.__module__.startswith("kernelgraft.kernels.")] == [OpFunction]
+    for function in kernel_functions():
+        assert "reference" in vars(function) and {"info", "info_for"} & vars(function).keys(), function
 
 
 @pytest.mark.parametrize(
     ("function", "position", "module", "switch"),
     [
-        (GatedMLPFunction, 5, "model.layers.0.mlp", "activation"),
-        (LinearGroupFunction, 3, "model.layers.0.self_attn", "attention"),
+        (MLPFunction, 6, "model.layers.0.mlp", "activation"),
+        (LinearGroupFunction, 4, "model.layers.0.self_attn", "attention"),
         (RopeFunction, 1, "model.layers.0.self_attn", "rope"),
         (LinearCrossEntropyFunction, 1, "LlamaForCausalLM", "fused_loss"),
     ],
@@ -380,7 +392,7 @@ def test_large_logits_are_never_made_and_the_verdict_says_so(monkeypatch):
         loss.reset_mock()
         verdict = verify(model, a_batch())
     assert verdict and "not checked: the fused loss against Transformers' own" in str(verdict)
-    # Only the op's own formula, which takes a chunk of the scored rows.
+    # Only the op's own reference, which takes a chunk of the scored rows.
     assert all(len(call.args[0]) < a_batch()["labels"].numel() for call in loss.call_args_list)
     assert sum(recomputed) == 1 + whole.FIRST_DRAWS
     assert set(vars(model.model.layers[0])) == attributes

@@ -14,8 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.device import describe, uses_kernels
+from ..runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ..runtime.jit import load, locate_block, sigmoid, store, tile_rows
-from ..runtime.launch import launch, opaque, refuse_double_backward
+from ..runtime.launch import launch, opaque
 from ..runtime.plan import Tuning, ceil_div, plan_tiles
 from ..runtime.reduce import sum_partials
 from ..runtime.rows import as_rows, check_shape, dense, empty_rows, row_count, widened
@@ -133,7 +134,10 @@ def forget_gate_backward(
         sum_partials(partials, dbias, drate)
 
 
-class ForgetGateFunction(torch.autograd.Function):
+class ForgetGateFunction(OpFunction):
+    reference = staticmethod(reference)
+    info = OpInfo("the forget gate", "linear_attention")
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor, rate: Tensor, lowest: float | None) -> Tensor:
         g = empty_rows(x, torch.float32)
@@ -144,16 +148,14 @@ class ForgetGateFunction(torch.autograd.Function):
         return g
 
     @staticmethod
-    def backward(ctx: Any, dg: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward(OP)
-        if dg is None:
-            return (None,) * 4
+    @checked_backward(OP)
+    def backward(ctx: Any, dg: Tensor) -> Gradients:
         x, bias, rate = ctx.saved_tensors
         needs_dx, needs_dbias, needs_drate = ctx.needs_input_grad[:3]
         dx = empty_rows(x) if needs_dx else None
         dbias, drate = (empty_rows(bias), empty_rows(rate)) if needs_dbias or needs_drate else (None, None)
         forget_gate_backward(x, bias, rate, dg, dx, dbias, drate, ctx.lowest)
-        return dx, dbias if needs_dbias else None, drate if needs_drate else None, None
+        return dx, dbias if needs_dbias else None, drate if needs_drate else None
 
 
 def forget_gate(x: Tensor, bias: Tensor, rate: Tensor, lowest: float | None = None) -> Tensor:

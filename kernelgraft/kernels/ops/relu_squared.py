@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from ..runtime.amax import store_amax, update_amax
 from ..runtime.device import uses_kernels
+from ..runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ..runtime.jit import load, locate_block, store
-from ..runtime.launch import opaque, refuse_double_backward
+from ..runtime.launch import opaque
 from ..runtime.pointwise import launch_pointwise
 from ..runtime.rows import empty_rows, widened
 
@@ -78,7 +79,10 @@ def relu_squared_backward(
     launch_pointwise(relu_squared_backward_kernel, saved, dy, dx, amax=(amax,), SAVED_OUTPUT=saved_output)
 
 
-class ReLUSquaredFunction(torch.autograd.Function):
+class ReLUSquaredFunction(OpFunction):
+    reference = staticmethod(reference)
+    info = OpInfo("ReLU²", "activation")
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         y = empty_rows(x)
@@ -89,14 +93,12 @@ class ReLUSquaredFunction(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> Tensor | None:
-        refuse_double_backward("relu_squared")
-        if dy is None:
-            return None
+    @checked_backward("relu_squared")
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
         (saved,) = ctx.saved_tensors
         dx = empty_rows(saved)
         relu_squared_backward(saved, dy, dx, None, ctx.saved_output)
-        return dx
+        return (dx,)
 
 
 def relu_squared(x: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ..runtime.device import KERNEL_DTYPES, Device, describe, uses_kernels
+from ..runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ..runtime.jit import load, store
-from ..runtime.launch import launch, opaque, refuse_double_backward
+from ..runtime.launch import launch, opaque
 from ..runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
 from ..runtime.rows import check_shape, widened
 from ..runtime.torch_private import direct_apply
@@ -23,15 +24,21 @@ from ..runtime.torch_private import direct_apply
 TUNING = Tuning(tile_elements=1024, per_thread=32)
 
 
-def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, start: int = 0) -> Tensor:
-    """For `x` of shape [batch, heads, tokens, head size] and tables of shape [batch, tokens, R]."""
-    x = widened(x)
+def reference(
+    q: Tensor, k: Any, cos: Tensor, sin: Tensor, interleaved: bool, start: int, dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor | None]:
+    """For `q` and `k` of shape [batch, heads, tokens, head size] and tables of shape [batch, tokens, R]."""
     end = start + cos.shape[-1]
-    part = x[..., start:end]
     pair_dim, pair_shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
-    a, b = part.unflatten(-1, pair_shape).unbind(pair_dim)
-    rotated = torch.stack((-b, a), pair_dim).flatten(-2)
-    return torch.cat((x[..., :start], part * cos[:, None] + rotated * sin[:, None], x[..., end:]), -1)
+
+    def embed(heads: Tensor) -> Tensor:
+        x = widened(heads)
+        a, b = x[..., start:end].unflatten(-1, pair_shape).unbind(pair_dim)
+        rotated = torch.stack((-b, a), pair_dim).flatten(-2)
+        part = x[..., start:end] * cos[:, None] + rotated * sin[:, None]
+        return torch.cat((x[..., :start], part, x[..., end:]), -1).to(dtype or heads.dtype)
+
+    return embed(q), None if k is None else embed(k)
 
 
 @triton.jit
@@ -235,7 +242,10 @@ def _empty(like: Tensor, order: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty_permuted(like.shape, order, dtype=dtype, device=like.device)
 
 
-class RopeFunction(torch.autograd.Function):
+class RopeFunction(OpFunction):
+    reference = staticmethod(reference)
+    info = OpInfo("RoPE", "rope", outputs=("q", "k"))
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -262,8 +272,8 @@ class RopeFunction(torch.autograd.Function):
         return q_out, k_out
 
     @staticmethod
-    def backward(ctx: Any, dq_out: Tensor | None, dk_out: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("rope")
+    @checked_backward("rope")
+    def backward(ctx: Any, dq_out: Tensor | None, dk_out: Tensor | None) -> Gradients:
         cos, sin = ctx.saved_tensors
         dq = dk = None
         if dq_out is not None and ctx.needs_input_grad[0]:
@@ -276,7 +286,7 @@ class RopeFunction(torch.autograd.Function):
         elif dk_out is not None and dk is not None:
             # A lone tensor takes the place of q.
             rope_rotate(dk_out, None, cos, sin, dk, None, ctx.interleaved, ctx.start, transposed=True)
-        return dq, dk, None, None, None, None, None
+        return dq, dk
 
 
 _apply_directly = direct_apply(RopeFunction)
@@ -352,12 +362,9 @@ def rope(
     if heads_dim == 2:
         q, k = q.transpose(1, 2), None if k is None else k.transpose(1, 2)
     _check(q, k, cos, sin, start)
-    if uses_kernels("rope", q, k, cos, sin):
-        apply = RopeFunction.apply if torch.compiler.is_compiling() else _apply_directly
-        q, k = apply(q, k, cos, sin, interleaved, start, output_dtype)
-    else:
-        q = reference(q, cos, sin, interleaved, start).to(output_dtype or q.dtype)
-        k = None if k is None else reference(k, cos, sin, interleaved, start).to(output_dtype or k.dtype)
+    apply = RopeFunction.apply if torch.compiler.is_compiling() else _apply_directly
+    run = apply if uses_kernels("rope", q, k, cos, sin) else reference
+    q, k = run(q, k, cos, sin, interleaved, start, output_dtype)
     if heads_dim == 2:
         q, k = q.transpose(1, 2), None if k is None else k.transpose(1, 2)
     return q, k

@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ..runtime.device import uses_kernels
+from ..runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ..runtime.jit import load, locate_block, sigmoid, store
-from ..runtime.launch import opaque, refuse_double_backward
+from ..runtime.launch import opaque
 from ..runtime.pointwise import launch_pointwise
 from ..runtime.rows import check_shape, empty_rows, widened
 
@@ -44,7 +45,10 @@ def sigmoid_gate_pass(
     launch_pointwise(sigmoid_gate_kernel, x, gate, dy, out, dgate)
 
 
-class SigmoidGateFunction(torch.autograd.Function):
+class SigmoidGateFunction(OpFunction):
+    reference = staticmethod(reference)
+    info = OpInfo("the output gate", "activation")
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Tensor) -> Tensor:
         y = empty_rows(x, torch.promote_types(x.dtype, gate.dtype))
@@ -54,10 +58,8 @@ class SigmoidGateFunction(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        refuse_double_backward("sigmoid_gate")
-        if dy is None:
-            return None, None
+    @checked_backward("sigmoid_gate")
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, gate = ctx.saved_tensors
         dx = empty_rows(x) if ctx.needs_input_grad[0] else None
         dgate = empty_rows(gate) if ctx.needs_input_grad[1] else None

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from ..runtime.amax import store_amax, update_amax
 from ..runtime.device import uses_kernels
+from ..runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ..runtime.jit import load, locate_block, store
-from ..runtime.launch import opaque, refuse_double_backward
+from ..runtime.launch import opaque
 from ..runtime.pointwise import launch_pointwise
 from ..runtime.rows import check_shape, empty_rows, widened
 from .nonlinearities import IN_PYTORCH, IN_TRITON
@@ -250,7 +251,10 @@ def swiglu_backward(
     Activation(function, limit, slope, shift, packing).backward(gate, up, dy, dgate, dup, None)
 
 
-class SwiGLUFunction(torch.autograd.Function):
+class SwiGLUFunction(OpFunction):
+    reference = staticmethod(lambda gate, up, how: reference(gate, up, how=how))
+    info = OpInfo("the activation", "activation")
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, how: Activation) -> Tensor:
         y = how.empty_output(gate, up)
@@ -260,15 +264,13 @@ class SwiGLUFunction(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("swiglu")
-        if dy is None:
-            return None, None, None
+    @checked_backward("swiglu")
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
         gate, up = ctx.saved_tensors
         dgate = empty_rows(gate) if ctx.needs_input_grad[0] else None
         dup = empty_rows(up) if ctx.needs_input_grad[1] else None
         swiglu_backward(gate, up, dy, dgate, dup, *ctx.how)
-        return dgate, dup, None
+        return dgate, dup
 
 
 def activate(gate: Tensor, up: Tensor | None = None, *, how: Activation) -> Tensor:

@@ -39,7 +39,8 @@ class Site:
         return weight, bias, scale, self.swap.settings(module)
 
     def __call__(self, module: SiteModule, x: Tensor) -> Any:
-        collapsed, *coefficients = enter("mhc", x, *self.arguments(module), collapses=True)
+        entry = enter("mhc", x, *self.arguments(module), collapses=True)
+        collapsed, *coefficients = (tensor for tensor in entry if tensor is not None)
         return (*coefficients, collapsed) if coefficients else collapsed
 
 

@@ -38,9 +38,8 @@ def causal_conv1d(
         )
     check_shape(OP, "bias", bias, weight.shape[:1])
     check_document_starts(OP, document_starts, x)
-    if uses_kernels(OP, x, weight, bias):
-        return ConvFunction.apply(x, weight, bias, document_starts, silu)
-    return reference(x, weight, bias, document_starts, silu)
+    run = ConvFunction.apply if uses_kernels(OP, x, weight, bias) else reference
+    return run(x, weight, bias, document_starts, silu)
 
 
 class CausalConv1d(nn.Module):

@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.launch import refuse_double_backward
+from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.rows import empty_rows
 from .kernels import conv_backward, conv_forward
+from .reference import reference
 
 
-class ConvFunction(torch.autograd.Function):
+class ConvFunction(OpFunction):
+    reference = staticmethod(reference)
+    info = OpInfo("the convolution", "linear_attention")
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, silu: bool
@@ -23,10 +27,8 @@ class ConvFunction(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("causal_conv1d")
-        if dy is None:
-            return (None,) * 5
+    @checked_backward("causal_conv1d")
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, weight, bias, starts = ctx.saved_tensors
         needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
         (width, taps), sums = weight.shape, None
@@ -35,6 +37,6 @@ class ConvFunction(torch.autograd.Function):
             sums = x.new_empty((taps + int(needs_dbias), width), dtype=torch.float32)
         conv_backward(x, weight, bias, starts, dy, dx, sums, ctx.silu)
         if sums is None:
-            return dx, None, None, None, None
+            return (dx,)
         dweight = empty_rows(weight).copy_(sums[:taps].T) if needs_dweight else None
-        return dx, dweight, sums[taps] if needs_dbias else None, None, None
+        return dx, dweight, sums[taps] if needs_dbias else None

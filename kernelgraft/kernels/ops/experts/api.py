@@ -4,8 +4,8 @@ The MLP's parts are a dense one's, where each tensor has the experts as a furthe
 adapters have no dropout. It computes in the dtype of its input.
 """
 
-import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from .. import swiglu
 from ..linear.parts import GatedMLP, Linear
 from .activation import UNCHANGED
 from .autograd import DownFunction, GatherFunction, SumFunction, UpFunction
-from .reference import gather_reference, reference, sum_reference
+from .reference import down_reference, gather_reference, sum_reference, up_reference
 from .routing import route
 
 OP = "a block of experts"
@@ -46,7 +46,7 @@ def ungated_experts(
     return _experts(x, choices, weights, up, activation, UNCHANGED, down)
 
 
-def _checked(layer: Linear, experts: int, outputs: int, width: int) -> tuple[Tensor | None, ...]:
+def _checked(layer: Linear, experts: int, outputs: int, width: int) -> tuple[Tensor, Any, Any, Any]:
     """The layer's weight, bias, A and B."""
     weight, bias, adapter = layer.weight.stored, layer.bias, layer.adapter
     check_shape(OP, "a weight", weight, (experts, outputs, width))
@@ -85,16 +85,15 @@ def _experts(
         raise ValueError(f"{OP}: expected choices of shape [{x.shape[0]}, k], on the device of x")
     check_shape(OP, "weights", weights, choices.shape)
     routing = route(OP, choices, experts)
-    if not uses_kernels(OP, x, weights, *first, *last):
-        activation = functools.partial(swiglu.reference, how=fused) if called is None else called
-        return reference(x, routing, weights, up, activation, down)
+    launches = uses_kernels(OP, x, weights, *first, *last)
+    run_up, run_down = (UpFunction.apply, DownFunction.apply) if launches else (up_reference, down_reference)
     # Inside an autograd function, gradients are always off.
     grad_enabled = torch.is_grad_enabled()
-    rows = UpFunction.apply(x, *first, _scale(up), *routing, grad_enabled)
+    rows = run_up(x, *first, _scale(up), *routing, grad_enabled)
     if called is not None:
         shape, rows = rows.shape, called(rows).to(x.dtype)
         check_shape(OP, "the activation's output", rows, shape)
-    return DownFunction.apply(rows, weights, fused, *last, _scale(down), *routing, grad_enabled)
+    return run_down(rows, weights, fused, *last, _scale(down), *routing, grad_enabled)
 
 
 def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -146,9 +145,8 @@ def gather_by_expert(x: Tensor, slots: Tensor) -> Tensor:
     """[tokens, width] to [tokens · k, width]: a copy of each token for each choice, sorted by expert."""
     _check("gather_by_expert", "x", x, slots, one_row_per_slot=False)
     slots = _each_row_once("gather_by_expert", slots)
-    if uses_kernels("gather_by_expert", x):
-        return GatherFunction.apply(x, slots)
-    return gather_reference(x, slots)
+    run = GatherFunction.apply if uses_kernels("gather_by_expert", x) else gather_reference
+    return run(x, slots)
 
 
 def sum_from_experts(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
@@ -156,9 +154,8 @@ def sum_from_experts(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     _check("sum_from_experts", "rows", rows, slots, one_row_per_slot=True)
     check_shape("sum_from_experts", "weights", weights, slots.shape)
     slots = _each_row_once("sum_from_experts", slots)
-    if uses_kernels("sum_from_experts", rows, weights):
-        return SumFunction.apply(rows, slots, weights)
-    return sum_reference(rows, slots, weights)
+    run = SumFunction.apply if uses_kernels("sum_from_experts", rows, weights) else sum_reference
+    return run(rows, slots, weights)
 
 
 class GatherByExpert(nn.Module):

@@ -2,16 +2,16 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ...runtime.launch import refuse_double_backward
+from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.recompute import restore, save
 from ...runtime.rows import empty_rows
 from ..swiglu import Activation, swiglu_forward
 from .activation import UNCHANGED, experts_activation_backward
 from .glue import experts_collect, experts_spread
 from .passes import GroupedLayer, Operands, Rows, gradient_dtypes, operands_of
+from .reference import down_reference, gather_reference, sum_reference, up_reference
 from .routing import Routing
 
 
@@ -21,8 +21,11 @@ class Activations(NamedTuple):
     weights: Tensor | None = None
 
 
-class UpFunction(torch.autograd.Function):
+class UpFunction(OpFunction):
     """From tokens to rows, through the first layer."""
+
+    reference = staticmethod(up_reference)
+    info = OpInfo("the experts' first layer", "experts", rounded=("x", "weight"))
 
     @staticmethod
     def forward(
@@ -40,10 +43,8 @@ class UpFunction(torch.autograd.Function):
         return layer.output(rows, low)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("a block of experts")
-        if incoming is None:
-            return (None,) * len(ctx.needs_input_grad)
+    @checked_backward("a block of experts")
+    def backward(ctx: Any, incoming: Tensor) -> Gradients:
         operands, routing, (x, low, _) = restore(ctx)
         layer, dy = GroupedLayer(operands, ctx.scale, routing), Rows(incoming.contiguous())
         dlow, dx = layer.low_gradient(dy), None
@@ -52,15 +53,18 @@ class UpFunction(torch.autograd.Function):
             drows = layer.input_gradient(dy, dlow)
             dx = drows.new_empty((routing.slots.shape[0], drows.shape[1]))
             experts_collect(drows, routing.slots, None, dx)
-        return dx, *gradients, None, None, None, None, None
+        return dx, *gradients
 
 
-class DownFunction(torch.autograd.Function):
+class DownFunction(OpFunction):
     """From rows to tokens, through the activation, the last layer and the weighted sum.
 
     Nothing that it makes is saved. The gradient of a router's weight is dy · (hidden · Wᵀ), which is also
     (dy · W) · hidden. So dy is multiplied as it is, and the weights are applied beside the activation.
     """
+
+    reference = staticmethod(down_reference)
+    info = OpInfo("the experts' last layer", "experts", rounded=("x", "weight"))
 
     @staticmethod
     def forward(
@@ -83,10 +87,8 @@ class DownFunction(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("a block of experts")
-        if incoming is None:
-            return (None,) * len(ctx.needs_input_grad)
+    @checked_backward("a block of experts")
+    def backward(ctx: Any, incoming: Tensor) -> Gradients:
         operands, routing, (x, _, weights) = restore(ctx)
         layer, dy = GroupedLayer(operands, ctx.scale, routing), Rows(incoming.contiguous(), routing)
         dlow = layer.low_gradient(dy)
@@ -104,10 +106,13 @@ class DownFunction(torch.autograd.Function):
         rows = Rows(weighted)
         low = None if trained.b is None else layer.low(rows)
         gradients = layer.parameter_gradients(ctx.dtypes, rows, low, dy, dlow, weights)
-        return dx, dweights, None, *gradients, None, None, None, None, None
+        return dx, dweights, None, *gradients
 
 
-class GatherFunction(torch.autograd.Function):
+class GatherFunction(OpFunction):
+    reference = staticmethod(gather_reference)
+    info = OpInfo("the gather", "experts")
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, slots: Tensor) -> Tensor:
         rows = x.new_empty((slots.numel(), x.shape[1]))
@@ -117,17 +122,18 @@ class GatherFunction(torch.autograd.Function):
         return rows
 
     @staticmethod
-    def backward(ctx: Any, drows: Tensor | None) -> tuple[Tensor | None, None]:
-        refuse_double_backward("gather_by_expert")
-        if drows is None:
-            return None, None
+    @checked_backward("gather_by_expert")
+    def backward(ctx: Any, drows: Tensor) -> Gradients:
         (slots,) = ctx.saved_tensors
         dx = drows.new_empty((slots.shape[0], drows.shape[1]))
         experts_collect(drows, slots, None, dx)
-        return dx, None
+        return (dx,)
 
 
-class SumFunction(torch.autograd.Function):
+class SumFunction(OpFunction):
+    reference = staticmethod(sum_reference)
+    info = OpInfo("the sum", "experts")
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
         y = rows.new_empty((slots.shape[0], rows.shape[1]))
@@ -137,10 +143,8 @@ class SumFunction(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, None, Tensor | None]:
-        refuse_double_backward("sum_from_experts")
-        if dy is None:
-            return None, None, None
+    @checked_backward("sum_from_experts")
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
         rows, slots, weights = ctx.saved_tensors
         drows = dy.new_empty((slots.numel(), dy.shape[1])) if ctx.needs_input_grad[0] else None
         dweights = empty_rows(weights) if ctx.needs_input_grad[2] else None

@@ -3,7 +3,7 @@
 The loops over experts read the rows' ends on the host. They are custom ops, so that a tracer sees one step.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise, starmap
 from typing import Any
 
@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.rows import widened
-from ..linear.parts import Linear
-from .routing import Routing
+from .. import swiglu
 
 
 def gather_reference(x: Tensor, slots: Tensor) -> Tensor:
@@ -70,23 +69,24 @@ _outer_product.register_fake(
 _outer_product.register_autograd(_outer_product_gradients, setup_context=_save_inputs)
 
 
-def layer_reference(rows: Tensor, layer: Linear, ends: Tensor) -> Tensor:
-    y = _product(rows, layer.weight.operand(rows.dtype), ends)
-    if layer.bias is not None:
-        y = y + _product(rows.new_ones((rows.shape[0], 1)), layer.bias.to(rows.dtype)[..., None], ends)
-    if layer.adapter is not None:
-        low = _product(rows, layer.adapter.a.to(rows.dtype), ends) * layer.adapter.scale
-        y = y + _product(low, layer.adapter.b.to(rows.dtype), ends)
+def _layer(rows: Tensor, weight: Tensor, bias: Any, a: Any, b: Any, scale: float, ends: Tensor) -> Tensor:
+    y = _product(rows, weight.to(rows.dtype), ends)
+    if bias is not None:
+        y = y + _product(rows.new_ones((rows.shape[0], 1)), bias.to(rows.dtype)[..., None], ends)
+    if a is not None:
+        y = y + _product(_product(rows, a.to(rows.dtype), ends) * scale, b.to(rows.dtype), ends)
     return y
 
 
-def reference(
-    x: Tensor,
-    routing: Routing,
-    weights: Tensor,
-    up: Linear,
-    activation: Callable[[Tensor], Tensor],
-    down: Linear,
+def up_reference(
+    x: Tensor, weight: Tensor, bias: Any, a: Any, b: Any, scale: float, slots: Tensor, ends: Tensor, *_: Any
 ) -> Tensor:
-    hidden = activation(layer_reference(gather_reference(x, routing.slots), up, routing.ends))
-    return sum_reference(layer_reference(hidden.to(x.dtype), down, routing.ends), routing.slots, weights)
+    return _layer(gather_reference(x, slots), weight, bias, a, b, scale, ends)
+
+
+def down_reference(
+    x: Tensor, router_weights: Tensor, how: swiglu.Activation,
+    weight: Tensor, bias: Any, a: Any, b: Any, scale: float, slots: Tensor, ends: Tensor, *_: Any,
+) -> Tensor:  # fmt: skip
+    rows = _layer(swiglu.reference(x, how=how), weight, bias, a, b, scale, ends)
+    return sum_reference(rows, slots, router_weights)

@@ -5,7 +5,7 @@ A product fills its output, or with `accumulate` adds onto it.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor
 from ...runtime.device import Device, describe, matmul_into, uses_kernels, without_autocast
 from ...runtime.launch import launch
 from . import kernels
+from .group import Group
 from .layout import Layout, layout_of, tunings
-from .parts import LoRA, Saved
+from .parts import Saved
 from .weights import empty_gradients
 
 OP = "a LoRA layer"
@@ -154,16 +155,16 @@ def _product_into(out: Tensor, left: Tensor, right: Tensor, mask: Tensor | None,
     (out.add_ if accumulate else out.copy_)(product)
 
 
-def products_for(x: Tensor, saved: Saved, adapters: Iterable[LoRA], ys: Tensors) -> ByKernels | ByPyTorch:
+def matmuls_for(group: Group, x: Tensor, saved: Saved) -> ByKernels | ByPyTorch:
     forms = []
-    for (a, b, scale, dropout, dtype), y in zip(adapters, ys, strict=True):
-        forms.append((a.shape, b.shape, y.shape[-1], scale, dropout, dtype or x.dtype))
+    for position, (a, b, scale, dropout, dtype) in group.adapters.items():
+        forms.append((a.shape, b.shape, group.widths[position], scale, dropout, dtype or x.dtype))
     device = describe(x.device) if uses_kernels(OP, x, *saved.lora_as, *saved.lora_bs) else None
-    return _products(device, tunings(), x.dtype, x.shape[-1], *forms)
+    return _matmuls(device, tunings(), x.dtype, x.shape[-1], *forms)
 
 
 @functools.lru_cache(maxsize=1024)
-def _products(
+def _matmuls(
     device: Device | None, tunings: object, dtype: torch.dtype, width: int, *forms: tuple[Any, ...]
 ) -> ByKernels | ByPyTorch:
     """The kernels take 16-bit products of a small rank, with dropout on all adapters or on none.

@@ -5,44 +5,72 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.launch import refuse_double_backward
-from ...runtime.recompute import restore, save
+from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
+from ...runtime.recompute import Recipe, restore, save
 from ...runtime.rows import check_shape
 from ...runtime.torch_private import without_any_autocast
 from ..relu_squared import relu_squared_backward, relu_squared_forward
 from ..swiglu import Activation
 from . import epilogue
-from .passes import Group, flat_rows
+from .fp8 import FP8Call
+from .group import Group
+from .parts import RELU_SQUARED
+from .passes import GroupCall, flat_rows
+from .reference import group_reference, mlp_reference
+
+# By a group's `fp8`.
+CALLS: dict[bool, type[GroupCall]] = {False: GroupCall, True: FP8Call}
 
 
-class LinearGroupFunction(torch.autograd.Function):
+def _info(name: str, switch: str, *groups: Group) -> OpInfo:
+    """Name the trained tensors by their layers, which are numbered through all the `groups`."""
+    trained: tuple[str, ...] = ()
+    first = 1
+    for group in groups:
+        trained += tuple(
+            f"{own if own[1:] else own.upper()} of layer {first + i}" for i, own in group.trained
+        )
+        first += len(group.layers)
+    rounded, adapted = ("x", "activation", *trained), any(group.adapters for group in groups)
+    return OpInfo(name, switch, rounded=rounded, variadic=trained, has_adapters=adapted, fp8=groups[0].fp8)
+
+
+class LinearGroupFunction(OpFunction):
+    reference = staticmethod(group_reference)
+
+    @classmethod
+    def info_for(cls, *args: Any) -> OpInfo:
+        (group,) = (arg for arg in args if isinstance(arg, Group))
+        switch = "lora" if group.adapters else "fp8" if group.fp8 else "attention"
+        outputs = tuple(f"output of layer {position + 1}" for position in range(len(group.layers)))
+        return _info("the linear layers", switch, group)._replace(outputs=outputs)
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, amax: Tensor | None, group: Group, *trained: Tensor
+        ctx: Any, x: Tensor, amax: Tensor | None, recipe: Recipe | None, group: Group, *trained: Tensor
     ) -> tuple[Tensor, ...]:
         rows, ctx.shape = flat_rows(x), x.shape
-        ys, saved = group.start(rows, ctx.shape[:-1], amax)
+        call = CALLS[group.fp8](group, rows)
+        ys, saved = call.start(rows, ctx.shape[:-1], amax, recipe)
         if group.grad_enabled and True in ctx.needs_input_grad:
             save(ctx, saved)
-        group.finish(rows, ys, saved)
-        ctx.group, ctx.materialize_grads = group, False
+        call.finish(rows, ys, saved)
+        ctx.call, ctx.materialize_grads = call, False
         if not ctx.needs_input_grad[0]:
             layers = {position for position, _ in group.trained}
             ctx.mark_non_differentiable(*(y for position, y in enumerate(ys) if position not in layers))
         return tuple(ys)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("a fused linear layer")
-        group, (saved,) = ctx.group, restore(ctx)
-        dys = group.as_rows(incoming)
-        if not group.used:
-            return (None,) * len(ctx.needs_input_grad)
+    @checked_backward("a fused linear layer")
+    def backward(ctx: Any, *incoming: Tensor | None) -> Gradients:
+        call, (saved,) = ctx.call, restore(ctx)
+        dys = call.as_rows(incoming)
         # The backward pass may run under an autocast that the forward pass did not.
         with without_any_autocast():
-            dx, halfway = group.input_gradient(saved, dys, ctx.needs_input_grad[0])
-            gradients = group.parameter_gradients(saved, dys, halfway)
-        return None if dx is None else dx.view(ctx.shape), None, None, *gradients
+            dx, halfway = call.input_gradient(saved, dys, ctx.needs_input_grad[0])
+            gradients = call.parameter_gradients(saved, dys, halfway)
+        return None if dx is None else dx.view(ctx.shape), None, None, None, *gradients
 
 
 class Halves(NamedTuple):
@@ -50,102 +78,70 @@ class Halves(NamedTuple):
     up: Tensor | None = None
 
 
-class GatedMLPFunction(torch.autograd.Function):
-    """The activation's output is not saved. Its backward kernel makes it again on the way."""
+class MLPFunction(OpFunction):
+    """An MLP, which saves only one side of its activation.
+
+    SwiGLU's backward kernel makes the output again on the way. ReLU² overwrites its input with its output,
+    whose root then stands for the input. That rules out float16.
+    """
+
+    reference = staticmethod(mlp_reference)
+
+    @classmethod
+    def info_for(cls, *args: Any) -> OpInfo:
+        return _info("the MLP", "activation", *(arg for arg in args if isinstance(arg, Group)))
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        amax: Tensor | None,
-        inner: Group,
-        activation: Activation,
-        outer: Group,
-        *trained: Tensor,
-    ) -> Tensor:
+        ctx: Any, x: Tensor, amax: Tensor | None, recipe: Recipe | None,
+        inner: Group, activation: Activation, outer: Group, *trained: Tensor,
+    ) -> Tensor:  # fmt: skip
         rows, ctx.shape = flat_rows(x), x.shape
-        halves, inner_saved = inner.start(rows, rows.shape[:1], amax)
-        inner.finish(rows, halves, inner_saved)
-        gate, up = Halves(*halves)
-        check_shape("a gated MLP", "up", up, gate.shape)
-        hidden = activation.empty_output(gate, up)
-        amax = outer.empty_amax(hidden)
-        activation.forward(gate, up, hidden, amax)
-        ys, outer_saved = outer.start(hidden, ctx.shape[:-1], amax, saves_input=False)
+        first = CALLS[inner.fp8](inner, rows)
+        outputs, first_saved = first.start(rows, rows.shape[:1], amax, recipe)
+        gate, up = halves = Halves(*outputs)
+        hidden, amax = gate, outer.empty_amax(gate)
+        if activation is not RELU_SQUARED:
+            first.finish(rows, outputs, first_saved)
+            check_shape("a gated MLP", "up", up, gate.shape)
+            hidden = activation.empty_output(gate, up)
+            activation.forward(gate, up, hidden, amax)
+        elif inner.is_bare() and epilogue.takes(rows, first_saved.operands[0]):
+            epilogue.output(rows, first_saved.operands[0], hidden)
+        else:
+            first.finish(rows, outputs, first_saved)
+            relu_squared_forward(hidden, hidden, amax)
+        last = CALLS[outer.fp8](outer, hidden)
+        ys, last_saved = last.start(hidden, ctx.shape[:-1], amax, saves_input=False)
         if inner.grad_enabled and True in ctx.needs_input_grad:
-            save(ctx, inner_saved, Halves(gate, up), outer_saved)
-        outer.finish(hidden, ys, outer_saved)
-        ctx.parts, ctx.materialize_grads = (inner, activation, outer), False
+            save(ctx, first_saved, halves, last_saved)
+        last.finish(hidden, ys, last_saved)
+        ctx.parts, ctx.materialize_grads = (first, activation, last), False
         return ys[0]
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("a gated MLP")
-        if incoming is None:
-            return (None,) * len(ctx.needs_input_grad)
-        inner, activation, outer = ctx.parts
-        inner_saved, (gate, up), outer_saved = restore(ctx)
+    @checked_backward("an MLP")
+    def backward(ctx: Any, incoming: Tensor) -> Gradients:
+        first, activation, last = ctx.parts
+        first_saved, (gate, up), last_saved = restore(ctx)
 
         with without_any_autocast():
-            dys = outer.as_rows([incoming])
-            dhidden, halfway = outer.input_gradient(outer_saved, dys, True)
-            hidden = activation.empty_output(gate, up) if outer.reads_input else None
-            dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
-            amax = inner.empty_amax(gate, 2)
-            activation.backward(gate, up, dhidden, dgate, dup, hidden, amax)
-            last = outer.parameter_gradients(outer_saved, dys, halfway, hidden)
+            dys = last.as_rows([incoming])
+            dhidden, halfway = last.input_gradient(last_saved, dys, True)
+            if activation is RELU_SQUARED:
+                hidden = gate if last.group.reads_input else None
+                dgate, dup, amax = dhidden, None, first.group.empty_amax(gate, 1)
+                relu_squared_backward(gate, dhidden, dgate, amax, True)
+            else:
+                hidden = activation.empty_output(gate, up) if last.group.reads_input else None
+                dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
+                amax = first.group.empty_amax(gate, 2)
+                activation.backward(gate, up, dhidden, dgate, dup, hidden, amax)
+            of_last = last.parameter_gradients(last_saved, dys, halfway, hidden)
             del dhidden, hidden
 
-            dys = inner.as_rows([dgate] if dup is None else [dgate, dup])
+            dys = first.as_rows([dgate] if dup is None else [dgate, dup])
             amax = None if amax is None else amax.view(len(dys), -1)
-            dx, halfway = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0], amax)
-            first = inner.parameter_gradients(inner_saved, dys, halfway)
-        return None if dx is None else dx.view(ctx.shape), None, None, None, None, *first, *last
-
-
-class Squares(NamedTuple):
-    squares: Tensor
-
-
-class ReLUSquaredMLPFunction(torch.autograd.Function):
-    """Only the activation's output is saved, and its root stands for its input. That rules out float16."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, amax: Tensor | None, inner: Group, outer: Group, *trained: Tensor
-    ) -> Tensor:
-        rows, ctx.shape = flat_rows(x), x.shape
-        (squares,), inner_saved = inner.start(rows, rows.shape[:1], amax)
-        (weight,), amax = inner_saved.operands, outer.empty_amax(squares)
-        if inner.is_bare() and epilogue.takes(rows, weight):
-            epilogue.output(rows, weight, squares)
-        else:
-            inner.finish(rows, [squares], inner_saved)
-            relu_squared_forward(squares, squares, amax)
-        ys, outer_saved = outer.start(squares, ctx.shape[:-1], amax, saves_input=False)
-        if inner.grad_enabled and True in ctx.needs_input_grad:
-            save(ctx, inner_saved, Squares(squares), outer_saved)
-        outer.finish(squares, ys, outer_saved)
-        ctx.parts, ctx.materialize_grads = (inner, outer), False
-        return ys[0]
-
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("an MLP")
-        if incoming is None:
-            return (None,) * len(ctx.needs_input_grad)
-        inner, outer = ctx.parts
-        inner_saved, (squares,), outer_saved = restore(ctx)
-
-        with without_any_autocast():
-            dys, amax = outer.as_rows([incoming]), inner.empty_amax(squares, 1)
-            dup, halfway = outer.input_gradient(outer_saved, dys, True)
-            relu_squared_backward(squares, dup, dup, amax, True)
-            last = outer.parameter_gradients(
-                outer_saved, dys, halfway, squares if outer.reads_input else None
-            )
-
-            dys = inner.as_rows([dup])
-            dx, halfway = inner.input_gradient(inner_saved, dys, ctx.needs_input_grad[0], amax)
-            first = inner.parameter_gradients(inner_saved, dys, halfway)
-        return None if dx is None else dx.view(ctx.shape), None, None, None, *first, *last
+            dx, halfway = first.input_gradient(first_saved, dys, ctx.needs_input_grad[0], amax)
+            of_first = first.parameter_gradients(first_saved, dys, halfway)
+        return None if dx is None else dx.view(ctx.shape), None, None, None, None, None, *of_first, *of_last

@@ -11,11 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.amax import empty_amax
 from ...runtime.device import has_kernels
 from .casts import Cast, cast, product
 from .parts import Saved
-from .passes import Group, Halfway
+from .passes import GroupCall, Halfway
 from .weights import empty_gradients
 
 
@@ -31,44 +30,42 @@ class FastSums:
 FAST = FastSums()
 
 
-class FP8Group(Group):
-    INPUT_READERS = ("a",)
-
-    def empty_amax(self, like: Tensor, *leading: int) -> Tensor | None:
-        return empty_amax(like, *leading) if like.numel() else None
-
-    def _keep_operands(self, x: Tensor, amax: Tensor | None, saved: Saved) -> None:
-        for weight, _, _ in self.layers:
-            saved.operands.append(operand := weight.operand(None))
-            saved.weight_amax.append(weight.amax(operand) if has_kernels(x.device) else None)
-        # Otherwise the cast waits, since a recomputation may stop before the product.
+class FP8Call(GroupCall):
+    def start(
+        self, x: Tensor, leading: Sequence[int], amax: Tensor | None, *args: Any, **kwargs: Any
+    ) -> tuple[list[Tensor], Saved]:
+        group, (ys, saved) = self.group, super().start(x, leading, amax, *args, **kwargs)
+        for (weight, _, _), operand in zip(group.layers, saved.operands, strict=True):
+            saved.weight_amaxes.append(weight.amax(operand) if has_kernels(x.device) else None)
         self.amax: Tensor | None = amax
         self.cast_input: Cast | None = None
-        if self.grad_enabled and any(name == "weight" for _, name in self.trained):
+        # Otherwise the cast is put off, since a recomputation may stop before the matmul.
+        if group.grad_enabled and any(name == "weight" for _, name in group.trained):
             self.cast_input = cast(x, amax, True, True)
             saved.cast_input.extend(self.cast_input[1:])
+        return ys, saved
 
     def _cast_weight(self, saved: Saved, position: int, transposed: bool) -> Cast:
-        matrix = self.layers[position].weight.matrix(saved.operands[position])
-        return cast(matrix, saved.weight_amax[position], not transposed, transposed)
+        matrix = self.group.layers[position].weight.matrix(saved.operands[position])
+        return cast(matrix, saved.weight_amaxes[position], not transposed, transposed)
 
     def finish(self, x: Tensor, ys: Sequence[Tensor], saved: Saved) -> None:
         rows = self.cast_input or cast(x, self.amax, True, False)
         self.cast_input = self.amax = None
         for position, y in enumerate(ys):
-            weight, bias = self._cast_weight(saved, position, False), self.layers[position].bias
+            weight, bias = self._cast_weight(saved, position, False), self.group.layers[position].bias
             scales = rows.scale, weight.scale
             product(y.view(-1, y.shape[-1]), rows.straight, weight.straight, scales, FAST.output, bias)
-        if self.adapters:
-            self.products.up(saved, list(map(ys.__getitem__, self.adapters)), True)
+        if self.group.adapters:
+            self.lora.up(saved, list(map(ys.__getitem__, self.group.adapters)), True)
 
     def input_gradient(
         self, saved: Saved, dys: Sequence[Tensor], needed: bool, amax: Tensor | None = None
     ) -> tuple[Any, Halfway]:
         """One cast of each of `dys` serves two products, so the weights' gradients are made here too."""
-        dx, halfway = None, self.through_adapters(saved, dys)
+        dx, (dlows, found) = None, self.through_adapters(saved, dys)
         for position in self.used:
-            trained = self.trained.get((position, "weight"))
+            trained = self.group.trained.get((position, "weight"))
             if not needed and trained is None:
                 continue
             dy = cast(dys[position], None if amax is None else amax[position], needed, trained is not None)
@@ -80,7 +77,7 @@ class FP8Group(Group):
             if trained is not None:
                 (gradient,), (transposed, scale) = empty_gradients([trained], self.dtype), saved.cast_input
                 product(gradient, dy.transposed, transposed, (dy.scale, scale), FAST.gradient)
-                halfway.gradients[position, "weight"] = gradient
-        if dx is not None and self.adapters:
-            self.products.input_gradient(saved, halfway.dlows, dx, True)
-        return dx, halfway
+                found[position, "weight"] = gradient
+        if dx is not None and self.group.adapters:
+            self.lora.input_gradient(saved, dlows, dx, True)
+        return dx, (dlows, found)

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..swiglu import Activation
+from ..swiglu import NO_UP, Activation
 from .weights import Weight
+
+# An MLP's activation that `swiglu`'s kernels do not have.
+RELU_SQUARED = Activation("relu_squared", packing=NO_UP)
 
 
 class LoRA(NamedTuple):
@@ -51,5 +54,5 @@ class Saved(NamedTuple):
     # scale · dropout(x) · Aᵀ, laid out as the adapters' products like it.
     lows: list[Tensor]
     # In fp8: each weight's amax, and if one is trained, the input's transpose and its scale.
-    weight_amax: list[Tensor | None]
+    weight_amaxes: list[Tensor | None]
     cast_input: list[Tensor]

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from ...runtime.device import may_synchronize
+from ...runtime.function import OpFunction, OpInfo
 from ...runtime.launch import refuse_double_backward
 from .kernels import scale_in_place
 from .passes import linear_cross_entropy_chunks
-from .reference import Options, Scores
+from .reference import Options, Scores, reference_in_chunks
 
 # A float16 loss scale arrives only in backward. Until then this one keeps small probabilities from underflow.
 FLOAT16_SCALE = 2.0**14
@@ -49,8 +50,19 @@ def _fill(
     linear_cross_entropy_chunks(*arguments)
 
 
-class LinearCrossEntropyFunction(torch.autograd.Function):
+class LinearCrossEntropyFunction(OpFunction):
     """The sum of the losses, over `divisor`."""
+
+    @staticmethod
+    def reference(
+        x: Tensor, weight: Tensor, bias: Any, target: Tensor, divisor: Tensor, options: Options, *_: Any,
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        return reference_in_chunks(x, weight, bias, target, options, (), dtype=dtype)[0].sum() / divisor
+
+    @classmethod
+    def info_for(cls, *args: Any) -> OpInfo:
+        return OpInfo("the loss", "fused_loss", ("value",), keywords={"dtype": args[0].dtype}, is_loss=True)
 
     @staticmethod
     def forward(
@@ -132,8 +144,17 @@ def _scaled(early: Gradients, dloss: Tensor) -> Gradients | None:
     return early
 
 
-class TokenScoresFunction(torch.autograd.Function):
+class TokenScoresFunction(OpFunction):
     """Each token's loss, and then its `wanted` scores."""
+
+    reference = staticmethod(reference_in_chunks)
+
+    @classmethod
+    def info_for(cls, *args: Any) -> OpInfo:
+        x, _, _, _, _, wanted, _ = args
+        # Which entry is the likeliest may hang on a rounding.
+        outputs = "value", *(None if name == "is_top" else name for name in wanted)
+        return LinearCrossEntropyFunction.info_for(x)._replace(outputs=outputs)
 
     @staticmethod
     def forward(

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.function import checkpointed
 from ...runtime.rows import widened
 
 
@@ -56,3 +57,25 @@ def scores_of(logits: Tensor, target: Tensor, options: Options, wanted: tuple[st
         torch.where(counted, logits.detach().mean(-1), 0) if "mean_logit" in wanted else None,
         (counted & (logits.argmax(-1) == target)).to(logits.dtype) if "is_top" in wanted else None,
     )
+
+
+def reference_in_chunks(
+    x: Tensor, weight: Tensor, bias: Any, target: Tensor, options: Options, wanted: tuple[str, ...], *_: Any,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The loss and the `wanted` scores, a chunk of tokens at a time. The logits are rounded to `dtype`."""
+
+    def logits_of(rows: Tensor) -> Tensor:
+        return F.linear(rows, weight.to(rows.dtype), None if bias is None else bias.to(rows.dtype))
+
+    def of_chunk(rows: Tensor, targets: Tensor) -> list[Tensor]:
+        logits = logits_of(rows)
+        if dtype.itemsize == 2:
+            # Upstream's logits have 16 bits too. Rounding a large one moves its probability by percents.
+            with torch.no_grad():
+                logits.copy_(logits_of(rows.to(dtype)))
+        scores = scores_of(logits, targets, options, wanted)
+        return [getattr(scores, name) for name in ("loss", *wanted)]
+
+    chunks = zip(x.split(options.chunk_size), target.split(options.chunk_size), strict=True)
+    return tuple(map(torch.cat, zip(*(checkpointed(of_chunk, *chunk) for chunk in chunks), strict=True)))

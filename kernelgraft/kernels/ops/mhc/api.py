@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ...runtime.device import uses_kernels
 from ...runtime.rows import check_shape
-from . import reference
 from .autograd import MixFunction
-from .reference import Settings
+from .reference import Settings, mix_reference
 from .site import OpenSite, check_streams, close_site, enter, open_site
 
 
@@ -45,7 +44,7 @@ def mhc_coefficients(
     """
     op = "mhc_coefficients"
     settings = _settings(op, scale, norm_eps, pre_eps, sinkhorn_eps, post_mult, iterations)
-    pre, post, res = enter(op, x, weight, bias, scale, settings, collapses=False)
+    pre, _, post, res, _ = enter(op, x, weight, bias, scale, settings, collapses=False)
     return pre, post, res
 
 
@@ -54,9 +53,8 @@ def mhc_pre_aggregate(x: Tensor, pre: Tensor) -> Tensor:
     op = "mhc_pre_aggregate"
     check_streams(op, x)
     check_shape(op, "pre", pre, x.shape[:-1])
-    if uses_kernels(op, x, pre):
-        return MixFunction.apply(x, None, pre, None, None, False, x.dtype)
-    return reference.pre_aggregate(x, pre)
+    run = MixFunction.apply if uses_kernels(op, x, pre) else mix_reference
+    return run(x, None, pre, None, None, False, x.dtype)
 
 
 def mhc_post_residual(

@@ -5,44 +5,34 @@ it once, the first half hands out a link, a placeholder of the streams' shape. T
 incoming gradient, unmixed, as the link's, and the first half applies res to it while it adds the other two.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...runtime.launch import refuse_double_backward
+from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.rows import empty_rows
 from .coefficients import mhc_coefficients_backward, mhc_coefficients_forward
 from .mixing import mhc_mix_backward, mhc_mix_forward
 from .projection import mhc_stream_gradient, padded_outputs
-from .reference import Settings
+from .reference import EntryOptions, Settings, entry_reference, mix_reference
 
 
-class Form(NamedTuple):
-    """`collapses` returns the collapsed streams in place of pre, and `links` adds the link."""
-
-    collapses: bool
-    links: bool
-    transposed: bool
-    exact: bool
-
-
-class Entry(NamedTuple):
-    """What the first half of a site makes. A field is None where the site or its `Form` has no such thing."""
-
-    pre: Tensor | None
-    collapsed: Tensor | None
-    post: Tensor | None
-    res: Tensor | None
-    link: Tensor | None
-
-
-class EntryFunction(torch.autograd.Function):
+class EntryFunction(OpFunction):
     """Returns the fields of an `Entry`."""
+
+    reference = staticmethod(entry_reference)
+    info = OpInfo("the site", "mhc", ("pre", "collapsed streams", "post", "res", None), rounded=("weight",))
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, settings: Settings, form: Form
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        scale: Tensor,
+        settings: Settings,
+        options: EntryOptions,
     ) -> tuple[Tensor | None, ...]:
         *tokens, n, width = x.shape
         has_post, has_res = len(scale) > 1, len(scale) > 2
@@ -50,18 +40,19 @@ class EntryFunction(torch.autograd.Function):
         post = torch.empty_like(pre) if has_post else None
         res = pre.new_empty((*tokens, n, n)) if has_res else None
         z = pre.new_empty((pre.numel() // n, padded_outputs(weight)))
-        mhc_coefficients_forward(x, weight, bias, scale, z, pre, post, res, form.exact, *settings)
+        mhc_coefficients_forward(x, weight, bias, scale, z, pre, post, res, options.exact, *settings)
         collapsed = None
-        if form.collapses:
+        if options.collapses:
             collapsed = x.new_empty((*tokens, width))
             mhc_mix_forward(x, f=None, mix=pre, post=None, y=collapsed, transposed=False)
-        link = x.new_empty(()).expand(x.shape) if form.links else None
+        link = x.new_empty(()).expand(x.shape) if options.links else None
         ctx.save_for_backward(x, weight, bias, scale, z, pre, res)
-        ctx.settings, ctx.form, ctx.has_post = settings, form, has_post
+        ctx.settings, ctx.options, ctx.has_post = settings, options, has_post
         ctx.materialize_grads = False
-        return None if form.collapses else pre, collapsed, post, res, link
+        return None if options.collapses else pre, collapsed, post, res, link
 
     @staticmethod
+    @checked_backward("mhc")
     def backward(
         ctx: Any,
         dpre: Tensor | None,
@@ -69,13 +60,10 @@ class EntryFunction(torch.autograd.Function):
         dpost: Tensor | None,
         dres: Tensor | None,
         dlink: Tensor | None,
-    ) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("mhc")
-        if all(gradient is None for gradient in (dpre, dcollapsed, dpost, dres, dlink)):
-            return (None,) * 6
+    ) -> Gradients:
         x, weight, bias, scale, z, pre, res = ctx.saved_tensors
         needs_dx, needs_dweight, needs_dbias, needs_dscale = ctx.needs_input_grad[:4]
-        settings, form = ctx.settings, ctx.form
+        settings, options = ctx.settings, ctx.options
 
         if dcollapsed is not None:
             dpre = torch.empty_like(pre)
@@ -133,14 +121,17 @@ class EntryFunction(torch.autograd.Function):
                 dy=dlink,
                 dx=dx,
                 dweight=dweight,
-                transposed=form.transposed,
-                exact=form.exact,
+                transposed=options.transposed,
+                exact=options.exact,
             )
-        return dx, dweight, dbias, dscale, None, None
+        return dx, dweight, dbias, dscale
 
 
-class MixFunction(torch.autograd.Function):
+class MixFunction(OpFunction):
     """Pre-aggregation without `f`, and otherwise post + residual. Given a `link`, `x` must be detached."""
+
+    reference = staticmethod(mix_reference)
+    info = OpInfo("the mix", "mhc")
 
     @staticmethod
     def forward(
@@ -162,10 +153,8 @@ class MixFunction(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("mhc")
-        if dy is None:
-            return (None,) * 7
+    @checked_backward("mhc")
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, f, mix, post = ctx.saved_tensors
         needs_dx, needs_df, needs_dmix, needs_dpost, is_linked = ctx.needs_input_grad[:5]
         dx = empty_rows(x) if needs_dx and mix is not None else None
@@ -173,4 +162,4 @@ class MixFunction(torch.autograd.Function):
         dmix = empty_rows(mix) if needs_dmix else None
         dpost = empty_rows(post) if needs_dpost else None
         mhc_mix_backward(x, f, mix, post, dy, dx, df, dmix, dpost, ctx.transposed)
-        return dy if needs_dx and mix is None else dx, df, dmix, dpost, dy if is_linked else None, None, None
+        return dy if needs_dx and mix is None else dx, df, dmix, dpost, dy if is_linked else None

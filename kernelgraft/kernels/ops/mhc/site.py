@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ...runtime.device import autocast_dtype, uses_kernels
 from ...runtime.rows import check_shape
-from . import reference
-from .autograd import Entry, EntryFunction, Form, MixFunction
-from .reference import Settings, part_sizes
+from .autograd import EntryFunction, MixFunction
+from .reference import Entry, EntryOptions, Settings, entry_reference, mix_reference, part_sizes
 
 MAX_STREAMS = 8
 
@@ -31,37 +30,6 @@ def check_streams(op: str, x: Tensor) -> None:
         )
 
 
-def _entry(
-    op: str,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    scale: Tensor,
-    settings: Settings,
-    *,
-    collapses: bool,
-    links: bool,
-    transposed: bool,
-) -> Entry:
-    check_streams(op, x)
-    outputs = sum(part_sizes(x.shape[-2], scale.shape[0]))
-    check_shape(op, "weight", weight, (outputs, x.shape[-2] * x.shape[-1]))
-    check_shape(op, "bias", bias, (outputs,))
-    if not all(eps >= 0 for eps in (settings.norm_eps, settings.pre_eps, settings.sinkhorn_eps)):
-        raise ValueError(f"{op}: no epsilon may be negative, but got {settings}")
-    if settings.iterations < 1:
-        raise ValueError(f"{op}: iterations must be at least 1, but got {settings.iterations}")
-    if uses_kernels(op, x, weight, bias, scale):
-        # Where the results are rounded to 16 bits anyway, the projection need not keep all of float32's.
-        exact = autocast_dtype(x) is None and (x.dtype == torch.float32 or not collapses)
-        form = Form(collapses, links, transposed, exact)
-        return Entry(*EntryFunction.apply(x, weight, bias, scale, settings, form))
-    pre, post, res = reference.coefficients(x, weight, bias, scale, settings)
-    if collapses:
-        return Entry(pre=None, collapsed=reference.pre_aggregate(x, pre), post=post, res=res, link=None)
-    return Entry(pre=pre, collapsed=None, post=post, res=res, link=None)
-
-
 def enter(
     op: str,
     x: Tensor,
@@ -73,22 +41,31 @@ def enter(
     collapses: bool,
     links: bool = False,
     transposed: bool = False,
-) -> tuple[Tensor, ...]:
-    """Pre or the collapsed streams, then as many of post and res as `scale` has values for, then the link."""
-    entry = _entry(
-        op, x, weight, bias, scale, settings, collapses=collapses, links=links, transposed=transposed
-    )
-    return tuple(tensor for tensor in entry if tensor is not None)
+) -> Entry:
+    """The first half of a site. It makes as many of pre, post and res as `scale` has values for."""
+    check_streams(op, x)
+    outputs = sum(part_sizes(x.shape[-2], scale.shape[0]))
+    check_shape(op, "weight", weight, (outputs, x.shape[-2] * x.shape[-1]))
+    check_shape(op, "bias", bias, (outputs,))
+    if not all(eps >= 0 for eps in (settings.norm_eps, settings.pre_eps, settings.sinkhorn_eps)):
+        raise ValueError(f"{op}: no epsilon may be negative, but got {settings}")
+    if settings.iterations < 1:
+        raise ValueError(f"{op}: iterations must be at least 1, but got {settings.iterations}")
+    launches = uses_kernels(op, x, weight, bias, scale)
+    # Where the results are rounded to 16 bits anyway, the projection need not keep all of float32's.
+    exact = autocast_dtype(x) is None and (x.dtype == torch.float32 or not collapses)
+    options = EntryOptions(collapses, links and launches, transposed, exact)
+    run = EntryFunction.apply if launches else entry_reference
+    return Entry(*run(x, weight, bias, scale, settings, options))
 
 
 def open_site(
     x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, settings: Settings, transposed: bool
 ) -> tuple[Tensor, OpenSite]:
     """The sub-layer's input, and the site, which must be closed with the same `transposed`."""
-    entry = _entry(
+    entry = enter(
         "mhc_site", x, weight, bias, scale, settings, collapses=True, links=True, transposed=transposed
     )
-    assert entry.collapsed is not None and entry.post is not None
     streams = x if entry.link is None else x.detach()
     return entry.collapsed, OpenSite(streams, entry.post, entry.res, entry.link)
 
@@ -102,6 +79,5 @@ def close_site(
     check_shape(op, "post", post, x.shape[:-1])
     check_shape(op, "res", res, (*x.shape[:-1], x.shape[-2]))
     dtype = dtype or torch.promote_types(x.dtype, f.dtype)
-    if uses_kernels(op, x, f, post, res) or link is not None:
-        return MixFunction.apply(x, f, res, post, link, transposed, dtype)
-    return reference.post_residual(x, f, post, res, transposed).to(dtype)
+    run = MixFunction.apply if uses_kernels(op, x, f, post, res) or link is not None else mix_reference
+    return run(x, f, res, post, link, transposed, dtype)

@@ -64,12 +64,9 @@ def normalise(
     if residual is None and gate is None and x.ndim == 4 and x.stride(1) < x.stride(2):
         # Attention's heads come transposed. In memory order they are rows, and need no copy.
         return normalise(op, x.transpose(1, 2), kind, dtype, weight, bias=bias, amax=amax).transpose(1, 2)
-    if uses_kernels(op, x, residual, weight, bias, gate):
-        apply = NormFunction.apply if torch.compiler.is_compiling() else _apply_directly
-        return apply(x, residual, weight, bias, gate, kind, dtype, amax)
-    summed = x if residual is None else x + residual
-    y = reference(summed, weight, bias, gate, kind).to(dtype)
-    return y if residual is None else (y, summed)
+    apply = NormFunction.apply if torch.compiler.is_compiling() else _apply_directly
+    run = apply if uses_kernels(op, x, residual, weight, bias, gate) else reference
+    return run(x, residual, weight, bias, gate, kind, dtype, amax)
 
 
 def norm_with_amax(

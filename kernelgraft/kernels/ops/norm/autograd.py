@@ -5,13 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.launch import refuse_double_backward
+from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.rows import empty_rows
 from .kernels import norm_backward, norm_forward
-from .reference import Kind
+from .reference import Kind, reference
 
 
-class NormFunction(torch.autograd.Function):
+class NormFunction(OpFunction):
+    reference = staticmethod(reference)
+    info = OpInfo("the norm", "norm", outputs=("output", "sum"))
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -37,8 +40,8 @@ class NormFunction(torch.autograd.Function):
         return y if summed is None else (y, summed)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("a norm")
+    @checked_backward("a norm")
+    def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None = None) -> Gradients:
         needs_dx, needs_dresidual, needs_dweight, needs_dbias, needs_dgate = ctx.needs_input_grad[:5]
         dx, dweight, dbias, dgate = dsum, None, None, None
         if dy is not None:
@@ -49,4 +52,4 @@ class NormFunction(torch.autograd.Function):
             dgate = empty_rows(gate) if needs_dgate else None
             norm_backward(x, weight, gate, mean, rstd, dy, dsum, dx, dweight, dbias, dgate, *ctx.form)
         of_inputs = dx if needs_dx else None, dx if needs_dresidual else None
-        return *of_inputs, dweight, dbias, dgate, None, None, None
+        return *of_inputs, dweight, dbias, dgate

@@ -1,6 +1,6 @@
 """What tells the norms apart, and their formula in plain PyTorch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,9 +23,11 @@ class Kind(NamedTuple):
 
 
 def reference(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, kind: Kind
-) -> Tensor:
-    x = widened(x)
+    x: Tensor, residual: Any, weight: Any, bias: Any, gate: Any, kind: Kind, dtype: torch.dtype, *_: Any
+) -> Any:
+    """The normalised tensor, or that and the sum where there is a residual. Only `x` is never None."""
+    summed = x if residual is None else x + residual
+    x = widened(summed)
     if gate is not None:
         gate = F.silu(widened(gate)) if kind.silu else widened(gate).sigmoid()
         if kind.gate_first:
@@ -39,4 +41,5 @@ def reference(
         y = y * (widened(weight) + kind.zero_centered)
     if gate is not None:
         y = y * gate
-    return y if bias is None else y + bias
+    y = (y if bias is None else y + bias).to(dtype)
+    return y if residual is None else (y, summed)

@@ -244,7 +244,7 @@ def serve(
         total = widened(x) * (input_number if input_tensor is None else input_tensor.reshape(()))
         if residual is not None and summed is not None:
             total = (total + residual).to(summed.dtype)
-        unit = reference(total, weight, None, None, kind)
+        unit = reference(total, None, weight, None, None, kind, widened(total).dtype)
         scaled = unit / (output_number if output_tensor is None else output_tensor.reshape(()))
         if summed is not None:
             summed.copy_(total)

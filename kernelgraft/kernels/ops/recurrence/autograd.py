@@ -5,14 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.launch import refuse_double_backward
+from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.rows import empty_rows
 from .layout import PLANE_COUNT, Prepared, chunk_length, sizes_of, slot_count
 from .passes import recurrence_backward, recurrence_forward
+from .reference import reference_in_blocks
 from .segments import empty_edges
 
 
-class RecurrenceFunction(torch.autograd.Function):
+class RecurrenceFunction(OpFunction):
+    reference = staticmethod(reference_in_blocks)
+    info = OpInfo("the recurrence", "linear_attention", ("output", "final state"), rounded=("q", "k", "v"))
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -50,10 +54,8 @@ class RecurrenceFunction(torch.autograd.Function):
         return o, final
 
     @staticmethod
-    def backward(ctx: Any, do: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("gated_delta_rule or mamba2_scan")
-        if do is None and dfinal is None:
-            return (None,) * 11
+    @checked_backward("gated_delta_rule or mamba2_scan")
+    def backward(ctx: Any, do: Tensor | None, dfinal: Tensor | None) -> Gradients:
         q, k, v, g, skip, initial, starts, factors, attention, inverse, overlap, edges = ctx.saved_tensors
         dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
         dg = v.new_empty(v.shape[:3], dtype=ctx.gate_dtypes[0]) if g is None else empty_rows(g)
@@ -68,5 +70,5 @@ class RecurrenceFunction(torch.autograd.Function):
         dskip = None if dskips is None else dskips.view(-1, len(skip)).sum(0)
         # The final state depends on every input but the queries and the skip.
         if do is None:
-            return None, dk, dv, dg, dbeta, None, dinitial, None, None, None, None
-        return dq, dk, dv, dg, dbeta, dskip, dinitial, None, None, None, None
+            return None, dk, dv, dg, dbeta, None, dinitial
+        return dq, dk, dv, dg, dbeta, dskip, dinitial

@@ -1,9 +1,12 @@
 """The chunked formulas in plain PyTorch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ...runtime.device import without_autocast
+from ...runtime.function import REFERENCE_BLOCK, checkpointed
 from ...runtime.rows import widened
 
 NORM_EPS = 1e-6
@@ -59,3 +62,15 @@ def reference(
     o = torch.cat(outputs, 2)
     o = o if skip is None else o + skip.to(v.dtype)[:, None, None] * v
     return o.transpose(1, 2).to(dtype), state
+
+
+def reference_in_blocks(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, skip: Any, state: Any, starts: Any, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    outputs = []
+    for first in range(0, max(1, q.shape[1]), REFERENCE_BLOCK):
+        tokens = slice(first, first + REFERENCE_BLOCK)
+        *own, own_starts = (x if x is None else x[:, tokens] for x in (q, k, v, g, beta, starts))
+        output, state = checkpointed(reference, *own, skip, state, own_starts, *rest)
+        outputs.append(output)
+    return torch.cat(outputs, 1), state

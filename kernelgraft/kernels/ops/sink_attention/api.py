@@ -29,6 +29,5 @@ def sink_attention(q: Tensor, kv: Tensor, sinks: Tensor, mask: Tensor, scale: fl
         raise TypeError(f"{OP}: q and kv must share a dtype, but got {q.dtype} and {kv.dtype}")
     if mask.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{OP}: the mask gets no gradient; detach it")
-    if not uses_kernels(OP, q, kv, sinks, mask):
-        return reference(q, kv, sinks, mask, scale)
-    return SinkAttentionFunction.apply(q, kv, sinks, mask, float(scale))
+    run = SinkAttentionFunction.apply if uses_kernels(OP, q, kv, sinks, mask) else reference
+    return run(q, kv, sinks, mask, float(scale))

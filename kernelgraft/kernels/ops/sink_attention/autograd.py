@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.launch import refuse_double_backward
+from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.rows import empty_rows
 from .passes import attention_backward, attention_forward
+from .reference import reference_in_blocks
 
 
-class SinkAttentionFunction(torch.autograd.Function):
+class SinkAttentionFunction(OpFunction):
+    reference = staticmethod(reference_in_blocks)
+    info = OpInfo("attention", "attention", rounded=("kv",))
+
     @staticmethod
     def forward(ctx: Any, q: Tensor, kv: Tensor, sinks: Tensor, mask: Tensor, scale: float) -> Tensor:
         out = empty_rows(q)
@@ -21,13 +25,11 @@ class SinkAttentionFunction(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("sink_attention")
-        if dout is None:
-            return (None,) * 5
+    @checked_backward("sink_attention")
+    def backward(ctx: Any, dout: Tensor) -> Gradients:
         q, kv, sinks, mask = ctx.saved_tensors
         dq = empty_rows(q) if ctx.needs_input_grad[0] else None
         dkv = empty_rows(kv) if ctx.needs_input_grad[1] else None
         dsinks = q.new_empty(q.shape[:3], dtype=torch.float32) if ctx.needs_input_grad[2] else None
         attention_backward(q, kv, mask, sinks, dout, dq, dkv, dsinks, ctx.scale)
-        return dq, dkv, None if dsinks is None else dsinks.sum((0, 1)).to(sinks.dtype), None, None
+        return dq, dkv, None if dsinks is None else dsinks.sum((0, 1)).to(sinks.dtype)
