@@ -8,12 +8,17 @@ import torch
 import triton
 import triton.language as tl
 
-from .device import has_slow_dots
+from .device import allows_tf32, has_slow_dots
 from .jit import INTERPRETED
 
 DEPTH_OF = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 # The depth that stands for one plain product in float32.
 UNSPLIT = tl.constexpr(4)
+
+
+def terms_of(operand: torch.Tensor) -> int:
+    """The depth for two operands of one dtype. With 16 bits, they are multiplied as they are."""
+    return 1 if operand.dtype != torch.float32 else 2 if allows_tf32(operand.device) else 3
 
 
 def depth_on(device: torch.device, depth: int) -> int:

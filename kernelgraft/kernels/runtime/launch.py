@@ -2,21 +2,17 @@
 
 import contextlib
 import functools
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, get_type_hints
 
 import numpy
 import torch
 
 from . import device as hardware
 from . import triton_private
-from .torch_private import (
-    dispatch_mode_count,
-    ops_are_replayed,
-    under_legacy_vmap,
-    under_torch_func,
-)
+from .torch_private import dispatch_mode_count, ops_are_replayed, under_legacy_vmap, under_torch_func
 
 P = ParamSpec("P")
 
@@ -55,22 +51,48 @@ def uncounted() -> Iterator[Counter[str]]:
         launch_counts.subtract(own)
 
 
+def _custom_op(launcher: Callable[..., None], outputs: tuple[str, ...]) -> Any:
+    """Register `launcher` with PyTorch. A schema has no named tuples, so it lists their fields instead."""
+    parameters: list[inspect.Parameter] = []
+    records, mutated = {}, []
+    for position, whole in enumerate(inspect.signature(launcher).parameters.values()):
+        fields = [whole]
+        if hasattr(whole.annotation, "_fields"):
+            records[position] = whole.annotation
+            types = get_type_hints(whole.annotation)
+            fields = [whole.replace(name=name, annotation=kind) for name, kind in types.items()]
+        parameters += fields
+        mutated += [field.name for field in fields if whole.name in outputs]
+
+    def from_fields(*values: Any, **named: Any) -> None:
+        arguments = list(values)
+        for position, record in records.items():
+            own = slice(position, position + len(record._fields))
+            arguments[own] = [record(*arguments[own])]
+        launcher(*arguments, **named)
+
+    from_fields.__signature__ = inspect.Signature(parameters, return_annotation=None)  # type: ignore[attr-defined]
+    name = launcher.__name__.strip("_")
+    torch.library.custom_op(f"kernelgraft::{name}", from_fields, mutates_args=mutated)
+    return getattr(torch.ops.kernelgraft, name).default
+
+
 def opaque(*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Register a launcher, which fills the tensors named in `outputs`, as a custom op.
 
     The compiler, tracers and selective checkpointing would otherwise miss its writes. Other calls go straight
     to the launcher and skip the dispatcher. The caller allocates the outputs, so it needs no shape function.
+    Arguments may be grouped in named tuples, which are passed by position.
     """
 
     def register(launcher: Callable[P, None]) -> Callable[P, None]:
-        name = launcher.__name__.strip("_")
-        torch.library.custom_op(f"kernelgraft::{name}", launcher, mutates_args=outputs)
-        op = getattr(torch.ops.kernelgraft, name).default
+        op = _custom_op(launcher, outputs)
 
         @functools.wraps(launcher)
         def call(*arguments: P.args, **named: P.kwargs) -> None:
             if torch.compiler.is_compiling() or (dispatch_mode_count() and ops_are_replayed()):
-                op(*arguments, **named)
+                groups = [value if isinstance(value, tuple) else (value,) for value in arguments]
+                op(*[field for group in groups for field in group], **named)
             else:
                 launcher(*arguments, **named)
 

@@ -3,13 +3,12 @@
 Rows are contiguous. With an `order`, they are the tokens', and row r is that of token order[r] // CHOICES.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...runtime.device import allows_tf32, describe
-from ...runtime.dot import dot
+from ...runtime.device import describe
+from ...runtime.dot import dot, terms_of
 from ...runtime.jit import load, store
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import MIN_DOT, ceil_div, power_of_two
@@ -153,9 +152,8 @@ def _packed(matrices: Tensor) -> tuple[Tensor, bool]:
 
 
 def _sizes(tiles: layout.Tiles, x: Tensor) -> dict[str, int]:
-    terms = 1 if x.dtype != torch.float32 else 2 if allows_tf32(x.device) else 3
     sizes = {"ROWS": tiles.rows, "BLOCK": tiles.block, "DEPTH": tiles.depth}
-    return sizes | {"BAND": tiles.band, "STAGES": tiles.stages, "TERMS": terms}
+    return sizes | {"BAND": tiles.band, "STAGES": tiles.stages, "TERMS": terms_of(x)}
 
 
 @opaque("out")

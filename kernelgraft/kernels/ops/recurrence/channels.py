@@ -19,33 +19,25 @@ from ...runtime.jit import LOG2_E, rounded
 from ...runtime.launch import launch
 from ...runtime.plan import DotTuning
 from .layout import (
-    Sizes,
+    Inputs,
+    Spec,
     as_heads,
     block_of,
+    load_channels,
     load_head,
     locate_chunk,
+    matmul,
     matrix_at,
     part_at,
-    product,
-    slot_count,
     within_documents,
 )
 
 DECAY = DotTuning(block=64, warps=4, stages=1)
 
-# A slot's tiles in `Decayed`: e · Q, e · K and f · K.
+# A slot's tiles from `decayed`: e · Q, e · K and f · K.
 READING_QUERIES, READING_KEYS, WRITING_KEYS = (tl.constexpr(tile) for tile in range(3))
 # The masks, by the tokens that they pick. The last is the first of one for each level.
 UP_TO, AFTER, FROM, BEFORE, TO_THE_CUT = (tl.constexpr(mask) for mask in range(5))
-
-
-class Decayed(NamedTuple):
-    """What the scan takes in place of the queries and keys. Each pass makes it anew, since it is large."""
-
-    # [slots, 3, chunk, keys]
-    tiles: Tensor
-    # [slots, keys]: what is left of each row of the incoming state at the chunk's end.
-    left: Tensor
 
 
 class Gates(NamedTuple):
@@ -60,46 +52,46 @@ def is_later(token: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def parted_at(level: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+def parted_at(level: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """The pairs of a level, on both sides of the diagonal."""
-    halves = tl.arange(0, CHUNK) >> level
+    halves = tl.arange(0, SPEC.chunk) >> level
     return (halves ^ 1)[:, None] == halves[None, :]
 
 
 @triton.jit
-def channel_masks_kernel(masks_ptr: tl.tensor, CHUNK: tl.constexpr) -> None:
+def channel_masks_kernel(masks_ptr: tl.tensor, SPEC: tl.constexpr) -> None:
     """Loading a mask costs the other kernels far less than making it."""
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    for which in range(tl.program_id(0), TO_THE_CUT + CHUNK.bit_length() - 1, tl.num_programs(0)):
+    i, j = tl.arange(0, SPEC.chunk)[:, None], tl.arange(0, SPEC.chunk)[None, :]
+    for which in range(tl.program_id(0), TO_THE_CUT + SPEC.chunk.bit_length() - 1, tl.num_programs(0)):
         level = tl.maximum(which - TO_THE_CUT, 0)
         # From the cut to a token of a later half, and from a token of an earlier half to the cut.
         picked = (i >> level == j >> level) & ((j <= i) == is_later(i, level))
         picked = tl.where(which == UP_TO, j <= i, tl.where(which == AFTER, j > i, picked))
         picked = tl.where(which == FROM, j >= i, tl.where(which == BEFORE, j < i, picked))
-        tl.store(matrix_at(masks_ptr, which, CHUNK), rounded(tl.where(picked, 1.0, 0.0), tl.bfloat16))
+        tl.store(matrix_at(masks_ptr, which, SPEC), rounded(tl.where(picked, 1.0, 0.0), tl.bfloat16))
 
 
-def with_masks(g: Tensor, chunk: int) -> Gates:
-    """There are none unless each channel has its own g."""
-    if g.ndim == 3:
+def with_masks(g: Tensor, spec: Spec) -> Gates:
+    """`g` and its masks, of which there are none unless each channel has its own g."""
+    if not spec.by_channel:
         return Gates(g.contiguous(), None)
-    masks = g.new_empty((TO_THE_CUT.value + chunk.bit_length() - 1, chunk, chunk), dtype=torch.bfloat16)
-    launch(channel_masks_kernel, min(len(masks), describe(g.device).max_programs), 4, masks, CHUNK=chunk)
+    count = TO_THE_CUT.value + spec.chunk.bit_length() - 1
+    masks = g.new_empty((count, spec.chunk, spec.chunk), dtype=torch.bfloat16)
+    launch(channel_masks_kernel, min(count, describe(g.device).max_programs), 4, masks, SPEC=spec)
     return Gates(g.contiguous(), masks)
 
 
 @triton.jit
 def summed(
-    masks_ptr: tl.tensor, which: tl.tensor, values: tl.tensor, total: tl.tensor, DEPTH: tl.constexpr
+    masks_ptr: tl.tensor, which: tl.tensor, values: tl.tensor, total: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     """Adds to each row of `total` the rows of `values` that the mask picks, with 16 bits at least."""
-    mask = tl.load(matrix_at(masks_ptr, which, values.shape[0]))
-    return dot(mask, values, total, 2 if DEPTH < 2 else DEPTH)
+    return dot(tl.load(matrix_at(masks_ptr, which, SPEC)), values, total, 2 if SPEC.depth < 2 else SPEC.depth)
 
 
 @triton.jit
-def decay_over(masks_ptr: tl.tensor, which: tl.tensor, g: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    return tl.exp2(summed(masks_ptr, which, g, tl.zeros(g.shape, tl.float32), DEPTH) * LOG2_E)
+def decay_over(masks_ptr: tl.tensor, which: tl.tensor, g: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return tl.exp2(summed(masks_ptr, which, g, tl.zeros(g.shape, tl.float32), SPEC) * LOG2_E)
 
 
 @triton.jit
@@ -111,65 +103,71 @@ def times(x: tl.tensor, decay: tl.tensor) -> tl.tensor:
 def channel_pairs(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor, g_ptr: tl.tensor,
     masks_ptr: tl.tensor, row: tl.tensor, live: tl.tensor, gated: tl.tensor, head: tl.tensor,
-    HEADS: tl.constexpr, KEY: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr, SPEC: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Q Kᵀ up to the diagonal and K Kᵀ below it, under the decays. The other entries mean nothing."""
-    chunk: tl.constexpr = live.shape[0]
+    chunk: tl.constexpr = SPEC.chunk
     diagonal = tl.arange(0, chunk)[:, None] == tl.arange(0, chunk)[None, :]
     attention, overlap = tl.zeros((chunk, chunk), tl.float32), tl.zeros((chunk, chunk), tl.float32)
-    for start in tl.range(0, KEYS, BLOCK, num_stages=1):
+    for start in tl.range(0, SPEC.padded_key, BLOCK, num_stages=1):
         keys = start + tl.arange(0, BLOCK)
-        q = load_head(q_ptr, q_stride, row, live, head, keys, KEY)
-        k = load_head(k_ptr, k_stride, row, live, head, keys, KEY)
-        g = load_head(g_ptr, HEADS * KEY, row, gated, head, keys, KEY)
-        attention += tl.where(diagonal, product(q, tl.trans(k), DEPTH), 0.0)
-        for level in tl.range(0, chunk.value.bit_length() - 1, num_stages=STAGES):
-            decay, parted = decay_over(masks_ptr, level + TO_THE_CUT, g, DEPTH), parted_at(level, chunk)
+        q = load_head(q_ptr, q_stride, row, live, head, keys, SPEC.key_dim)
+        k = load_head(k_ptr, k_stride, row, live, head, keys, SPEC.key_dim)
+        g = load_channels(g_ptr, row, gated, head, keys, SPEC)
+        attention += tl.where(diagonal, matmul(q, tl.trans(k), SPEC), 0.0)
+        for level in tl.range(0, SPEC.chunk.bit_length() - 1, num_stages=STAGES):
+            decay, parted = decay_over(masks_ptr, level + TO_THE_CUT, g, SPEC), parted_at(level, SPEC)
             cut_k = times(k, decay)
-            attention += tl.where(parted, product(times(q, decay), tl.trans(cut_k), DEPTH), 0.0)
-            overlap += tl.where(parted, product(cut_k, tl.trans(cut_k), DEPTH), 0.0)
+            attention += tl.where(parted, matmul(times(q, decay), tl.trans(cut_k), SPEC), 0.0)
+            overlap += tl.where(parted, matmul(cut_k, tl.trans(cut_k), SPEC), 0.0)
     return attention, overlap
+
+
+@triton.jit
+def decayed_at(
+    tiles_ptr: tl.tensor, slot: tl.tensor, WHICH: tl.constexpr, tokens: tl.tensor, keys: tl.tensor,
+    SPEC: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    return part_at(tiles_ptr, 3 * slot + WHICH, tokens, keys, SPEC.chunk, SPEC.padded_key)
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_items"])
 def channel_decay_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor, g_ptr: tl.tensor,
     masks_ptr: tl.tensor, starts_ptr: tl.tensor, tiles_ptr: tl.tensor, left_ptr: tl.tensor,
-    n_tokens: tl.tensor, n_items: tl.tensor, BLOCK: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
+    n_tokens: tl.tensor, n_items: tl.tensor, BLOCK: tl.constexpr, SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    index = tl.arange(0, CHUNK)
+    index = tl.arange(0, SPEC.chunk)
+    blocks: tl.constexpr = SPEC.padded_key // BLOCK
     for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), num_stages=1):
-        slot, keys = item // (KEYS // BLOCK), item % (KEYS // BLOCK) * BLOCK + tl.arange(0, BLOCK)
-        row, live = locate_chunk(slot // HEADS, n_tokens, CHUNK)
-        q = load_head(q_ptr, q_stride, row, live, slot % HEADS, keys, KEY)
-        k = load_head(k_ptr, k_stride, row, live, slot % HEADS, keys, KEY)
-        g = load_head(
-            g_ptr, HEADS * KEY, row, within_documents(starts_ptr, row, live), slot % HEADS, keys, KEY
-        )
-        from_start = decay_over(masks_ptr, UP_TO, g, DEPTH)
-        to_end = decay_over(masks_ptr, AFTER, g, DEPTH)
-        tl.store(
-            part_at(tiles_ptr, 3 * slot + READING_QUERIES, index, keys, CHUNK, KEYS), times(q, from_start)
-        )
-        tl.store(part_at(tiles_ptr, 3 * slot + READING_KEYS, index, keys, CHUNK, KEYS), times(k, from_start))
-        tl.store(part_at(tiles_ptr, 3 * slot + WRITING_KEYS, index, keys, CHUNK, KEYS), times(k, to_end))
-        tl.store(left_ptr + tl.cast(slot, tl.int64) * KEYS + keys, tl.exp(tl.sum(g.to(tl.float32), 0)))
+        slot, keys = item // blocks, item % blocks * BLOCK + tl.arange(0, BLOCK)
+        row, live = locate_chunk(slot // SPEC.heads, n_tokens, SPEC)
+        head = slot % SPEC.heads
+        q = load_head(q_ptr, q_stride, row, live, head, keys, SPEC.key_dim)
+        k = load_head(k_ptr, k_stride, row, live, head, keys, SPEC.key_dim)
+        g = load_channels(g_ptr, row, within_documents(starts_ptr, row, live), head, keys, SPEC)
+        from_start = decay_over(masks_ptr, UP_TO, g, SPEC)
+        to_end = decay_over(masks_ptr, AFTER, g, SPEC)
+        tl.store(decayed_at(tiles_ptr, slot, READING_QUERIES, index, keys, SPEC), times(q, from_start))
+        tl.store(decayed_at(tiles_ptr, slot, READING_KEYS, index, keys, SPEC), times(k, from_start))
+        tl.store(decayed_at(tiles_ptr, slot, WRITING_KEYS, index, keys, SPEC), times(k, to_end))
+        left = left_ptr + tl.cast(slot, tl.int64) * SPEC.padded_key + keys
+        tl.store(left, tl.exp(tl.sum(g.to(tl.float32), 0)))
 
 
-def decayed(q: Tensor, k: Tensor, gates: Gates, starts: Tensor | None, sizes: Sizes) -> Decayed:
-    device, slots = describe(k.device), slot_count(k, sizes.chunk)
-    block = block_of(device, DECAY, sizes, sizes.keys)
-    found = Decayed(
-        k.new_empty((slots, 3, sizes.chunk, sizes.keys)),
-        k.new_empty((slots, sizes.keys), dtype=torch.float32),
-    )
-    items = slots * (sizes.keys // block)
+def decayed(inputs: Inputs, gates: Gates, slots: int, spec: Spec) -> tuple[Tensor, Tensor]:
+    """What the scan takes in place of the queries and keys. Each pass makes it anew, since it is large.
+
+    The tiles are [slots, 3, chunk, keys]. The second tensor, [slots, keys], is what is left of each row of
+    the incoming state at the chunk's end.
+    """
+    k, device = inputs.k, describe(inputs.k.device)
+    block = block_of(device, DECAY, spec, spec.padded_key)
+    tiles = k.new_empty((slots, 3, spec.chunk, spec.padded_key))
+    left = k.new_empty((slots, spec.padded_key), dtype=torch.float32)
+    items = slots * (spec.padded_key // block)
     launch(
-        channel_decay_kernel, min(items, device.max_dot_programs), DECAY.warps,
-        *as_heads(q), *as_heads(k), *gates, starts, *found, k.shape[1], items,
-        BLOCK=block, **sizes.named(),
+        channel_decay_kernel, min(items, device.max_dot_programs), DECAY.warps, *as_heads(inputs.q),
+        *as_heads(k), *gates, inputs.starts, tiles, left, k.shape[1], items, BLOCK=block, SPEC=spec,
     )  # fmt: skip
-    return found
+    return tiles, left

@@ -17,10 +17,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...runtime.device import Device, allows_tf32, describe
-from ...runtime.dot import depth_on, dot
+from ...runtime.device import Device, describe
+from ...runtime.dot import depth_on, dot, terms_of
 from ...runtime.jit import rounded, store
-from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, power_of_two
+from ...runtime.plan import MIN_DOT, DotTuning, power_of_two
 from ...runtime.rows import as_token_rows, empty_rows
 from . import reference
 
@@ -39,34 +39,55 @@ LONGEST_CHUNK = 64
 NORM_EPS = tl.constexpr(reference.NORM_EPS)
 
 
-class Sizes(NamedTuple):
-    """Every kernel takes these at compile time. `keys` and `values` are `key` and `value`, padded."""
+class Spec(NamedTuple):
+    """The sizes and the mode of one call. Every kernel takes them at compile time, as `SPEC`."""
 
     heads: int
+    # The heads that share a key head.
     group: int
-    key: int
-    value: int
-    keys: int
-    values: int
+    key_dim: int
+    value_dim: int
+    # The same two, as wide as a tile.
+    padded_key: int
+    padded_value: int
     chunk: int
     # See `dot`. Operands that are 16-bit already need no more than one term.
     depth: int
+    # Whether it is the delta rule, and whether each channel of the keys has its own decay.
+    solves: bool
+    by_channel: bool
 
-    def named(self) -> dict[str, int]:
-        return dict(zip(_NAMES, self, strict=True))
+
+class Inputs(NamedTuple):
+    """What both passes read, apart from the gates."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    skip: Tensor | None
+    initial: Tensor | None
+    starts: Tensor | None
 
 
-_NAMES = [name.upper() for name in Sizes._fields]
+class InputGradients(NamedTuple):
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dg: Tensor
+    dbeta: Tensor
+    # Each slot's share of the skip's gradient. Both of these are float32.
+    dskips: Tensor | None
+    dinitial: Tensor | None
 
 
 class Prepared(NamedTuple):
-    """What does not depend on the state. The kernels tell the form of the recurrence by what is None."""
+    """What does not depend on the state."""
 
     factors: Tensor
     attention: Tensor
     # T, if the recurrence solves.
     inverse: Tensor | None
-    # The keys' decayed products, where each channel has its own decay and they are dear to make again.
+    # K Kᵀ under the decays, where each channel has its own and it is costly to make again.
     overlap: Tensor | None
 
 
@@ -91,53 +112,55 @@ def chunk_length(where: torch.device, key: int, element_size: int) -> int:
     return max(LONGEST_CHUNK * 256 // key_bytes // (1 if device.shared_bytes > 96 * 1024 else 2), MIN_DOT)
 
 
-def sizes_of(k: Tensor, v: Tensor, chunk: int) -> Sizes:
-    depth = depth_on(k.device, 1 if k.dtype != torch.float32 else 2 if allows_tf32(k.device) else 3)
+def spec_of(inputs: Inputs, prepared: Prepared) -> Spec:
+    k, v, chunk = inputs.k, inputs.v, prepared.factors.shape[2]
+    depth = depth_on(k.device, terms_of(k))
     (key_heads, key), (heads, value) = k.shape[2:], v.shape[2:]
     # No tile is narrower than a chunk. Where their widths differ, ptxas 12.8 may give Hopper's products a
     # wrong address.
     keys, values = (max(power_of_two(size), chunk) for size in (key, value))
-    return Sizes(heads, heads // key_heads, key, value, keys, values, chunk, depth)
+    solves, by_channel = prepared.inverse is not None, prepared.overlap is not None
+    return Spec(heads, heads // key_heads, key, value, keys, values, chunk, depth, solves, by_channel)
 
 
-def block_of(device: Device, tuning: DotTuning, sizes: Sizes, padded: int) -> int:
+def block_of(device: Device, tuning: DotTuning, spec: Spec, padded: int) -> int:
     """Of the `padded` keys or values. With less room than for chunks of 64, it is as narrow as a chunk."""
     if device.tile_elements is not None:
-        return min(padded, max(device.tile_elements // sizes.keys, MIN_DOT))
-    return min(padded, tuning.block if sizes.chunk == LONGEST_CHUNK else sizes.chunk)
+        return min(padded, max(device.tile_elements // spec.padded_key, MIN_DOT))
+    return min(padded, tuning.block if spec.chunk == LONGEST_CHUNK else spec.chunk)
 
 
 def stages_of(device: Device, tuning: DotTuning) -> int:
     return tuning.stages if device.shared_bytes > 128 * 1024 else 1
 
 
-def slot_count(v: Tensor, chunk: int) -> int:
-    return v.shape[0] * ceil_div(v.shape[1], chunk) * v.shape[2]
-
-
 def as_heads(tensor: Tensor) -> tuple[Tensor | None, int]:
     """`as_token_rows`, where the offsets within a chunk fit 32 bits. Wider ones would spill."""
     rows, stride = as_token_rows(tensor)
-    return (
-        (rows, stride) if stride * LONGEST_CHUNK < 2**31 else as_token_rows(empty_rows(tensor).copy_(tensor))
-    )
+    fits = stride * LONGEST_CHUNK < 2**31
+    return (rows, stride) if fits else as_token_rows(empty_rows(tensor).copy_(tensor))
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr = None) -> tl.tensor:
+    """In float32. Triton 3.6's `tl.zeros` cannot take a shape that holds a field of `SPEC`."""
+    return tl.zeros((ROWS,) if COLUMNS is None else (ROWS, COLUMNS), tl.float32)
 
 
 @triton.jit
 def locate_tokens(
-    sequence: tl.tensor, chunk: tl.tensor, n_tokens: tl.tensor, CHUNK: tl.constexpr
+    sequence: tl.tensor, chunk: tl.tensor, n_tokens: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The row of a chunk's first token, and which of its tokens exist."""
-    return tl.cast(sequence, tl.int64) * n_tokens + chunk * CHUNK, tl.arange(
-        0, CHUNK
-    ) < n_tokens - chunk * CHUNK
+    row = tl.cast(sequence, tl.int64) * n_tokens + chunk * SPEC.chunk
+    return row, tl.arange(0, SPEC.chunk) < n_tokens - chunk * SPEC.chunk
 
 
 @triton.jit
-def locate_chunk(chunk: tl.tensor, n_tokens: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def locate_chunk(chunk: tl.tensor, n_tokens: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The same for a chunk that is numbered through the whole batch."""
-    n_chunks = tl.cdiv(n_tokens, CHUNK)
-    return locate_tokens(chunk // n_chunks, chunk % n_chunks, n_tokens, CHUNK)
+    n_chunks = tl.cdiv(n_tokens, SPEC.chunk)
+    return locate_tokens(chunk // n_chunks, chunk % n_chunks, n_tokens, SPEC)
 
 
 @triton.jit
@@ -160,19 +183,35 @@ def load_head(
 
 
 @triton.jit
-def store_head(
-    pointer: tl.tensor, row: tl.tensor, live: tl.tensor, head: tl.tensor, columns: tl.tensor,
-    tile: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr,
+def load_keys(
+    x_ptr: tl.tensor, stride: tl.tensor, row: tl.tensor, live: tl.tensor, head: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    """All the columns of one head of the queries or the keys."""
+    return load_head(x_ptr, stride, row, live, head, tl.arange(0, SPEC.padded_key), SPEC.key_dim)
+
+
+@triton.jit
+def load_channels(
+    pointer: tl.tensor, row: tl.tensor, live: tl.tensor, head: tl.tensor, keys: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    """Some columns of one head, in a contiguous tensor of the keys' shape such as g."""
+    return load_head(pointer, SPEC.heads * SPEC.key_dim, row, live, head, keys, SPEC.key_dim)
+
+
+@triton.jit
+def store_keys(
+    pointer: tl.tensor, row: tl.tensor, live: tl.tensor, head: tl.tensor, keys: tl.tensor, tile: tl.tensor,
+    SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    pointers, mask = _head_at(pointer, HEADS * SIZE, row, live, head, columns, SIZE)
+    """To some columns of one head, in a contiguous tensor of the keys' shape."""
+    stride: tl.constexpr = SPEC.heads // SPEC.group * SPEC.key_dim
+    pointers, mask = _head_at(pointer, stride, row, live, head, keys, SPEC.key_dim)
     store(pointers, tile, mask)
 
 
 @triton.jit
-def gates_at(
-    pointer: tl.tensor, row: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tensor:
-    return pointer + (row * HEADS + head) + tl.arange(0, CHUNK) * HEADS
+def gates_at(pointer: tl.tensor, row: tl.tensor, head: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return pointer + (row * SPEC.heads + head) + tl.arange(0, SPEC.chunk) * SPEC.heads
 
 
 @triton.jit
@@ -194,26 +233,29 @@ def part_at(
 
 
 @triton.jit
-def block_at(
-    pointer: tl.tensor, index: tl.tensor, lines: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    return part_at(pointer, index, lines, tl.arange(0, WIDTH), HEIGHT, WIDTH)
+def state_at(pointer: tl.tensor, slot: tl.tensor, values: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return part_at(pointer, slot, values, tl.arange(0, SPEC.padded_key), SPEC.padded_value, SPEC.padded_key)
 
 
 @triton.jit
-def matrix_at(pointer: tl.tensor, slot: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    return block_at(pointer, slot, tl.arange(0, CHUNK), CHUNK, CHUNK)
+def update_at(pointer: tl.tensor, slot: tl.tensor, values: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return part_at(pointer, slot, values, tl.arange(0, SPEC.chunk), SPEC.padded_value, SPEC.chunk)
 
 
 @triton.jit
-def plane_at(pointer: tl.tensor, slot: tl.tensor, PLANE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    return pointer + (tl.cast(slot, tl.int64) * PLANES + PLANE) * CHUNK + tl.arange(0, CHUNK)
+def matrix_at(pointer: tl.tensor, slot: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return part_at(pointer, slot, tl.arange(0, SPEC.chunk), tl.arange(0, SPEC.chunk), SPEC.chunk, SPEC.chunk)
 
 
 @triton.jit
-def last_at(pointer: tl.tensor, slot: tl.tensor, PLANE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+def plane_at(pointer: tl.tensor, slot: tl.tensor, PLANE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    return pointer + (tl.cast(slot, tl.int64) * PLANES + PLANE) * SPEC.chunk + tl.arange(0, SPEC.chunk)
+
+
+@triton.jit
+def last_at(pointer: tl.tensor, slot: tl.tensor, PLANE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     """Of the chunk's last token. Its `FROM_START` is what is left of the incoming state."""
-    return pointer + (tl.cast(slot, tl.int64) * PLANES + PLANE) * CHUNK + (CHUNK - 1)
+    return pointer + (tl.cast(slot, tl.int64) * PLANES + PLANE) * SPEC.chunk + (SPEC.chunk - 1)
 
 
 @triton.jit
@@ -236,13 +278,13 @@ def pair_decay(gamma: tl.tensor, document: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+def add_matmul(total: tl.tensor, a: tl.tensor, b: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """`total + a @ b`, with `a` rounded to the dtype of `b`, which was loaded."""
     if a.dtype != b.dtype:
         a = rounded(a, b.dtype)
-    return dot(a, b, total, DEPTH)
+    return dot(a, b, total, SPEC.depth)
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    return add_product(tl.zeros((a.shape[0], b.shape[1]), tl.float32), a, b, DEPTH)
+def matmul(a: tl.tensor, b: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    return add_matmul(tl.zeros((a.shape[0], b.shape[1]), tl.float32), a, b, SPEC)

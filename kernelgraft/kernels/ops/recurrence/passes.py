@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from ...runtime.launch import opaque
-from ...runtime.rows import dense
 from . import channels
 from .gradients import gradients
-from .layout import Prepared, Scanned, sizes_of
+from .layout import InputGradients, Inputs, Prepared, Scanned, spec_of
 from .prepare import prepare
 from .scan import Scan
 from .segments import join
@@ -17,80 +16,43 @@ def _of_one_segment(state: Tensor | None) -> Tensor | None:
     return None if state is None else state.float().contiguous()[None]
 
 
-@opaque("factors", "attention", "inverse", "overlap", "edges", "o", "final")
+@opaque("prepared", "edges", "o", "final")
 def recurrence_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    skip: Tensor | None,
-    initial: Tensor | None,
-    starts: Tensor | None,
-    factors: Tensor,
-    attention: Tensor,
-    inverse: Tensor | None,
-    overlap: Tensor | None,
-    edges: Tensor | None,
-    o: Tensor,
-    final: Tensor,
-    scale: float,
-    normalize: bool,
-) -> None:
-    sizes, prepared = sizes_of(k, v, factors.shape[2]), Prepared(factors, attention, inverse, overlap)
-    gates = channels.with_masks(g, sizes.chunk)
-    prepare(q, k, gates, beta, starts, prepared, scale, normalize, sizes)
-    decayed = None if overlap is None else channels.decayed(q, k, gates, starts, sizes)
-    scan = Scan(q, k, v, dense(skip), decayed, prepared, sizes, backward=False)
+    inputs: Inputs, g: Tensor, beta: Tensor, prepared: Prepared, edges: Tensor | None,
+    o: Tensor, final: Tensor, scale: float, normalize: bool,
+) -> None:  # fmt: skip
+    spec, slots = spec_of(inputs, prepared), len(prepared.factors)
+    gates = channels.with_masks(g, spec)
+    prepare(inputs, gates, beta, prepared, scale, normalize, spec)
+    decayed = channels.decayed(inputs, gates, slots, spec) if spec.by_channel else None
+    scan = Scan(inputs, decayed, prepared, spec)
     if edges is None:
-        scan.run(_of_one_segment(initial), final[None], o)
+        scan.run(_of_one_segment(inputs.initial), final[None], o)
     else:
-        scan.run(join(scan, edges, edges, initial, final), out=o)
+        scan.run(join(scan, edges, edges, inputs.initial, final), None, o)
 
 
-@opaque("dq", "dk", "dv", "dg", "dbeta", "dskips", "dinitial")
+@opaque("out")
 def recurrence_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None,
-    skip: Tensor | None,
-    initial: Tensor | None,
-    starts: Tensor | None,
-    factors: Tensor,
-    attention: Tensor,
-    inverse: Tensor | None,
-    overlap: Tensor | None,
-    edges: Tensor | None,
-    do: Tensor,
-    dfinal: Tensor | None,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
-    dg: Tensor,
-    dbeta: Tensor,
-    dskips: Tensor | None,
-    dinitial: Tensor | None,
-    normalize: bool,
-) -> None:
-    """`g` is given where each channel has its own. `dinitial` is float32."""
-    sizes, prepared = sizes_of(k, v, factors.shape[2]), Prepared(factors, attention, inverse, overlap)
-    gates = None if g is None else channels.with_masks(g, sizes.chunk)
-    decayed = None if gates is None else channels.decayed(q, k, gates, starts, sizes)
-    states, updates = (k.new_empty((len(factors), sizes.values, n)) for n in (sizes.keys, sizes.chunk))
+    inputs: Inputs, g: Tensor | None, prepared: Prepared, edges: Tensor | None,
+    do: Tensor, dfinal: Tensor | None, out: InputGradients, normalize: bool,
+) -> None:  # fmt: skip
+    """Fill `out`. `g` is given where each channel has its own."""
+    spec, slots = spec_of(inputs, prepared), len(prepared.factors)
+    gates = None if g is None else channels.with_masks(g, spec)
+    decayed = None if gates is None else channels.decayed(inputs, gates, slots, spec)
+    states = inputs.k.new_empty((slots, spec.padded_value, spec.padded_key))
+    updates = inputs.k.new_empty((slots, spec.padded_value, spec.chunk))
     scanned = Scanned(states, updates, torch.empty_like(states), torch.empty_like(updates))
 
-    scan = Scan(q, k, v, dense(skip), decayed, prepared, sizes, backward=False)
-    scan.run(_of_one_segment(initial) if edges is None else edges[:-1], states=states, updates=updates)
-    scan = scan._replace(source=do, backward=True)
+    scan = Scan(inputs, decayed, prepared, spec)
+    scan.run(_of_one_segment(inputs.initial) if edges is None else edges[:-1], None, states, updates)
+    scan = scan._replace(do=do)
     if edges is None:
-        first, last = _of_one_segment(dfinal), _of_one_segment(dinitial)
+        first, last = _of_one_segment(dfinal), _of_one_segment(out.dinitial)
     else:
-        dedges = edges.new_empty((*edges.shape[:-1], sizes.value))
-        first, last = join(scan, dedges, edges, dfinal, dinitial), None
-    scan.run(first, last, dv, scanned.dstates, scanned.drests)
+        dedges = edges.new_empty((*edges.shape[:-1], spec.value_dim))
+        first, last = join(scan, dedges, edges, dfinal, out.dinitial), None
+    scan.run(first, last, out.dv, scanned.dstates, scanned.drests)
     del scan, decayed
-    gradients(
-        q, k, v, gates, starts, prepared, do, scanned,
-        dq=dq, dk=dk, dg=dg, dbeta=dbeta, dskips=dskips, normalize=normalize, sizes=sizes,
-    )  # fmt: skip
+    gradients(inputs, gates, prepared, do, scanned, out, normalize, spec)

@@ -23,20 +23,22 @@ from .layout import (
     K_WRITES,
     Q_FACTOR,
     Q_READS,
+    Inputs,
     Prepared,
-    Sizes,
+    Spec,
     as_heads,
     block_of,
     gates_at,
     inverse_norm,
-    load_head,
+    load_keys,
     locate_chunk,
+    matmul,
     matrix_at,
     pair_decay,
     plane_at,
-    product,
     stages_of,
     within_documents,
+    zeros,
 )
 
 TUNING = DotTuning(block=64, warps=4, stages=1)
@@ -45,7 +47,7 @@ GOLDEN_STEP = tl.constexpr(40503)
 
 
 @triton.jit
-def _invert(lower: tl.tensor, DTYPE: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+def _invert(lower: tl.tensor, DTYPE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     """(I + `lower`)⁻¹, by doubling the inverted blocks along the diagonal.
 
     A series in powers of `lower` needs as many products, but cancels disastrously when keys repeat.
@@ -55,12 +57,13 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, DEPTH: tl.constexpr) -> tl.te
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
     # The entries are small, so float16 holds them, with three more bits than a bf16 result keeps.
     operand: tl.constexpr = tl.float16 if tl.bfloat16 == DTYPE else tl.float32
-    depth: tl.constexpr = 2 if tl.float16 == DTYPE else DEPTH
+    depth: tl.constexpr = 2 if tl.float16 == DTYPE else SPEC.depth
     lower = lower.to(operand)
     for level in range(1, size.value.bit_length() - 1):
         joining = tl.where((i ^ j) >> level == 1, lower, tl.zeros_like(lower))
         blocks = inverse.to(operand)
-        inverse = dot((-product(blocks, joining, depth)).to(operand), blocks, inverse, depth)
+        joined = dot(blocks, joining, tl.zeros((size, size), tl.float32), depth)
+        inverse = dot((-joined).to(operand), blocks, inverse, depth)
     return inverse
 
 
@@ -86,30 +89,28 @@ def recurrence_prepare_kernel(
     g_ptr: tl.tensor, masks_ptr: tl.tensor, beta_ptr: tl.tensor, starts_ptr: tl.tensor,
     factors_ptr: tl.tensor, attention_ptr: tl.tensor, inverse_ptr: tl.tensor, overlap_ptr: tl.tensor,
     n_tokens: tl.tensor, n_slots: tl.tensor, scale: tl.tensor,
-    NORMALIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
+    NORMALIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    index = tl.arange(0, CHUNK)
+    index = tl.arange(0, SPEC.chunk)
     dtype: tl.constexpr = attention_ptr.dtype.element_ty
     for slot in tl.range(tl.program_id(0), n_slots, tl.num_programs(0), num_stages=1, disable_licm=True):
-        head = slot % HEADS
-        row, live = locate_chunk(slot // HEADS, n_tokens, CHUNK)
+        head = slot % SPEC.heads
+        row, live = locate_chunk(slot // SPEC.heads, n_tokens, SPEC)
         gated = within_documents(starts_ptr, row, live)
-        if overlap_ptr is None:
-            g = load(gates_at(g_ptr, row, head, HEADS, CHUNK), gated)
+        if not SPEC.by_channel:
+            g = load(gates_at(g_ptr, row, head, SPEC), gated)
         else:
             # The channels' decays go into the products, so the tokens' factors only part the documents.
-            g = tl.zeros((CHUNK,), tl.float32)
+            g = zeros(SPEC.chunk)
             attention, overlap = channel_pairs(
                 q_ptr, q_stride, k_ptr, k_stride, g_ptr, masks_ptr, row, live, gated, head,
-                HEADS, KEY, KEYS, BLOCK, STAGES, DEPTH,
+                BLOCK, STAGES, SPEC,
             )  # fmt: skip
-            tl.store(matrix_at(overlap_ptr, slot, CHUNK), rounded(overlap, overlap_ptr.dtype.element_ty))
-        q = load_head(q_ptr, q_stride, row, live, head // GROUP, tl.arange(0, KEYS), KEY)
-        k = load_head(k_ptr, k_stride, row, live, head // GROUP, tl.arange(0, KEYS), KEY)
-        beta = load(gates_at(beta_ptr, row, head, HEADS, CHUNK), live)
-        document = tl.zeros((CHUNK,), tl.float32)
+            tl.store(matrix_at(overlap_ptr, slot, SPEC), rounded(overlap, overlap_ptr.dtype.element_ty))
+        q = load_keys(q_ptr, q_stride, row, live, head // SPEC.group, SPEC)
+        k = load_keys(k_ptr, k_stride, row, live, head // SPEC.group, SPEC)
+        beta = load(gates_at(beta_ptr, row, head, SPEC), live)
+        document = zeros(SPEC.chunk)
         if starts_ptr is not None:
             document = tl.cumsum(tl.where(live & ~gated, 1.0, 0.0), 0)
         gamma = tl.cumsum(g, 0)
@@ -117,45 +118,37 @@ def recurrence_prepare_kernel(
         after = index[None, :] > index[:, None]
         reaches_end = document == tl.max(document, 0)
         to_end = tl.where(reaches_end, tl.exp(tl.sum(tl.where(after, g[None, :], 0.0), 1)), 0.0)
-        k_factor = inverse_norm(k) if NORMALIZE else tl.full((CHUNK,), 1.0, tl.float32)
+        k_factor = inverse_norm(k) if NORMALIZE else tl.full((SPEC.chunk,), 1.0, tl.float32)
         q_factor = scale * (inverse_norm(q) if NORMALIZE else k_factor)
-        tl.store(plane_at(factors_ptr, slot, GAMMA, CHUNK), gamma)
-        tl.store(plane_at(factors_ptr, slot, DOCUMENT, CHUNK), document)
-        tl.store(plane_at(factors_ptr, slot, BETA, CHUNK), beta)
-        tl.store(plane_at(factors_ptr, slot, FROM_START, CHUNK), from_start)
-        tl.store(plane_at(factors_ptr, slot, Q_FACTOR, CHUNK), q_factor)
-        tl.store(plane_at(factors_ptr, slot, K_FACTOR, CHUNK), k_factor)
-        tl.store(plane_at(factors_ptr, slot, Q_READS, CHUNK), q_factor * from_start)
-        tl.store(plane_at(factors_ptr, slot, K_READS, CHUNK), k_factor * from_start)
-        tl.store(plane_at(factors_ptr, slot, K_WRITES, CHUNK), k_factor * to_end)
+        tl.store(plane_at(factors_ptr, slot, GAMMA, SPEC), gamma)
+        tl.store(plane_at(factors_ptr, slot, DOCUMENT, SPEC), document)
+        tl.store(plane_at(factors_ptr, slot, BETA, SPEC), beta)
+        tl.store(plane_at(factors_ptr, slot, FROM_START, SPEC), from_start)
+        tl.store(plane_at(factors_ptr, slot, Q_FACTOR, SPEC), q_factor)
+        tl.store(plane_at(factors_ptr, slot, K_FACTOR, SPEC), k_factor)
+        tl.store(plane_at(factors_ptr, slot, Q_READS, SPEC), q_factor * from_start)
+        tl.store(plane_at(factors_ptr, slot, K_READS, SPEC), k_factor * from_start)
+        tl.store(plane_at(factors_ptr, slot, K_WRITES, SPEC), k_factor * to_end)
 
         decay = pair_decay(gamma, document) * k_factor[None, :]
-        if overlap_ptr is None:
-            attention = product(q, tl.trans(k), DEPTH)
-        tl.store(matrix_at(attention_ptr, slot, CHUNK), rounded(attention * decay * q_factor[:, None], dtype))
-        if inverse_ptr is not None:
-            if overlap_ptr is None:
-                overlap = product(k, tl.trans(k), DEPTH)
+        if not SPEC.by_channel:
+            attention = matmul(q, tl.trans(k), SPEC)
+        tl.store(matrix_at(attention_ptr, slot, SPEC), rounded(attention * decay * q_factor[:, None], dtype))
+        if SPEC.solves:
+            if not SPEC.by_channel:
+                overlap = matmul(k, tl.trans(k), SPEC)
             system = overlap * decay * (beta * k_factor)[:, None]
-            inverse = _invert(tl.where(index[:, None] > index[None, :], system, 0.0), dtype, DEPTH)
-            tl.store(matrix_at(inverse_ptr, slot, CHUNK), _dithered(inverse, dtype))
+            inverse = _invert(tl.where(index[:, None] > index[None, :], system, 0.0), dtype, SPEC)
+            tl.store(matrix_at(inverse_ptr, slot, SPEC), _dithered(inverse, dtype))
 
 
 def prepare(
-    q: Tensor,
-    k: Tensor,
-    gates: Gates,
-    beta: Tensor,
-    starts: Tensor | None,
-    prepared: Prepared,
-    scale: float,
-    normalize: bool,
-    sizes: Sizes,
+    inputs: Inputs, gates: Gates, beta: Tensor, prepared: Prepared, scale: float, normalize: bool, spec: Spec
 ) -> None:
-    device, slots = describe(q.device), len(prepared.factors)
+    device, slots = describe(beta.device), len(prepared.factors)
     launch(
         recurrence_prepare_kernel, min(slots, device.max_dot_programs), TUNING.warps,
-        *as_heads(q), *as_heads(k), *gates, beta.contiguous(), starts, *prepared,
-        q.shape[1], slots, scale, NORMALIZE=normalize, STAGES=stages_of(device, TUNING),
-        BLOCK=block_of(device, TUNING, sizes, sizes.keys), **sizes.named(),
+        *as_heads(inputs.q), *as_heads(inputs.k), *gates, beta.contiguous(), inputs.starts, *prepared,
+        beta.shape[1], slots, scale, NORMALIZE=normalize, STAGES=stages_of(device, TUNING),
+        BLOCK=block_of(device, TUNING, spec, spec.padded_key), SPEC=spec,
     )  # fmt: skip

@@ -5,6 +5,9 @@ transposed into the left of another, a pattern that Triton 3.4 to 3.7 miscompile
 
 A scan that `summarises` starts each segment from nothing, and writes only its last state: see `segments`.
 That is decided at run time, so that a longer sequence compiles nothing.
+
+The kernels take four tuples of tensors: what `channels.decayed` made, if each channel has its own decay; the
+factors, P and, if the recurrence solves, T; the `ends`, which are the first and the last state; and outputs.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +20,8 @@ from ...runtime.device import describe
 from ...runtime.jit import load, rounded, store
 from ...runtime.launch import launch
 from ...runtime.plan import DotTuning, ceil_div
-from .channels import READING_KEYS, READING_QUERIES, WRITING_KEYS, Decayed
+from ...runtime.rows import dense
+from .channels import READING_KEYS, READING_QUERIES, WRITING_KEYS, decayed_at
 from .layout import (
     BETA,
     DOCUMENT,
@@ -25,18 +29,20 @@ from .layout import (
     K_READS,
     K_WRITES,
     Q_READS,
+    Inputs,
     Prepared,
-    Sizes,
-    add_product,
+    Spec,
+    add_matmul,
     as_heads,
-    block_at,
     block_of,
     last_at,
-    load_head,
+    load_keys,
     locate_tokens,
+    matmul,
     matrix_at,
     plane_at,
-    product,
+    state_at,
+    update_at,
 )
 
 FORWARD = DotTuning(block=128, warps=8, stages=3)
@@ -51,46 +57,45 @@ CHUNKS_AT_ONCE = tl.constexpr(64)
 @triton.jit
 def _locate_state(
     item: tl.tensor, blocks: tl.tensor, pitch: tl.tensor, summarises: tl.tensor,
-    KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, SPEC: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The values of a program's block, and its offsets and mask in [segments, batch, heads, key, pitch]."""
-    values, keys = item % blocks * BLOCK + tl.arange(0, BLOCK), tl.arange(0, KEYS)[None, :]
-    offsets = (tl.cast(item // blocks, tl.int64) * KEY + keys) * pitch + values[:, None]
-    return values, offsets, (keys < KEY) & (values < tl.where(summarises != 0, pitch, VALUE))[:, None]
+    values, keys = item % blocks * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SPEC.padded_key)[None, :]
+    offsets = (tl.cast(item // blocks, tl.int64) * SPEC.key_dim + keys) * pitch + values[:, None]
+    mask = (keys < SPEC.key_dim) & (values < tl.where(summarises != 0, pitch, SPEC.value_dim))[:, None]
+    return values, offsets, mask
 
 
 @triton.jit
 def _store_last(
     last_ptr: tl.tensor, state: tl.tensor, has_last: tl.tensor, item: tl.tensor, blocks: tl.tensor,
-    pitch: tl.tensor, summarises: tl.tensor, KEY: tl.constexpr, VALUE: tl.constexpr,
+    pitch: tl.tensor, summarises: tl.tensor, SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
     # Once or never. Triton 3.6 cannot compile an `if` here for sm_100, and a mask spills more registers.
     for _trip in range(has_last):
-        _, own, mask = _locate_state(
-            item, blocks, pitch, summarises, KEY, VALUE, state.shape[1], state.shape[0]
-        )
+        _, own, mask = _locate_state(item, blocks, pitch, summarises, state.shape[0], SPEC)
         store(last_ptr + own, state, mask)
 
 
 @triton.jit
 def _locate_segment(
-    state: tl.tensor, n_sequences: tl.tensor, n_chunks: tl.tensor, span: tl.tensor, HEADS: tl.constexpr
+    state: tl.tensor, n_sequences: tl.tensor, n_chunks: tl.tensor, span: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Its sequence and head, its first chunk, and the one after its last."""
-    begin = state // HEADS // n_sequences * span
-    return state // HEADS % n_sequences, state % HEADS, begin, tl.minimum(begin + span, n_chunks)
+    """A state's sequence and head, its segment's first chunk, and the one after its last."""
+    begin = state // SPEC.heads // n_sequences * span
+    return state // SPEC.heads % n_sequences, state % SPEC.heads, begin, tl.minimum(begin + span, n_chunks)
 
 
 @triton.jit
 def _outermost_starts(
-    factors_ptr: tl.tensor, first_slot: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    HEADS: tl.constexpr, CHUNK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    factors_ptr: tl.tensor, first_slot: tl.tensor, begin: tl.tensor, end: tl.tensor, SPEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The first and the last chunk in which a document starts. Without any, the last and the first of all."""
     first, last = end - 1, begin
     for start in range(begin, end, CHUNKS_AT_ONCE):
         chunks = start + tl.arange(0, CHUNKS_AT_ONCE)
-        starts = load(last_at(factors_ptr, first_slot + chunks * HEADS, DOCUMENT, CHUNK), chunks < end) > 0
+        slots = first_slot + chunks * SPEC.heads
+        starts = load(last_at(factors_ptr, slots, DOCUMENT, SPEC), chunks < end) > 0
         first = tl.minimum(first, tl.min(tl.where(starts, chunks, first)))
         last = tl.maximum(last, tl.max(tl.where(starts, chunks, last)))
     return first, last
@@ -99,212 +104,198 @@ def _outermost_starts(
 @triton.jit
 def _values_at(
     pointer: tl.tensor, stride: tl.tensor, row: tl.tensor, live: tl.tensor, head: tl.tensor,
-    values: tl.tensor, VALUE: tl.constexpr,
+    values: tl.tensor, SPEC: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Pointers and mask of a head's tile, as [values, chunk]."""
-    offsets = tl.arange(0, live.shape[0])[None, :] * stride + values[:, None]
-    return pointer + (row * stride + head * VALUE) + offsets, live[None, :] & (values < VALUE)[:, None]
+    offsets = tl.arange(0, SPEC.chunk)[None, :] * stride + values[:, None]
+    pointers = pointer + (row * stride + head * SPEC.value_dim) + offsets
+    return pointers, live[None, :] & (values < SPEC.value_dim)[:, None]
 
 
 @triton.jit
-def _factor(factors_ptr: tl.tensor, slot: tl.tensor, PLANE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    return tl.load(plane_at(factors_ptr, slot, PLANE, CHUNK)[None, :])
+def _factor(factors_ptr: tl.tensor, slot: tl.tensor, PLANE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    return tl.load(plane_at(factors_ptr, slot, PLANE, SPEC)[None, :])
 
 
 @triton.jit
 def _tile(
-    pointer: tl.tensor, stride: tl.tensor, tiles_ptr: tl.tensor, slot: tl.tensor, row: tl.tensor,
-    live: tl.tensor, key_head: tl.tensor, WHICH: tl.constexpr, KEY: tl.constexpr, KEYS: tl.constexpr,
+    pointer: tl.tensor, stride: tl.tensor, decayed: tl.tuple, slot: tl.tensor, row: tl.tensor,
+    live: tl.tensor, head: tl.tensor, WHICH: tl.constexpr, SPEC: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A chunk's queries or keys: as they were given, or with their channels' decays."""
-    if tiles_ptr is None:
-        return load_head(pointer, stride, row, live, key_head, tl.arange(0, KEYS), KEY)
+    """A chunk's queries or keys: with their channels' decays, or as they were given."""
+    if SPEC.by_channel:
+        tokens, keys = tl.arange(0, SPEC.chunk), tl.arange(0, SPEC.padded_key)
+        return tl.load(decayed_at(decayed[0], slot, WHICH, tokens, keys, SPEC))
     else:
-        return tl.load(
-            block_at(tiles_ptr, 3 * slot + WHICH, tl.arange(0, live.shape[0]), live.shape[0], KEYS)
-        )
+        return load_keys(pointer, stride, row, live, head // SPEC.group, SPEC)
 
 
 @triton.jit
 def _what_is_left(
-    state: tl.tensor, factors_ptr: tl.tensor, left_ptr: tl.tensor, slot: tl.tensor, CHUNK: tl.constexpr
+    state: tl.tensor, factors_ptr: tl.tensor, decayed: tl.tuple, slot: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
-    left = tl.load(last_at(factors_ptr, slot, FROM_START, CHUNK))
-    if left_ptr is not None:
-        keys: tl.constexpr = state.shape[1]
-        left = left * tl.load(left_ptr + tl.cast(slot, tl.int64) * keys + tl.arange(0, keys)[None, :])
+    left = tl.load(last_at(factors_ptr, slot, FROM_START, SPEC))
+    if SPEC.by_channel:
+        keys: tl.constexpr = SPEC.padded_key
+        left = left * tl.load(decayed[1] + tl.cast(slot, tl.int64) * keys + tl.arange(0, keys)[None, :])
     return state * left
 
 
 @triton.jit(do_not_specialize=AT_RUN_TIME)
 def recurrence_scan_forward_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor,
-    v_ptr: tl.tensor, v_stride: tl.tensor, skip_ptr: tl.tensor, tiles_ptr: tl.tensor, left_ptr: tl.tensor,
-    factors_ptr: tl.tensor, attention_ptr: tl.tensor, inverse_ptr: tl.tensor,
-    first_ptr: tl.tensor, last_ptr: tl.tensor, pitch: tl.tensor,
-    o_ptr: tl.tensor, states_ptr: tl.tensor, updates_ptr: tl.tensor,
+    v_ptr: tl.tensor, v_stride: tl.tensor, skip_ptr: tl.tensor,
+    decayed: tl.tuple, prepared: tl.tuple, ends: tl.tuple, pitch: tl.tensor, outputs: tl.tuple,
     n_sequences: tl.tensor, n_tokens: tl.tensor, n_items: tl.tensor, blocks: tl.tensor, span: tl.tensor,
     has_first: tl.tensor, has_last: tl.tensor, summarises: tl.tensor,
-    BLOCK: tl.constexpr, STAGES: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
+    SAVES_STATES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    n_chunks = tl.cdiv(n_tokens, CHUNK)
-    dtype: tl.constexpr = k_ptr.dtype.element_ty
+    """`outputs` holds o, or with `SAVES_STATES` each chunk's state and update for the backward pass."""
+    factors_ptr, attention_ptr = prepared[0], prepared[1]
+    first_ptr, last_ptr = ends
+    n_chunks = tl.cdiv(n_tokens, SPEC.chunk)
+    width: tl.constexpr = SPEC.heads * SPEC.value_dim
     for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), disable_licm=True):
-        sequence, head, begin, end = _locate_segment(item // blocks, n_sequences, n_chunks, span, HEADS)
-        values, own, own_mask = _locate_state(item, blocks, pitch, summarises, KEY, VALUE, KEYS, BLOCK)
+        sequence, head, begin, end = _locate_segment(item // blocks, n_sequences, n_chunks, span, SPEC)
+        values, own, own_mask = _locate_state(item, blocks, pitch, summarises, BLOCK, SPEC)
         state = load(first_ptr + own, own_mask & (has_first != 0))
-        if o_ptr is None:
+        if SAVES_STATES:
             # The further columns of a summary have no values, and become the segment's transition.
-            unit = 0 if inverse_ptr is None else tl.arange(0, KEYS)[None, :]
-            state = tl.where(own_mask & (values[:, None] - VALUE == unit), 1.0, state)
+            unit = tl.arange(0, SPEC.padded_key)[None, :] if SPEC.solves else 0
+            state = tl.where(own_mask & (values[:, None] - SPEC.value_dim == unit), 1.0, state)
             if summarises != 0:
-                _, begin = _outermost_starts(
-                    factors_ptr, sequence * n_chunks * HEADS + head, begin, end, HEADS, CHUNK
-                )
+                first_slot = sequence * n_chunks * SPEC.heads + head
+                _, begin = _outermost_starts(factors_ptr, first_slot, begin, end, SPEC)
         # The compiler does not fetch the values ahead by itself.
-        row, live = locate_tokens(sequence, begin, n_tokens, CHUNK)
-        next_v = tl.load(*_values_at(v_ptr, v_stride, row, live, head, values, VALUE), other=0.0)
+        row, live = locate_tokens(sequence, begin, n_tokens, SPEC)
+        next_v = tl.load(*_values_at(v_ptr, v_stride, row, live, head, values, SPEC), other=0.0)
         for chunk in tl.range(begin, end, num_stages=STAGES):
-            slot = (sequence * n_chunks + chunk) * HEADS + head
-            row, live = locate_tokens(sequence, chunk, n_tokens, CHUNK)
-            k = _tile(k_ptr, k_stride, tiles_ptr, slot, row, live, head // GROUP, READING_KEYS, KEY, KEYS)
+            slot = (sequence * n_chunks + chunk) * SPEC.heads + head
+            row, live = locate_tokens(sequence, chunk, n_tokens, SPEC)
+            k = _tile(k_ptr, k_stride, decayed, slot, row, live, head, READING_KEYS, SPEC)
             v = next_v.to(tl.float32)
-            next_row, next_live = locate_tokens(sequence, chunk + 1, n_tokens, CHUNK)
-            next_v = tl.load(
-                *_values_at(v_ptr, v_stride, next_row, next_live, head, values, VALUE), other=0.0
-            )
+            next_row, next_live = locate_tokens(sequence, chunk + 1, n_tokens, SPEC)
+            next_v = tl.load(*_values_at(v_ptr, v_stride, next_row, next_live, head, values, SPEC), other=0.0)
 
-            held = rounded(state, dtype)
-            if inverse_ptr is None:
-                update = v * _factor(factors_ptr, slot, BETA, CHUNK)
+            held = rounded(state, k_ptr.dtype.element_ty)
+            if SPEC.solves:
+                rest = v - matmul(held, tl.trans(k), SPEC) * _factor(factors_ptr, slot, K_READS, SPEC)
+                inverse = tl.load(matrix_at(prepared[2], slot, SPEC))
+                update = matmul(rest * _factor(factors_ptr, slot, BETA, SPEC), tl.trans(inverse), SPEC)
             else:
-                rest = v - product(held, tl.trans(k), DEPTH) * _factor(factors_ptr, slot, K_READS, CHUNK)
-                inverse = tl.load(matrix_at(inverse_ptr, slot, CHUNK))
-                update = product(rest * _factor(factors_ptr, slot, BETA, CHUNK), tl.trans(inverse), DEPTH)
-            if o_ptr is not None:
-                q = _tile(
-                    q_ptr, q_stride, tiles_ptr, slot, row, live, head // GROUP, READING_QUERIES, KEY, KEYS
-                )
-                o = product(held, tl.trans(q), DEPTH) * _factor(factors_ptr, slot, Q_READS, CHUNK)
+                update = v * _factor(factors_ptr, slot, BETA, SPEC)
+            if SAVES_STATES:
+                states_ptr, updates_ptr = outputs
+                tl.store(state_at(states_ptr, slot, values, SPEC), held, mask=summarises == 0)
+                store(update_at(updates_ptr, slot, values, SPEC), update, summarises == 0)
+            else:
+                q = _tile(q_ptr, q_stride, decayed, slot, row, live, head, READING_QUERIES, SPEC)
+                o = matmul(held, tl.trans(q), SPEC) * _factor(factors_ptr, slot, Q_READS, SPEC)
                 if skip_ptr is not None:
                     o += v * tl.load(skip_ptr + head).to(tl.float32)
-                o = add_product(o, update, tl.trans(tl.load(matrix_at(attention_ptr, slot, CHUNK))), DEPTH)
-                pointers, mask = _values_at(o_ptr, HEADS * VALUE, row, live, head, values, VALUE)
+                o = add_matmul(o, update, tl.trans(tl.load(matrix_at(attention_ptr, slot, SPEC))), SPEC)
+                pointers, mask = _values_at(outputs[0], width, row, live, head, values, SPEC)
                 store(pointers, o, mask)
-            else:
-                tl.store(block_at(states_ptr, slot, values, VALUES, KEYS), held, mask=summarises == 0)
-                store(block_at(updates_ptr, slot, values, VALUES, CHUNK), update, summarises == 0)
-            if tiles_ptr is not None:
-                k = _tile(k_ptr, k_stride, tiles_ptr, slot, row, live, head, WRITING_KEYS, KEY, KEYS)
-            update *= _factor(factors_ptr, slot, K_WRITES, CHUNK)
-            state = add_product(_what_is_left(state, factors_ptr, left_ptr, slot, CHUNK), update, k, DEPTH)
-        _store_last(last_ptr, state, has_last, item, blocks, pitch, summarises, KEY, VALUE)
+            if SPEC.by_channel:
+                k = _tile(k_ptr, k_stride, decayed, slot, row, live, head, WRITING_KEYS, SPEC)
+            update *= _factor(factors_ptr, slot, K_WRITES, SPEC)
+            state = add_matmul(_what_is_left(state, factors_ptr, decayed, slot, SPEC), update, k, SPEC)
+        _store_last(last_ptr, state, has_last, item, blocks, pitch, summarises, SPEC)
 
 
 @triton.jit(do_not_specialize=AT_RUN_TIME)
 def recurrence_scan_backward_kernel(
     q_ptr: tl.tensor, q_stride: tl.tensor, k_ptr: tl.tensor, k_stride: tl.tensor,
-    do_ptr: tl.tensor, do_stride: tl.tensor, skip_ptr: tl.tensor, tiles_ptr: tl.tensor, left_ptr: tl.tensor,
-    factors_ptr: tl.tensor, attention_ptr: tl.tensor, inverse_ptr: tl.tensor,
-    first_ptr: tl.tensor, last_ptr: tl.tensor, pitch: tl.tensor,
-    dv_ptr: tl.tensor, dstates_ptr: tl.tensor, drests_ptr: tl.tensor,
+    do_ptr: tl.tensor, do_stride: tl.tensor, skip_ptr: tl.tensor,
+    decayed: tl.tuple, prepared: tl.tuple, ends: tl.tuple, pitch: tl.tensor, outputs: tl.tuple,
     n_sequences: tl.tensor, n_tokens: tl.tensor, n_items: tl.tensor, blocks: tl.tensor, span: tl.tensor,
     has_first: tl.tensor, has_last: tl.tensor, summarises: tl.tensor,
-    BLOCK: tl.constexpr, STAGES: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr, SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    n_chunks = tl.cdiv(n_tokens, CHUNK)
-    dtype: tl.constexpr = k_ptr.dtype.element_ty
+    factors_ptr, attention_ptr = prepared[0], prepared[1]
+    first_ptr, last_ptr = ends
+    dv_ptr, dstates_ptr, drests_ptr = outputs
+    n_chunks = tl.cdiv(n_tokens, SPEC.chunk)
+    width: tl.constexpr = SPEC.heads * SPEC.value_dim
     for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), disable_licm=True):
-        sequence, head, begin, end = _locate_segment(item // blocks, n_sequences, n_chunks, span, HEADS)
-        values, own, own_mask = _locate_state(item, blocks, pitch, summarises, KEY, VALUE, KEYS, BLOCK)
+        sequence, head, begin, end = _locate_segment(item // blocks, n_sequences, n_chunks, span, SPEC)
+        values, own, own_mask = _locate_state(item, blocks, pitch, summarises, BLOCK, SPEC)
         dstate = load(first_ptr + own, own_mask & (has_first != 0))
         if summarises != 0:
-            first_slot = sequence * n_chunks * HEADS + head
-            end = _outermost_starts(factors_ptr, first_slot, begin, end, HEADS, CHUNK)[0] + 1
+            first_slot = sequence * n_chunks * SPEC.heads + head
+            end = _outermost_starts(factors_ptr, first_slot, begin, end, SPEC)[0] + 1
         for done in tl.range(0, end - begin, num_stages=STAGES):
             chunk = end - 1 - done
-            slot = (sequence * n_chunks + chunk) * HEADS + head
-            row, live = locate_tokens(sequence, chunk, n_tokens, CHUNK)
-            q = _tile(q_ptr, q_stride, tiles_ptr, slot, row, live, head // GROUP, READING_QUERIES, KEY, KEYS)
-            k = _tile(k_ptr, k_stride, tiles_ptr, slot, row, live, head // GROUP, WRITING_KEYS, KEY, KEYS)
-            do = tl.load(*_values_at(do_ptr, do_stride, row, live, head, values, VALUE), other=0.0)
+            slot = (sequence * n_chunks + chunk) * SPEC.heads + head
+            row, live = locate_tokens(sequence, chunk, n_tokens, SPEC)
+            q = _tile(q_ptr, q_stride, decayed, slot, row, live, head, READING_QUERIES, SPEC)
+            k = _tile(k_ptr, k_stride, decayed, slot, row, live, head, WRITING_KEYS, SPEC)
+            do = tl.load(*_values_at(do_ptr, do_stride, row, live, head, values, SPEC), other=0.0)
 
-            held = rounded(dstate, dtype)
-            drest = product(held, tl.trans(k), DEPTH) * _factor(factors_ptr, slot, K_WRITES, CHUNK)
-            drest = add_product(drest, do, tl.load(matrix_at(attention_ptr, slot, CHUNK)), DEPTH)
-            if inverse_ptr is not None:
-                drest = product(drest, tl.load(matrix_at(inverse_ptr, slot, CHUNK)), DEPTH)
-            dv = drest * _factor(factors_ptr, slot, BETA, CHUNK)
-            whole = (
-                dv if skip_ptr is None else dv + do.to(tl.float32) * tl.load(skip_ptr + head).to(tl.float32)
-            )
-            pointers, mask = _values_at(dv_ptr, HEADS * VALUE, row, live, head, values, VALUE)
+            held = rounded(dstate, k_ptr.dtype.element_ty)
+            drest = matmul(held, tl.trans(k), SPEC) * _factor(factors_ptr, slot, K_WRITES, SPEC)
+            drest = add_matmul(drest, do, tl.load(matrix_at(attention_ptr, slot, SPEC)), SPEC)
+            if SPEC.solves:
+                drest = matmul(drest, tl.load(matrix_at(prepared[2], slot, SPEC)), SPEC)
+            dv = drest * _factor(factors_ptr, slot, BETA, SPEC)
+            whole = dv
+            if skip_ptr is not None:
+                whole = dv + do.to(tl.float32) * tl.load(skip_ptr + head).to(tl.float32)
+            pointers, mask = _values_at(dv_ptr, width, row, live, head, values, SPEC)
             store(pointers, whole, mask & (summarises == 0))
-            tl.store(block_at(dstates_ptr, slot, values, VALUES, KEYS), held, mask=summarises == 0)
-            store(block_at(drests_ptr, slot, values, VALUES, CHUNK), drest, summarises == 0)
-            read = do.to(tl.float32) * _factor(factors_ptr, slot, Q_READS, CHUNK)
-            dstate = add_product(_what_is_left(dstate, factors_ptr, left_ptr, slot, CHUNK), read, q, DEPTH)
-            if inverse_ptr is not None:
-                if tiles_ptr is not None:
-                    k = _tile(k_ptr, k_stride, tiles_ptr, slot, row, live, head, READING_KEYS, KEY, KEYS)
-                dstate = add_product(dstate, dv * -_factor(factors_ptr, slot, K_READS, CHUNK), k, DEPTH)
-        _store_last(last_ptr, dstate, has_last, item, blocks, pitch, summarises, KEY, VALUE)
+            tl.store(state_at(dstates_ptr, slot, values, SPEC), held, mask=summarises == 0)
+            store(update_at(drests_ptr, slot, values, SPEC), drest, summarises == 0)
+            read = do.to(tl.float32) * _factor(factors_ptr, slot, Q_READS, SPEC)
+            dstate = add_matmul(_what_is_left(dstate, factors_ptr, decayed, slot, SPEC), read, q, SPEC)
+            if SPEC.solves:
+                if SPEC.by_channel:
+                    k = _tile(k_ptr, k_stride, decayed, slot, row, live, head, READING_KEYS, SPEC)
+                dstate = add_matmul(dstate, dv * -_factor(factors_ptr, slot, K_READS, SPEC), k, SPEC)
+        _store_last(last_ptr, dstate, has_last, item, blocks, pitch, summarises, SPEC)
 
 
 class Scan(NamedTuple):
-    """It turns `source` into an output: v into o, or going `backward`, do into dv."""
+    """It turns v into o. Given `do`, it goes backward and turns that into dv."""
 
-    q: Tensor
-    k: Tensor
-    source: Tensor
-    skip: Tensor | None
-    decayed: Decayed | None
+    inputs: Inputs
+    decayed: tuple[Tensor, Tensor] | None
     prepared: Prepared
-    sizes: Sizes
-    backward: bool
-
-    def _launch(
-        self, first: Tensor | None, last: Tensor | None, outputs: tuple[Tensor | None, ...], summarises: bool
-    ) -> None:
-        q, k, source, skip, decayed, (factors, attention, inverse, _), sizes, backward = self
-        kernel: Any = recurrence_scan_backward_kernel if backward else recurrence_scan_forward_kernel
-        tuning = BACKWARD if backward else NARROW if outputs[0] is None else FORWARD
-        device, edges = describe(k.device), last if first is None else first
-        segments, pitch = (1, sizes.value) if edges is None else (len(edges), edges.shape[-1])
-        overflows_tensor_memory = backward and device.tensor_memory
-        if overflows_tensor_memory or block_of(device, tuning, sizes, sizes.values) < tuning.block:
-            tuning = NARROW
-        block = block_of(device, tuning, sizes, sizes.values)
-        blocks = ceil_div(pitch if summarises else sizes.values, block)
-        items = segments * k.shape[0] * sizes.heads * blocks
-        columns = (2 if decayed is None else 3) * sizes.keys + block + 2 * sizes.chunk
-        stages = device.shared_bytes * 7 // 8 // (k.element_size() * sizes.chunk * columns)
-        # What a launch leaves untouched still needs an address.
-        ends = (factors if state is None else state for state in (first, last))
-        launch(
-            kernel, min(items, device.max_dot_programs), tuning.warps,
-            *as_heads(q), *as_heads(k), *as_heads(source), skip, *decayed or (None, None),
-            factors, attention, inverse, *ends, pitch, *outputs,
-            *k.shape[:2], items, blocks, ceil_div(k.shape[1], segments * sizes.chunk),
-            int(first is not None), int(last is not None), int(summarises), BLOCK=block,
-            STAGES=max(min(tuning.stages, stages), 1) if device.pipelines_chains else 1, **sizes.named(),
-        )  # fmt: skip
+    spec: Spec
+    do: Tensor | None = None
 
     def run(
-        self,
-        first: Tensor | None,
-        last: Tensor | None = None,
-        out: Tensor | None = None,
-        states: Tensor | None = None,
-        updates: Tensor | None = None,
+        self, first: Tensor | None, last: Tensor | None, *outputs: Tensor, summarises: bool = False
     ) -> None:
-        """From each segment's `first` state to its `last`. Those are float32, and their rows may be wider."""
-        self._launch(first, last, (out, states, updates), False)
+        """From each segment's `first` state to its `last`. Those are float32, and their rows may be wider.
+
+        The `outputs` are o; or the chunks' states and updates; or, going backward, dv and their gradients.
+        """
+        (q, k, v, skip, _, _), decayed, (factors, attention, inverse, _), spec, do = self
+        kernel: Any = recurrence_scan_forward_kernel if do is None else recurrence_scan_backward_kernel
+        mode = {"SAVES_STATES": len(outputs) > 1} if do is None else {}
+        tuning = BACKWARD if do is not None else NARROW if mode["SAVES_STATES"] else FORWARD
+        device, edges = describe(k.device), last if first is None else first
+        segments, pitch = (1, spec.value_dim) if edges is None else (len(edges), edges.shape[-1])
+        overflows_tensor_memory = do is not None and device.tensor_memory
+        if overflows_tensor_memory or block_of(device, tuning, spec, spec.padded_value) < tuning.block:
+            tuning = NARROW
+        block = block_of(device, tuning, spec, spec.padded_value)
+        blocks = ceil_div(pitch if summarises else spec.padded_value, block)
+        items = segments * k.shape[0] * spec.heads * blocks
+        columns = (3 if spec.by_channel else 2) * spec.padded_key + block + 2 * spec.chunk
+        stages = device.shared_bytes * 7 // 8 // (k.element_size() * spec.chunk * columns)
+        prepared = (factors, attention, inverse) if spec.solves else (factors, attention)
+        # What a launch leaves untouched still needs an address.
+        ends = factors if first is None else first, factors if last is None else last
+        launch(
+            kernel, min(items, device.max_dot_programs), tuning.warps,
+            *as_heads(q), *as_heads(k), *as_heads(v if do is None else do), dense(skip),
+            decayed, prepared, ends, pitch, outputs,
+            *k.shape[:2], items, blocks, ceil_div(k.shape[1], segments * spec.chunk),
+            int(first is not None), int(last is not None), int(summarises), **mode, BLOCK=block,
+            STAGES=max(min(tuning.stages, stages), 1) if device.pipelines_chains else 1, SPEC=spec,
+        )  # fmt: skip
 
     def summarise(self, last: Tensor) -> None:
-        unwritten = self.prepared.attention
-        self._launch(None, last, (unwritten if self.backward else None, unwritten, unwritten), True)
+        unwritten = [self.prepared.attention] * (2 if self.do is None else 3)
+        self.run(None, last, *unwritten, summarises=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...runtime.device import describe
 from ...runtime.plan import MIN_DOT, ceil_div
-from .layout import Sizes
+from .layout import Spec
 from .scan import Scan
 
 
@@ -37,27 +37,27 @@ def _scans_that_fill(where: torch.device, columns: int) -> int:
     return (device.matrix_cores or device.cores) * SPLITTING.values_per_core // columns
 
 
-def empty_edges(k: Tensor, sizes: Sizes, solves: bool) -> Tensor | None:
+def empty_edges(k: Tensor, spec: Spec) -> Tensor | None:
     """None where each sequence is one segment."""
     batch, tokens = k.shape[:2]
-    enough = _scans_that_fill(k.device, sizes.heads * sizes.values) // max(batch, 1)
-    segments = min(enough, ceil_div(tokens, sizes.chunk) // SPLITTING.fewest_chunks, SPLITTING.most_segments)
+    enough = _scans_that_fill(k.device, spec.heads * spec.padded_value) // max(batch, 1)
+    segments = min(enough, ceil_div(tokens, spec.chunk) // SPLITTING.fewest_chunks, SPLITTING.most_segments)
     if segments < 2:
         return None
-    columns = sizes.value + (sizes.keys if solves else MIN_DOT)
-    return k.new_empty((segments + 1, batch, sizes.heads, sizes.key, columns), dtype=torch.float32)
+    columns = spec.value_dim + (spec.padded_key if spec.solves else MIN_DOT)
+    return k.new_empty((segments + 1, batch, spec.heads, spec.key_dim, columns), dtype=torch.float32)
 
 
 def join(
     scan: Scan, edges: Tensor, forward_edges: Tensor, first: Tensor | None, last: Tensor | None
 ) -> Tensor:
     """Fills `edges` and `last`, and returns each segment's first state, or going backward its gradient."""
-    key, value = scan.sizes.key, scan.sizes.value
-    scan.summarise(edges[:-1] if scan.backward else edges[1:])
-    solves = scan.prepared.inverse is not None
+    key, value, solves = scan.spec.key_dim, scan.spec.value_dim, scan.spec.solves
+    backward = scan.do is not None
+    scan.summarise(edges[:-1] if backward else edges[1:])
     transitions = forward_edges[1:, ..., value : value + (key if solves else 1)].flatten(1, 2)
     states = edges[..., :value].flatten(1, 2).unbind()
-    if scan.backward:
+    if backward:
         states, steps = states[::-1], (transitions.mT if solves else transitions).unbind()[::-1]
     else:
         steps = transitions.unbind()
@@ -70,4 +70,4 @@ def join(
         (Tensor.baddbmm_ if solves else Tensor.addcmul_)(states[index + 1], steps[index], states[index])
     if last is not None:
         last.flatten(0, 1).copy_(states[-1])
-    return edges[1:] if scan.backward else edges[:-1]
+    return edges[1:] if backward else edges[:-1]
