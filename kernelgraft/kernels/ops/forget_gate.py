@@ -91,11 +91,9 @@ def forget_gate_backward_kernel(
 
 @opaque("g")
 def forget_gate_forward(x: Tensor, bias: Tensor, rate: Tensor, g: Tensor, lowest: float | None) -> None:
-    if x.numel() == 0:
-        return
     n_rows, width = row_count(x), x.shape[-1]
     plan = plan_tiles(describe(x.device), TUNING, width)
-    tiles = plan.row_tiles(n_rows) * ceil_div(width, plan.block)
+    tiles = plan.tiles(n_rows, width)
     launch(
         forget_gate_forward_kernel, plan.programs(tiles), plan.warps, *as_rows(x), dense(bias), dense(rate),
         lowest, n_rows, tiles, g, WIDTH=width, ROWS=plan.rows, BLOCK=plan.block,
@@ -114,11 +112,6 @@ def forget_gate_backward(
     lowest: float | None,
 ) -> None:
     """`dbias` and `drate` come together, or not at all."""
-    if x.numel() == 0:
-        for gradient in (dbias, drate):
-            if gradient is not None:
-                gradient.zero_()
-        return
     n_rows, width = row_count(x), x.shape[-1]
     plan = plan_tiles(describe(x.device), TUNING, width)
     steps = ceil_div(RUN, plan.rows)

@@ -6,7 +6,7 @@ when interleaved. The backward pass is the transposed map, run by the same kerne
 
 import functools
 import math
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -22,6 +22,8 @@ from ..runtime.rows import check_shape, widened
 from ..runtime.torch_private import direct_apply
 
 TUNING = Tuning(tile_elements=1024, per_thread=32)
+
+Keys = TypeVar("Keys", bound=Tensor | None)
 
 
 def reference(
@@ -139,57 +141,33 @@ def rope_kernel(
 Strides = tuple[int, ...]
 
 
-class Layout(NamedTuple):
-    """`rope_kernel`'s grid and its arguments other than tensors. The strides are in units of `ALIGN`."""
+class RopeLayout(NamedTuple):
+    """`rope_kernel`'s programs and warps, and its arguments other than tensors."""
 
-    programs: int
-    warps: int
-    n_tiles: int
-    n_rows: int
-    n_tokens: int
-    # From one batch row's table to the next, or zero if they share one.
-    table_rows: int
-    q_strides: Strides
-    q_out_strides: Strides
-    k_strides: Strides
-    k_out_strides: Strides
+    grid: tuple[int, int]
+    counts: tuple[int, ...]
+    # Of q, its output, k and its output, in units of `ALIGN`.
+    strides: list[Strides]
     sizes: dict[str, int]
 
 
 @functools.lru_cache(maxsize=1024)
 def _layout(
-    device: Device,
-    tuning: Tuning,
-    q_shape: torch.Size,
-    table_shape: torch.Size,
-    q_strides: Strides,
-    q_out_strides: Strides,
-    k_heads: int = 0,
-    k_strides: Strides = (0, 0, 0),
-    k_out_strides: Strides = (0, 0, 0),
-) -> Layout:
-    batch, q_heads, n_tokens, size = q_shape
-    align = math.gcd(16, size, *q_strides, *q_out_strides, *k_strides, *k_out_strides)
+    device: Device, tuning: Tuning, shape: torch.Size, table: torch.Size, k_heads: int, *strides: Strides
+) -> RopeLayout:
+    batch, q_heads, n_tokens, size = shape
+    align = math.gcd(16, size, *(stride for own in strides for stride in own))
     plan = plan_tiles(device, tuning, size)
     q_block = min(plan.rows, power_of_two(q_heads))
     k_block = min(q_block, power_of_two(k_heads))
-    rows, half = plan.rows // q_block, table_shape[-1] // 2
+    rows, half = plan.rows // q_block, table[-1] // 2
     n_tiles = ceil_div(batch * n_tokens, rows) * (ceil_div(q_heads, q_block) + ceil_div(k_heads, k_block))
-
-    def aligned(strides: Strides) -> Strides:
-        return tuple(stride // align for stride in strides)
-
-    return Layout(
-        programs=plan.programs(n_tiles),
-        warps=plan.warps,
-        n_tiles=n_tiles,
-        n_rows=batch * n_tokens,
-        n_tokens=n_tokens,
-        table_rows=n_tokens if table_shape[0] > 1 else 0,
-        q_strides=aligned(q_strides),
-        q_out_strides=aligned(q_out_strides),
-        k_strides=aligned(k_strides),
-        k_out_strides=aligned(k_out_strides),
+    # From one batch row's table to the next, or zero if they share one.
+    table_rows = n_tokens if table[0] > 1 else 0
+    return RopeLayout(
+        grid=(plan.programs(n_tiles), plan.warps),
+        counts=(n_tiles, batch * n_tokens, n_tokens, table_rows),
+        strides=[tuple(stride // align for stride in own) for own in strides],
         sizes={
             "Q_HEADS": q_heads,
             "K_HEADS": k_heads,
@@ -218,18 +196,16 @@ def rope_rotate(
     transposed: bool,
 ) -> None:
     q = q if q.stride(3) == 1 else q.contiguous()
-    of_q = describe(q.device), TUNING, q.shape, cos.shape, q.stride()[:3], q_out.stride()[:3]
-    if k is None or k_out is None:
-        layout = _layout(*of_q)
-    else:
+    device, k_heads, of_q = describe(q.device), 0, (q.stride()[:3], q_out.stride()[:3])
+    of_k: tuple[Strides, Strides] = (0, 0, 0), (0, 0, 0)
+    if k is not None and k_out is not None:
         k = k if k.stride(3) == 1 else k.contiguous()
-        layout = _layout(*of_q, k.shape[1], k.stride()[:3], k_out.stride()[:3])
+        k_heads, of_k = k.shape[1], (k.stride()[:3], k_out.stride()[:3])
+    grid, counts, strides, sizes = _layout(device, TUNING, q.shape, cos.shape, k_heads, *of_q, *of_k)
     launch(
-        rope_kernel, layout.programs, layout.warps, cos.contiguous(), sin.contiguous(),
-        layout.n_tiles, layout.n_rows, layout.n_tokens, layout.table_rows,
-        q, *layout.q_strides, q_out, *layout.q_out_strides,
-        k, *layout.k_strides, k_out, *layout.k_out_strides,
-        START=start, INTERLEAVED=interleaved, TRANSPOSED=transposed, **layout.sizes,
+        rope_kernel, *grid, cos.contiguous(), sin.contiguous(), *counts,
+        q, *strides[0], q_out, *strides[1], k, *strides[2], k_out, *strides[3],
+        START=start, INTERLEAVED=interleaved, TRANSPOSED=transposed, **sizes,
     )  # fmt: skip
 
 
@@ -312,33 +288,13 @@ def _check(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, start: int) ->
         raise ValueError("rope: cos and sin get no gradient; detach them")
 
 
-@overload
+def _transposed(q: Tensor, k: Any) -> tuple[Tensor, Any]:
+    return q.transpose(1, 2), None if k is None else k.transpose(1, 2)
+
+
 def rope(
     q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    interleaved: bool = ...,
-    start: int = ...,
-    heads_dim: int = ...,
-    output_dtype: torch.dtype | None = ...,
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def rope(
-    q: Tensor,
-    k: None,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    interleaved: bool = ...,
-    start: int = ...,
-    heads_dim: int = ...,
-    output_dtype: torch.dtype | None = ...,
-) -> tuple[Tensor, None]: ...
-def rope(
-    q: Tensor,
-    k: Tensor | None,
+    k: Keys,
     cos: Tensor,
     sin: Tensor,
     *,
@@ -346,7 +302,7 @@ def rope(
     start: int = 0,
     heads_dim: int = 1,
     output_dtype: torch.dtype | None = None,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Keys]:
     """Rotate `q` and `k`, which may be None, in one launch.
 
     They are [batch, heads, tokens, head size], or [batch, tokens, heads, head size] with `heads_dim=2`.
@@ -360,14 +316,12 @@ def rope(
     if cos.ndim == 2:
         cos, sin = cos[None], sin[None]
     if heads_dim == 2:
-        q, k = q.transpose(1, 2), None if k is None else k.transpose(1, 2)
+        q, k = _transposed(q, k)
     _check(q, k, cos, sin, start)
     apply = RopeFunction.apply if torch.compiler.is_compiling() else _apply_directly
-    run = apply if uses_kernels("rope", q, k, cos, sin) else reference
+    run: Any = apply if uses_kernels("rope", q, k, cos, sin) else reference
     q, k = run(q, k, cos, sin, interleaved, start, output_dtype)
-    if heads_dim == 2:
-        q, k = q.transpose(1, 2), None if k is None else k.transpose(1, 2)
-    return q, k
+    return _transposed(q, k) if heads_dim == 2 else (q, k)
 
 
 class RoPE(nn.Module):

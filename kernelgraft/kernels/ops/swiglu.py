@@ -44,11 +44,14 @@ class Activation(NamedTuple):
     packing: str = HALVES
 
     def unpacked(self, gate: Any, up: Tensor | None) -> tuple[Any, Any]:
-        """For the kernels, which find pairs from where a row starts."""
+        """The gate and up, as the kernels take them. Those find pairs from where a row starts."""
         if gate is None or up is not None or self.packing == NO_UP:
             return gate, up
         half = gate.shape[-1] // 2
-        return gate[..., :half], None if self.packing == PAIRS else gate[..., half:]
+        if self.packing == PAIRS:
+            # The launch would copy only the half of a row that it is shown.
+            return gate.contiguous()[..., :half], None
+        return gate[..., :half], gate[..., half:]
 
     def settings(self, up: Tensor | None) -> dict[str, Any]:
         numbers = {"limit": self.limit, "slope": self.slope, "shift": self.shift}
@@ -61,7 +64,7 @@ class Activation(NamedTuple):
         return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // (1 if self.packing == NO_UP else 2)))
 
     def forward(self, gate: Tensor, up: Tensor | None, y: Tensor, amax: Tensor | None = None) -> None:
-        inputs = self.unpacked(_whole_rows(gate, up, self.packing), up)
+        inputs = self.unpacked(gate, up)
         launch_pointwise(swiglu_forward_kernel, *inputs, y, amax=(amax,), **self.settings(up))
 
     def backward(
@@ -75,16 +78,11 @@ class Activation(NamedTuple):
         amax: Tensor | None = None,
     ) -> None:
         """`y`, if given, gets the forward pass's output again. `amax` has two rows: the gate's and up's."""
-        inputs = self.unpacked(_whole_rows(gate, up, self.packing), up)
+        inputs = self.unpacked(gate, up)
         gradients = self.unpacked(dgate, None) if up is None else (dgate, dup)
         launch_pointwise(
             swiglu_backward_kernel, *inputs, dy, *gradients, y, amax=(amax,), **self.settings(up)
         )
-
-
-def _whole_rows(gate: Tensor, up: Tensor | None, packing: str) -> Tensor:
-    """The launch would copy only the half of a row that it is shown."""
-    return gate.contiguous() if up is None and packing == PAIRS else gate
 
 
 def reference(gate: Tensor, up: Tensor | None = None, *, how: Activation) -> Tensor:
@@ -100,13 +98,6 @@ def reference(gate: Tensor, up: Tensor | None = None, *, how: Activation) -> Ten
         up = widened(up) if how.limit is None else widened(up).clamp(-how.limit, how.limit)
         y = y * (up if how.shift is None else up + how.shift)
     return y.to(dtype)
-
-
-@triton.jit
-def _clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    # Comparisons keep a NaN, where minimum and maximum would drop it.
-    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    return tl.where(gate > limit, limit, gate), up
 
 
 @triton.jit
@@ -144,7 +135,9 @@ def output_and_gradients(
     if limit is not None:
         gate_cut = gate > limit if GRADIENT_AT_LIMIT else gate >= limit
         up_cut = tl.abs(up) > limit if GRADIENT_AT_LIMIT else tl.abs(up) >= limit
-        gate, up = _clamped(gate, up, limit)
+        # Comparisons keep a NaN, where minimum and maximum would drop it.
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+        gate = tl.where(gate > limit, limit, gate)
     if shift is not None:
         up += shift
     activated, derivative = _activated(gate, slope, FUNCTION)
@@ -189,14 +182,10 @@ def swiglu_forward_kernel(
         gate, up = load_inputs(
             gate_ptr, gate_stride, up_ptr, up_stride, tile, n_rows, width, PAIRED, ROWS, BLOCK
         )
-        if limit is not None:
-            gate, up = _clamped(gate, up, limit)
-        if shift is not None:
-            up += shift
-        activated, _ = _activated(gate, slope, FUNCTION)
-        store(y_ptr + rows * y_stride + columns, activated * up, mask)
+        y, _, _ = output_and_gradients(gate, up, 0.0, limit, slope, shift, FUNCTION)
+        store(y_ptr + rows * y_stride + columns, y, mask)
         if amax_ptr is not None:
-            amax = update_amax(amax, activated * up, mask)
+            amax = update_amax(amax, y, mask)
     if amax_ptr is not None:
         store_amax(amax_ptr, amax, y_ptr.dtype.element_ty)
 
@@ -236,19 +225,15 @@ def swiglu_backward_kernel(
 
 
 @opaque("y")
-def swiglu_forward(
-    gate: Tensor, up: Tensor | None, y: Tensor,
-    function: str, limit: float | None, slope: float | None, shift: float | None, packing: str,
-) -> None:  # fmt: skip
-    Activation(function, limit, slope, shift, packing).forward(gate, up, y)
+def swiglu_forward(gate: Tensor, up: Tensor | None, y: Tensor, how: Activation) -> None:
+    how.forward(gate, up, y)
 
 
 @opaque("dgate", "dup")
 def swiglu_backward(
-    gate: Tensor, up: Tensor | None, dy: Tensor, dgate: Tensor | None, dup: Tensor | None,
-    function: str, limit: float | None, slope: float | None, shift: float | None, packing: str,
-) -> None:  # fmt: skip
-    Activation(function, limit, slope, shift, packing).backward(gate, up, dy, dgate, dup, None)
+    gate: Tensor, up: Tensor | None, dy: Tensor, dgate: Tensor | None, dup: Tensor | None, how: Activation
+) -> None:
+    how.backward(gate, up, dy, dgate, dup, None)
 
 
 class SwiGLUFunction(OpFunction):
@@ -258,7 +243,7 @@ class SwiGLUFunction(OpFunction):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, how: Activation) -> Tensor:
         y = how.empty_output(gate, up)
-        swiglu_forward(gate, up, y, *how)
+        swiglu_forward(gate, up, y, how)
         ctx.save_for_backward(gate, up)
         ctx.how, ctx.materialize_grads = how, False
         return y
@@ -269,7 +254,7 @@ class SwiGLUFunction(OpFunction):
         gate, up = ctx.saved_tensors
         dgate = empty_rows(gate) if ctx.needs_input_grad[0] else None
         dup = empty_rows(up) if ctx.needs_input_grad[1] else None
-        swiglu_backward(gate, up, dy, dgate, dup, *ctx.how)
+        swiglu_backward(gate, up, dy, dgate, dup, ctx.how)
         return dgate, dup
 
 

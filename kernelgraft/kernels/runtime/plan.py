@@ -43,6 +43,9 @@ class Plan:
     def programs_for_rows(self, rows: int) -> int:
         return min(-(-rows // self.rows), self.max_programs)
 
+    def tiles(self, rows: int, width: int) -> int:
+        return -(-rows // self.rows) * -(-width // self.block)
+
     def row_tiles(self, rows: int) -> int:
         return -(-rows // self.rows)
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .device import describe
 from .launch import launch
-from .plan import Tuning, ceil_div, plan_tiles
-from .rows import as_rows
+from .plan import Tuning, plan_tiles
+from .rows import with_row_strides
 
 TUNING = Tuning(tile_elements=1024, per_thread=16, max_block=1024)
 
@@ -27,12 +27,9 @@ def launch_pointwise(
         return
     width = like.shape[-1]
     n_rows, plan = count // width, plan_tiles(describe(like.device), TUNING, width)
-    tiles = plan.row_tiles(n_rows) * ceil_div(width, plan.block)
-    strided: list[Any] = []
-    for tensor in tensors:
-        strided += (tensor, width) if tensor is None or tensor.is_contiguous() else as_rows(tensor)
+    tiles = plan.tiles(n_rows, width)
     programs = plan.programs(tiles) if not amax or amax[0] is None else amax[0].shape[-1]
     launch(
-        kernel, programs, plan.warps, *strided, n_rows, width, tiles, *amax,
+        kernel, programs, plan.warps, *with_row_strides(*tensors), n_rows, width, tiles, *amax,
         ROWS=plan.rows, BLOCK=plan.block, **named,
     )  # fmt: skip

@@ -23,6 +23,17 @@ def as_rows(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     return rows, rows.stride(0)
 
 
+def with_row_strides(*tensors: Tensor | None) -> list[Tensor | int | None]:
+    """Each tensor and then its row stride, as `as_rows` gives them. The usual cases cost no further call."""
+    arguments: list[Tensor | int | None] = []
+    for tensor in tensors:
+        if tensor is None:
+            arguments += None, 0
+        else:
+            arguments += (tensor, tensor.shape[-1]) if tensor.is_contiguous() else as_rows(tensor)
+    return arguments
+
+
 def as_token_rows(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     """`as_rows`, where a row spans the last two dimensions: all the heads or streams of a token."""
     if tensor is not None and tensor.is_contiguous():

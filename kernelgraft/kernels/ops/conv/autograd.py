@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.rows import empty_rows
-from .kernels import conv_backward, conv_forward
+from .kernels import Inputs, conv_backward, conv_forward
 from .reference import reference
 
 
@@ -20,7 +20,7 @@ class ConvFunction(OpFunction):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, silu: bool
     ) -> Tensor:
         y = empty_rows(x)
-        conv_forward(x, weight, bias, starts, y, silu)
+        conv_forward(Inputs(x, weight, bias, starts), y, silu)
         ctx.save_for_backward(x, weight, bias, starts)
         ctx.silu = silu
         ctx.materialize_grads = False
@@ -35,7 +35,7 @@ class ConvFunction(OpFunction):
         dx = empty_rows(x) if needs_dx else None
         if needs_dweight or needs_dbias:
             sums = x.new_empty((taps + int(needs_dbias), width), dtype=torch.float32)
-        conv_backward(x, weight, bias, starts, dy, dx, sums, ctx.silu)
+        conv_backward(Inputs(x, weight, bias, starts), dy, dx, sums, ctx.silu)
         if sums is None:
             return (dx,)
         dweight = empty_rows(weight).copy_(sums[:taps].T) if needs_dweight else None

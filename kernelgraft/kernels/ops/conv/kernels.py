@@ -5,7 +5,7 @@ tokens in registers, so each is read once. A token's age is the number of its do
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -169,73 +169,49 @@ def conv_backward_kernel(
             tl.store(place_of_sum, tl.sum(sums[j], 0, keep_dims=True), columns < WIDTH)
 
 
-class _Walk:
-    """A kernel's plan for one call, and the arguments that both kernels take."""
+class Inputs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    starts: Tensor | None
 
-    def __init__(
-        self,
-        tuning: RunTuning,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        starts: Tensor | None,
-        silu: bool,
-    ) -> None:
-        device, (batch, n_tokens, width) = describe(x.device), x.shape
-        plan = plan_tiles(device, tuning, width, 2 * x.element_size())
-        run = SHORT_RUN if device.tile_elements else tuning.run
-        self.parts = plan.row_tiles(ceil_div(batch * n_tokens, run))
+
+class _Walk:
+    """A kernel's plan for one call."""
+
+    def __init__(self, tuning: RunTuning, inputs: Inputs) -> None:
+        device, (batch, n_tokens, width) = describe(inputs.x.device), inputs.x.shape
+        self.tuning, self.inputs = tuning, inputs
+        self.plan = plan_tiles(device, tuning, width, 2 * inputs.x.element_size())
+        self.run = SHORT_RUN if device.tile_elements else tuning.run
+        self.parts = self.plan.row_tiles(ceil_div(batch * n_tokens, self.run))
+
+    def launch(self, kernel: Any, *arguments: Any, **named: Any) -> None:
+        """The kernel's own `arguments` follow those that both kernels take."""
+        (x, weight, bias, starts), plan = self.inputs, self.plan
+        batch, n_tokens, width = x.shape
         tiles = self.parts * ceil_div(width, plan.block)
         # Only loads of four bytes or more are fetched ahead.
         flags = None if starts is None else starts.to(torch.int32).contiguous()
         # A strided load of the weights would set the whole loop's register layout.
         filters = weight.T.contiguous()
-        self.leading: tuple[Any, ...] = (
-            plan.programs(tiles),
-            plan.warps,
-            *as_rows(x),
-            filters,
-            dense(bias),
-            flags,
-            batch * n_tokens,
-            n_tokens,
-            tiles,
-        )
-        self.named = {
-            "SILU": silu,
-            "WIDTH": width,
-            "TAPS": weight.shape[1],
-            "RUN": run,
-            "ROWS": plan.rows,
-            "BLOCK": plan.block,
-            "STAGES": plan.stages,
-            "UNROLL": tuning.unroll,
-        }
+        launch(
+            kernel, plan.programs(tiles), plan.warps, *as_rows(x), filters, dense(bias), flags,
+            batch * n_tokens, n_tokens, tiles, *arguments, WIDTH=width, TAPS=len(filters), RUN=self.run,
+            ROWS=plan.rows, BLOCK=plan.block, STAGES=plan.stages, UNROLL=self.tuning.unroll, **named,
+        )  # fmt: skip
 
 
 @opaque("y")
-def conv_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, y: Tensor, silu: bool
-) -> None:
-    walk = _Walk(FORWARD, x, weight, bias, starts, silu)
-    launch(conv_forward_kernel, *walk.leading, y, **walk.named)
+def conv_forward(inputs: Inputs, y: Tensor, silu: bool) -> None:
+    _Walk(FORWARD, inputs).launch(conv_forward_kernel, y, SILU=silu)
 
 
 @opaque("dx", "sums")
-def conv_backward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    starts: Tensor | None,
-    dy: Tensor,
-    dx: Tensor | None,
-    sums: Tensor | None,
-    silu: bool,
-) -> None:
+def conv_backward(inputs: Inputs, dy: Tensor, dx: Tensor | None, sums: Tensor | None, silu: bool) -> None:
     """`sums` is float32, with a row for each tap's gradient and perhaps one for the bias's."""
-    walk = _Walk(BACKWARD, x, weight, bias, starts, silu)
+    walk, count = _Walk(BACKWARD, inputs), 0 if sums is None else len(sums)
     partials = None if sums is None else sums.new_empty((walk.parts, *sums.shape))
-    count = 0 if sums is None else len(sums)
-    launch(conv_backward_kernel, *walk.leading, *as_rows(dy), dx, partials, SUMS=count, **walk.named)
+    walk.launch(conv_backward_kernel, *as_rows(dy), dx, partials, SUMS=count, SILU=silu)
     if partials is not None:
         torch.sum(partials, 0, out=sums)

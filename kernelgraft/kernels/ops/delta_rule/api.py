@@ -80,16 +80,9 @@ class GatedDeltaRule(nn.Module):
         *,
         document_starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        tensors = q, k, v, g, beta, initial_state
         return gated_delta_rule(
-            q,
-            k,
-            v,
-            g,
-            beta,
-            initial_state,
-            scale=self.scale,
-            normalize=self.normalize,
-            document_starts=document_starts,
+            *tensors, scale=self.scale, normalize=self.normalize, document_starts=document_starts
         )
 
     def extra_repr(self) -> str:

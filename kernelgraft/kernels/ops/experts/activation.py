@@ -58,14 +58,13 @@ def experts_activation_backward_kernel(
 @opaque("dx", "weighted", "dweights")
 def experts_activation_backward(
     x: Tensor, dhidden: Tensor, weights: Tensor, from_bias: Tensor | None, ends: Tensor, order: Tensor,
-    dx: Tensor | None, weighted: Tensor | None, dweights: Tensor | None,
-    function: str, limit: float | None, slope: float | None, shift: float | None, packing: str,
+    dx: Tensor | None, weighted: Tensor | None, dweights: Tensor | None, how: Activation,
 ) -> None:  # fmt: skip
     """With hidden = activation(x), and a `dhidden` that lacks the weights:
 
     weighted = weights · hidden,  dweights = dhidden · hidden + from_bias
     """
-    how, (n_rows, width) = Activation(function, limit, slope, shift, packing), dhidden.shape
+    n_rows, width = dhidden.shape
     plan = plan_tiles(describe(x.device), BACKWARD, width)
     launch(
         experts_activation_backward_kernel, plan.programs_for_rows(n_rows), plan.warps,

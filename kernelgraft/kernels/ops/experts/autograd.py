@@ -80,7 +80,7 @@ class DownFunction(OpFunction):
             save(ctx, operands, routing, Activations(x, weights=weights))
         if how != UNCHANGED:
             hidden = how.empty_output(x, None)
-            swiglu_forward(x, None, hidden, *how)
+            swiglu_forward(x, None, hidden, how)
         layer, rows = GroupedLayer(operands, scale, routing), Rows(hidden)
         y = x.new_empty((slots.shape[0], weight.shape[1]))
         experts_collect(layer.output(rows, layer.low(rows)), slots, weights, y)
@@ -100,7 +100,7 @@ class DownFunction(OpFunction):
         reads_hidden = trained.weight is not None or trained.a is not None or trained.b is not None
         weighted = empty_rows(dhidden) if reads_hidden else None
         experts_activation_backward(
-            x, dhidden, weights, from_bias, routing.ends, routing.order, dx, weighted, dweights, *ctx.how
+            x, dhidden, weights, from_bias, routing.ends, routing.order, dx, weighted, dweights, ctx.how
         )
         del dhidden
         rows = Rows(weighted)

@@ -7,7 +7,7 @@ from torch import Tensor
 from ...runtime.device import describe
 from ...runtime.jit import load, locate_block, store, tile_rows
 from ...runtime.launch import launch, opaque
-from ...runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
+from ...runtime.plan import Tuning, plan_tiles, power_of_two
 from ...runtime.rows import as_rows, dense
 
 SPREAD = Tuning(tile_elements=512, per_thread=16, max_block=512)
@@ -70,7 +70,7 @@ def experts_spread(
     (n_tokens, choices), width = slots.shape, x.shape[1]
     plan = plan_tiles(describe(x.device), SPREAD, width)
     launch(
-        experts_spread_kernel, plan.programs(plan.row_tiles(n_tokens)), plan.warps, *as_rows(x),
+        experts_spread_kernel, plan.programs_for_rows(n_tokens), plan.warps, *as_rows(x),
         slots.contiguous(), dense(weights), out, *as_rows(rows), dweights, n_tokens,
         PADDED=power_of_two(choices), WIDTH=width, CHOICES=choices, ROWS=plan.rows, BLOCK=plan.block,
     )  # fmt: skip
@@ -80,7 +80,7 @@ def experts_spread(
 def experts_collect(rows: Tensor, slots: Tensor, weights: Tensor | None, y: Tensor) -> None:
     (n_tokens, choices), width = slots.shape, y.shape[1]
     plan = plan_tiles(describe(y.device), COLLECT, width)
-    tiles = plan.row_tiles(n_tokens) * ceil_div(width, plan.block)
+    tiles = plan.tiles(n_tokens, width)
     launch(
         experts_collect_kernel, plan.programs(tiles), plan.warps, *as_rows(rows), slots.contiguous(),
         dense(weights), y, n_tokens, tiles, WIDTH=width, CHOICES=choices, ROWS=plan.rows, BLOCK=plan.block,

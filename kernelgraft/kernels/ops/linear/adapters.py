@@ -15,7 +15,7 @@ from ...runtime.device import Device, describe, matmul_into, uses_kernels, witho
 from ...runtime.launch import launch
 from . import kernels
 from .group import Group
-from .layout import Layout, layout_of, tunings
+from .layout import LoRALayout, layout_of, tunings
 from .parts import Saved
 from .weights import empty_gradients
 
@@ -26,7 +26,7 @@ Tensors = Sequence[Tensor]
 
 
 class ByKernels(NamedTuple):
-    layout: Layout
+    layout: LoRALayout
     scales: tuple[float, ...]
 
     def down(self, saved: Saved, x: Tensor) -> list[Tensor]:

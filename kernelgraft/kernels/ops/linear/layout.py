@@ -46,7 +46,7 @@ class Launch(NamedTuple):
         return max(min(self.enough // max(programs, 1), most), 1)
 
 
-class Layout(NamedTuple):
+class LoRALayout(NamedTuple):
     down: Launch
     down_sum: Launch
     up: Launch
@@ -64,7 +64,7 @@ class Layout(NamedTuple):
 
 def layout_of(
     device: Device, width: int, outputs: tuple[int, ...], ranks: tuple[int, ...], dropped: bool
-) -> Layout:
+) -> LoRALayout:
     rank, count = max(power_of_two(max(ranks)), MIN_DOT), len(ranks)
 
     def planned(
@@ -92,7 +92,7 @@ def layout_of(
     b_sizes = tuple(height * own for height, own in zip(outputs, ranks, strict=True))
     a_sizes = tuple(width * own for own in ranks)
     a_blocks, b_blocks = (sum(ceil_div(size, summing.block) for size in each) for each in (a_sizes, b_sizes))
-    return Layout(
+    return LoRALayout(
         planned(DROPPING_DOWN if dropped else DOWN, (width,), with_masks, of_all),
         Launch(summing, tile | {"PER_ROW": count * rank}),
         planned(UP, outputs, 2, of_one),

@@ -12,19 +12,6 @@ from .reference import Settings, mix_reference
 from .site import OpenSite, check_streams, close_site, enter, open_site
 
 
-def _settings(
-    op: str,
-    scale: Tensor,
-    norm_eps: float,
-    pre_eps: float,
-    sinkhorn_eps: float,
-    post_mult: float,
-    rounds: int,
-) -> Settings:
-    check_shape(op, "scale", scale, (3,))
-    return Settings(float(norm_eps), float(pre_eps), float(post_mult), 0.0, float(sinkhorn_eps), rounds)
-
-
 def mhc_coefficients(
     x: Tensor,
     weight: Tensor,
@@ -43,7 +30,8 @@ def mhc_coefficients(
     value for each of the three.
     """
     op = "mhc_coefficients"
-    settings = _settings(op, scale, norm_eps, pre_eps, sinkhorn_eps, post_mult, iterations)
+    check_shape(op, "scale", scale, (3,))
+    settings = Settings(norm_eps, pre_eps, post_mult, 0.0, sinkhorn_eps, iterations)
     pre, _, post, res, _ = enter(op, x, weight, bias, scale, settings, collapses=False)
     return pre, post, res
 
@@ -82,7 +70,8 @@ def mhc_site(
 
     If `sublayer` returns a tuple, its first item is mixed in, and the others follow the streams in a tuple.
     """
-    settings = _settings("mhc_site", scale, norm_eps, pre_eps, sinkhorn_eps, post_mult, iterations)
+    check_shape("mhc_site", "scale", scale, (3,))
+    settings = Settings(norm_eps, pre_eps, post_mult, 0.0, sinkhorn_eps, iterations)
     collapsed, site = open_site(x, weight, bias, scale, settings, transposed)
     result = sublayer(collapsed)
     f = result[0] if isinstance(result, tuple) else result

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.rows import empty_rows
 from .coefficients import mhc_coefficients_backward, mhc_coefficients_forward
-from .mixing import mhc_mix_backward, mhc_mix_forward
+from .mixing import MixGradients, mhc_mix_backward, mhc_mix_forward
 from .projection import mhc_stream_gradient, padded_outputs
 from .reference import EntryOptions, Settings, entry_reference, mix_reference
 
@@ -40,7 +40,7 @@ class EntryFunction(OpFunction):
         post = torch.empty_like(pre) if has_post else None
         res = pre.new_empty((*tokens, n, n)) if has_res else None
         z = pre.new_empty((pre.numel() // n, padded_outputs(weight)))
-        mhc_coefficients_forward(x, weight, bias, scale, z, pre, post, res, options.exact, *settings)
+        mhc_coefficients_forward(x, weight, bias, scale, z, pre, post, res, options.exact, settings)
         collapsed = None
         if options.collapses:
             collapsed = x.new_empty((*tokens, width))
@@ -67,18 +67,7 @@ class EntryFunction(OpFunction):
 
         if dcollapsed is not None:
             dpre = torch.empty_like(pre)
-            mhc_mix_backward(
-                x,
-                f=None,
-                mix=pre,
-                post=None,
-                dy=dcollapsed,
-                dx=None,
-                df=None,
-                dmix=dpre,
-                dpost=None,
-                transposed=False,
-            )
+            mhc_mix_backward(x, None, pre, None, dcollapsed, MixGradients(dmix=dpre), transposed=False)
         # The coefficients share their parameters, so an unused one adds zeros to the others' gradient.
         if dpre is None:
             dpre = torch.zeros_like(pre)
@@ -89,20 +78,8 @@ class EntryFunction(OpFunction):
 
         dz = torch.empty_like(z)
         dbias_and_scale = z.new_empty(len(bias) + len(scale)) if needs_dbias or needs_dscale else None
-        mhc_coefficients_backward(
-            z,
-            bias,
-            scale,
-            dpre=dpre,
-            dpost=dpost,
-            dres=dres,
-            dz=dz,
-            dbias_and_scale=dbias_and_scale,
-            width=weight.shape[1],
-            post_mult=settings.post_mult,
-            sinkhorn_eps=settings.sinkhorn_eps,
-            iterations=settings.iterations,
-        )
+        width = weight.shape[1]
+        mhc_coefficients_backward(z, bias, scale, dpre, dpost, dres, dz, dbias_and_scale, width, settings)
         dbias = dscale = None
         if dbias_and_scale is not None:
             # Two gradients must not share their memory.
@@ -111,19 +88,7 @@ class EntryFunction(OpFunction):
         dx = empty_rows(x) if needs_dx else None
         dweight = empty_rows(weight, torch.float32) if needs_dweight else None
         if needs_dx or needs_dweight:
-            mhc_stream_gradient(
-                x,
-                weight,
-                dz,
-                pre=pre,
-                dh=dcollapsed,
-                res=res,
-                dy=dlink,
-                dx=dx,
-                dweight=dweight,
-                transposed=options.transposed,
-                exact=options.exact,
-            )
+            mhc_stream_gradient(x, weight, dz, pre, dcollapsed, res, dlink, dx, dweight, options)
         return dx, dweight, dbias, dscale
 
 
@@ -161,5 +126,5 @@ class MixFunction(OpFunction):
         df = x.new_empty((*x.shape[:-2], x.shape[-1]), dtype=ctx.f_dtype) if needs_df else None
         dmix = empty_rows(mix) if needs_dmix else None
         dpost = empty_rows(post) if needs_dpost else None
-        mhc_mix_backward(x, f, mix, post, dy, dx, df, dmix, dpost, ctx.transposed)
+        mhc_mix_backward(x, f, mix, post, dy, MixGradients(dx, df, dmix, dpost), ctx.transposed)
         return dy if needs_dx and mix is None else dx, df, dmix, dpost, dy if is_linked else None

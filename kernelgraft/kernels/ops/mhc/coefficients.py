@@ -14,6 +14,7 @@ from ...runtime.plan import Plan, Tuning, plan_tiles, power_of_two
 from ...runtime.reduce import sum_partials
 from ...runtime.rows import dense
 from .projection import project
+from .reference import Settings
 
 TUNING = Tuning(tile_elements=512, per_thread=4, live_tiles=6)
 
@@ -187,12 +188,7 @@ def mhc_coefficients_forward(
     post: Tensor | None,
     res: Tensor | None,
     exact: bool,
-    norm_eps: float,
-    pre_eps: float,
-    post_mult: float,
-    post_eps: float,
-    sinkhorn_eps: float,
-    iterations: int,
+    settings: Settings,
 ) -> None:
     """`z` receives each token's normalised projection and its RMS, for the backward pass."""
     if len(z) == 0:
@@ -200,9 +196,9 @@ def mhc_coefficients_forward(
     sums = project(x, weight, exact)
     plan, sizes = _plan(z, bias, scale, pre.shape[-1], weight.shape[1])
     launch(
-        mhc_coefficients_forward_kernel, plan.programs(plan.row_tiles(len(z))), plan.warps,
+        mhc_coefficients_forward_kernel, plan.programs_for_rows(len(z)), plan.warps,
         sums, bias.contiguous(), scale.contiguous(), z, pre, post, res, len(z),
-        norm_eps, pre_eps, post_mult, post_eps, sinkhorn_eps, iterations, SPANS=sums.shape[1], **sizes,
+        *map(float, settings[:-1]), settings.iterations, SPANS=sums.shape[1], **sizes,
     )  # fmt: skip
 
 
@@ -217,23 +213,18 @@ def mhc_coefficients_backward(
     dz: Tensor,
     dbias_and_scale: Tensor | None,
     width: int,
-    post_mult: float,
-    sinkhorn_eps: float,
-    iterations: int,
+    settings: Settings,
 ) -> None:
     """`dz` receives what `mhc_stream_gradient` needs to finish the backward pass."""
-    if len(z) == 0:
-        if dbias_and_scale is not None:
-            dbias_and_scale.zero_()
-        return
     plan, sizes = _plan(z, bias, scale, dpre.shape[-1], width)
     tiles = plan.row_tiles(len(z))
     partials = None if dbias_and_scale is None else z.new_empty((tiles, 1, len(dbias_and_scale)))
-    notes = None if dres is None else z.new_empty((iterations, dres.numel()))
+    notes = None if dres is None else z.new_empty((settings.iterations, dres.numel()))
     launch(
         mhc_coefficients_backward_kernel, plan.programs(tiles), plan.warps,
         z, bias.contiguous(), scale.contiguous(), dpre.contiguous(), dense(dpost), dense(dres),
-        dz, partials, notes, len(z), post_mult, sinkhorn_eps, iterations, **sizes,
+        dz, partials, notes, len(z), float(settings.post_mult), float(settings.sinkhorn_eps),
+        settings.iterations, **sizes,
     )  # fmt: skip
     if partials is not None and dbias_and_scale is not None:
         sum_partials(partials, dbias_and_scale)

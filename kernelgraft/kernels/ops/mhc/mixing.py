@@ -3,6 +3,8 @@
 Pre-aggregation is the case of one output and no f. Without `mix`, each stream passes through.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch import Tensor
 from ...runtime.device import describe
 from ...runtime.jit import load, locate_block, store, tile_rows
 from ...runtime.launch import launch, opaque
-from ...runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
+from ...runtime.plan import Tuning, plan_tiles, power_of_two
 from ...runtime.rows import as_rows, as_token_rows, dense
 
 FORWARD = Tuning(tile_elements=1024, per_thread=8, max_block=1024)
@@ -118,32 +120,31 @@ def mhc_mix_forward(
         return
     shape, n_rows = _shape(x, y, transposed), x.shape[:-2].numel()
     plan = plan_tiles(describe(x.device), FORWARD, x.shape[-1], layers=shape["OUTPUTS_PADDED"])
-    tiles = plan.row_tiles(n_rows) * ceil_div(x.shape[-1], plan.block)
+    tiles = plan.tiles(n_rows, x.shape[-1])
     launch(
         mhc_mix_forward_kernel, plan.programs(tiles), plan.warps, *as_token_rows(x), *as_rows(f),
         dense(mix), dense(post), y, n_rows, tiles, ROWS=plan.rows, BLOCK=plan.block, **shape,
     )  # fmt: skip
 
 
-@opaque("dx", "df", "dmix", "dpost")
+class MixGradients(NamedTuple):
+    dx: Tensor | None = None
+    df: Tensor | None = None
+    dmix: Tensor | None = None
+    dpost: Tensor | None = None
+
+
+@opaque("out")
 def mhc_mix_backward(
-    x: Tensor,
-    f: Tensor | None,
-    mix: Tensor | None,
-    post: Tensor | None,
-    dy: Tensor,
-    dx: Tensor | None,
-    df: Tensor | None,
-    dmix: Tensor | None,
-    dpost: Tensor | None,
+    x: Tensor, f: Tensor | None, mix: Tensor | None, post: Tensor | None, dy: Tensor, out: MixGradients,
     transposed: bool,
-) -> None:
+) -> None:  # fmt: skip
     if x.numel() == 0:
         return
     shape, n_rows, padded = _shape(x, dy, transposed), x.shape[:-2].numel(), power_of_two(x.shape[-2])
     plan = plan_tiles(describe(x.device), BACKWARD, x.shape[-1], layers=padded * shape["OUTPUTS_PADDED"])
     launch(
-        mhc_mix_backward_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps, *as_token_rows(x),
+        mhc_mix_backward_kernel, plan.programs_for_rows(n_rows), plan.warps, *as_token_rows(x),
         *as_rows(f), *(as_rows(dy) if post is None else as_token_rows(dy)), dense(mix), dense(post),
-        dx, df, dmix, dpost, n_rows, STREAMS_PADDED=padded, ROWS=plan.rows, BLOCK=plan.block, **shape,
+        *out, n_rows, STREAMS_PADDED=padded, ROWS=plan.rows, BLOCK=plan.block, **shape,
     )  # fmt: skip

@@ -16,6 +16,7 @@ from ...runtime.launch import launch, opaque
 from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, plan_dot_tiles, power_of_two
 from ...runtime.rows import as_rows, as_token_rows
 from .mixing import mix_offsets
+from .reference import EntryOptions
 
 FORWARD = DotTuning(rows=64, block=128, warps=4, stages=3)
 BACKWARD = DotTuning(rows=32, block=64, warps=4, stages=2, programs_per_core=2, live_tiles=48)
@@ -147,8 +148,7 @@ def mhc_stream_gradient(
     dy: Tensor | None,
     dx: Tensor | None,
     dweight: Tensor | None,
-    transposed: bool,
-    exact: bool,
+    options: EntryOptions,
 ) -> None:
     """Write `dx` once, from the projection's `dz`, the collapsed input's `dh` and the output's `dy`."""
     if len(dz) == 0:
@@ -165,20 +165,15 @@ def mhc_stream_gradient(
         device, BACKWARD, min(width, device.tile_elements or BACKWARD.block // narrowed), loaded_bytes
     )
     blocks = ceil_div(width, plan.block)
-    groups = max(
-        min(
-            (device.matrix_cores or device.cores) * BACKWARD.programs_per_core // blocks,
-            plan.row_tiles(n_rows),
-        ),
-        1,
-    )
+    enough = (device.matrix_cores or device.cores) * BACKWARD.programs_per_core // blocks
+    groups = max(min(enough, plan.row_tiles(n_rows)), 1)
     partials = None if dweight is None else dz.new_empty((groups, *weight.shape))
     launch(
         mhc_stream_gradient_kernel, plan.programs(blocks * groups), plan.warps,
         *as_token_rows(x), *as_token_rows(dy), *as_rows(dh), weight.contiguous(), dz, pre, res, dx, partials,
         n_rows, groups, WIDTH=width, STREAMS=streams, OUTPUTS=weight.shape[0], PADDED=padded,
-        TRANSPOSED=transposed, DX_DEPTH=_depth(x, exact, x.dtype),
-        DWEIGHT_DEPTH=_depth(x, exact, weight.dtype),
+        TRANSPOSED=options.transposed, DX_DEPTH=_depth(x, options.exact, x.dtype),
+        DWEIGHT_DEPTH=_depth(x, options.exact, weight.dtype),
         ROWS=plan.rows, BLOCK=plan.block, STAGES=plan.stages,
     )  # fmt: skip
     if partials is not None:

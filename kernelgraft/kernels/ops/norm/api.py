@@ -27,16 +27,9 @@ def check_arguments(
     shape = x.shape
     if not shape:
         raise ValueError(f"{op}: expected at least one dimension, but got a scalar")
-    row = shape[-1:]
-    optional = (
-        ("residual", residual, shape),
-        ("gate", gate, shape),
-        ("weight", weight, row),
-        ("bias", bias, row),
-    )
-    for name, tensor, expected in optional:
+    for name, tensor in (("residual", residual), ("gate", gate), ("weight", weight), ("bias", bias)):
         if tensor is not None:
-            check_shape(op, name, tensor, expected)
+            check_shape(op, name, tensor, shape[-1:] if name in ("weight", "bias") else shape)
     if shape[-1] % kind.groups:
         raise ValueError(f"{op}: a row of {shape[-1]} cannot be split into {kind.groups} equal groups")
     if not kind.eps >= 0:

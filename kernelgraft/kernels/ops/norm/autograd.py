@@ -31,11 +31,9 @@ class NormFunction(OpFunction):
         summed = None if residual is None else empty_rows(x, torch.promote_types(x.dtype, residual.dtype))
         rstd = x.new_empty((*x.shape[:-1], kind.groups), dtype=torch.float32)
         mean = torch.empty_like(rstd) if kind.subtracts_mean else None
-        count = x.shape[-1] // kind.groups if kind.averages else 1
-        ctx.form = int(kind.zero_centered), count, kind.groups, kind.silu, kind.gate_first
-        norm_forward(x, residual, weight, bias, gate, y, summed, mean, rstd, amax, float(kind.eps), *ctx.form)
+        norm_forward(x, residual, weight, bias, gate, y, summed, mean, rstd, amax, kind)
         ctx.save_for_backward(x if summed is None else summed, weight, gate, mean, rstd)
-        ctx.bias_dtype = None if bias is None else bias.dtype
+        ctx.kind, ctx.bias_dtype = kind, None if bias is None else bias.dtype
         ctx.materialize_grads = False
         return y if summed is None else (y, summed)
 
@@ -50,6 +48,6 @@ class NormFunction(OpFunction):
             dweight = weight.new_empty(x.shape[-1]) if needs_dweight else None
             dbias = x.new_empty(x.shape[-1], dtype=ctx.bias_dtype) if needs_dbias else None
             dgate = empty_rows(gate) if needs_dgate else None
-            norm_backward(x, weight, gate, mean, rstd, dy, dsum, dx, dweight, dbias, dgate, *ctx.form)
+            norm_backward(x, weight, gate, mean, rstd, dy, dsum, dx, dweight, dbias, dgate, ctx.kind)
         of_inputs = dx if needs_dx else None, dx if needs_dresidual else None
         return *of_inputs, dweight, dbias, dgate

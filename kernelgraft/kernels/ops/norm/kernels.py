@@ -14,8 +14,9 @@ from ...runtime.jit import load, rounded, sigmoid, store, tile_rows
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import Tuning
 from ...runtime.reduce import sum_partials
-from ...runtime.rows import dense
-from .layout import layout_of, with_row_strides
+from ...runtime.rows import dense, with_row_strides
+from .layout import layout_of
+from .reference import Kind
 
 FORWARD = Tuning(tile_elements=4096, per_thread=32)
 BACKWARD = Tuning(tile_elements=4096, per_thread=32, warps_per_core=8, stages=3)
@@ -269,20 +270,15 @@ def norm_forward(
     mean: Tensor | None,
     rstd: Tensor,
     amax: Tensor | None,
-    eps: float,
-    offset: int,
-    count: int,
-    groups: int,
-    silu: bool,
-    gate_first: bool,
+    kind: Kind,
 ) -> None:
     if x.numel() == 0:
         return
-    tuning = NARROW_FORWARD if x.shape[-1] <= NARROW * groups else FORWARD
-    layout = layout_of(describe(x.device), tuning, x.shape, count, groups)
+    tuning = NARROW_FORWARD if x.shape[-1] <= NARROW * kind.groups else FORWARD
+    layout = layout_of(describe(x.device), tuning, x.shape, kind)
+    eps, offset, named = float(kind.eps), int(kind.zero_centered), layout.sizes
     grid = layout.programs if amax is None else len(amax), layout.warps
     shared = (*with_row_strides(x, residual), summed, mean, rstd, layout.n_rows, eps, *with_row_strides(gate))
-    named = {"SILU": silu, "GATE_FIRST": gate_first, **layout.sizes}
     if layout.wide:
         launch(norm_wide_statistics_kernel, *grid, *shared, **named)
     launch(norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), y, amax, OFFSET=offset, **named)
@@ -301,11 +297,7 @@ def norm_backward(
     dweight: Tensor | None,
     dbias: Tensor | None,
     dgate: Tensor | None,
-    offset: int,
-    count: int,
-    groups: int,
-    silu: bool,
-    gate_first: bool,
+    kind: Kind,
 ) -> None:
     reduced = [] if dweight is None else [dweight]
     if dbias is not None:
@@ -317,14 +309,14 @@ def norm_backward(
     width, loaded_bytes = x.shape[-1], 0
     for loaded in (x, dy, dsum, gate):
         loaded_bytes += 0 if loaded is None else loaded.element_size()
-    tuning = BACKWARD if width > NARROW * groups else NARROW_BACKWARD if reduced else BARE_BACKWARD
-    layout = layout_of(describe(x.device), tuning, x.shape, count, groups, loaded_bytes)
-    through_the_norm = dx is not None or (gate_first and dgate is not None)
-    means = rstd.new_empty((layout.n_rows, groups, 2)) if layout.wide and through_the_norm else None
+    tuning = BACKWARD if width > NARROW * kind.groups else NARROW_BACKWARD if reduced else BARE_BACKWARD
+    layout = layout_of(describe(x.device), tuning, x.shape, kind, loaded_bytes)
+    through_the_norm = dx is not None or (kind.gate_first and dgate is not None)
+    means = rstd.new_empty((layout.n_rows, kind.groups, 2)) if layout.wide and through_the_norm else None
     partials = rstd.new_empty((layout.programs, len(reduced), width)) if reduced else None
     grid = layout.programs, layout.warps
     shared = (*with_row_strides(x, dy, gate), dense(weight), mean, rstd, means, layout.n_rows)
-    named = {"OFFSET": offset, "SILU": silu, "GATE_FIRST": gate_first, **layout.sizes}
+    named = {"OFFSET": int(kind.zero_centered), **layout.sizes}
     if means is not None:
         launch(norm_wide_gradient_means_kernel, *grid, *shared, **named)
     launch(

@@ -5,14 +5,13 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...runtime.device import Device
 from ...runtime.plan import Tuning, ceil_div, plan_tiles
-from ...runtime.rows import as_rows
+from .reference import Kind
 
 
-class Layout(NamedTuple):
+class NormLayout(NamedTuple):
     programs: int
     warps: int
     stages: int
@@ -25,20 +24,23 @@ class Layout(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def layout_of(
-    device: Device, tuning: Tuning, shape: torch.Size, count: int, groups: int, loaded_bytes: int = 0
-) -> Layout:
-    """The sums over each of a row's `groups` are divided by `count`. For `loaded_bytes`, see `plan_tiles`."""
-    n_rows, width = math.prod(shape[:-1]), shape[-1]
+    device: Device, tuning: Tuning, shape: torch.Size, kind: Kind, loaded_bytes: int = 0
+) -> NormLayout:
+    """For `loaded_bytes`, see `plan_tiles`."""
+    n_rows, width, groups = math.prod(shape[:-1]), shape[-1], kind.groups
     plan = plan_tiles(device, tuning, width // groups, loaded_bytes)
     blocks = ceil_div(width // groups, plan.block)
-    return Layout(
-        programs=plan.programs(plan.row_tiles(n_rows)),
+    return NormLayout(
+        programs=plan.programs_for_rows(n_rows),
         warps=plan.warps,
         stages=plan.stages,
         n_rows=n_rows,
         wide=blocks > 1,
         sizes={
-            "COUNT": count,
+            "SILU": kind.silu,
+            "GATE_FIRST": kind.gate_first,
+            # What the sums over each group are divided by.
+            "COUNT": width // groups if kind.averages else 1,
             "WIDTH": width,
             "GROUPS": groups,
             "BLOCKS": blocks,
@@ -46,14 +48,3 @@ def layout_of(
             "BLOCK": plan.block,
         },
     )
-
-
-def with_row_strides(*tensors: Tensor | None) -> list[Tensor | int | None]:
-    """Each tensor and then its row stride, as `as_rows` gives them. The usual cases cost no further call."""
-    arguments: list[Tensor | int | None] = []
-    for tensor in tensors:
-        if tensor is None:
-            arguments += None, 0
-        else:
-            arguments += (tensor, tensor.shape[-1]) if tensor.is_contiguous() else as_rows(tensor)
-    return arguments

@@ -5,7 +5,7 @@ y = clamp(rms_norm(s) / output_scale, to the finite range of y's dtype)
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,6 +26,15 @@ from .reference import Kind, reference
 Scale = float | Tensor | None
 
 TUNING = Tuning(tile_elements=4096, per_thread=32)
+
+
+class Scales(NamedTuple):
+    """Each scale as a number and a tensor, of which the tensor counts if there is one."""
+
+    input_number: float
+    input_scale: Tensor | None
+    output_number: float
+    output_scale: Tensor | None
 
 
 @triton.jit
@@ -117,19 +126,15 @@ def norm_serving(
     weight: Tensor | None,
     y: Tensor,
     summed: Tensor | None,
-    input_number: float,
-    input_scale: Tensor | None,
-    output_number: float,
-    output_scale: Tensor | None,
+    scales: Scales,
     limit: float | None,
-    eps: float,
-    offset: int,
+    kind: Kind,
 ) -> None:
     """Without `residual`, `summed` is the residual, and is updated in place."""
     if x.numel() == 0:
         return
     device, n_rows, width = describe(x.device), row_count(x), x.shape[-1]
-    shared = weight, input_scale, output_scale
+    shared = weight, scales.input_scale, scales.output_scale
     new_y, new_sum = _writable(y, (x, residual), (*shared, summed)), summed
     if residual is None and summed is not None:
         residual, new_sum = summed, _writable(summed, (x,), shared)
@@ -138,10 +143,10 @@ def norm_serving(
         limit = None
     plan = plan_tiles(device, NARROW_FORWARD if width <= NARROW else TUNING, width)
     launch(
-        norm_serving_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps,
+        norm_serving_kernel, plan.programs_for_rows(n_rows), plan.warps,
         *as_rows(x), *as_rows(residual), *as_rows(new_sum), *as_rows(target), dense(weight),
-        input_number, input_scale, output_number, output_scale, limit, eps, n_rows,
-        **encoding, OFFSET=offset, WIDTH=width, ROWS=plan.rows, BLOCK=plan.block,
+        *scales, limit, float(kind.eps), n_rows,
+        **encoding, OFFSET=int(kind.zero_centered), WIDTH=width, ROWS=plan.rows, BLOCK=plan.block,
     )  # fmt: skip
     if summed is not None and new_sum is not None and new_sum is not summed:
         summed.copy_(new_sum)
@@ -150,7 +155,6 @@ def norm_serving(
 
 
 def _split_scale(op: str, name: str, scale: Scale) -> tuple[float, Tensor | None]:
-    """A scale as a number and a tensor, of which the kernel takes the tensor if there is one."""
     if isinstance(scale, Tensor):
         if scale.numel() != 1:
             raise ValueError(f"{op}: {name} must have one element, but has shape {tuple(scale.shape)}")
@@ -202,17 +206,13 @@ def serve(
     """The normalised tensor, or that and the sum where there is a residual."""
     check_arguments(op, x, kind, weight, None, residual, None)
     dtype = _output_dtype(op, x, dtype, out)
-    input_number, input_tensor = _split_scale(op, "input_scale", input_scale)
-    output_number, output_tensor = _split_scale(op, "output_scale", output_scale)
-    launches = uses_kernels(op, x, residual, weight, input_tensor, output_tensor)
+    scales = Scales(
+        *_split_scale(op, "input_scale", input_scale), *_split_scale(op, "output_scale", output_scale)
+    )
+    input_number, factor, output_number, divisor = scales
+    launches = uses_kernels(op, x, residual, weight, factor, divisor)
     _refuse_gradients(
-        op,
-        x=x,
-        residual=residual,
-        weight=weight,
-        out=out,
-        input_scale=input_tensor,
-        output_scale=output_tensor,
+        op, x=x, residual=residual, weight=weight, out=out, input_scale=factor, output_scale=divisor
     )
     updated = residual if update_residual else None
     if out is not None and out is updated:
@@ -223,29 +223,16 @@ def serve(
     if residual is not None and updated is None:
         summed = empty_rows(x, torch.promote_types(x.dtype, residual.dtype))
     if launches:
-        norm_serving(
-            x,
-            residual if updated is None else None,
-            weight,
-            y=y,
-            summed=summed,
-            input_number=input_number,
-            input_scale=input_tensor,
-            output_number=output_number,
-            output_scale=output_tensor,
-            limit=limit,
-            eps=float(kind.eps),
-            offset=int(kind.zero_centered),
-        )
+        norm_serving(x, residual if updated is None else None, weight, y, summed, scales, limit, kind)
         if not torch.compiler.is_compiling():
             # A backward pass that saved one of these must refuse to run, as after any in-place op.
             torch.autograd.graph.increment_version([t for t in (out, updated) if t is not None])
     else:
-        total = widened(x) * (input_number if input_tensor is None else input_tensor.reshape(()))
+        total = widened(x) * (input_number if factor is None else factor.reshape(()))
         if residual is not None and summed is not None:
             total = (total + residual).to(summed.dtype)
         unit = reference(total, None, weight, None, None, kind, widened(total).dtype)
-        scaled = unit / (output_number if output_tensor is None else output_tensor.reshape(()))
+        scaled = unit / (output_number if divisor is None else divisor.reshape(()))
         if summed is not None:
             summed.copy_(total)
         y.copy_(scaled if limit is None else scaled.clamp(-limit, limit))

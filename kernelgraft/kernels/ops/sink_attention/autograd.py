@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.rows import empty_rows
-from .passes import attention_backward, attention_forward
+from .passes import Inputs, attention_backward, attention_forward
 from .reference import reference_in_blocks
 
 
@@ -18,7 +18,7 @@ class SinkAttentionFunction(OpFunction):
     @staticmethod
     def forward(ctx: Any, q: Tensor, kv: Tensor, sinks: Tensor, mask: Tensor, scale: float) -> Tensor:
         out = empty_rows(q)
-        attention_forward(q, kv, mask, sinks, out, scale)
+        attention_forward(Inputs(q, kv, sinks, mask), out, scale)
         ctx.save_for_backward(q, kv, sinks, mask)
         ctx.scale = scale
         ctx.materialize_grads = False
@@ -31,5 +31,5 @@ class SinkAttentionFunction(OpFunction):
         dq = empty_rows(q) if ctx.needs_input_grad[0] else None
         dkv = empty_rows(kv) if ctx.needs_input_grad[1] else None
         dsinks = q.new_empty(q.shape[:3], dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        attention_backward(q, kv, mask, sinks, dout, dq, dkv, dsinks, ctx.scale)
+        attention_backward(Inputs(q, kv, sinks, mask), dout, dq, dkv, dsinks, ctx.scale)
         return dq, dkv, None if dsinks is None else dsinks.sum((0, 1)).to(sinks.dtype)

@@ -1,7 +1,6 @@
 """How attention is cut into tiles of queries and blocks of keys, and which pairs the mask leaves open."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import triton
@@ -32,37 +31,33 @@ def _tile_limit(device: Device) -> int | None:
     return buffered_elements(device.buffer_bytes, LIVE_TILES)
 
 
-class Layout(NamedTuple):
-    device: Device
-    batch: int
-    n_tokens: int
-    n_keys: int
-    heads: int
-    size: int
-    element_size: int
-    rows: int
-    keys: int
-    # A tile holds `rows // tokens` heads of each of its tokens.
-    tokens: int
-    head_tiles: int
-    token_tiles: int
-    key_blocks: int
+class AttentionLayout:
+    """The sizes of one call, and of its tiles."""
 
-    def named(self) -> dict[str, int]:
-        """A tile's shape, as the kernels take it at compile time."""
-        return {"HEADS": self.heads, "ROWS": self.rows, "TOKENS": self.tokens, "KEYS": self.keys}
-
-    def grid(self, items: int, warps: int) -> tuple[int, int]:
-        """The programs and warps of a launch, as far as the device has them."""
-        device = self.device
-        return min(items, device.max_dot_programs), min(warps, device.max_threads // device.warp_size)
+    def __init__(self, q: Tensor, kv: Tensor) -> None:
+        self.device, self.element_size = describe(q.device), q.element_size()
+        (self.batch, self.n_tokens, heads, self.size), self.n_keys = q.shape, kv.shape[1]
+        rows, keys, limit = TILE.rows, TILE.keys, _tile_limit(self.device)
+        if limit is None and self.element_size == 4:
+            # A float32 operand takes three bf16 terms.
+            rows, keys = rows // 2, keys // 2
+        while limit is not None and rows * keys > limit and rows > MIN_DOT:
+            rows, keys = rows // 2, max(keys // 2, MIN_DOT)
+        # A tile holds so many heads of each of its tokens.
+        per_token = min(power_of_two(heads), rows)
+        self.rows, self.keys, self.tokens = rows, keys, rows // per_token
+        self.head_tiles, self.token_tiles = ceil_div(heads, per_token), ceil_div(self.n_tokens, self.tokens)
+        self.key_blocks = ceil_div(self.n_keys, keys)
+        # A tile's shape, as the kernels take it at compile time.
+        self.named = {"HEADS": heads, "ROWS": rows, "TOKENS": self.tokens, "KEYS": keys}
 
     def chunks(self, bytes_per_score: int) -> list[range]:
-        """Token tiles, numbered through the whole batch, in even runs whose scores fit the scratch buffer."""
+        """Tiles, numbered through the whole batch, in even runs whose scores fit the scratch buffer."""
         total = self.batch * self.token_tiles
         tile_bytes = self.head_tiles * self.key_blocks * self.rows * self.keys * bytes_per_score
         step = ceil_div(total, ceil_div(total, max(TILE.scratch_bytes // max(tile_bytes, 1), 1)))
-        return [range(start, min(start + step, total)) for start in range(0, total, step)]
+        tiles, step = total * self.head_tiles, step * self.head_tiles
+        return [range(start, min(start + step, tiles)) for start in range(0, tiles, step)]
 
     def columns(self, tuning: DotTuning, loaded_rows: int, fixed: int = 0) -> dict[str, int]:
         """The block of columns, of which a stage loads `loaded_rows`, and `fixed` more values."""
@@ -80,33 +75,6 @@ class Layout(NamedTuple):
         return {"SIZE": self.size, "BLOCK": block, "STAGES": max(stages, 1)}
 
 
-def layout_of(q: Tensor, kv: Tensor) -> Layout:
-    device, (batch, n_tokens, heads, size), n_keys = describe(q.device), q.shape, kv.shape[1]
-    rows, keys, limit = TILE.rows, TILE.keys, _tile_limit(device)
-    if limit is None and q.element_size() == 4:
-        # A float32 operand takes three bf16 terms.
-        rows, keys = rows // 2, keys // 2
-    while limit is not None and rows * keys > limit and rows > MIN_DOT:
-        rows, keys = rows // 2, max(keys // 2, MIN_DOT)
-    per_token = min(power_of_two(heads), rows)
-    tokens = rows // per_token
-    return Layout(
-        device=device,
-        batch=batch,
-        n_tokens=n_tokens,
-        n_keys=n_keys,
-        heads=heads,
-        size=size,
-        element_size=q.element_size(),
-        rows=rows,
-        keys=keys,
-        tokens=tokens,
-        head_tiles=ceil_div(heads, per_token),
-        token_tiles=ceil_div(n_tokens, tokens),
-        key_blocks=ceil_div(n_keys, keys),
-    )
-
-
 @triton.jit
 def locate_rows(
     tile: tl.tensor, within: tl.tensor, n_tokens: tl.tensor,
@@ -117,17 +85,10 @@ def locate_rows(
     head_tiles: tl.constexpr = (HEADS + per_token - 1) // per_token
     token_tiles = tl.cdiv(n_tokens, TOKENS)
     batch, token_tile = tl.cast(tile // head_tiles // token_tiles, tl.int64), tile // head_tiles % token_tiles
-    tokens, heads = (
-        token_tile * TOKENS + within // per_token,
-        tile % head_tiles * per_token + within % per_token,
-    )
-    return (
-        batch,
-        token_tile,
-        heads,
-        (batch * n_tokens + tokens) * HEADS + heads,
-        (tokens < n_tokens) & (heads < HEADS),
-    )
+    tokens = token_tile * TOKENS + within // per_token
+    heads = tile % head_tiles * per_token + within % per_token
+    rows = (batch * n_tokens + tokens) * HEADS + heads
+    return batch, token_tile, heads, rows, (tokens < n_tokens) & (heads < HEADS)
 
 
 @triton.jit
@@ -166,7 +127,7 @@ def attention_schedule_kernel(
             count += tl.sum(is_open)
 
 
-def open_blocks(layout: Layout, mask: Tensor, *, by_key: bool) -> Tensor:
+def open_blocks(layout: AttentionLayout, mask: Tensor, *, by_key: bool) -> Tensor:
     """For each token tile, a list of its open key blocks; or `by_key`, the other way round.
 
     A list over n blocks has n + 1 counts of the open ones before each, and then the open ones' numbers.

@@ -1,6 +1,6 @@
 """Attention's forward and backward passes: the loop over chunks, and the launches in it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,8 +8,9 @@ from torch import Tensor
 from ...runtime.dot import DEPTH_OF, depth_on
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import DotTuning, Tuning, ceil_div, plan_tiles
+from ...runtime.rows import dense
 from . import kernels
-from .layout import Layout, layout_of, open_blocks
+from .layout import AttentionLayout, open_blocks
 
 # `programs_per_core` is how finely the work is shared out.
 SCORES = DotTuning(block=64, warps=8, stages=4, programs_per_core=4)
@@ -20,164 +21,113 @@ OVER_QUERIES = DotTuning(block=128, warps=4, stages=3, programs_per_core=4)
 MIN_SHARES, MAX_SHARES = 2, 16
 
 
-class _Inputs(NamedTuple):
-    """All contiguous. Only the backward pass has `dout`."""
-
+class Inputs(NamedTuple):
     q: Tensor
     kv: Tensor
-    mask: Tensor
     sinks: Tensor
-    scale: float
-    dout: Tensor | None = None
+    mask: Tensor
 
 
-class _Scratch(NamedTuple):
-    """One chunk's blocks of scores and probabilities and, in the backward pass, of their gradients."""
+class _Pass:
+    """The stages of one pass, each of which takes a chunk of tiles. Only the backward pass has `dout`."""
 
-    scores: Tensor
-    p: Tensor
-    dp: Tensor | None = None
-    ds: Tensor | None = None
+    def __init__(self, inputs: Inputs, scale: float, dout: Tensor | None = None) -> None:
+        self.q, self.kv, self.sinks, self.mask = (tensor.contiguous() for tensor in inputs)
+        q, self.scale, self.dout = self.q, scale, dense(dout)
+        self.layout = layout = AttentionLayout(q, self.kv)
+        self.depth = depth_on(q.device, DEPTH_OF[q.dtype])
+        self.lists = open_blocks(layout, self.mask, by_key=False)
+        self.chunks = layout.chunks(bytes_per_score=(4 + q.element_size()) * (1 if dout is None else 2))
+        # The scratch buffers, for the first chunk, which is the longest.
+        shape = len(self.chunks[0]), layout.key_blocks, layout.rows, layout.keys
+        self.scores, self.p = q.new_empty(shape, dtype=torch.float32), q.new_empty(shape)
+        self.dp, self.ds = (None if dout is None else torch.empty_like(x) for x in (self.scores, self.p))
 
+    def _launch(
+        self, kernel: Any, items: int, warps: int, lists: Tensor, chunk: range, *arguments: Any, **named: int
+    ) -> None:
+        layout, device = self.layout, self.layout.device
+        launch(
+            kernel, min(items, device.max_dot_programs), min(warps, device.max_threads // device.warp_size),
+            lists, chunk.start, len(chunk), layout.n_tokens, layout.n_keys, int(len(self.mask) > 1),
+            *arguments, **layout.named, **named,
+        )  # fmt: skip
 
-class _Chunk(NamedTuple):
-    """A run of tiles, as every kernel takes it after its lists."""
+    def softmax(self, chunk: range, dsinks: Tensor | None = None) -> None:
+        """Fill `scores` and `p`; in the backward pass also `dp`, `ds` and the chunk's part of `dsinks`."""
+        layout, tiles = self.layout, len(chunk)
+        shares = min(ceil_div(layout.device.cores * SCORES.programs_per_core, tiles), layout.key_blocks)
+        warps = min(SCORES.warps, max(layout.rows // 16, 4))
+        columns = layout.columns(SCORES, layout.keys + layout.rows * (1 if self.dout is None else 2))
+        self._launch(
+            kernels.attention_scores_kernel, tiles * shares, warps, self.lists, chunk, self.q, self.dout,
+            self.kv, self.mask, self.scores, self.dp, self.scale, shares, DEPTH=self.depth, **columns,
+        )  # fmt: skip
+        plan = plan_tiles(layout.device, SOFTMAX, layout.keys, max_rows=layout.rows)
+        self._launch(
+            kernels.attention_softmax_kernel, tiles * (layout.rows // plan.rows), plan.warps, self.lists,
+            chunk, self.scores, self.dp, self.sinks, self.p, self.ds, dsinks, SLICE_ROWS=plan.rows,
+        )  # fmt: skip
 
-    first: int
-    n_tiles: int
-    n_tokens: int
-    n_keys: int
-    mask_step: int
+    def sum_over_keys(self, chunk: range, weights: Any, *, out: Tensor, factor: float) -> None:
+        """The chunk's rows of `out` = `factor` · `weights` · kv."""
+        layout = self.layout
+        columns = layout.columns(OVER_KEYS, layout.keys, layout.rows * layout.keys)
+        items = len(chunk) * ceil_div(layout.size, columns["BLOCK"])
+        self._launch(
+            kernels.attention_over_keys_kernel, items, OVER_KEYS.warps, self.lists, chunk,
+            weights, self.kv, out, factor, DEPTH=self.depth, **columns,
+        )  # fmt: skip
 
+    def dkv_partials(self) -> Tensor:
+        """Zeros of shape [batch, shares, keys, size], where a share is one program's part of the queries."""
+        layout = self.layout
+        sequences = ceil_div(len(self.chunks[0]) // layout.head_tiles, layout.token_tiles)
+        blocks = max(layout.key_blocks * sequences, 1)
+        shares = layout.device.cores * OVER_QUERIES.programs_per_core // (2 * blocks)
+        shares = min(max(shares, MIN_SHARES), MAX_SHARES, layout.token_tiles * layout.head_tiles)
+        return self.kv.new_zeros((layout.batch, shares, *self.kv.shape[1:]), dtype=torch.float32)
 
-def _depth(operand: Tensor) -> int:
-    return depth_on(operand.device, DEPTH_OF[operand.dtype])
-
-
-def _chunks(layout: Layout, mask: Tensor, bytes_per_score: int) -> list[_Chunk]:
-    """The first is the longest."""
-    head_tiles, mask_step = layout.head_tiles, int(len(mask) > 1)
-    return [
-        _Chunk(run.start * head_tiles, len(run) * head_tiles, layout.n_tokens, layout.n_keys, mask_step)
-        for run in layout.chunks(bytes_per_score)
-    ]
-
-
-def _blocks(layout: Layout, chunk: _Chunk, like: Tensor, dtype: torch.dtype) -> Tensor:
-    return like.new_empty((chunk.n_tiles, layout.key_blocks, layout.rows, layout.keys), dtype=dtype)
-
-
-def _scores(layout: Layout, chunk: _Chunk, lists: Tensor, inputs: _Inputs, scratch: _Scratch) -> None:
-    """Fill `scratch.scores`, and in the backward pass `scratch.dp`."""
-    shares = min(ceil_div(layout.device.cores * SCORES.programs_per_core, chunk.n_tiles), layout.key_blocks)
-    warps = min(SCORES.warps, max(layout.rows // 16, 4))
-    columns = layout.columns(SCORES, layout.keys + layout.rows * (1 if inputs.dout is None else 2))
-    launch(
-        kernels.attention_scores_kernel, *layout.grid(chunk.n_tiles * shares, warps), lists, *chunk,
-        inputs.q, inputs.dout, inputs.kv, inputs.mask, scratch.scores, scratch.dp, inputs.scale, shares,
-        DEPTH=_depth(inputs.q), **layout.named(), **columns,
-    )  # fmt: skip
-
-
-def _softmax(
-    layout: Layout, chunk: _Chunk, lists: Tensor, sinks: Tensor, scratch: _Scratch, dsinks: Tensor | None
-) -> None:
-    """Fill `scratch.p`, and in the backward pass `scratch.ds` and the chunk's part of `dsinks`."""
-    plan = plan_tiles(layout.device, SOFTMAX, layout.keys, max_rows=layout.rows)
-    slices = chunk.n_tiles * (layout.rows // plan.rows)
-    launch(
-        kernels.attention_softmax_kernel, *layout.grid(slices, plan.warps), lists, *chunk,
-        scratch.scores, scratch.dp, sinks, scratch.p, scratch.ds, dsinks,
-        SLICE_ROWS=plan.rows, **layout.named(),
-    )  # fmt: skip
-
-
-def _sum_over_keys(
-    layout: Layout, chunk: _Chunk, lists: Tensor, weights: Tensor, kv: Tensor, *, out: Tensor, factor: float
-) -> None:
-    """The chunk's rows of `out` = `factor` · `weights` · `kv`."""
-    columns = layout.columns(OVER_KEYS, layout.keys, layout.rows * layout.keys)
-    items = chunk.n_tiles * ceil_div(layout.size, columns["BLOCK"])
-    launch(
-        kernels.attention_over_keys_kernel, *layout.grid(items, OVER_KEYS.warps), lists, *chunk,
-        weights, kv, out, factor, DEPTH=_depth(kv), **layout.named(), **columns,
-    )  # fmt: skip
-
-
-def _dkv_partials(layout: Layout, chunk: _Chunk, kv: Tensor) -> Tensor:
-    """Zeros of shape [batch, shares, keys, size], where a share is one program's part of the queries."""
-    sequences = ceil_div(chunk.n_tiles // layout.head_tiles, layout.token_tiles)
-    blocks = max(layout.key_blocks * sequences, 1)
-    shares = layout.device.cores * OVER_QUERIES.programs_per_core // (2 * blocks)
-    shares = min(max(shares, MIN_SHARES), MAX_SHARES, layout.token_tiles * layout.head_tiles)
-    return kv.new_zeros((layout.batch, shares, *kv.shape[1:]), dtype=torch.float32)
-
-
-def _sum_over_queries(
-    layout: Layout, chunk: _Chunk, lists_by_key: Tensor, inputs: _Inputs, scratch: _Scratch, partials: Tensor
-) -> None:
-    """Add the chunk's part of dkv to `partials`."""
-    columns = layout.columns(OVER_QUERIES, layout.rows, layout.rows * layout.keys)
-    shares, per_sequence = partials.shape[1], layout.token_tiles * layout.head_tiles
-    sequences = (chunk.first + chunk.n_tiles - 1) // per_sequence - chunk.first // per_sequence + 1
-    items = layout.key_blocks * sequences * shares * ceil_div(layout.size, columns["BLOCK"])
-    launch(
-        kernels.attention_over_queries_kernel, *layout.grid(items, OVER_QUERIES.warps), lists_by_key, *chunk,
-        scratch.ds, inputs.q, scratch.p, inputs.dout, partials, inputs.scale, shares, sequences,
-        DEPTH=_depth(inputs.q), **layout.named(), **columns,
-    )  # fmt: skip
+    def sum_over_queries(self, chunk: range, lists_by_key: Tensor, partials: Tensor) -> None:
+        """Add the chunk's part of dkv to `partials`."""
+        layout = self.layout
+        columns = layout.columns(OVER_QUERIES, layout.rows, layout.rows * layout.keys)
+        shares, per_sequence = partials.shape[1], layout.token_tiles * layout.head_tiles
+        sequences = chunk[-1] // per_sequence - chunk[0] // per_sequence + 1
+        items = layout.key_blocks * sequences * shares * ceil_div(layout.size, columns["BLOCK"])
+        self._launch(
+            kernels.attention_over_queries_kernel, items, OVER_QUERIES.warps, lists_by_key, chunk, self.ds,
+            self.q, self.p, self.dout, partials, self.scale, shares, sequences, DEPTH=self.depth, **columns,
+        )  # fmt: skip
 
 
 @opaque("out")
-def attention_forward(q: Tensor, kv: Tensor, mask: Tensor, sinks: Tensor, out: Tensor, scale: float) -> None:
-    if q.numel() == 0:
+def attention_forward(inputs: Inputs, out: Tensor, scale: float) -> None:
+    if out.numel() == 0:
         return
-    inputs = _Inputs(q.contiguous(), kv.contiguous(), mask.contiguous(), sinks.contiguous(), scale)
-    layout = layout_of(q, kv)
-    lists = open_blocks(layout, inputs.mask, by_key=False)
-    chunks = _chunks(layout, mask, bytes_per_score=4 + q.element_size())
-    scores, p = (_blocks(layout, chunks[0], q, dtype) for dtype in (torch.float32, q.dtype))
-    scratch = _Scratch(scores, p)
-    for chunk in chunks:
-        _scores(layout, chunk, lists, inputs, scratch)
-        _softmax(layout, chunk, lists, inputs.sinks, scratch, dsinks=None)
-        _sum_over_keys(layout, chunk, lists, p, inputs.kv, out=out, factor=1.0)
+    stages = _Pass(inputs, scale)
+    for chunk in stages.chunks:
+        stages.softmax(chunk)
+        stages.sum_over_keys(chunk, stages.p, out=out, factor=1.0)
 
 
 @opaque("dq", "dkv", "dsinks")
 def attention_backward(
-    q: Tensor,
-    kv: Tensor,
-    mask: Tensor,
-    sinks: Tensor,
-    dout: Tensor,
-    dq: Tensor | None,
-    dkv: Tensor | None,
-    dsinks: Tensor | None,
-    scale: float,
+    inputs: Inputs, dout: Tensor, dq: Tensor | None, dkv: Tensor | None, dsinks: Tensor | None, scale: float
 ) -> None:
     """`dsinks` is float32, with a value for each query."""
-    if q.numel() == 0:
+    if dout.numel() == 0:
         if dkv is not None:
             dkv.zero_()
         return
-    inputs = _Inputs(
-        q.contiguous(), kv.contiguous(), mask.contiguous(), sinks.contiguous(), scale, dout.contiguous()
-    )
-    layout = layout_of(q, kv)
-    lists = open_blocks(layout, inputs.mask, by_key=False)
-    chunks = _chunks(layout, mask, bytes_per_score=2 * (4 + q.element_size()))
-    scores, p, dp, ds = (_blocks(layout, chunks[0], q, dtype) for dtype in (torch.float32, q.dtype) * 2)
-    scratch = _Scratch(scores, p, dp, ds)
+    stages = _Pass(inputs, scale, dout)
     if dkv is not None:
-        lists_by_key = open_blocks(layout, inputs.mask, by_key=True)
-        partials = _dkv_partials(layout, chunks[0], kv)
-    for chunk in chunks:
-        _scores(layout, chunk, lists, inputs, scratch)
-        _softmax(layout, chunk, lists, inputs.sinks, scratch, dsinks)
+        lists_by_key, partials = open_blocks(stages.layout, stages.mask, by_key=True), stages.dkv_partials()
+    for chunk in stages.chunks:
+        stages.softmax(chunk, dsinks)
         if dq is not None:
-            _sum_over_keys(layout, chunk, lists, ds, inputs.kv, out=dq, factor=scale)
+            stages.sum_over_keys(chunk, stages.ds, out=dq, factor=scale)
         if dkv is not None:
-            _sum_over_queries(layout, chunk, lists_by_key, inputs, scratch, partials)
+            stages.sum_over_queries(chunk, lists_by_key, partials)
     if dkv is not None:
         dkv.copy_(partials.sum(1))
