@@ -18,7 +18,7 @@ from torch import Tensor
 
 import kernelgraft
 from kernelgraft.kernels.ops.linear.api import linear_group
-from kernelgraft.kernels.ops.linear.casts import PRODUCT
+from kernelgraft.kernels.ops.linear.casts import FP8_MATMUL
 from kernelgraft.kernels.ops.linear.parts import Linear
 from kernelgraft.kernels.ops.linear.weights import Dense
 from kernelgraft.kernels.runtime.launch import launch_counts
@@ -63,10 +63,10 @@ def products(tokens: int = 2048, width: int = 4096) -> str:
 def trained(start: Any, data: Tensor, rate: float, fp8: bool) -> tuple[Any, list[float]]:
     """A copy of `start` after training, and its losses."""
     fp8_limits.LIMITS, model = fp8_limits.NO_LIMITS, copy.deepcopy(start)
-    before = launch_counts[PRODUCT]
+    before = launch_counts[FP8_MATMUL]
     with kernelgraft.apply_kernels(model, fp8=fp8):
         losses = train(model, data, rate)
-    ran = launch_counts[PRODUCT] - before
+    ran = launch_counts[FP8_MATMUL] - before
     print(f"{model.config.model_type}, fp8={fp8}: {ran:,} products in fp8", flush=True)
     if bool(ran) != fp8:
         raise RuntimeError("that is not what was asked for")

@@ -136,7 +136,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _in_the_interpreter(arguments: Sequence[str]) -> int:
-    """Importing this package has imported Triton, which reads the choice only then. So start again."""
+    """Run the command again in Triton's interpreter, which cannot be chosen once Triton is imported."""
     environment = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
     status = subprocess.call([sys.executable, "-m", __package__, *arguments], env=os.environ | environment)
     # A process that a signal ended has a negative status.

@@ -53,7 +53,7 @@ def _is_our_command() -> bool:
 
 
 def _refusal(message: str) -> BaseException:
-    """The command imports the package before `main` can catch anything, and Python's 1 means a mismatch."""
+    """An `ImportError`, or for our command an exit, since that imports us before `main` can catch one."""
     if not _is_our_command():
         return ImportError(message, name="triton")
     print(f"error: {message}", file=sys.stderr)
@@ -62,7 +62,7 @@ def _refusal(message: str) -> BaseException:
 
 def require_triton() -> None:
     """Raises `ImportError`, or ends the `kernelgraft` command, with the command that mends it."""
-    # First, since a maker's Triton may need the libraries that PyTorch loads.
+    # First, since a vendor's Triton may need the libraries that PyTorch loads.
     import torch  # noqa: F401
 
     needed = f"kernelgraft needs Triton {OLDEST_TRITON} or later"

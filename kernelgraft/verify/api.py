@@ -29,7 +29,7 @@ from .whole import Comparison, Kinds, Swaps
 GIB = 2**30
 # Transformers' loss holds each logit and its gradient in several dtypes, here in float64 too.
 BYTES_PER_LOGIT = 32
-# The ops of other switches may make their products.
+# The ops of other switches may make their matmuls.
 IN_OTHERS_OPS = {"lora", "fp8", "attention"}
 
 
@@ -64,8 +64,8 @@ def _positions_beyond_memory(step: Step) -> int | None:
     widths = [getattr(module, "out_features", 0) for module in step.model.modules()]
     if not isinstance(inputs, Tensor) or not any(widths):
         return None
-    room = max(GIB, sum(parameter.nbytes for parameter in step.model.parameters()) // 4)
-    most = room // (BYTES_PER_LOGIT * max(widths))
+    budget = max(GIB, sum(parameter.nbytes for parameter in step.model.parameters()) // 4)
+    most = budget // (BYTES_PER_LOGIT * max(widths))
     return most if inputs.shape[:2].numel() > most else None
 
 
@@ -123,8 +123,8 @@ def _unseen_by(whole: Comparison, most_positions: int | None) -> Iterator[str]:
 def _notes_on(whole: Comparison) -> Iterator[str]:
     if whole.unit > FLOAT32_UNIT:
         yield "rounding blurs the whole model's check; for a sharp one, run it in plain float32"
-    if woken := whole.step.woken:
-        yield f"matrices of zeros, as in a fresh adapter, had small random values meanwhile: {woken} of them"
+    if randomized := whole.step.randomized:
+        yield f"matrices of zeros, as in a fresh adapter, were temporarily randomized: {randomized} of them"
 
 
 def _verify(step: Step) -> Verdict:

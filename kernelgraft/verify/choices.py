@@ -26,7 +26,7 @@ class _SameChoices(TorchFunctionMode):
         self.layout: Layout | None = None
 
     def _first_choices(self, own: Tensor, shape: torch.Size) -> Tensor:
-        """They are kept for the padded batch. Routers have a row for each token."""
+        """The first pass's choices, which are kept for the padded batch. Routers have a row a token."""
         layout = self.layout
         if layout is None or shape[0] != len(layout.places):
             return self.choices.setdefault((self.path, self.calls, shape), own).clone()
@@ -56,7 +56,7 @@ class _SameChoices(TorchFunctionMode):
 
 
 def _leave_modes(down_to: int) -> None:
-    """Ctrl-C skips the hooks that would."""
+    """Leave the modes that are still on, since Ctrl-C skips the hooks that would."""
     while function_mode_count() > down_to:
         TorchFunctionMode().__exit__(None, None, None)
 

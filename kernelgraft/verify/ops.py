@@ -44,7 +44,7 @@ Results = dict[str, Tensor | None]
 
 
 def least_limits(unit: float) -> Distance:
-    """Within these, a result passes at once."""
+    """The limits within which a result passes at once."""
     return Distance(error=4 * max(unit, FINEST), scale=2 * max(unit, FINEST))
 
 
@@ -69,7 +69,7 @@ def _unit_of(args: Sequence[Any]) -> float:
 
 
 def _kept(value: Any) -> Callable[[], Any]:
-    """Under checkpointing, an activation is made again in the backward pass, and takes no room until then."""
+    """Keep `value` for the backward pass as autograd would, so that checkpointing still frees it."""
     if not isinstance(value, Tensor):
         return lambda: value
     hooks, version = saved_tensor_hooks(), version_of(value)
@@ -167,7 +167,7 @@ class _Trial:
         info, seeds = self.call.info, itertools.count(seed << 8)
         unit = FP8_UNIT if info.fp8 else self.call.unit
 
-        def stirred(value: Any, is_rounded: bool) -> Any:
+        def with_noise(value: Any, is_rounded: bool) -> Any:
             if is_rounded and isinstance(value, Activation) and value.limit is not None:
                 # A value within a rounding of a clamp's limit may fall on either side of it.
                 return value._replace(limit=value.limit * (1 + (-1) ** seed * 2 * unit))
@@ -175,10 +175,10 @@ class _Trial:
             return disturbed(value, noise, next(seeds)) if _is_float(value) else value
 
         named = itertools.zip_longest(self._widened(self.args), self.call.inputs)
-        args = [stirred(x, name in info.rounded) for x, name in named]
-        incoming = [stirred(x, bool(info.rounded)) for x in self._widened(self.incoming)]
+        args = [with_noise(x, name in info.rounded) for x, name in named]
+        incoming = [with_noise(x, bool(info.rounded)) for x in self._widened(self.incoming)]
         results = self._evaluate(args, incoming)
-        return {name: stirred(x, bool(info.rounded)) for name, x in results.items()}
+        return {name: with_noise(x, bool(info.rounded)) for name, x in results.items()}
 
     def _limits(self, measured: Callable[[Results], dict[str, float]]) -> Iterator[dict[str, float]]:
         plain = measured(self._evaluate(self.args, self.incoming))
@@ -217,7 +217,7 @@ class _Trial:
 
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
-    """The references are no part of the step, so its autocast and selective checkpointing must miss them."""
+    """Hide the references from the step's autocast and selective checkpointing."""
     with without_any_autocast(), without_dispatch_modes():
         yield
 
@@ -236,7 +236,7 @@ class Judge(contextlib.ExitStack):
                 setattr(function, name, staticmethod(watch(function, getattr(function, name))))
 
     def parts(self) -> list[Part]:
-        """One for each op of each module, in the order of the forward pass."""
+        """A part for each op of each module, in the order of the forward pass."""
         found: dict[tuple[str, str, str], Part] = {}
         for call in self._calls:
             key = call.module, call.info.switch, call.info.name

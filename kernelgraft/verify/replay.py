@@ -25,7 +25,7 @@ def decoders_with_graphs(model: nn.Module) -> list[nn.Module]:
 
 
 def replayed_step(step: Step) -> Values | None:
-    """None if training would not replay this batch either."""
+    """The values of a replayed step, or None if training would not replay this batch either."""
     tallies = [record_of(decoder).tally for decoder in decoders_with_graphs(step.model)]
     before = sum(tally["replayed"] for tally in tallies)
     for _ in range(TRIES if tallies else 0):
@@ -39,7 +39,7 @@ def replayed_step(step: Step) -> Values | None:
 def judge_replay(
     step: Step, replayed: Values, launched: Values, limits: dict[str, float], least: float
 ) -> Part:
-    """`limits` are the whole model's. Attention adds in any order, which moves all but a gradient's scale."""
+    """Compare the two by the whole model's `limits`. Attention's order of sums moves all but the scale."""
     errors, scales = [], []
     for name, want in launched.items():
         error, scale = distance(replayed[name], want)

@@ -18,7 +18,7 @@ VOCABULARY_FROM = 2**14
 
 
 def softmax_unit(loss: Any) -> float:
-    """A probability next to one is off by a rounding, a large share of a small loss and its gradient."""
+    """The relative error of a small loss and its gradient, from rounding a probability next to one."""
     return FLOAT32_UNIT / max(float(loss.abs().mean()), FLOAT32_UNIT)
 
 
@@ -68,7 +68,7 @@ class RoundingNoise(contextlib.ExitStack):
 def _sums_over_a_vocabulary(func: Any, args: Any) -> bool:
     if func is F.cross_entropy:
         return args[0].dtype == torch.float32 and has_float64(args[0].device)
-    # The head's weight comes second in Transformers' product, and third in the fused loss's.
+    # The head's weight comes second in Transformers' matmul, and third in the fused loss's.
     place = 1 if func is F.linear else 2 if func is torch.addmm else len(args)
     return any(
         w.is_cpu and (autocast_dtype(w) or w.dtype) == torch.float32 and len(w) >= VOCABULARY_FROM
@@ -77,10 +77,10 @@ def _sums_over_a_vocabulary(func: Any, args: Any) -> bool:
 
 
 class ExactVocabularySums(TorchFunctionMode):
-    """While active, `F.cross_entropy` works in float64, and on a CPU so do the head's products.
+    """While active, `F.cross_entropy` works in float64, and on a CPU so do the head's matmuls.
 
     Float32's softmax is off by far more than a rounding over a real vocabulary, and at a low loss. So is a
-    CPU's product for some small numbers of rows, which it sums term by term. Both err always the same way, so
+    CPU's matmul for some small numbers of rows, which it sums term by term. Both err always the same way, so
     no noise shows it, and the fused loss would be blamed for the difference.
     """
 

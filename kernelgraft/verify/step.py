@@ -15,7 +15,7 @@ LOSS = "loss"
 # As a `GradScaler` would, this keeps float16's small gradients from underflow. Other dtypes round the same.
 LOSS_SCALES = 2.0**10, 2.0**5, 1.0
 # For a matrix of zeros. A LoRA adapter then adds a few percent to its layer's output.
-WOKEN_STD = 0.01
+RANDOMIZED_STD = 0.01
 
 Values = dict[str, Tensor | None]
 
@@ -48,7 +48,7 @@ class Step:
                 self.batch[name] = own = value.detach().to(value.device if device.type == "meta" else device)
                 if value.requires_grad:
                     self.leaves[name] = own.requires_grad_()
-        self.woken = 0
+        self.randomized = 0
         # Sharding finds its parameters by their identity.
         self.leaves |= trainable if is_sharded(model) else {n: self._alias(p) for n, p in trainable.items()}
         self._aliases = {id(p): self.leaves[name] for name, p in trainable.items()}
@@ -57,15 +57,15 @@ class Step:
         self.devices = [device.index for device in accelerators]
 
     def _alias(self, parameter: nn.Parameter) -> nn.Parameter:
-        """It has no hook, of an optimizer or of DDP."""
+        """A parameter on the same memory, without the hooks of an optimizer or of DDP."""
         if type(parameter) is not nn.Parameter or parameter.is_meta:
             return parameter
         if parameter.ndim < 2 or parameter.any():
             return nn.Parameter(parameter.data)
         # A fresh adapter's B is zero, and with it every gradient that would show a fault.
-        self.woken += 1
-        values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(self.woken))
-        return nn.Parameter(torch.empty_like(parameter).copy_(WOKEN_STD * values))
+        self.randomized += 1
+        values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(self.randomized))
+        return nn.Parameter(torch.empty_like(parameter).copy_(RANDOMIZED_STD * values))
 
     @contextlib.contextmanager
     def on_aliases(self) -> Iterator[None]:
@@ -80,8 +80,8 @@ class Step:
         finally:
             places.write(parameters)
 
-    def __call__(self, quiet: Sequence[nn.Module] = ()) -> Values:
-        """The loss and the scaled gradients. The `quiet` modules run as in evaluation."""
+    def __call__(self, in_eval: Sequence[nn.Module] = ()) -> Values:
+        """The loss and the scaled gradients. The `in_eval` modules run as in evaluation."""
         # Autocast's cached weight casts would tie this pass to the graph of the last.
         torch.clear_autocast_cache()
         with (
@@ -89,7 +89,7 @@ class Step:
             torch.enable_grad(),
             _training_state_kept(self.model, list(self.leaves.values())),
         ):
-            for module in quiet:
+            for module in in_eval:
                 module.training = False
             loss = self._objective(self.model(**self.batch))
             (loss.float() * self.loss_scale).backward()

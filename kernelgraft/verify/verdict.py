@@ -23,7 +23,7 @@ class Distance(NamedTuple):
 
 
 def distance(got: Tensor | None, want: Tensor | None, along: Tensor | None = None) -> Distance:
-    """`along` is one term of `want`, whose size and direction then count. None is a gradient of zero."""
+    """How far `got` is from `want`, relative to that or to its term `along`. None counts as zeros."""
     if want is None or not want.numel():
         return Distance(*[math.inf if got is not None and got.any() else 0.0] * 2)
     dtype = torch.promote_types(want.dtype, torch.float32)
@@ -56,7 +56,7 @@ class Difference:
 def judged(
     errors: Mapping[str, float], least: Mapping[str, float], wider: Iterable[Mapping[str, float]]
 ) -> list[Difference]:
-    """Each of `wider` has limits from a further draw of rounding. They are made only while an error fails."""
+    """Give each error its limit. While one fails, take `wider` ones from further draws of rounding."""
     found, wider = [Difference(name, error, least[name]) for name, error in errors.items()], iter(wider)
     while not all(d.ok for d in found) and (limits := next(wider, None)) is not None:
         # A draw that overflowed excuses nothing.

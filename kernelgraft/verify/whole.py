@@ -45,11 +45,11 @@ class Comparison:
         swaps: Swaps,
         without: Kinds,
         in_both: Kinds,
-        quiet: Sequence[nn.Module],
+        in_eval: Sequence[nn.Module],
         spares_memory: bool,
     ) -> None:
-        """Run the unpatched model. The `quiet` modules run as in evaluation."""
-        self.step, self.swaps, self.quiet, self.spares_memory = step, swaps, quiet, spares_memory
+        """Run the unpatched model. The `in_eval` modules run as in evaluation."""
+        self.step, self.swaps, self.in_eval, self.spares_memory = step, swaps, in_eval, spares_memory
         self.shared = [pair for pair in swaps.all if isinstance(pair[1], in_both)]
         self.compared = [pair for pair in swaps.all if not isinstance(pair[1], without + in_both)]
         self.choices: Choices = {}
@@ -80,7 +80,7 @@ class Comparison:
             transformers.with_checkpointing(model) if lean else contextlib.nullcontext(),
             same_choices(model, self.choices),
         ):
-            return self.step(self.quiet)
+            return self.step(self.in_eval)
 
     def _errors(self, actual: Values) -> dict[str, float]:
         return {name: distance(actual[name], want).error for name, want in self.expected.items()}
@@ -93,7 +93,7 @@ class Comparison:
         # A value with few elements can move little by chance, so none is held below the typical one.
         typical = statistics.median(moved[name] for name in moved.keys() - {LOSS, *self.zeros})
         # A gradient far below the others can be mere rounding in upstream's sums, which the noise does not
-        # stir, as that of a fast decay is. So none is judged more finely than float32 resolves a typical one.
+        # move, as that of a fast decay is. So none is judged more finely than float32 resolves a typical one.
         sizes = {n: float(x.float().norm()) for n, x in self.expected.items() if n != LOSS and x is not None}
         resolution = FLOAT32_UNIT * statistics.median(filter(None, sizes.values()))
         floors = {name: max(typical, resolution / size if size else 0) for name, size in sizes.items()}
@@ -105,7 +105,7 @@ class Comparison:
             yield {name: ALLOWANCE * moved for name, moved in self._draw(seed).items()}
 
     def differences(self, insist: bool = True) -> tuple[Difference, ...]:
-        """Without `insist`, a difference that fails is not given further draws of the noise."""
+        """Compare with the patched model. With `insist`, a failure gets further draws of the noise."""
         with ExactVocabularySums():
             errors = self._errors(self._run(self.compared))
         found = judged(errors, self.limits, self._further_draws() if insist else ())
@@ -113,7 +113,7 @@ class Comparison:
         return tuple(found)
 
     def culprit(self) -> tuple[nn.Module, Swap]:
-        """The shortest run of swaps that fails ends in it, be its fault in forward or in backward."""
+        """Bisect for the shortest run of swaps that fails, in forward or in backward, and return its last."""
         finished: list[nn.Module] = []
         with contextlib.ExitStack() as hooks:
             for module in self.swaps.by_module:

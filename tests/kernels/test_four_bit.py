@@ -60,5 +60,5 @@ def test_an_mlp_dequantises_each_weight_once_a_pass(dtype):
     inputs = in_four_bits(mlp_inputs(Draw(dtype)), Draw(dtype))
     with launches() as launched:
         assert_accurate(lambda **named: checkpoint(our_mlp, use_reentrant=False, **named), plain_mlp, inputs)
-    # The recomputation stops before the last product.
+    # The recomputation stops before the last matmul.
     assert launched["dequantise"] == 3 + 2 + 3

@@ -1,4 +1,4 @@
-"""Casts to fp8, and groups whose products are in fp8. Their own error is measured with plain PyTorch."""
+"""Casts to fp8, and groups whose matmuls are in fp8. Their own error is measured with plain PyTorch."""
 
 import contextlib
 from functools import partial

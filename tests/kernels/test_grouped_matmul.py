@@ -79,7 +79,7 @@ def test_the_output_of_the_last_layer_is_not_saved():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
         our_experts(**inputs)
     rows = inputs["choices"].numel()
-    # The first layer's output, and its adapter's narrow product.
+    # The first layer's output, and its adapter's narrow matmul.
     assert sorted(shape[1] for shape in saved if len(shape) == 2 and shape[0] == rows) == [4, 144]
 
 
@@ -92,7 +92,7 @@ def test_the_output_of_the_last_layer_is_not_saved():
     ],
     ids=str,
 )
-def test_each_product_may_be_pytorchs(preferred, transposed, monkeypatch):
+def test_each_matmul_may_be_pytorchs(preferred, transposed, monkeypatch):
     if ON_GPU and not device.describe(torch.device(DEVICE)).grouped_bf16:
         pytest.skip("PyTorch's grouped matmul is a loop on this GPU")
     assume(monkeypatch, grouped_bf16=True, own_matmuls=True)
@@ -106,7 +106,7 @@ def test_each_product_may_be_pytorchs(preferred, transposed, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True])
-def test_compile_traces_through_pytorchs_products(transposed, monkeypatch):
+def test_compile_traces_through_pytorchs_matmuls(transposed, monkeypatch):
     if not ON_GPU:
         assume(monkeypatch, grouped_bf16=True)
     torch.compiler.reset()

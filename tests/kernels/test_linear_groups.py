@@ -100,7 +100,7 @@ def test_an_output_may_be_changed_in_place():
     )
 
 
-def test_checkpointing_does_not_repeat_the_last_product():
+def test_checkpointing_does_not_repeat_the_last_matmul():
     inputs = layer_inputs(MLP, Draw(), ranks=(0, 0, 0))
     with mock.patch.object(Dense, "output", autospec=True, side_effect=Dense.output) as output:
         checkpoint(our_mlp, use_reentrant=False, **inputs).sum().backward()

@@ -75,7 +75,7 @@ def test_lora_stays_fused_and_the_report_names_its_matmuls(move_to_a_t4):
     assert entries and all(NO_TENSOR_CORES in entry.detail and not entry.fallbacks for entry in entries)
 
 
-def test_experts_step_aside_once_the_model_is_there_and_strict_goes_on(move_to_a_t4):
+def test_experts_fall_back_once_the_model_is_there_and_strict_goes_on(move_to_a_t4):
     model = QWEN3_MOE.build(**QWEN3_MOE.shallow)
     apply_kernels(model, strict=True)
     with launches() as launched:
@@ -114,7 +114,7 @@ def test_recurrences_sinks_and_hyper_connections_keep_their_kernels(row, move_to
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:kernelgraft.*below sm_80")
-def test_check_says_what_steps_aside_there(move_to_a_t4, tmp_path, capsys):
+def test_check_says_what_falls_back_there(move_to_a_t4, tmp_path, capsys):
     move_to_a_t4()
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_moe", "num_hidden_layers": 1}))
     assert main(["check", str(tmp_path)]) == 0

@@ -136,7 +136,7 @@ def test_the_cpus_softmax_over_a_real_vocabulary_is_not_blamed_on_the_fused_loss
 
 
 @pytest.mark.parametrize("path", [contextlib.nullcontext, device.reference_only], ids=["kernels", "pytorch"])
-def test_the_cpus_product_of_few_rows_over_a_real_vocabulary_is_not_blamed_on_the_fused_loss(path):
+def test_the_cpus_matmul_of_few_rows_over_a_real_vocabulary_is_not_blamed_on_the_fused_loss(path):
     """The fused loss drops the rows without a label, and a CPU sums so few term by term."""
     model, batch = LLAMA.build(vocab_size=50_000, num_hidden_layers=1), a_batch(1)
     # As in a pretrained head, the rare tokens' rows have much in common.

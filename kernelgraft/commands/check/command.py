@@ -84,7 +84,7 @@ def _runs_unpatched(small: nn.Module, batch: dict[str, torch.Tensor]) -> bool:
 
 
 def _say_what_is_not_covered(planned: Report, found: Report) -> None:
-    """The plan was made on `meta`, so it knows nothing of this device."""
+    """Print what the plan, which was made on `meta`, swaps and the small copy on this device does not."""
     fates = {(entry.switch, entry.module_class): entry.reason for entry in (*found.left, *found.swapped)}
     for entry in planned.swapped:
         if (entry.switch, entry.module_class) not in fates:
@@ -130,7 +130,7 @@ def _check(name: str) -> int:
 
 
 def check(name: str) -> int:
-    """No error escapes, since Python's status for one is ours for a mismatch."""
+    """Run the check and return its exit status. No error escapes, since Python's 1 means a mismatch."""
     try:
         return _check(name)
     except (BadModel, NothingToSwap) as error:

@@ -36,7 +36,7 @@ def _pairs(config: Any, table: Any) -> Iterator[tuple[int, int, str, str]]:
 
 
 def misfits(config: Any) -> Iterator[str]:
-    """For a text model's config."""
+    """Describe each size in a text model's config that does not fit another."""
     for name in _POSITIVE:
         if type(size := vars(config).get(name)) is int and size < 1:
             yield f"{name}={size} is not positive"

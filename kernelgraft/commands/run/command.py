@@ -49,7 +49,7 @@ def environment(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def run(command: Sequence[str], settings: Mapping[str, Any]) -> int:
-    """Returns only if the command cannot start. Otherwise it has our process, signals and status."""
+    """Replace this process with the command. It returns an exit status only if that cannot start."""
     if option := _ignoring_option(command):
         return _failed(f"with {option}, Python would start without the kernels; leave it out", BAD_USAGE)
     # Python ignores these, and the command would inherit that.

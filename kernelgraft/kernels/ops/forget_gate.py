@@ -111,7 +111,7 @@ def forget_gate_backward(
     drate: Tensor | None,
     lowest: float | None,
 ) -> None:
-    """`dbias` and `drate` come together, or not at all."""
+    """Fill the gradients that are given. `dbias` and `drate` come together, or not at all."""
     n_rows, width = row_count(x), x.shape[-1]
     plan = plan_tiles(describe(x.device), TUNING, width)
     steps = ceil_div(RUN, plan.rows)
@@ -152,7 +152,7 @@ class ForgetGateFunction(OpFunction):
 
 
 def forget_gate(x: Tensor, bias: Tensor, rate: Tensor, lowest: float | None = None) -> Tensor:
-    """`bias` and `rate` have a value for each element of the last dimension of `x`."""
+    """The log of the decay. `bias` and `rate` have a value for each column of `x`."""
     check_shape(OP, "bias", bias, x.shape[-1:])
     check_shape(OP, "rate", rate, x.shape[-1:])
     run = ForgetGateFunction.apply if uses_kernels(OP, x, bias, rate) else reference

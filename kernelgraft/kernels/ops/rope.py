@@ -29,7 +29,7 @@ Keys = TypeVar("Keys", bound=Tensor | None)
 def reference(
     q: Tensor, k: Any, cos: Tensor, sin: Tensor, interleaved: bool, start: int, dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor | None]:
-    """For `q` and `k` of shape [batch, heads, tokens, head size] and tables of shape [batch, tokens, R]."""
+    """Rotate `q` and `k`, [batch, heads, tokens, head size], by tables of shape [batch, tokens, R]."""
     end = start + cos.shape[-1]
     pair_dim, pair_shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
 
@@ -210,7 +210,7 @@ def rope_rotate(
 
 
 def _memory_order(x: Tensor) -> tuple[int, ...]:
-    """Outputs and gradients keep their input's order of heads and tokens, so reshaping them stays free."""
+    """The order of heads and tokens in memory. Outputs and gradients keep it, so reshaping stays free."""
     return (0, 2, 1, 3) if x.stride(1) < x.stride(2) else (0, 1, 2, 3)
 
 

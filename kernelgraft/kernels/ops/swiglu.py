@@ -21,7 +21,7 @@ from .nonlinearities import IN_PYTORCH, IN_TRITON
 
 
 def _clamp_passes_gradient_at_limit() -> bool:
-    """PyTorch releases differ on this, and 16-bit values land exactly on the limit often."""
+    """Ask this PyTorch, since releases differ, and 16-bit values often land exactly on the limit."""
     with torch.inference_mode(False), torch.enable_grad():
         one = torch.ones((), device="cpu", requires_grad=True)
         # Calling the node directly keeps the autograd engine's threads from starting at import.
@@ -77,7 +77,7 @@ class Activation(NamedTuple):
         y: Tensor | None,
         amax: Tensor | None = None,
     ) -> None:
-        """`y`, if given, gets the forward pass's output again. `amax` has two rows: the gate's and up's."""
+        """Fill the gradients, and `y` with the output again. `amax` has two rows: the gate's and up's."""
         inputs = self.unpacked(gate, up)
         gradients = self.unpacked(dgate, None) if up is None else (dgate, dup)
         launch_pointwise(

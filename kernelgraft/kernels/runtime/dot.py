@@ -1,6 +1,6 @@
-"""Matrix products of any mix of dtypes on bf16 tensor cores.
+"""Matmuls of any mix of dtypes on bf16 tensor cores.
 
-An operand is split into a sum of bf16 terms of 8 bits each. A product of depth d keeps 8·d bits, so depth 3
+An operand is split into a sum of bf16 terms of 8 bits each. A matmul of depth d keeps 8·d bits, so depth 3
 is as good as float32 and depth 2 is better than TF32.
 """
 
@@ -12,7 +12,7 @@ from .device import allows_tf32, has_slow_dots
 from .jit import INTERPRETED
 
 DEPTH_OF = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-# The depth that stands for one plain product in float32.
+# The depth that stands for one plain matmul in float32.
 UNSPLIT = tl.constexpr(4)
 
 
@@ -22,7 +22,7 @@ def terms_of(operand: torch.Tensor) -> int:
 
 
 def depth_on(device: torch.device, depth: int) -> int:
-    """Without tensor cores, terms would only multiply the work and the shared memory."""
+    """`depth`, or `UNSPLIT` without tensor cores, where terms would only multiply the work."""
     return UNSPLIT.value if has_slow_dots(device) else depth
 
 
@@ -38,7 +38,7 @@ def _terms(x: tl.tensor, DEPTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _add_products(a: tl.tensor, b: tl.tensor, total: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+def _add_terms(a: tl.tensor, b: tl.tensor, total: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     if a.dtype == tl.float16 and b.dtype == tl.float16:
         total = tl.dot(a, b, total)
     else:
@@ -59,8 +59,8 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, DEPTH: tl.constexpr) -> tl
         # The interpreter multiplies bf16 operands as integers.
         total += tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
     elif DEPTH < 3:
-        total = _add_products(a, b, total, DEPTH)
+        total = _add_terms(a, b, total, DEPTH)
     else:
         # Tensor cores truncate as they accumulate, and the compiler would fold a plain sum back into them.
-        total = tl.fma(_add_products(a, b, tl.zeros_like(total), DEPTH), 1.0, total)
+        total = tl.fma(_add_terms(a, b, tl.zeros_like(total), DEPTH), 1.0, total)
     return total

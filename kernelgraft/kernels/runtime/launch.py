@@ -102,7 +102,7 @@ def opaque(*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
 
 
 def refuse_double_backward(op: str) -> None:
-    """Call first in a backward pass, which can be neither differentiated nor batched.
+    """Raise if this backward pass is being differentiated or batched. Call it first.
 
     `once_differentiable` stays silent when the incoming gradient is a constant, and a gradient penalty would
     then lose its second-order term.

@@ -94,13 +94,13 @@ def plan_tiles(
     return Plan(rows, block, warps, min(stages, buffers + 1), max_programs)
 
 
-# The smallest side of a matrix product.
+# The smallest side of a matmul.
 MIN_DOT = 16
 
 
 @dataclass(frozen=True, eq=False)
 class DotTuning:
-    """The preferences of a kernel whose tiles feed matrix products."""
+    """The preferences of a kernel whose tiles feed matmuls."""
 
     block: int
     warps: int

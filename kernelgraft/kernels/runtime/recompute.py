@@ -17,7 +17,7 @@ from .torch_private import (
     version_of,
 )
 
-# Below this, a step waits for the host, and another launch costs more than the memory is worth.
+# Below this, a step is host-bound, and another launch costs more than the memory is worth.
 MIN_BYTES = 2**23
 RECIPE = "kernelgraft's recipe"
 
@@ -138,7 +138,7 @@ class _Packed:
 def save(ctx: Any, *records: Any) -> None:
     """`save_for_backward` for named tuples, whose fields hold a tensor, None or a list of tensors.
 
-    Call it before the last large product. Checkpointing stops recomputing a region at the last tensor that it
+    Call it before the last large matmul. Checkpointing stops recomputing a region at the last tensor that it
     is handed, and autograd would hand the tensors over only after the whole forward.
     """
     tensors: list[Any] = []

@@ -45,7 +45,7 @@ def npu_cores(index: int) -> tuple[int, int]:
 
 @functools.cache
 def compiler_options() -> dict[str, bool]:
-    """Triton 3.10 no longer fuses a multiplication and an addition unless it is asked to.
+    """Ask for fused multiply-adds, which Triton 3.10 no longer makes by default.
 
     Triton refuses an option that the back end does not know.
     """
@@ -87,9 +87,9 @@ class _NoMetadata:
 
 
 def _compile_beside_launcher(source: Any, **options: Any) -> Any:
-    """Triton 3.6 compiles a kernel, and then a launcher for it in C, which adds a third to the time.
+    """Compile a kernel, and in another thread its launcher in C, which Triton 3.6 then finds cached.
 
-    Built beside the kernel, the launcher is in Triton's cache by the time that it is wanted.
+    Built afterwards, the launcher would add a third to the time.
     """
     with ThreadPoolExecutor(1) as thread:
         launcher = thread.submit(triton.runtime.driver.active.launcher_cls, source, _NoMetadata())

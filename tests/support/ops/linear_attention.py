@@ -149,7 +149,7 @@ RECURRENCE = (
     "recurrence_pair_gradients", "recurrence_query_gradients", "recurrence_key_gradients",
 )  # fmt: skip
 KDA = (*RECURRENCE[:4], "channel_masks", "channel_decay", "channel_pair_gradients", "channel_state_gradients")
-# The recurrence rounds only its results. The kernels round each operand of a product, and a key's gradient
+# The recurrence rounds only its results. The kernels round each operand of a matmul, and a key's gradient
 # passes through nine: S, R, T and U, then the gradients of S and U, T again, and the gradients of R and K Kᵀ.
 RULE_ROUNDINGS = 9
 # Mamba-2 has four on the way to a step's gradient: U, S, and the gradients of S and U.

@@ -42,7 +42,7 @@ class Op:
     kernels: tuple[str, ...]
     # Those that it must launch too, unless its inputs are float32.
     kernels_in_16_bits: tuple[str, ...] = ()
-    # False for an op that steps aside under `torch.compile`, and so has no custom op.
+    # False for an op that falls back under `torch.compile`, and so has no custom op.
     compiles: bool = True
     # False for an op that is only called where the kernels run.
     has_reference: bool = True

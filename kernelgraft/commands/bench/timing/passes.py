@@ -36,7 +36,7 @@ class Passes(TrainerCallback):
         self.script = self._script()
         log = trainer._maybe_log_save_evaluate
 
-        # Logging each step would add a wait for the GPU to it, so the tensors are kept and read later.
+        # Logging each step would add a host sync to it, so the tensors are kept and read later.
         def keep_and_log(loss_sum: Tensor, norm: Any, *args: Any, **kwargs: Any) -> Any:
             self.loss_sums[trainer.state.global_step] = loss_sum.clone()
             self.norms[trainer.state.global_step] = torch.as_tensor(norm).clone()
@@ -72,7 +72,7 @@ class Passes(TrainerCallback):
         times += [1e3 * (after - before) for before, after in pairwise(ends)]
 
     def _script(self, wait_after: int = 0) -> Iterator[None]:
-        """Each `yield` is one training step. The second pass is exact up to the step `wait_after` too."""
+        """Time both passes, with a `yield` for each step. The second also syncs after step `wait_after`."""
         steps, on_gpu = self.steps, torch.accelerator.is_available()
         triton.knobs.compilation.listener = self._count_compilation
         gc.collect()
@@ -93,7 +93,7 @@ class Passes(TrainerCallback):
 
 
 def train_timed(trainer: Any, passes: Passes, steps: int) -> None:
-    """`steps` is how many the trainer's data should give."""
+    """Train under `passes`, and check that the trainer's data gave so many `steps`."""
     trainer.add_callback(passes)
     trainer.train()
     passes.tell(passes.curves())

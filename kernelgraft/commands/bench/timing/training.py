@@ -23,7 +23,7 @@ def auto_class_of(config: Any) -> Any:
 
 
 def drawn_model(config: Any, device: str) -> Any:
-    """The same weights at each call, drawn on `device`."""
+    """A model with random weights on `device`, which are the same at each call."""
     config.get_text_config().use_cache = False
     torch.manual_seed(0)
     with torch.device(device):
@@ -62,7 +62,7 @@ def settings_for(rows: int, lora: bool, checkpointing: bool) -> dict[str, Any]:
 
 
 def arguments_of(kind: type, switches: Mapping[str, Any] | None, **settings: Any) -> Any:
-    """`kind` is a class of training arguments. They have our flag unless `switches` is None."""
+    """Build training arguments of the class `kind`, with our flag unless `switches` is None."""
     if switches is not None:
         import kernelgraft
 

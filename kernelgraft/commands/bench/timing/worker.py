@@ -80,7 +80,10 @@ class Worker:
     def run(
         self, task: Callable[..., None], *arguments: Any, keep: Callable[[dict[str, Any]], None] | None = None
     ) -> dict[str, Any]:
-        """All that the task told, with the end of its output and any "error". `keep` sees it grow."""
+        """Run `task`, and return its figures, the end of its output and any "error".
+
+        `keep` sees them grow.
+        """
         self.wait_for_imports()
         if "error" not in self.found:
             # If the process has died meanwhile, listening finds out how.
@@ -96,7 +99,7 @@ class Worker:
         }
 
     def stop(self) -> None:
-        """The GPU's memory is free once this returns."""
+        """End the process, and with it free the GPU's memory."""
         if not self.pipe.closed:
             self.process.kill()
             self.process.join()

@@ -187,7 +187,7 @@ class _Walk:
         self.parts = self.plan.row_tiles(ceil_div(batch * n_tokens, self.run))
 
     def launch(self, kernel: Any, *arguments: Any, **named: Any) -> None:
-        """The kernel's own `arguments` follow those that both kernels take."""
+        """Launch `kernel`, whose own `arguments` follow those that both kernels take."""
         (x, weight, bias, starts), plan = self.inputs, self.plan
         batch, n_tokens, width = x.shape
         tiles = self.parts * ceil_div(width, plan.block)
@@ -209,7 +209,7 @@ def conv_forward(inputs: Inputs, y: Tensor, silu: bool) -> None:
 
 @opaque("dx", "sums")
 def conv_backward(inputs: Inputs, dy: Tensor, dx: Tensor | None, sums: Tensor | None, silu: bool) -> None:
-    """`sums` is float32, with a row for each tap's gradient and perhaps one for the bias's."""
+    """Fill `dx`, and the float32 `sums`: a row for each tap's gradient, and perhaps one for the bias's."""
     walk, count = _Walk(BACKWARD, inputs), 0 if sums is None else len(sums)
     partials = None if sums is None else sums.new_empty((walk.parts, *sums.shape))
     walk.launch(conv_backward_kernel, *as_rows(dy), dx, partials, SUMS=count, SILU=silu)

@@ -1,4 +1,4 @@
-"""A mixture of experts, with no wait for the device and no atomics.
+"""A mixture of experts, with no host sync and no atomics.
 
 y[t] = Σₖ weights[t, k] · MLP of expert choices[t, k] (x[t])
 
@@ -9,7 +9,7 @@ sum:     y[t] = Σₖ weights[t, k] · rows[slots[t, k]]
 
 Each is the other's gradient. A choice of no expert has a negative slot: its row, ~slot, comes after those of
 all the experts, and is never read. Between the two, each layer of the MLP is a grouped matmul, which gathers
-its rows as it loads them. An adapter is two more grouped products, as narrow as its rank.
+its rows as it loads them. An adapter is two more grouped matmuls, as narrow as its rank.
 """
 
 # Pickles name this package.

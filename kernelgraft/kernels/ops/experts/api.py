@@ -28,7 +28,7 @@ MOST_ELEMENTS = 2**31 - 1
 
 
 def gated_experts(x: Tensor, choices: Tensor, weights: Tensor, mlp: GatedMLP) -> Tensor:
-    """`x` is [tokens, width], and `choices` and `weights` are [tokens, k]. One layer makes gate and up."""
+    """Run gated experts on `x`, [tokens, width], by `choices` and `weights`, [tokens, k]."""
     if mlp.up is not None:
         raise ValueError(f"{OP}: gate and up must be one layer")
     return _experts(x, choices, weights, mlp.gate, None, mlp.activation, mlp.down)
@@ -42,12 +42,12 @@ def ungated_experts(
     activation: Callable[[Tensor], Tensor],
     down: Linear,
 ) -> Tensor:
-    """`activation` is called on the rows. It must keep their shape, and treat each row alone."""
+    """Run experts with any `activation` that keeps the rows' shape and treats each row alone."""
     return _experts(x, choices, weights, up, activation, UNCHANGED, down)
 
 
 def _checked(layer: Linear, experts: int, outputs: int, width: int) -> tuple[Tensor, Any, Any, Any]:
-    """The layer's weight, bias, A and B."""
+    """Check the layer's shapes, and return its weight, bias, A and B."""
     weight, bias, adapter = layer.weight.stored, layer.bias, layer.adapter
     check_shape(OP, "a weight", weight, (experts, outputs, width))
     check_shape(OP, "a bias", bias, (experts, outputs))
@@ -122,7 +122,7 @@ def _edits(slots: Tensor) -> int:
 def _each_row_once(op: str, slots: Tensor) -> Tensor:
     """`slots`, if they name every row once. Others would leave rows unwritten, or reach beyond them.
 
-    On an accelerator and under `torch.compile` the device does the check, so the host never waits.
+    On an accelerator and under `torch.compile` the device does the check, so there is no host sync.
     """
     if getattr(slots, SORTED, None) == _edits(slots):
         return slots

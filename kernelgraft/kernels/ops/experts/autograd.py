@@ -94,7 +94,7 @@ class DownFunction(OpFunction):
         dlow = layer.low_gradient(dy)
         dx = empty_rows(x) if ctx.needs_input_grad[0] else None
         dweights = empty_rows(weights) if ctx.needs_input_grad[1] else None
-        from_bias = None if dweights is None else layer.products_with_bias(dy)
+        from_bias = None if dweights is None else layer.dots_with_bias(dy)
         dhidden = layer.input_gradient(dy, dlow)
         trained = Operands(*ctx.dtypes)
         reads_hidden = trained.weight is not None or trained.a is not None or trained.b is not None

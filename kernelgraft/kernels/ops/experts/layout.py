@@ -11,7 +11,7 @@ from ...runtime.plan import MIN_DOT, power_of_two
 
 @dataclass(frozen=True)
 class Tiles:
-    """A program makes `rows` x `block` of a product, and takes `depth` terms of its sums at a time."""
+    """A program makes `rows` x `block` of a matmul, and takes `depth` terms of its sums at a time."""
 
     rows: int
     block: int
@@ -39,13 +39,13 @@ INDEX_BYTES = 2048
 
 @dataclass(frozen=True)
 class Preference:
-    """Which products are PyTorch's, where its grouped matmul is one kernel. It takes no bias or adapter."""
+    """Which matmuls are PyTorch's, where its grouped matmul is one kernel. It takes no bias or adapter."""
 
     # Those that read the tokens, which must first be copied to their rows.
     from_tokens: bool = False
     from_rows: bool = False
     weight_gradient: bool = True
-    # With a narrower matrix, that copy and the further launches outweigh the product.
+    # With a narrower matrix, that copy and the further launches outweigh the matmul.
     narrowest: int = 256
 
 
@@ -53,10 +53,10 @@ BY_PYTORCH = Preference()
 
 
 @torch.compiler.assume_constant_result
-def prefers_pytorch(where: torch.device, product: str) -> bool:
-    """`product` names a flag of `Preference`. Those hold only where our matmuls keep up with the maker's."""
+def prefers_pytorch(where: torch.device, which: str) -> bool:
+    """Whether PyTorch runs the matmul `which`, a flag of `Preference`. It always does where ours lag."""
     device = describe(where)
-    return device.grouped_bf16 and (getattr(BY_PYTORCH, product) or not device.own_matmuls)
+    return device.grouped_bf16 and (getattr(BY_PYTORCH, which) or not device.own_matmuls)
 
 
 def matmul_tiles(device: Device, itemsize: int, width: int, inner: int) -> Tiles:
@@ -73,7 +73,7 @@ def gradient_tiles(device: Device, itemsize: int, height: int, width: int) -> Ti
 def _fitted(
     device: Device, tiles: Tiles, itemsize: int, height: int | None, width: int, inner: int | None
 ) -> Tiles:
-    """The size that is None is an expert's number of rows, of which a plan knows nothing."""
+    """Shrink `tiles` to the device and the sizes. None stands for an expert's rows, which are unknown."""
     if device.tile_elements is not None:
         side = device.tile_elements // 64
         tiles = replace(

@@ -42,7 +42,7 @@ def _read_rows(
     pointer: tl.tensor, rows: tl.tensor, in_range: tl.tensor, columns: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`rows` and `columns` are broadcast."""
+    """Load a tile of a contiguous matrix. `rows` and `columns` are broadcast."""
     pointers = pointer + rows.to(tl.int64) * WIDTH + columns
     return tl.load(pointers, mask=in_range & _below(columns, WIDTH, BLOCK), other=0.0)
 
@@ -69,7 +69,7 @@ def experts_matmul_kernel(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr, STAGES: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An item is a tile of one expert's rows. The experts' items are numbered in a row."""
+    """`experts_matmul`. An item is a tile of one expert's rows, numbered through all the experts."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     experts = tl.arange(0, PADDED)
     ends = tl.load(ends_ptr + experts, mask=experts < EXPERTS, other=0)
@@ -118,7 +118,7 @@ def experts_gradient_kernel(
     TRANSPOSED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
     BAND: tl.constexpr, STAGES: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An item is a tile of one expert's matrix. One program adds up all its rows, in their order."""
+    """`experts_gradient`. An item is a tile of one expert's matrix, summed over its rows in order."""
     row_tiles: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     # A load whose addresses are loaded too gets only half of the stages.

@@ -1,4 +1,4 @@
-"""The products of one layer of the experts, outside autograd: by our kernels, or by PyTorch's if it wins."""
+"""The matmuls of one layer of the experts, outside autograd: by our kernels, or by PyTorch's if it wins."""
 
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ def operands_of(dtype: torch.dtype, weight: Tensor, bias: Tensor | None, *factor
 
 
 def gradient_dtypes(*tensors: Tensor | None) -> tuple[torch.dtype | None, ...]:
-    """None for a tensor that is not trained. A float32 parameter's gradient is summed straight into that."""
+    """The dtype into which each tensor's gradient is summed, or None if it is not trained."""
     return tuple(x.dtype if x is not None and x.requires_grad else None for x in tensors)
 
 
@@ -55,7 +55,7 @@ class Rows:
         return None if self.routing is None else self.routing.order
 
     def gathered(self) -> Tensor:
-        """The rows themselves, which later products then read too."""
+        """The rows themselves, which later matmuls then read too."""
         if self.routing is not None:
             rows = self.tensor.new_empty((self.routing.order.shape[0], self.tensor.shape[1]))
             experts_spread(self.tensor, self.routing.slots, None, rows, None, None)
@@ -87,8 +87,8 @@ class GroupedLayer:
         is_bare = self.bias is None and self.a is None
         self.pytorch_takes = is_bare and self.n_rows > 0 and _pytorch_takes(self.weight)
 
-    def _by_pytorch(self, product: str, *operands: Rows) -> bool:
-        wins = self.pytorch_takes and layout.prefers_pytorch(self.weight.device, product)
+    def _by_pytorch(self, which: str, *operands: Rows) -> bool:
+        wins = self.pytorch_takes and layout.prefers_pytorch(self.weight.device, which)
         return wins and all(rows.routing is not None or _is_aligned(rows.tensor) for rows in operands)
 
     def _matmul(
@@ -122,19 +122,19 @@ class GroupedLayer:
         return self._matmul(x, self.weight, low, self.b, self.bias)
 
     def low_gradient(self, dy: Rows) -> Tensor | None:
-        """With the scale, which the gradients that follow from it need."""
+        """The gradient of low, times the scale, which the gradients that follow from it need."""
         return None if self.b is None else self._matmul(dy, self.b.mT, scale=self.scale)
 
     def input_gradient(self, dy: Rows, dlow: Tensor | None) -> Tensor:
         return self._matmul(dy, self.weight.mT, dlow, None if self.a is None else self.a.mT)
 
-    def products_with_bias(self, dy: Rows) -> Tensor | None:
+    def dots_with_bias(self, dy: Rows) -> Tensor | None:
         if self.bias is None:
             return None
         return self._matmul(dy, self.bias.to(self.weight.dtype)[:, None], dtype=torch.float32)
 
     def _bias_gradient(self, dtype: torch.dtype, dy: Rows, weights: Tensor | None) -> Tensor:
-        """A product with a column of the rows' weights, repeated to the width that the kernel loads fast."""
+        """A matmul with a column of the rows' weights, repeated to the width that the kernel loads fast."""
         column = dy.tensor.new_ones(self.n_rows) if weights is None else weights.flatten()[self.routing.order]
         columns = column.to(dy.tensor.dtype)[:, None].repeat(1, MIN_DOT)
         like = self.bias.new_empty((*self.bias.shape, MIN_DOT))
@@ -144,7 +144,7 @@ class GroupedLayer:
         self, dtypes: tuple[Any, ...], x: Rows, low: Tensor | None, dy: Rows, dlow: Tensor | None,
         weights: Tensor | None = None,
     ) -> Operands:  # fmt: skip
-        """For those that have one of `dtypes`. If `dy` lacks the rows' `weights`, `x` and `low` have them."""
+        """The gradients that have a dtype. If `dy` lacks the rows' `weights`, `x` and `low` have them."""
         weight, bias, a, b = dtypes
         return Operands(
             None if weight is None else self._gradient(self.weight, weight, dy, x),

@@ -1,6 +1,6 @@
 """The experts in plain PyTorch.
 
-The loops over experts read the rows' ends on the host. They are custom ops, so that a tracer sees one step.
+The loops over experts read the rows' ends on the host. They are custom ops, so that a tracer sees one node.
 """
 
 from collections.abc import Iterator
@@ -28,8 +28,8 @@ def _spans(ends: Tensor) -> Iterator[slice]:
     return starmap(slice, pairwise([0, *ends.tolist()]))
 
 
-@torch.library.custom_op("kernelgraft_reference::product", mutates_args=())
-def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+@torch.library.custom_op("kernelgraft_reference::matmul", mutates_args=())
+def _matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Each row times the transpose of its expert's matrix."""
     out = rows.new_zeros((len(rows), matrices.shape[1]))
     for matrix, own in zip(matrices, _spans(ends), strict=True):
@@ -37,8 +37,8 @@ def _product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-@torch.library.custom_op("kernelgraft_reference::outer_product", mutates_args=())
-def _outer_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+@torch.library.custom_op("kernelgraft_reference::outer_matmul", mutates_args=())
+def _outer_matmul(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """leftᵀ · right, over the rows of each expert."""
     out = left.new_empty((len(ends), left.shape[1], right.shape[1]))
     for matrix, own in zip(out, _spans(ends), strict=True):
@@ -50,31 +50,31 @@ def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _product_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _matmul_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     rows, matrices, ends = ctx.saved_tensors
-    drows = _product(dy, matrices.mT, ends) if ctx.needs_input_grad[0] else None
-    return drows, _outer_product(dy, rows, ends) if ctx.needs_input_grad[1] else None, None
+    drows = _matmul(dy, matrices.mT, ends) if ctx.needs_input_grad[0] else None
+    return drows, _outer_matmul(dy, rows, ends) if ctx.needs_input_grad[1] else None, None
 
 
-def _outer_product_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _outer_matmul_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     left, right, ends = ctx.saved_tensors
-    return _product(right, dy, ends), _product(left, dy.mT, ends), None
+    return _matmul(right, dy, ends), _matmul(left, dy.mT, ends), None
 
 
-_product.register_fake(lambda rows, matrices, _: rows.new_empty((rows.shape[0], matrices.shape[1])))
-_product.register_autograd(_product_gradients, setup_context=_save_inputs)
-_outer_product.register_fake(
+_matmul.register_fake(lambda rows, matrices, _: rows.new_empty((rows.shape[0], matrices.shape[1])))
+_matmul.register_autograd(_matmul_gradients, setup_context=_save_inputs)
+_outer_matmul.register_fake(
     lambda left, right, ends: left.new_empty((ends.shape[0], left.shape[1], right.shape[1]))
 )
-_outer_product.register_autograd(_outer_product_gradients, setup_context=_save_inputs)
+_outer_matmul.register_autograd(_outer_matmul_gradients, setup_context=_save_inputs)
 
 
 def _layer(rows: Tensor, weight: Tensor, bias: Any, a: Any, b: Any, scale: float, ends: Tensor) -> Tensor:
-    y = _product(rows, weight.to(rows.dtype), ends)
+    y = _matmul(rows, weight.to(rows.dtype), ends)
     if bias is not None:
-        y = y + _product(rows.new_ones((rows.shape[0], 1)), bias.to(rows.dtype)[..., None], ends)
+        y = y + _matmul(rows.new_ones((rows.shape[0], 1)), bias.to(rows.dtype)[..., None], ends)
     if a is not None:
-        y = y + _product(_product(rows, a.to(rows.dtype), ends) * scale, b.to(rows.dtype), ends)
+        y = y + _matmul(_matmul(rows, a.to(rows.dtype), ends) * scale, b.to(rows.dtype), ends)
     return y
 
 

@@ -1,7 +1,7 @@
-"""The products of a group's adapters: by our kernels, or by their PyTorch twin where those would not gain.
+"""The matmuls of a group's adapters: by our kernels, or by PyTorch where those would not gain.
 
 Every tensor is contiguous. Rows have two dimensions, except that outputs may have any leading ones.
-A product fills its output, or with `accumulate` adds onto it.
+A matmul fills its output, or with `accumulate` adds onto it.
 """
 
 import functools
@@ -55,7 +55,7 @@ class ByKernels(NamedTuple):
         )  # fmt: skip
 
     def up_gradients(self, saved: Saved, dys: Tensors, trains: bool) -> tuple[Tensors, Tensors]:
-        """Of the `lows`, and if the adapters are trained, of the Bs."""
+        """The gradients of the `lows`, and if the adapters are trained, of the Bs."""
         layout, (low,) = self.layout, saved.lows
         (plan, sizes, blocks, _), n_rows = layout.up_gradient, low.shape[1]
         splits = layout.up_gradient.splits(blocks, -(-n_rows // plan.rows))
@@ -86,7 +86,7 @@ class ByKernels(NamedTuple):
         )  # fmt: skip
 
     def down_gradients(self, saved: Saved, dlows: Tensors, x: Tensor) -> Tensors:
-        """Of the As."""
+        """The gradients of the As."""
         layout, das = self.layout, empty_gradients(saved.lora_as, x.dtype)
         (plan, sizes, blocks, _), n_rows = layout.down_gradient, x.shape[0]
         splits = layout.down_gradient.splits(blocks, -(-n_rows // plan.rows))
@@ -110,15 +110,15 @@ class ByPyTorch(NamedTuple):
         return x if mask is None else x * mask
 
     def _scaled(self, index: int, left: Tensor, right: Tensor) -> Tensor:
-        product = left.new_empty((left.shape[0], right.shape[1]))
-        return product.addmm_(left, right.to(left.dtype), beta=0, alpha=self.scales[index])
+        term = left.new_empty((left.shape[0], right.shape[1]))
+        return term.addmm_(left, right.to(left.dtype), beta=0, alpha=self.scales[index])
 
     def down(self, saved: Saved, x: Tensor) -> list[Tensor]:
         return [self._scaled(i, self._input(saved, i, x), a.t()) for i, a in enumerate(saved.lora_as)]
 
     def up(self, saved: Saved, ys: Tensors, accumulate: bool) -> None:
         for y, low, b in zip(ys, saved.lows, saved.lora_bs, strict=True):
-            _product_into(y.view(-1, y.shape[-1]), low, b.to(low.dtype).t(), None, accumulate)
+            _matmul_into(y.view(-1, y.shape[-1]), low, b.to(low.dtype).t(), None, accumulate)
 
     def up_gradients(self, saved: Saved, dys: Tensors, trains: bool) -> tuple[Tensors, Tensors]:
         dlows: list[Tensor] = []
@@ -133,7 +133,7 @@ class ByPyTorch(NamedTuple):
 
     def input_gradient(self, saved: Saved, dlows: Tensors, dx: Tensor, accumulate: bool) -> None:
         for index, (dlow, a) in enumerate(zip(dlows, saved.lora_as, strict=True)):
-            _product_into(dx, dlow, a.to(dlow.dtype), _mask(saved, index), accumulate or index > 0)
+            _matmul_into(dx, dlow, a.to(dlow.dtype), _mask(saved, index), accumulate or index > 0)
 
     def down_gradients(self, saved: Saved, dlows: Tensors, x: Tensor) -> Tensors:
         das: list[Tensor] = []
@@ -147,31 +147,31 @@ def _mask(saved: Saved, index: int) -> Tensor | None:
     return saved.masks[index] if saved.masks else None
 
 
-def _product_into(out: Tensor, left: Tensor, right: Tensor, mask: Tensor | None, accumulate: bool) -> None:
+def _matmul_into(out: Tensor, left: Tensor, right: Tensor, mask: Tensor | None, accumulate: bool) -> None:
     if mask is None and out.dtype == left.dtype:
         return matmul_into(out, left, right, accumulate=accumulate)
     with without_autocast(left):
-        product = left @ right if mask is None else (left @ right).mul_(mask)
-    (out.add_ if accumulate else out.copy_)(product)
+        term = left @ right if mask is None else (left @ right).mul_(mask)
+    (out.add_ if accumulate else out.copy_)(term)
 
 
 def matmuls_for(group: Group, x: Tensor, saved: Saved) -> ByKernels | ByPyTorch:
-    forms = []
+    signatures = []
     for position, (a, b, scale, dropout, dtype) in group.adapters.items():
-        forms.append((a.shape, b.shape, group.widths[position], scale, dropout, dtype or x.dtype))
+        signatures.append((a.shape, b.shape, group.widths[position], scale, dropout, dtype or x.dtype))
     device = describe(x.device) if uses_kernels(OP, x, *saved.lora_as, *saved.lora_bs) else None
-    return _matmuls(device, tunings(), x.dtype, x.shape[-1], *forms)
+    return _matmuls(device, tunings(), x.dtype, x.shape[-1], *signatures)
 
 
 @functools.lru_cache(maxsize=1024)
 def _matmuls(
-    device: Device | None, tunings: object, dtype: torch.dtype, width: int, *forms: tuple[Any, ...]
+    device: Device | None, tunings: object, dtype: torch.dtype, width: int, *signatures: tuple[Any, ...]
 ) -> ByKernels | ByPyTorch:
-    """The kernels take 16-bit products of a small rank, with dropout on all adapters or on none.
+    """Choose our kernels for 16-bit matmuls of a small rank, with dropout on all adapters or on none.
 
     They gain only on tensor cores. `tunings` only keys the cache, for whoever tries others.
     """
-    a_shapes, b_shapes, outputs, scales, dropouts, dtypes = zip(*forms, strict=True)
+    a_shapes, b_shapes, outputs, scales, dropouts, dtypes = zip(*signatures, strict=True)
     ranks = tuple(shape[-1] for shape in b_shapes)
     for a, b, height, rank in zip(a_shapes, b_shapes, outputs, ranks, strict=True):
         if a != (rank, width) or b != (height, rank):

@@ -1,6 +1,6 @@
 """A group of layers, and two MLPs, as functions. They compute in the dtype of their input.
 
-With `fp8`, the large products are in fp8, and every layer's widths must be multiples of 16.
+With `fp8`, the large matmuls are in fp8, and every layer's widths must be multiples of 16.
 """
 
 from collections.abc import Sequence

@@ -1,8 +1,8 @@
-"""A matrix in fp8 with one scale, and the product of two.
+"""A matrix in fp8 with one scale, and the matmul of two.
 
 The scale is the smallest power of two that brings the largest magnitude into range. So scaling is exact, and
 a slightly different maximum does not make every element round differently. An infinity or a NaN anywhere
-makes the scale NaN, and with it the whole product.
+makes the scale NaN, and with it the whole matmul.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,7 @@ TUNING = DotTuning(rows=128, block=64, warps=4, stages=1, programs_per_core=8)
 E4M3 = torch.float8_e4m3fn
 # PyTorch's fp8 matmul takes only such widths. Rows are padded to it where they become columns.
 MULTIPLE = 16
-PRODUCT = "fp8_matmul"
+FP8_MATMUL = "fp8_matmul"
 
 # E4M3 ends at 1.75 · 2⁸. Added to a float32's bits, this carries into the exponent if the mantissa is larger.
 LARGEST, TOP_EXPONENT, CARRY = tl.constexpr(448.0), tl.constexpr(8), tl.constexpr(0x1FFFFF)
@@ -84,7 +84,7 @@ def reference(x: Tensor, straight: bool = True, transposed: bool = True) -> Cast
 
 
 def cast(x: Tensor, amax: Tensor | None, straight: bool, transposed: bool) -> Cast:
-    """`x` is a contiguous matrix. Without `amax`, a first pass finds it."""
+    """Cast the contiguous matrix `x` to fp8. Without `amax`, a first pass finds it."""
     if not has_kernels(x.device) or not x.numel():
         return reference(x, straight, transposed)
     (n_rows, width), device = x.shape, describe(x.device)
@@ -108,7 +108,7 @@ def cast(x: Tensor, amax: Tensor | None, straight: bool, transposed: bool) -> Ca
     return found
 
 
-def product(
+def matmul(
     out: Tensor,
     left: Tensor,
     right: Tensor,
@@ -117,7 +117,7 @@ def product(
     bias: Tensor | None = None,
 ) -> Tensor:
     """out = left · rightᵀ · scales + bias. With `fast`, the whole sum stays in the tensor cores' bits."""
-    launch_counts[PRODUCT] += 1
+    launch_counts[FP8_MATMUL] += 1
     fused = None
     if not has_fp8_matmul(out.device) or not left.numel():
         with without_autocast(out):

@@ -1,6 +1,6 @@
 """A matmul that applies ReLU² to each tile before it writes it. It is for Hopper.
 
-The same for the gradient makes no step faster, so that product is PyTorch's.
+The same for the gradient makes no step faster, so that matmul is PyTorch's.
 """
 
 from dataclasses import dataclass
@@ -74,7 +74,7 @@ def relu_squared_matmul_kernel(
 
 
 def gains(x: Tensor, dtype: torch.dtype, width: int) -> bool:
-    """For a product in `dtype`, of the rows of `x` and `width` columns."""
+    """Whether it beats PyTorch for a matmul in `dtype`, of the rows of `x` and `width` columns."""
     device = describe(x.device)
     tiles = ceil_div(row_count(x), TUNING.rows) * ceil_div(width, TUNING.block)
     return device.own_matmuls and dtype == torch.bfloat16 and tiles > TUNING.fewest_tiles * device.cores

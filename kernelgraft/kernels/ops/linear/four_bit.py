@@ -1,7 +1,7 @@
 """A frozen weight of 4-bit codes: W = levels[code] · scale, with one scale for each block of elements.
 
 The first code of a byte is its upper half. The scales may themselves be 8-bit codes, with a scale for each
-block of them and one offset. Each product dequantises the weight anew, in one launch, and lets it go at once,
+block of them and one offset. Each matmul dequantises the weight anew, in one launch, and lets it go at once,
 so the allocator gives every layer the same memory.
 """
 
@@ -60,7 +60,7 @@ def dequantise_kernel(
 
 
 class FourBit(NamedTuple):
-    """Its tensors are contiguous. The count of its elements and its blocks are multiples of `WORD`."""
+    """A 4-bit weight in contiguous tensors. Its size and its blocks are multiples of `WORD`."""
 
     # The codes, in any dtype.
     stored: Tensor
@@ -69,7 +69,7 @@ class FourBit(NamedTuple):
     scales: Tensor
     block: int
     coded: CodedScales | None
-    # To which each element is rounded, whatever the dtype of the products.
+    # To which each element is rounded, whatever the dtype of the matmuls.
     dtype: torch.dtype
 
     @property

@@ -1,4 +1,4 @@
-"""A group of layers whose three large products run in fp8, over weights of any format.
+"""A group of layers whose three large matmuls run in fp8, over weights of any format.
 
 The group's input is cast once, and each weight as it is needed. No cast outlives its pass, but for the
 input's transpose, from which the weights' gradients are made. PyTorch's fp8 matmul cannot add onto its
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ...runtime.device import has_kernels
-from .casts import Cast, cast, product
+from .casts import Cast, cast, matmul
 from .parts import Saved
 from .passes import GroupCall, Halfway
 from .weights import empty_gradients
@@ -20,7 +20,7 @@ from .weights import empty_gradients
 
 @dataclass(frozen=True)
 class FastSums:
-    """Which products keep their whole sum in the tensor cores, whose adders have fewer bits."""
+    """Which matmuls keep their whole sum in the tensor cores, whose adders have fewer bits."""
 
     output: bool = True
     input_gradient: bool = False
@@ -55,14 +55,14 @@ class FP8Call(GroupCall):
         for position, y in enumerate(ys):
             weight, bias = self._cast_weight(saved, position, False), self.group.layers[position].bias
             scales = rows.scale, weight.scale
-            product(y.view(-1, y.shape[-1]), rows.straight, weight.straight, scales, FAST.output, bias)
+            matmul(y.view(-1, y.shape[-1]), rows.straight, weight.straight, scales, FAST.output, bias)
         if self.group.adapters:
             self.lora.up(saved, list(map(ys.__getitem__, self.group.adapters)), True)
 
     def input_gradient(
         self, saved: Saved, dys: Sequence[Tensor], needed: bool, amax: Tensor | None = None
     ) -> tuple[Any, Halfway]:
-        """One cast of each of `dys` serves two products, so the weights' gradients are made here too."""
+        """The input's gradient, and the weights' too, since one cast of each of `dys` serves both."""
         dx, (dlows, found) = None, self.through_adapters(saved, dys)
         for position in self.used:
             trained = self.group.trained.get((position, "weight"))
@@ -72,11 +72,11 @@ class FP8Call(GroupCall):
             if needed:
                 weight = self._cast_weight(saved, position, True)
                 term = dys[position].new_empty((self.n_rows, len(weight.transposed)))
-                product(term, dy.straight, weight.transposed, (dy.scale, weight.scale), FAST.input_gradient)
+                matmul(term, dy.straight, weight.transposed, (dy.scale, weight.scale), FAST.input_gradient)
                 dx = term if dx is None else dx.add_(term)
             if trained is not None:
                 (gradient,), (transposed, scale) = empty_gradients([trained], self.dtype), saved.cast_input
-                product(gradient, dy.transposed, transposed, (dy.scale, scale), FAST.gradient)
+                matmul(gradient, dy.transposed, transposed, (dy.scale, scale), FAST.gradient)
                 found[position, "weight"] = gradient
         if dx is not None and self.group.adapters:
             self.lora.input_gradient(saved, dlows, dx, True)

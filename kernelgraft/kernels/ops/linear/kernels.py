@@ -1,4 +1,4 @@
-"""The small products of a group's adapters, for 16-bit rows. Parameters are rounded as they are loaded.
+"""The small matmuls of a group's adapters, for 16-bit rows. Parameters are rounded as they are loaded.
 
 A tuple has an entry for each adapter, and `masks` is None without dropout. `low` and its gradient are
 [adapters, rows, RANK], padded with zeros. A few thousand rows are too few tiles to fill a GPU, so a long sum
@@ -45,7 +45,7 @@ def _start(
     pointer: tl.tensor, rows: tl.tensor, n_rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """What a product is added onto."""
+    """What a matmul is added onto."""
     pointers, mask = _tile(pointer, rows, n_rows, columns, WIDTH)
     return load(pointers, mask) if ACCUMULATE else tl.zeros(mask.shape, tl.float32)
 
@@ -150,7 +150,7 @@ def lora_up_kernel(
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An item is a tile of one output. The outputs' blocks of columns are numbered in a row."""
+    """low · Bᵀ. An item is a tile of one output, whose blocks of columns follow the last output's."""
     dtype: tl.constexpr = low_ptr.dtype.element_ty
     ranks, blocks = tl.arange(0, RANK), n_items // tl.cdiv(n_rows, ROWS)
     for item in tl.range(tl.program_id(0), n_items, tl.num_programs(0), num_stages=1, disable_licm=True):

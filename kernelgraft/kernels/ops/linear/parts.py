@@ -20,7 +20,7 @@ class LoRA(NamedTuple):
     scale: float = 1.0
     # The share of its input that is dropped, below one. The draws are `F.dropout`'s, in the dtype of `a`.
     dropout: float = 0.0
-    # The dtype of its products, if not that of the input.
+    # The dtype of its matmuls, if not that of the input.
     dtype: torch.dtype | None = None
 
 
@@ -51,7 +51,7 @@ class Saved(NamedTuple):
     lora_bs: list[Tensor]
     # True where dropout keeps an element. Empty if no adapter has dropout.
     masks: list[Tensor | None]
-    # scale · dropout(x) · Aᵀ, laid out as the adapters' products like it.
+    # scale · dropout(x) · Aᵀ, laid out as the adapters' matmuls like it.
     lows: list[Tensor]
     # In fp8: each weight's amax, and if one is trained, the input's transpose and its scale.
     weight_amaxes: list[Tensor | None]

@@ -1,4 +1,4 @@
-"""The formats in which a layer's weight is stored. Each knows the three products with it."""
+"""The formats in which a layer's weight is stored. Each knows the three matmuls with it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -12,7 +12,7 @@ from ...runtime.torch_private import STOCK_LINEAR
 
 
 class Weight(Protocol):
-    """W, of shape [outputs, inputs]. Rows have two dimensions, and autocast has no say in a product."""
+    """W, of shape [outputs, inputs]. Rows have two dimensions, and autocast has no say in a matmul."""
 
     @property
     def stored(self) -> Tensor:
@@ -41,7 +41,7 @@ class Weight(Protocol):
 
 
 class Dense(NamedTuple):
-    """A matrix in float32 or 16 bits. Its products are PyTorch's. Experts have a stack of them."""
+    """A matrix in float32 or 16 bits. Its matmuls are PyTorch's. Experts have a stack of them."""
 
     stored: Tensor
 
@@ -76,7 +76,7 @@ class Dense(NamedTuple):
 
 
 def empty_gradients(parameters: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """For products in `dtype`. A float32 parameter's gradient is never rounded to 16 bits."""
+    """Allocate gradients for matmuls in `dtype`. A float32 parameter's is never rounded to 16 bits."""
     gradients: tuple[Tensor, ...] = ()
     for parameter in parameters:
         own = torch.float32 if parameter.dtype == torch.float32 else dtype

@@ -19,7 +19,7 @@ from .reference import EntryOptions, Settings, entry_reference, mix_reference
 
 
 class EntryFunction(OpFunction):
-    """Returns the fields of an `Entry`."""
+    """The first half of a site. It returns the fields of an `Entry`."""
 
     reference = staticmethod(entry_reference)
     info = OpInfo("the site", "mhc", ("pre", "collapsed streams", "post", "res", None), rounded=("weight",))

@@ -190,7 +190,7 @@ def mhc_coefficients_forward(
     exact: bool,
     settings: Settings,
 ) -> None:
-    """`z` receives each token's normalised projection and its RMS, for the backward pass."""
+    """Fill the coefficients, and `z` with each token's normalised projection and RMS for backward."""
     if len(z) == 0:
         return
     sums = project(x, weight, exact)
@@ -215,7 +215,7 @@ def mhc_coefficients_backward(
     width: int,
     settings: Settings,
 ) -> None:
-    """`dz` receives what `mhc_stream_gradient` needs to finish the backward pass."""
+    """Fill `dbias_and_scale`, and `dz`, from which `mhc_stream_gradient` finishes the backward pass."""
     plan, sizes = _plan(z, bias, scale, dpre.shape[-1], width)
     tiles = plan.row_tiles(len(z))
     partials = None if dbias_and_scale is None else z.new_empty((tiles, 1, len(dbias_and_scale)))

@@ -92,7 +92,7 @@ class MHCSite(SiteParameters):
         self.options["transposed"] = transposed
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Further arguments go to the sub-layer."""
+        """The new streams. Further arguments go to the sub-layer."""
 
         def sublayer(collapsed: Tensor) -> Any:
             return self.sublayer(collapsed, *args, **kwargs)

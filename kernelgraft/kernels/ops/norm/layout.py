@@ -26,7 +26,7 @@ class NormLayout(NamedTuple):
 def layout_of(
     device: Device, tuning: Tuning, shape: torch.Size, kind: Kind, loaded_bytes: int = 0
 ) -> NormLayout:
-    """For `loaded_bytes`, see `plan_tiles`."""
+    """The launch for a tensor of `shape`. For `loaded_bytes`, see `plan_tiles`."""
     n_rows, width, groups = math.prod(shape[:-1]), shape[-1], kind.groups
     plan = plan_tiles(device, tuning, width // groups, loaded_bytes)
     blocks = ceil_div(width // groups, plan.block)

@@ -2,7 +2,7 @@
 
 The decay between two tokens is cut at a point between them, and each token takes its part. Neither part
 exceeds one, whatever the gates. The chunk is halved again and again, and the pairs of one *level* are those
-that such a halving parts. They share that cut, so a level is one product. The sums of gates are products too,
+that such a halving parts. They share that cut, so a level is one matmul. The sums of gates are matmuls too,
 with a mask, so that nothing cancels in them.
 """
 

@@ -102,7 +102,7 @@ class Scanned(NamedTuple):
 
 @torch.compiler.assume_constant_result
 def chunk_length(where: torch.device, key: int, element_size: int) -> int:
-    """64 tokens where 16-bit tiles fit, and fewer as keys get wider or shared memory smaller."""
+    """A chunk's tokens: 64 where 16-bit tiles fit, and fewer with wider keys or less shared memory."""
     device = describe(where)
     if device.tile_elements is not None:
         return LONGEST_CHUNK
@@ -116,7 +116,7 @@ def spec_of(inputs: Inputs, prepared: Prepared) -> Spec:
     k, v, chunk = inputs.k, inputs.v, prepared.factors.shape[2]
     depth = depth_on(k.device, terms_of(k))
     (key_heads, key), (heads, value) = k.shape[2:], v.shape[2:]
-    # No tile is narrower than a chunk. Where their widths differ, ptxas 12.8 may give Hopper's products a
+    # No tile is narrower than a chunk. Where their widths differ, ptxas 12.8 may give Hopper's matmuls a
     # wrong address.
     keys, values = (max(power_of_two(size), chunk) for size in (key, value))
     solves, by_channel = prepared.inverse is not None, prepared.overlap is not None
@@ -124,7 +124,7 @@ def spec_of(inputs: Inputs, prepared: Prepared) -> Spec:
 
 
 def block_of(device: Device, tuning: DotTuning, spec: Spec, padded: int) -> int:
-    """Of the `padded` keys or values. With less room than for chunks of 64, it is as narrow as a chunk."""
+    """The width of a block of the `padded` keys or values. For chunks below 64, it is a chunk's."""
     if device.tile_elements is not None:
         return min(padded, max(device.tile_elements // spec.padded_key, MIN_DOT))
     return min(padded, tuning.block if spec.chunk == LONGEST_CHUNK else spec.chunk)
@@ -143,7 +143,7 @@ def as_heads(tensor: Tensor) -> tuple[Tensor | None, int]:
 
 @triton.jit
 def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr = None) -> tl.tensor:
-    """In float32. Triton 3.6's `tl.zeros` cannot take a shape that holds a field of `SPEC`."""
+    """Float32 zeros. Triton 3.6's `tl.zeros` cannot take a shape that holds a field of `SPEC`."""
     return tl.zeros((ROWS,) if COLUMNS is None else (ROWS, COLUMNS), tl.float32)
 
 
@@ -203,7 +203,7 @@ def store_keys(
     pointer: tl.tensor, row: tl.tensor, live: tl.tensor, head: tl.tensor, keys: tl.tensor, tile: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """To some columns of one head, in a contiguous tensor of the keys' shape."""
+    """Store some columns of one head, in a contiguous tensor of the keys' shape."""
     stride: tl.constexpr = SPEC.heads // SPEC.group * SPEC.key_dim
     pointers, mask = _head_at(pointer, stride, row, live, head, keys, SPEC.key_dim)
     store(pointers, tile, mask)
@@ -254,7 +254,7 @@ def plane_at(pointer: tl.tensor, slot: tl.tensor, PLANE: tl.constexpr, SPEC: tl.
 
 @triton.jit
 def last_at(pointer: tl.tensor, slot: tl.tensor, PLANE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
-    """Of the chunk's last token. Its `FROM_START` is what is left of the incoming state."""
+    """A pointer to the chunk's last token in a plane. In `FROM_START`, it is the state's whole decay."""
     return pointer + (tl.cast(slot, tl.int64) * PLANES + PLANE) * SPEC.chunk + (SPEC.chunk - 1)
 
 
@@ -265,7 +265,7 @@ def inverse_norm(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def through_norm(gradient: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """`gradient` already has the norm's factor. What is left to do is to remove its part along `x`."""
+    """Remove the part of `gradient` along `x`. It already has the norm's factor."""
     unit = x.to(tl.float32) * inverse_norm(x)[:, None]
     return gradient - unit * tl.sum(gradient * unit, 1, keep_dims=True)
 

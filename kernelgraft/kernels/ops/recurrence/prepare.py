@@ -1,6 +1,6 @@
 """Everything in a chunk that does not depend on the state: T, P and the tokens' factors.
 
-Queries and keys stay as they are stored. Their norms are factors too, applied to the products.
+Queries and keys stay as they are stored. Their norms are factors too, applied to the matmuls.
 """
 
 import triton
@@ -50,7 +50,7 @@ GOLDEN_STEP = tl.constexpr(40503)
 def _invert(lower: tl.tensor, DTYPE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     """(I + `lower`)⁻¹, by doubling the inverted blocks along the diagonal.
 
-    A series in powers of `lower` needs as many products, but cancels disastrously when keys repeat.
+    A series in powers of `lower` needs as many matmuls, but cancels disastrously when keys repeat.
     """
     size: tl.constexpr = lower.shape[0]
     i, j = tl.arange(0, size)[:, None], tl.arange(0, size)[None, :]
@@ -69,7 +69,7 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, SPEC: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _dithered(inverse: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """In `DTYPE`, where each row rounds up from a threshold of its own.
+    """`inverse` in `DTYPE`, where each row rounds up from a threshold of its own.
 
     A run of equal tokens repeats T's entries down its diagonals. Rounded alike, their errors would add up
     over the run, to percents of the state.
@@ -100,7 +100,7 @@ def recurrence_prepare_kernel(
         if not SPEC.by_channel:
             g = load(gates_at(g_ptr, row, head, SPEC), gated)
         else:
-            # The channels' decays go into the products, so the tokens' factors only part the documents.
+            # The channels' decays go into the matmuls, so the tokens' factors only part the documents.
             g = zeros(SPEC.chunk)
             attention, overlap = channel_pairs(
                 q_ptr, q_stride, k_ptr, k_stride, g_ptr, masks_ptr, row, live, gated, head,

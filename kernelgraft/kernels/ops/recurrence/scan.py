@@ -1,6 +1,6 @@
 """The walk from chunk to chunk. A program holds a block of one head's state in registers, for one segment.
 
-It holds the state transposed. Every product then has a loaded tile on its right, and no product's result is
+It holds the state transposed. Every matmul then has a loaded tile on its right, and no matmul's result is
 transposed into the left of another, a pattern that Triton 3.4 to 3.7 miscompiles for Hopper.
 
 A scan that `summarises` starts each segment from nothing, and writes only its last state: see `segments`.
@@ -150,7 +150,7 @@ def recurrence_scan_forward_kernel(
     has_first: tl.tensor, has_last: tl.tensor, summarises: tl.tensor,
     SAVES_STATES: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`outputs` holds o, or with `SAVES_STATES` each chunk's state and update for the backward pass."""
+    """Write o to `outputs`, or with `SAVES_STATES` each chunk's state and update for the backward pass."""
     factors_ptr, attention_ptr = prepared[0], prepared[1]
     first_ptr, last_ptr = ends
     n_chunks = tl.cdiv(n_tokens, SPEC.chunk)
@@ -255,7 +255,7 @@ def recurrence_scan_backward_kernel(
 
 
 class Scan(NamedTuple):
-    """It turns v into o. Given `do`, it goes backward and turns that into dv."""
+    """A scan that turns v into o. Given `do`, it goes backward and turns that into dv."""
 
     inputs: Inputs
     decayed: tuple[Tensor, Tensor] | None
@@ -266,7 +266,7 @@ class Scan(NamedTuple):
     def run(
         self, first: Tensor | None, last: Tensor | None, *outputs: Tensor, summarises: bool = False
     ) -> None:
-        """From each segment's `first` state to its `last`. Those are float32, and their rows may be wider.
+        """Scan from each segment's `first` state to its `last`: float32, and perhaps with wider rows.
 
         The `outputs` are o; or the chunks' states and updates; or, going backward, dv and their gradients.
         """

@@ -38,7 +38,7 @@ def _scans_that_fill(where: torch.device, columns: int) -> int:
 
 
 def empty_edges(k: Tensor, spec: Spec) -> Tensor | None:
-    """None where each sequence is one segment."""
+    """Allocate the `edges`, or return None where each sequence is one segment."""
     batch, tokens = k.shape[:2]
     enough = _scans_that_fill(k.device, spec.heads * spec.padded_value) // max(batch, 1)
     segments = min(enough, ceil_div(tokens, spec.chunk) // SPLITTING.fewest_chunks, SPLITTING.most_segments)

@@ -12,7 +12,7 @@ OP = "sink_attention"
 
 
 def sink_attention(q: Tensor, kv: Tensor, sinks: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """`q` and the result are [batch, tokens, heads, size], `kv` is [batch, keys, size] and `sinks` [heads].
+    """Attend from `q`, [batch, tokens, heads, size], to `kv`, [batch, keys, size], with `sinks`, [heads].
 
     `mask`, of shape [batch or 1, tokens, keys], is added to the scores. A value below half of its dtype's
     lowest counts as −inf.

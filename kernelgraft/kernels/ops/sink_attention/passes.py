@@ -115,7 +115,7 @@ def attention_forward(inputs: Inputs, out: Tensor, scale: float) -> None:
 def attention_backward(
     inputs: Inputs, dout: Tensor, dq: Tensor | None, dkv: Tensor | None, dsinks: Tensor | None, scale: float
 ) -> None:
-    """`dsinks` is float32, with a value for each query."""
+    """Fill the gradients that are given. `dsinks` is float32, with a value for each query."""
     if dout.numel() == 0:
         if dkv is not None:
             dkv.zero_()
