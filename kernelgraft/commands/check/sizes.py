@@ -4,41 +4,36 @@ The shrunken copy has sizes of its own, and would hide that.
 """
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
-_HEADS = ("num_attention_heads",)
-_MAMBA_HEADS = ("mamba_num_heads", "mamba_n_heads", "n_mamba_heads", "num_heads")
-_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+from ...graft.libraries import configs
 
-_POSITIVE = ("vocab_size", "hidden_size", "num_hidden_layers", *_HEADS)
-# A count and the number of groups that share it evenly, each by the names that the architectures give it.
+_POSITIVE = "vocab_size|hidden_size|num_hidden_layers|num_attention_heads"
+# A count and the number of groups that share it evenly, each by a pattern for its names.
 _SHARED_EVENLY = (
-    (_HEADS, ("num_key_value_heads", "num_kv_heads")),
-    (_HEADS, ("num_global_key_value_heads",)),
-    (("linear_num_value_heads",), ("linear_num_key_heads",)),
-    (_MAMBA_HEADS, ("mamba_n_groups", "mamba_ngroups", "n_groups")),
-    (_EXPERTS, ("n_group",)),
+    ("num_attention_heads", configs.KV_HEADS),
+    ("linear_num_value_heads", "linear_num_key_heads"),
+    ("|".join(["mamba_num_heads", *(count for count, _, _ in configs.MAMBA_HEADS)]), configs.MAMBA_GROUPS),
+    (configs.EXPERT_COUNT, "n_group"),
 )
 # A count, and how many of those are chosen.
-_CHOSEN_FROM = (
-    (_EXPERTS, ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "top_k_experts")),
-    (("n_group",), ("topk_group",)),
-)
+_CHOSEN_FROM = ((configs.EXPERT_COUNT, configs.EXPERTS_PER_TOKEN), ("n_group", "topk_group"))
 
 
 def _pairs(config: Any, table: Any) -> Iterator[tuple[int, int, str, str]]:
     """The two values of each row that `config` has, and their names. A count of 0 turns a part off."""
-    settings = {name: value for name, value in vars(config).items() if type(value) is int}
     for row in table:
-        whole, part = (next(filter(settings.__contains__, names), None) for names in row)
-        if whole and part and settings[whole]:
-            yield settings[whole], settings[part], f"{whole}={settings[whole]}", f"{part}={settings[part]}"
+        wholes, parts = (configs.sizes_named(config, pattern).items() for pattern in row)
+        for (whole, count), (part, size) in product(wholes, parts):
+            if count:
+                yield count, size, f"{whole}={count}", f"{part}={size}"
 
 
 def misfits(config: Any) -> Iterator[str]:
     """Describe each size in a text model's config that does not fit another."""
-    for name in _POSITIVE:
-        if type(size := vars(config).get(name)) is int and size < 1:
+    for name, size in configs.sizes_named(config, _POSITIVE).items():
+        if size < 1:
             yield f"{name}={size} is not positive"
     for count, groups, whole, part in _pairs(config, _SHARED_EVENLY):
         if groups < 1 or count % groups:

@@ -14,15 +14,21 @@ MAX_COMPRESS_RATE = 8
 # A config with sizes under names that we do not know would otherwise build a model of gigabytes.
 MAX_PARAMETERS = 100_000_000
 
-# The most that each setting may be, by patterns for the names that the architectures give it.
+# Patterns for the names that the architectures give a setting.
+KV_HEADS = r"num_(key_value|kv|global_key_value)_heads"
+EXPERT_COUNT = r"(moe_)?(num|n)_(local_|routed_)?experts"
+EXPERTS_PER_TOKEN = r"(num_)?experts_per_tok(en)?|moe_k|moe_topk|top_k_experts|num_selected_experts"
+MAMBA_GROUPS = r"(mamba_)?n_?groups"
+
+# The most that each setting may be.
 _LIMITS = {
     r"(unpadded_|decoder_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|ff_dim|mlp_dim)(_mlp|_moe)?": 96,
     r".*(lora_rank|latent_size|_inner)|d_?ff": 96,
-    r"(moe_)?(num|n)_(local_|routed_)?experts": EXPERTS,
-    r"(num_)?experts_per_tok(en)?|moe_k|moe_topk|top_k_experts|num_selected_experts": 2,
+    EXPERT_COUNT: EXPERTS,
+    EXPERTS_PER_TOKEN: 2,
     r"(?!mamba).*(attention_heads|key_value_heads|n_heads?|num_heads)": HEADS,
-    r"(n|num|topk)_group|(mamba_)?n_?groups|o_groups|first_k_dense_replace|num_dense_layers": 1,
+    rf"(n|num|topk)_group|{MAMBA_GROUPS}|o_groups|first_k_dense_replace|num_dense_layers": 1,
     r"sliding_window|(mamba_|attention_)?chunk_size|(ssm_)?state_size|mamba_d_state": 16,
 }
 # A batch of text never reaches a vision or audio tower, so it only has to exist.
@@ -33,11 +39,17 @@ _TOWER_LIMITS = {
     r"out_hidden_size|vocab_size|codebook_size|num_embeddings|.*(channels|project\w*_dim)": WIDTH,
 }
 # The names of their count, of their size, and of the factor by which they are wider than the model.
-_MAMBA_HEADS = (
+MAMBA_HEADS = (
     ("num_heads", "head_dim", "expand"),
     ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
     ("n_mamba_heads", "mamba_headdim", "mamba_expand"),
 )
+
+
+def sizes_named(config: Any, pattern: str) -> dict[str, int]:
+    """The config's integer settings whose names match."""
+    settings = vars(config).items()
+    return {name: size for name, size in settings if type(size) is int and re.fullmatch(pattern, name)}
 
 
 def _cap(config: Any, limits: dict[str, int]) -> None:
@@ -89,9 +101,8 @@ def _narrow(text: Any) -> None:
     width, heads = text.hidden_size, getattr(text, "num_attention_heads", None) or 0
     follows_heads = heads and vars(text).get("head_dim") in (None, width // heads) and width % heads == 0
     narrow = min(heads, HEADS) * (width // heads) if follows_heads else min(width, WIDTH)
-    for name in ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads"):
-        if type(vars(text).get(name)) is int and heads:
-            vars(text)[name] = 1 if vars(text)[name] < heads else min(heads, HEADS)
+    for name, count in sizes_named(text, KV_HEADS).items() if heads else ():
+        vars(text)[name] = 1 if count < heads else min(heads, HEADS)
     if hasattr(text, "linear_num_key_heads"):
         text.linear_num_value_heads //= text.linear_num_key_heads
         text.linear_num_key_heads = 1
@@ -109,7 +120,7 @@ def _narrow(text: Any) -> None:
 def _fit_mamba_heads(text: Any) -> None:
     """Mamba-2's heads must fill its inner width."""
     settings = vars(text)
-    for count, size, factor in _MAMBA_HEADS:
+    for count, size, factor in MAMBA_HEADS:
         if all(type(settings.get(name)) is int for name in (count, size, factor)):
             inner = settings.get("mamba_d_ssm") or settings[factor] * text.hidden_size
             settings[size] = math.gcd(inner, settings[size])
