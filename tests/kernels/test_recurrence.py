@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -246,6 +247,37 @@ def test_packed_documents_equal_separate_runs(ours, alone, make):
 
     # Separate runs are the truth, and plain PyTorch on the packed row shows what error is normal.
     assert_accurate(ours, separately, inputs)
+
+
+def assert_nan_does_not_reach(elsewhere, op, inputs, name, place):
+    """A NaN at `place` in the input `name` changes no output or token's gradient `elsewhere`."""
+    clean = evaluate(op, inputs)
+    inputs[name].data[place] = torch.nan
+    found = evaluate(op, inputs)
+    assert found["output 0"][place].isnan().any()
+    for key in (key for key, x in clean.items() if x.ndim > 2):
+        assert torch.equal(found[key][elsewhere], clean[key][elsewhere]), key
+
+
+both_paths = pytest.mark.parametrize("path", [nullcontext, device.reference_only], ids=["kernels", "pytorch"])
+
+
+@every_form
+@both_paths
+def test_a_nan_stays_in_its_row(form, path):
+    """It does not stay in its document: a chunk's matmuls part documents by zeros, and 0 · NaN is NaN."""
+    with path():
+        inputs = form.inputs(Draw(batch=2, tokens=70, width=16))
+        assert_nan_does_not_reach(1, form.ours, inputs, "x" if form is MAMBA2 else "v", (0, 3))
+
+
+@both_paths
+def test_in_the_convolution_a_nan_stays_in_its_document(path):
+    inputs = conv_inputs(Draw(batch=1, tokens=12))
+    inputs["document_starts"].zero_()[0, [4, 6]] = True
+    with path():
+        others = 0, [*range(4), *range(6, 12)]
+        assert_nan_does_not_reach(others, kernels.causal_conv1d, inputs, "x", (0, 5))
 
 
 @pytest.mark.parametrize("taps", [1, 8])

@@ -25,8 +25,8 @@ from support.accuracy import evaluate
 from support.ahead_of_time import TARGETS
 from support.ops import MAIN_OPS, Draw
 
-# Between them they pass tensors, None, integers, floats, and tuples of tensors and of floats.
-OPS = ("rms_norm", "rope", "loss", "linear_group")
+# Between them they pass tensors, None, integers, floats, tuples of tensors and of floats, and a named tuple.
+OPS = ("rms_norm", "rope", "loss", "linear_group", "mamba2_scan")
 STREAM = 0x57
 # The start of CUlaunchConfig: the grid, the block, the shared memory, padding, and the stream.
 CONFIG = ctypes.c_uint32 * 10

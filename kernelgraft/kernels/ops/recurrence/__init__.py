@@ -10,6 +10,7 @@ Mamba-2 writes U = β · V. The delta rule *solves* for what it writes:
 T = (I + β · (K Kᵀ ⊙ D) below the diagonal)⁻¹      R = β · (V − e · K S)      U = T R
 
 No exponent is positive, so no decay can overflow. A document's start sets D, e and f to zero across it.
+Those zeros are factors in matmuls, so a NaN reaches all of its chunk and the rest of its sequence.
 
 `prepare` makes T, P and the tokens' factors for all chunks at once. `scan` carries S, or its gradient, from
 chunk to chunk, and `segments` shares a long sequence among several scans. `gradients` finishes the backward
