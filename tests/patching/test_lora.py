@@ -14,7 +14,7 @@ from support.steps import a_batch, assert_bit_identical, assert_same_step, step,
 from kernelgraft import apply_kernels, report
 from kernelgraft.kernels.runtime import recompute
 
-GROUP, MLP = "LinearGroupFunctionBackward", "GatedMLPFunctionBackward"
+GROUP, MLP = "LinearGroupFunctionBackward", "MLPFunctionBackward"
 
 
 def fused_steps(model):

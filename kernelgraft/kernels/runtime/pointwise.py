@@ -28,7 +28,7 @@ def launch_pointwise(
     width = like.shape[-1]
     n_rows, plan = count // width, plan_tiles(describe(like.device), TUNING, width)
     tiles = plan.tiles(n_rows, width)
-    programs = plan.programs(tiles) if not amax or amax[0] is None else amax[0].shape[-1]
+    programs = min(tiles, plan.max_programs) if not amax or amax[0] is None else amax[0].shape[-1]
     launch(
         kernel, programs, plan.warps, *with_row_strides(*tensors), n_rows, width, tiles, *amax,
         ROWS=plan.rows, BLOCK=plan.block, **named,
