@@ -12,13 +12,13 @@ from torch import nn
 
 from .guard import Reader
 from .libraries import hub, liger, transformers
-from .obstacles import Alarm, Obstacle
+from .obstacles import Alarm, Code, Obstacle
 from .rebind import names_in, wrapped_functions
 
 REPLACED_AFTER = "{} was replaced after patching, and the replacement runs; patch again to have it probed"
 
 
-class Code:
+class UpstreamCode:
     """What some functions find under the names that they use: globals, methods and those of `F`."""
 
     def __init__(self, cls: type[nn.Module]) -> None:
@@ -79,10 +79,16 @@ class Code:
             now = reader.attribute(owner, name)
             if now is not value:
                 what = f"{owner.__name__.rpartition('.')[2]}.{name}"
-                return Obstacle(liger.has_replaced({what: now}) or REPLACED_AFTER.format(what), Alarm.WARNING)
+                return Obstacle(
+                    Code.REPLACED,
+                    liger.has_replaced({what: now}) or REPLACED_AFTER.format(what),
+                    Alarm.WARNING,
+                )
         for name in self._methods:
             if name in module.__dict__:
-                return Obstacle(f"its method {name} is replaced on the instance", Alarm.WARNING)
+                return Obstacle(
+                    Code.REPLACED, f"its method {name} is replaced on the instance", Alarm.WARNING
+                )
         return None
 
     def keyword_obstacle(self, given: Mapping[str, Any], own: Iterable[str]) -> Obstacle | None:
@@ -90,7 +96,9 @@ class Code:
         for name in given:
             read = self._takes_any_keyword or name in self._keywords
             if read and name not in own and not transformers.is_usual_keyword(name):
-                return Obstacle(f"it was given {name}, which our kernel does not know", Alarm.WARNING)
+                return Obstacle(
+                    Code.ARGUMENT, f"it was given {name}, which our kernel does not know", Alarm.WARNING
+                )
         return None
 
     @property

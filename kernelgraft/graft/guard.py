@@ -181,10 +181,10 @@ class Watched(Generic[T]):
             try:
                 self._found = self._find(module, guard)
             except Obstacle as obstacle:
-                self._found = obstacle.with_alarm(obstacle.alarm)
+                self._found = obstacle.copy()
             self._guard = guard
         if isinstance(self._found, Obstacle):
-            raise self._found.with_alarm(self._found.alarm)
+            raise self._found.copy()
         return self._found
 
     def current(self, module: nn.Module) -> T:

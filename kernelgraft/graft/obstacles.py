@@ -1,4 +1,4 @@
-"""Why a kernel cannot run."""
+"""Why Transformers' code runs in place of ours: a stable code, a sentence and a remedy."""
 
 import enum
 from collections.abc import Callable
@@ -8,8 +8,99 @@ from torch import Tensor, nn
 from ..kernels.runtime.device import KERNEL_DTYPES
 
 
+class Code(str, enum.Enum):
+    """The kinds of fallback. Programs and tests may rely on these, and not on a sentence's wording."""
+
+    SWITCHED_OFF = "switched_off"
+    NOT_PATCHED = "not_patched"
+    PATCHED_LATE = "patched_late"
+    # The model
+    MODULE = "module"
+    FORMULA = "formula"
+    SIZE = "size"
+    DTYPE = "dtype"
+    WEIGHT_FORMAT = "weight_format"
+    ADAPTER = "adapter"
+    IMPLEMENTATION = "implementation"
+    HEAD = "head"
+    LOSS = "loss"
+    # Other code around it
+    HOOK = "hook"
+    REPLACED = "replaced"
+    OTHER_KERNELS = "other_kernels"
+    TRL_HEAD = "trl_head"
+    COMPILED = "compiled"
+    TRACED = "traced"
+    CHECKPOINTING = "checkpointing"
+    SHARDED = "sharded"
+    GRADIENT_ORDER = "gradient_order"
+    DATA_PARALLEL = "data_parallel"
+    LIBRARY_VERSION = "library_version"
+    # The call, and what the program does with its outputs
+    ARGUMENT = "argument"
+    MASK = "mask"
+    PADDING_SIDE = "padding_side"
+    PADDING_READ = "padding_read"
+    LOGITS_READ = "logits_read"
+    CACHE = "cache"
+    RECORDED_OUTPUTS = "recorded_outputs"
+    # The device, and CUDA graphs
+    HARDWARE = "hardware"
+    ALLOCATOR = "allocator"
+    MEMORY = "memory"
+    LARGE_BATCH = "large_batch"
+    VARYING_SHAPES = "varying_shapes"
+    BACK_OFF = "back_off"
+    HOST_SYNC = "host_sync"
+    CAPTURE_FAILED = "capture_failed"
+
+
+_ASK_FOR_IT = "no setting helps; report the model type, with the output of `kernelgraft check`"
+# What the user can change, where a fallback has nothing more exact to say.
+REMEDIES = {
+    Code.SWITCHED_OFF: "turn the switch on",
+    Code.NOT_PATCHED: "call apply_kernels again",
+    Code.PATCHED_LATE: "patch before accelerator.prepare",
+    Code.MODULE: _ASK_FOR_IT,
+    Code.FORMULA: _ASK_FOR_IT,
+    Code.SIZE: "no setting helps at this size",
+    Code.DTYPE: "train in bfloat16, float16 or float32, with one dtype or under autocast",
+    Code.WEIGHT_FORMAT: "use plain weights, or bitsandbytes' 4-bit ones",
+    Code.ADAPTER: "use one plain LoRA adapter at a time",
+    Code.IMPLEMENTATION: "leave attn_implementation and experts_implementation at their defaults",
+    Code.HEAD: "keep the head a plain Linear, and train it through modules_to_save",
+    Code.LOSS: "call the model without labels, and compute the loss from its logits",
+    Code.HOOK: "remove the hook",
+    Code.REPLACED: "undo the replacement, or patch again to have it probed",
+    Code.OTHER_KERNELS: "turn the other package's kernels off",
+    Code.TRL_HEAD: "use the Trainer flag, and TRL's default settings for its head",
+    Code.COMPILED: "turn torch.compile off",
+    Code.TRACED: "train outside the tracer or the mode",
+    Code.CHECKPOINTING: "use Transformers' own gradient checkpointing, with no offloading",
+    Code.SHARDED: "use DDP, if the model fits one GPU",
+    Code.GRADIENT_ORDER: "use DDP, if the optimizer's state fits one GPU",
+    Code.DATA_PARALLEL: "launch with torchrun or accelerate, which use DDP",
+    Code.LIBRARY_VERSION: "upgrade the library",
+    Code.ARGUMENT: "leave that argument or setting out",
+    Code.MASK: "use a causal mask, given as one flag for each token",
+    Code.PADDING_SIDE: "pad on the right",
+    Code.PADDING_READ: "mask the padded positions before you sum, average or score the outputs",
+    Code.LOGITS_READ: "write the loss with cross_entropy, or with log_softmax and gather",
+    Code.CACHE: "pass use_cache=False",
+    Code.RECORDED_OUTPUTS: "do not ask for those outputs in training",
+    Code.HARDWARE: "no setting helps on this device",
+    Code.ALLOCATOR: "use PyTorch's default allocator",
+    Code.MEMORY: "use a smaller batch, or gradient checkpointing",
+    Code.LARGE_BATCH: "nothing is lost",
+    Code.VARYING_SHAPES: "pad all batches to one length",
+    Code.BACK_OFF: "evaluate, generate or change the model less often",
+    Code.HOST_SYNC: "leave the experts switch on, and experts_implementation at its default",
+    Code.CAPTURE_FAILED: "report the message",
+}
+
+
 class Alarm(enum.Enum):
-    """How the user hears of an obstacle. The report has them all."""
+    """How the user hears of a fallback. The report has them all."""
 
     # Ordinary set-ups cause it.
     NONE = enum.auto()
@@ -19,28 +110,35 @@ class Alarm(enum.Enum):
 
 
 class Obstacle(Exception):
-    """Upstream's code must run in place of ours. The reason says what the user can change."""
+    """Transformers' code must run in place of ours."""
 
-    def __init__(self, cause: str, alarm: Alarm = Alarm.STRICT, way_out: str = "") -> None:
-        """`way_out` tells how to be rid of the alarm, and so is left unsaid without one."""
+    def __init__(self, code: Code, cause: str, alarm: Alarm = Alarm.STRICT, way_out: str = "") -> None:
+        """`way_out` tells how to be rid of the warning, and so is left unsaid without one."""
         # Dynamo cannot trace `super().__init__` here, and an exception has its `args` without it.
-        self.cause, self.alarm, self.way_out = cause, alarm, way_out
+        self.code, self.cause, self.alarm, self.way_out = code, cause, alarm, way_out
         self.reason = f"{cause}; {way_out}" if way_out and alarm is not Alarm.NONE else cause
 
     def __str__(self) -> str:
         return self.reason
 
+    @property
+    def remedy(self) -> str:
+        return REMEDIES[self.code]
+
     def with_alarm(self, alarm: Alarm) -> "Obstacle":
-        """A copy. It has no traceback, so keeping it keeps no module alive."""
-        return Obstacle(self.cause, alarm, self.way_out)
+        return Obstacle(self.code, self.cause, alarm, self.way_out)
+
+    def copy(self) -> "Obstacle":
+        """Without the traceback, which would keep modules alive."""
+        return self.with_alarm(self.alarm)
 
 
-def because(reason: str) -> Obstacle:
-    """An obstacle that ordinary set-ups meet, and so raises no alarm."""
-    return Obstacle(reason, Alarm.NONE)
+def because(code: Code, reason: str) -> Obstacle:
+    """A fallback that ordinary set-ups meet, and that therefore does not warn."""
+    return Obstacle(code, reason, Alarm.NONE)
 
 
-# Counts a call that goes to PyTorch's code because of the obstacle.
+# Counts a call that falls back to PyTorch's code.
 FallBack = Callable[[Obstacle], None]
 
 
@@ -50,7 +148,7 @@ def tensor_obstacle(*tensors: Tensor | None) -> Obstacle | None:
         if tensor is None:
             continue
         if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
-            return Obstacle(f"it was given a {type(tensor).__name__}")
+            return Obstacle(Code.ARGUMENT, f"it was given a {type(tensor).__name__}")
         if tensor.dtype not in KERNEL_DTYPES:
-            return Obstacle(f"it was given {tensor.dtype}")
+            return Obstacle(Code.DTYPE, f"it was given {tensor.dtype}")
     return None

@@ -25,7 +25,7 @@ from ..kernels.runtime.torch_private import (
 )
 from .classes import upstream_class
 from .libraries import accelerate
-from .obstacles import Obstacle
+from .obstacles import Code, Obstacle
 from .recognition import KEPT
 from .records import running
 from .swap import Forward
@@ -57,7 +57,9 @@ def isolated() -> Iterator[None]:
 
 def built_otherwise(how: str) -> Obstacle:
     return Obstacle(
-        how, way_out="if it is remote code, load Transformers' own class, or turn this switch off"
+        Code.FORMULA,
+        how,
+        way_out="if it is remote code, load Transformers' own class, or turn this switch off",
     )
 
 
@@ -68,7 +70,7 @@ def obstacle_in(probe: Callable[[], None]) -> Obstacle | None:
         with isolated():
             probe()
     except Obstacle as obstacle:
-        return obstacle.with_alarm(obstacle.alarm)
+        return obstacle.copy()
     except Exception as error:
         # A twin has only the parts of our formula, so either side may have asked for the attribute.
         missing = isinstance(error, AttributeError) and re.search(r"has no attribute '(\w+)'", str(error))
@@ -150,7 +152,7 @@ def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequen
     """Raise unless the two calls agree in their outputs, and in their gradients for `leaves`."""
     expected, actual = tree_leaves(upstream()), tree_leaves(ours())
     if [(y.shape, y.dtype) for y in expected] != [(y.shape, y.dtype) for y in actual]:
-        raise Obstacle("its output has another shape or dtype than the kernel's")
+        raise Obstacle(Code.FORMULA, "its output has another shape or dtype than the kernel's")
     if not leaves:
         return
     weights = [noise(*y.shape) for y in expected]
@@ -162,7 +164,7 @@ def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequen
         want, got = (y.flatten(2) if y.ndim > 2 else y.flatten() for y in (want, got))
         if not ((got - want).norm(dim=-1) <= TOLERANCE * want.norm(dim=-1) + 1e-12).all():
             part = "output" if position < len(weights) else "gradient"
-            raise Obstacle(f"it computes another formula than the kernel (the {part} differs)")
+            raise Obstacle(Code.FORMULA, f"it computes another formula than the kernel (the {part} differs)")
 
 
 def compare_forwards(twin: nn.Module, upstream: Forward, ours: Forward, *args: Any, **kwargs: Any) -> None:

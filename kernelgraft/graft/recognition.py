@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ..kernels.runtime.torch_private import saved_tensor_hooks, transform_in_use
-from .code import Code
+from .code import UpstreamCode
 from .guard import Guard, Reader
-from .obstacles import Alarm, Obstacle
+from .obstacles import Alarm, Code, Obstacle
 from .records import note_fallback, running
 from .swap import Forward, Part, Swap
 
@@ -27,7 +27,7 @@ class Graft:
     def __init__(self, upstream: type[nn.Module], swaps: Sequence[Swap]) -> None:
         self.upstream, self.swaps, self.original = upstream, tuple(swaps), upstream.forward
         self.parameters = tuple(inspect.signature(self.original).parameters)[1:]
-        self.codes = [Code(upstream) for _ in swaps]
+        self.codes = [UpstreamCode(upstream) for _ in swaps]
         for swap, code in zip(swaps, self.codes, strict=True):
             swap.relies_on(self.original, code)
         self._clones: dict[tuple[int, ...], Forward] = {}
@@ -106,7 +106,7 @@ class Recognition:
         self.reader, self.swaps, self.parameters = reader, graft.swaps, graft.parameters
         self.parts: list[tuple[Swap, Part | None]] = []
         self.obstacles: list[tuple[Swap, Obstacle]] = []
-        self.keyword_readers: list[tuple[Swap, Code]] = []
+        self.keyword_readers: list[tuple[Swap, UpstreamCode]] = []
         transform = None if compiling else reader.result(transform_in_use)
         positions, wanted = [], 0
         for position, swap in enumerate(graft.swaps):
@@ -116,7 +116,7 @@ class Recognition:
             code = graft.codes[position]
             try:
                 if transform is not None:
-                    raise Obstacle(f"{transform} cannot follow a Triton kernel", Alarm.WARNING)
+                    raise Obstacle(Code.TRACED, f"{transform} cannot follow a Triton kernel", Alarm.WARNING)
                 obstacle = code.obstacle(module, reader)
                 if obstacle is not None:
                     raise obstacle
@@ -145,7 +145,7 @@ class Recognition:
     def leave(self, swap: Swap, obstacle: Obstacle) -> None:
         """Say that some or all of a swap's work is left to upstream."""
         if all(known.reason != obstacle.reason for known in self.obstacles_of(swap)):
-            self.obstacles.append((swap, obstacle.with_alarm(obstacle.alarm)))
+            self.obstacles.append((swap, obstacle.copy()))
 
 
 class _Kept:

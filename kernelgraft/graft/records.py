@@ -9,17 +9,17 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from .obstacles import Alarm, Obstacle, because
+from .obstacles import Alarm, Code, Obstacle, because
 
-SWITCHED_OFF = because("switched off")
+SWITCHED_OFF = because(Code.SWITCHED_OFF, "switched off")
 
 
 @dataclass
 class Record:
     # By kernel: why patching did not swap it in.
     left_because: dict[str, Obstacle] = field(default_factory=dict)
-    # By kernel and reason: the calls that went to upstream's code.
-    fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # By kernel, code and reason: the calls that went to upstream's code.
+    fallbacks: Counter[tuple[str, Code, str]] = field(default_factory=Counter)
     # By kernel: what happened while it ran, after which it runs no more.
     ended: dict[str, Obstacle] = field(default_factory=dict)
     # What the swaps count for the report.
@@ -63,6 +63,6 @@ def note_fallback(kernel: str, obstacle: Obstacle, module: nn.Module | None = No
         message = f"kernelgraft: {type(module).__name__} cannot use its kernel, because {obstacle.reason}"
         if record.strict and obstacle.alarm is Alarm.STRICT:
             raise RuntimeError(f"{message} (strict=True)")
-        if not record.fallbacks[kernel, obstacle.reason]:
+        if not record.fallbacks[kernel, obstacle.code, obstacle.reason]:
             warnings.warn(f"{message}. It runs PyTorch code instead.", stacklevel=1)
-    record.fallbacks[kernel, obstacle.reason] += 1
+    record.fallbacks[kernel, obstacle.code, obstacle.reason] += 1

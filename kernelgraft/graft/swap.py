@@ -10,7 +10,7 @@ from torch import nn
 from .obstacles import Obstacle
 
 if TYPE_CHECKING:
-    from .code import Code
+    from .code import UpstreamCode
     from .recognition import Recognition
 
 Forward = Callable[..., Any]
@@ -57,7 +57,7 @@ class Swap(abc.ABC):
     def probe(self, module: Any, upstream: Forward) -> None:
         """Raise unless this swap does what `upstream` does, without touching `module`."""
 
-    def relies_on(self, upstream: Forward, code: "Code") -> None:
+    def relies_on(self, upstream: Forward, code: "UpstreamCode") -> None:
         """Add to `code` what the swap replaces or clones."""
         code.add(upstream)
 

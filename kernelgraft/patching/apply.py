@@ -12,7 +12,7 @@ from torch import nn
 from ..graft import probe
 from ..graft.classes import graft_of, own_class, patched_class, refresh, set_class, swaps_of, upstream_class
 from ..graft.libraries import hub
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Code, Obstacle
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
 from ..step.decoder import ActivationBudgetSwap
@@ -92,7 +92,7 @@ def _choose_variant(module: nn.Module, rule: Rule) -> Swap | Obstacle:
     # A probe cannot see what a subclass does only sometimes.
     for cls in upstream.__mro__[: upstream.__mro__.index(named)]:
         if "forward" in vars(cls) and getattr(cls.forward, "__wrapped__", None) is not named.forward:  # type: ignore[attr-defined]
-            return Obstacle(f"it overrides the forward of {named.__name__}")
+            return Obstacle(Code.REPLACED, f"it overrides the forward of {named.__name__}")
     variants: list[Swap] = []
     if obstacle := probe.obstacle_in(lambda: variants.extend(rule.swap.variants(module))):
         return obstacle

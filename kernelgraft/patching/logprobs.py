@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..graft.obstacles import Obstacle
+from ..graft.obstacles import Code, Obstacle
 from ..graft.records import note_fallback
 from ..step.scored import Scored, scoring
 from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, fused_loss_of, next_tokens
@@ -54,7 +54,7 @@ def _labels_of(batch: Mapping[str, Any]) -> Tensor:
 
 def _obstacle(model: nn.Module, module: nn.Module, swap: FusedLossSwap) -> Obstacle | None:
     if isinstance(model, nn.DataParallel):
-        return Obstacle("DataParallel runs it in several threads")
+        return Obstacle(Code.DATA_PARALLEL, "DataParallel runs it in several threads")
     found = recognise_now(module)
     obstacles = [] if found is None else found.obstacles_of(swap)
     return hidden_by(module, swap) or next(iter(obstacles), None)

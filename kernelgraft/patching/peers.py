@@ -9,7 +9,7 @@ from torch import nn
 from ..graft.classes import hiding_forward, swaps_of, upstream_class
 from ..graft.code import homes_of
 from ..graft.libraries import accelerate, hub, liger, trl
-from ..graft.obstacles import Alarm, Obstacle, because
+from ..graft.obstacles import Alarm, Code, Obstacle, because
 from ..graft.swap import Swap
 from ..swaps.attention.rope import RopeSwap, rope_helpers
 
@@ -20,18 +20,25 @@ def hidden_by(module: nn.Module, swap: Swap) -> Obstacle | None:
     if forward is None:
         return None
     if trl.has_own_head(module):
-        return because(trl.OWN_HEAD)
+        return because(Code.TRL_HEAD, trl.OWN_HEAD)
     if hub.has_kernel(module):
-        return Obstacle(hub.HIDES_OURS, Alarm.WARNING) if swap.displaces_hub else because(hub.RUNS)
+        return (
+            Obstacle(Code.OTHER_KERNELS, hub.HIDES_OURS, Alarm.WARNING)
+            if swap.displaces_hub
+            else because(Code.OTHER_KERNELS, hub.RUNS)
+        )
     if reason := liger.hides(forward):
-        return Obstacle(reason)
+        return Obstacle(Code.OTHER_KERNELS, reason)
     if accelerate.has_captured(module):
-        return Obstacle(accelerate.CAPTURED)
+        return Obstacle(Code.PATCHED_LATE, accelerate.CAPTURED)
     author = homes_of(forward)[0] or "someone"
     if "forward" not in vars(module):
-        return Obstacle(f"{author} has replaced the forward of its patched class", Alarm.WARNING)
+        return Obstacle(
+            Code.REPLACED, f"{author} has replaced the forward of its patched class", Alarm.WARNING
+        )
     return Obstacle(
-        f"{author} has set a forward on the instance, which runs; if it only wraps, patch before it"
+        Code.REPLACED,
+        f"{author} has set a forward on the instance, which runs; if it only wraps, patch before it",
     )
 
 
@@ -44,7 +51,7 @@ def taken_by_liger(module: nn.Module, swap: Swap) -> Obstacle | None:
     if swap.switch == "fused_loss":
         replaced["F.cross_entropy"] = F.cross_entropy
     reason = liger.has_replaced(replaced)
-    return None if reason is None else Obstacle(reason)
+    return None if reason is None else Obstacle(Code.OTHER_KERNELS, reason)
 
 
 def notes_on_peers(model: nn.Module) -> tuple[str, ...]:

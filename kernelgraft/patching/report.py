@@ -10,7 +10,7 @@ from torch import nn
 from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.guard import Reader
 from ..graft.libraries import fsdp, liger
-from ..graft.obstacles import Alarm, Obstacle, because
+from ..graft.obstacles import REMEDIES, Alarm, Code, Obstacle, because
 from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
@@ -21,10 +21,10 @@ from .matching import matched_modules, rules_for
 from .peers import hidden_by, notes_on_peers
 from .table import FP8, STEP_SWITCHES, SWITCHES, Rule
 
-NOT_PATCHED = Obstacle("not patched")
-COMPILED = because("torch.compile fuses this by itself")
-COMPILED_WITHOUT_FP8 = because("under torch.compile the layers stay in 16 bits")
-FLOAT64 = because("the model is in float64; cast it to float32 or to 16 bits")
+NOT_PATCHED = Obstacle(Code.NOT_PATCHED, "not patched")
+COMPILED = because(Code.COMPILED, "torch.compile fuses this by itself")
+COMPILED_WITHOUT_FP8 = because(Code.COMPILED, "under torch.compile the layers stay in 16 bits")
+FLOAT64 = because(Code.DTYPE, "the model is in float64; cast it to float32 or to 16 bits")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,14 @@ class Entry:
     fallbacks: Counter[str] = field(default_factory=Counter)
     alarm: Alarm = field(default=Alarm.NONE, repr=False)
     detail: str = ""
+    # The stable names of `reason`, and of the reasons in `fallbacks`.
+    code: Code | None = None
+    fallback_codes: Counter[Code] = field(default_factory=Counter)
+
+    @property
+    def remedy(self) -> str | None:
+        """What the user can change, so that the modules run `kernel`."""
+        return None if self.code is None else REMEDIES[self.code]
 
     def __str__(self) -> str:
         subject = f"{self.module_class} x{len(self.modules)}" if self.modules else self.module_class
@@ -125,7 +133,14 @@ def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
         if not rule.optional and (reason := rule.swap.absence(model)):
             if ligers := liger.has_classes_in(model):
                 reason = f"the model has no module of this class, but {ligers}"
-            yield Entry(rule.swap.switch, rule.upstream, rule.swap.kernel, reason, alarm=Alarm.STRICT)
+            yield Entry(
+                rule.swap.switch,
+                rule.upstream,
+                rule.swap.kernel,
+                reason,
+                alarm=Alarm.STRICT,
+                code=Code.MODULE,
+            )
 
 
 def report(model: nn.Module) -> Report:
@@ -151,11 +166,16 @@ def report(model: nn.Module) -> Report:
                     alarm = Alarm.WARNING
                 key = swap.switch, upstream_class(module).__name__, chosen.get(swap.kernel, swap).name, reason
                 detail = swap.detail(module) if reason is None else ""
-                own.append(entries.setdefault(key, Entry(*key, alarm=alarm, detail=detail)))
+                own.append(
+                    entries.setdefault(
+                        key, Entry(*key, alarm=alarm, detail=detail, code=getattr(obstacle, "code", None))
+                    )
+                )
                 own[-1].modules.append(path)
-            for (kernel, reason), count in record.fallbacks.items():
+            for (kernel, code, reason), count in record.fallbacks.items():
                 if kernel == swap.kernel:
                     own[0].fallbacks[reason] += count
+                    own[0].fallback_codes[code] += count
     off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF.reason}
     unseen = [r for r in rules_for(model) if r.upstream not in seen and r.swap.switch not in off | served]
     listed = [*entries.values(), *_absent(model, unseen)]

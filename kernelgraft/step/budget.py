@@ -8,7 +8,7 @@ from torch import nn
 
 from ..graft.guard import Reader, Watched
 from ..graft.libraries import transformers
-from ..graft.obstacles import because
+from ..graft.obstacles import Code, because
 from .footprint import Footprints
 from .modules import check_unwatched, kind_of, layers_of, modules_in, watch_tensors
 
@@ -23,7 +23,7 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Hashable]:
     """
     layers = layers_of(decoder, reader)
     if not any(reader.own(layer, transformers.CHECKPOINTS) for layer in layers):
-        raise because("checkpointing is off, so nothing is recomputed")
+        raise because(Code.CHECKPOINTING, "checkpointing is off, so nothing is recomputed")
     modules = [module for layer in layers for module in modules_in(layer, reader)]
     for module in modules:
         check_unwatched(module, reader)

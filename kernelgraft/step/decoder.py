@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.classes import swaps_of
-from ..graft.code import Code
+from ..graft.code import UpstreamCode
 from ..graft.guard import Reader
 from ..graft.libraries import transformers
-from ..graft.obstacles import Alarm, Obstacle, because
+from ..graft.obstacles import Alarm, Code, Obstacle, because
 from ..graft.probe import WIDTH, built_otherwise, noise, obstacle_in, twin_of
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback, record_of
@@ -107,7 +107,7 @@ class Decoder:
         call = Call(real_module(module), given, inputs)
         if is_replica(call.decoder):
             for kernel in _KERNELS:
-                note_fallback(kernel, because(REPLICA))
+                note_fallback(kernel, because(Code.DATA_PARALLEL, REPLICA))
             return inner(module, *args, **kwargs)
         # A pass borrows the layers' settings and parameters, and the graphs' buffers.
         with self.lock:
@@ -117,7 +117,7 @@ class Decoder:
                 if given.get("attention_mask") is None and not record_of(call.decoder).tally[JOINS_DOCUMENTS]:
                     record_of(call.decoder).tally[JOINS_DOCUMENTS] = 1
                 else:
-                    stop(call.decoder, unpad.KERNEL, "dropping the padding", because(str(unknown)))
+                    stop(call.decoder, unpad.KERNEL, "dropping the padding", because(Code.MASK, str(unknown)))
             return self._call(call, inner, module, args, kwargs)
 
     def _call(self, call: Call, inner: Forward, module: Any, args: Any, kwargs: Any) -> Any:
@@ -223,7 +223,7 @@ class _DecoderSwap(Swap):
     # True if a table vouches for the decoder. Otherwise its first step tries the switches on a small one.
     known: bool = False
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         """The forward runs as it is."""
 
     def recognise(self, module: nn.Module, found: Recognition) -> Decoder | None:
@@ -241,7 +241,7 @@ class _DecoderSwap(Swap):
             check_not_stopped(module, self.kernel)
             self.check(module)
         except Obstacle as obstacle:
-            return obstacle.with_alarm(obstacle.alarm)
+            return obstacle.copy()
         return None
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
@@ -284,7 +284,7 @@ class UnpadSwap(_DecoderSwap):
         quiet = dict.fromkeys((*transformers.RECORDED, "use_cache"), False)
         output = upstream(StandIn(twin, **{LAYERS: layers}), inputs_embeds=x, attention_mask=mask, **quiet)
         if not (calls and all(calls) and torch.allclose(output[0], x[:1] + len(calls), atol=1e-3)):
-            raise Obstacle("it does more between its layers than to pass their outputs on")
+            raise Obstacle(Code.FORMULA, "it does more between its layers than to pass their outputs on")
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graft.code import Code
+from ..graft.code import UpstreamCode
 from ..graft.libraries import transformers
-from ..graft.obstacles import Obstacle
+from ..graft.obstacles import Code, Obstacle
 from ..graft.recognition import Recognition
 from ..graft.swap import Forward, Swap
 from ..kernels.runtime.device import may_synchronize
@@ -83,7 +83,7 @@ class DocumentRowsSwap(Swap):
     def baseline(self) -> Swap:
         return self
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         """The forward runs as it is."""
 
     def recognise(self, module: nn.Module, found: Recognition) -> DocumentRows:
@@ -91,4 +91,4 @@ class DocumentRowsSwap(Swap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if hasattr(module, "rotary_emb"):
-            raise Obstacle("it has positions, which need not count from the start of a row")
+            raise Obstacle(Code.MODULE, "it has positions, which need not count from the start of a row")

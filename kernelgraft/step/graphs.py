@@ -11,7 +11,7 @@ from torch import nn
 
 from ..graft.guard import Watched
 from ..graft.libraries import transformers
-from ..graft.obstacles import because
+from ..graft.obstacles import Code, because
 from ..graft.records import record_of
 from ..kernels.runtime import capture
 from ..kernels.runtime import device as hardware
@@ -59,11 +59,11 @@ def _check_nobody_watches(call: Call) -> None:
     call.check_is_ordinary()
     for name in transformers.RECORDED:
         if name != transformers.ROUTER_LOGITS and call.setting(name):
-            raise because(f"{name} is on")
+            raise because(Code.RECORDED_OUTPUTS, f"{name} is on")
     if function_mode_count() or dispatch_mode_count() or torch.is_anomaly_enabled():
-        raise because("a function mode, a dispatch mode or anomaly detection must see each op")
+        raise because(Code.TRACED, "a function mode, a dispatch mode or anomaly detection must see each op")
     if saved_tensor_hooks() is not None or in_backward_pass():
-        raise because("someone offloads or recomputes the whole decoder's activations")
+        raise because(Code.CHECKPOINTING, "someone offloads or recomputes the whole decoder's activations")
 
 
 class Graphs:
@@ -96,13 +96,15 @@ class Graphs:
     def begin(self, call: Call, flat: FlatBatch | None, up_to: int) -> Replay:
         """Raises `Obstacle`."""
         if not _thread.replays:
-            raise because("verify is watching its layers")
+            raise because(Code.TRACED, "verify is watching its layers")
         rows, width = call.shape
         tokens = rows * width if flat is None else flat.size
         if tokens > up_to:
-            raise because("the batch has more tokens than the threshold, so the GPU is the limit")
+            raise because(
+                Code.LARGE_BATCH, "the batch has more tokens than the threshold, so the GPU is the limit"
+            )
         if tokens >= self.too_many_to_fit:
-            raise because("the GPU has no memory to spare for graphs of this many tokens")
+            raise because(Code.MEMORY, "the GPU has no memory to spare for graphs of this many tokens")
         if flat is not None and flat.documents is not None:
             inputs, lasting = take_apart(flat.documents)[0].signature, flat.documents.bounds is not None
         else:
@@ -116,9 +118,9 @@ class Graphs:
                 # Beside ordinary steps, the pool would hold a second copy of the activations.
                 if self.recordings is not None and known.keys().isdisjoint(self.recent):
                     self.release()
-                raise because("its batches differ in shape; pad them to one length")
+                raise because(Code.VARYING_SHAPES, "its batches differ in shape; pad them to one length")
             if len(known) >= MOST_SHAPES:
-                raise because(f"it has graphs for {MOST_SHAPES} shapes of batch already")
+                raise because(Code.VARYING_SHAPES, f"it has graphs for {MOST_SHAPES} shapes of batch already")
         assert self.room is not None
         if self.recordings is None:
             self.recordings = Recordings(

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import DynamicCache
 
 from ..graft.libraries import transformers
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Code, Obstacle
 from .call import LATE_CACHE, Call, stop
 
 WAS_READ = (
@@ -45,7 +45,10 @@ def with_late_cache(output: Any, call: Call, parameters: tuple[str, ...]) -> Any
 
     def fill() -> DynamicCache:
         stop(
-            call.decoder, LATE_CACHE, "putting off a training step's cache", Obstacle(WAS_READ, Alarm.WARNING)
+            call.decoder,
+            LATE_CACHE,
+            "putting off a training step's cache",
+            Obstacle(Code.CACHE, WAS_READ, Alarm.WARNING),
         )
         return call.decoder(**call.given | {"use_cache": True, "return_dict": True})[name]
 

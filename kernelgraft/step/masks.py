@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..graft.code import is_stock
 from ..graft.guard import Reader
-from ..graft.obstacles import because
+from ..graft.obstacles import Code, because
 from ..graft.stand_in import StandIn
 from ..kernels.runtime.torch_private import tree_leaves
 from ..swaps.attention.interface import UnknownMask
@@ -29,7 +29,7 @@ def check_is_stock(implementation: str, reader: Reader) -> None:
 
     registered: Any = reader.result(functools.partial(ALL_MASK_ATTENTION_FUNCTIONS.get, implementation))
     if not is_stock(registered, _HOME) or registered.__name__ != f"{implementation}_mask":
-        raise because("someone has replaced the function that builds its attention mask")
+        raise because(Code.MASK, "someone has replaced the function that builds its attention mask")
 
 
 def _conditions(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..graft.libraries import transformers
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Code, Obstacle
 from ..kernels.runtime.capture import Pool
 from ..kernels.runtime.torch_private import tree_map_only
 from .footprint import Footprints
@@ -107,8 +107,10 @@ class Replay:
         except Abandoned:
             raise
         except Obstacle as obstacle:
-            raise Failed(obstacle.with_alarm(obstacle.alarm)) from obstacle
+            raise Failed(obstacle.copy()) from obstacle
         except Exception as error:
             first_line = str(error).partition("\n")[0]
             cause = f"{type(error).__name__}: {first_line}"
-            raise Failed(Obstacle(f"capturing a layer failed ({cause})", Alarm.WARNING)) from error
+            raise Failed(
+                Obstacle(Code.CAPTURE_FAILED, f"capturing a layer failed ({cause})", Alarm.WARNING)
+            ) from error

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..graft.code import Code
-from ..graft.obstacles import Obstacle
+from ..graft.code import UpstreamCode
+from ..graft.obstacles import Code, Obstacle
 from ..graft.recognition import Recognition
 from ..graft.stand_in import real_module
 from ..graft.swap import Forward, Swap
@@ -81,7 +81,7 @@ class LabelsSwap(UnpadHelperSwap):
     def variants(self, module: nn.Module) -> tuple[Swap, ...]:
         return self, LabelsSwap(takes_options=False)
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         """The forward runs as it is."""
 
     def recognise(self, module: nn.Module, found: Recognition) -> Labels:
@@ -96,4 +96,4 @@ class LabelsSwap(UnpadHelperSwap):
             claimed = _scored_by(given["labels"], given if self.takes_options else {})
             positions = claimed.positions(given["labels"].shape)
             if twin.body_calls != 1 or positions is None or not torch.equal(gradient.any(-1), positions):
-                raise Obstacle("its loss reads other positions than those before the labels")
+                raise Obstacle(Code.FORMULA, "its loss reads other positions than those before the labels")

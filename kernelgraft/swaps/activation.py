@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..graft.classes import upstream_class
-from ..graft.obstacles import Obstacle, tensor_obstacle
+from ..graft.obstacles import Code, Obstacle, tensor_obstacle
 from ..graft.probe import WIDTH, compare_forwards, rows_of_every_scale, small_linear, twin_of
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
@@ -65,7 +65,11 @@ class OwnActivation:
 
         def finish(*inputs: Tensor) -> Tensor:
             alike = all(isinstance(x, Tensor) and x.shape == inputs[0].shape for x in inputs)
-            obstacle = tensor_obstacle(*inputs) if alike else Obstacle("its two halves differ in shape")
+            obstacle = (
+                tensor_obstacle(*inputs)
+                if alike
+                else Obstacle(Code.ARGUMENT, "its two halves differ in shape")
+            )
             if obstacle is None:
                 return blocks.enter_context(recomputed(activate, *inputs, how=how))
             note_fallback(ActivationSwap.kernel, obstacle)

@@ -6,7 +6,7 @@ from ..graft.classes import instance_forward, upstream_class
 from ..graft.code import is_stock
 from ..graft.guard import Reader
 from ..graft.libraries import accelerate, deepspeed, fsdp, hub
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Code, Obstacle
 
 # Their hooks must fire, and need no result.
 SHARDING = (fsdp.HOOKS, deepspeed.HOOKS)
@@ -28,9 +28,11 @@ def has_stock_forward(child: nn.Module, reader: Reader) -> bool:
 def check_skippable(child: nn.Module, what: str, reader: Reader) -> None:
     """Raise if someone would notice that `child` is not called."""
     if reader.is_hooked(child, besides=SHARDING):
-        raise Obstacle(f"its {what} has a hook")
+        raise Obstacle(Code.HOOK, f"its {what} has a hook")
     if has_own_forward(child, reader) or not has_stock_forward(child, reader):
-        raise Obstacle(f"its {what}'s forward has been replaced, and the replacement runs", Alarm.WARNING)
+        raise Obstacle(
+            Code.REPLACED, f"its {what}'s forward has been replaced, and the replacement runs", Alarm.WARNING
+        )
 
 
 def linear_children(module: nn.Module) -> dict[str, int]:

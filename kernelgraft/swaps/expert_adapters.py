@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ..graft import probe
 from ..graft.classes import graft_of, hiding_forward, upstream_class
-from ..graft.code import Code, is_stock
+from ..graft.code import UpstreamCode, is_stock
 from ..graft.guard import Reader
 from ..graft.libraries import peft
-from ..graft.obstacles import Obstacle, because
+from ..graft.obstacles import Code, Obstacle, because
 from ..graft.rebind import names_in
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
@@ -60,7 +60,7 @@ class AdaptedExperts:
         try:
             return self.forward(StandIn(self.experts, **weights), *args, **kwargs)
         except Obstacle as obstacle:
-            note_fallback(ExpertAdaptersSwap.kernel, because(obstacle.cause))
+            note_fallback(ExpertAdaptersSwap.kernel, because(obstacle.code, obstacle.cause))
         return self.wrapper(*args, **kwargs)
 
 
@@ -71,10 +71,12 @@ def _forward_of(experts: nn.Module, reader: Reader) -> Forward:
     graft = graft_of(experts)
     swap = None if graft is None else next((s for s in graft.swaps if isinstance(s, ExpertsSwap)), None)
     if graft is None or swap is None or hiding_forward(experts) is not None:
-        raise because("its experts do not run on our kernels")
+        raise because(Code.MODULE, "its experts do not run on our kernels")
     found = Recognition(graft, experts, reader)
     if not found.runs(swap):
-        raise because(f"its experts do not run on our kernels: {found.obstacles_of(swap)[0].cause}")
+        raise because(
+            Code.MODULE, f"its experts do not run on our kernels: {found.obstacles_of(swap)[0].cause}"
+        )
     return found.forward
 
 
@@ -84,7 +86,8 @@ def _recognise(child: nn.Module, reader: Reader) -> AdaptedExperts:
         replaced = [reader.own(module, name) for name in (*peft.WRAPPER_METHODS, COMPILED_CALL)]
         if reader.is_hooked(module) or any(each is not None for each in replaced):
             raise because(
-                "its experts or their adapters have a hook, or are sharded or offloaded on their own"
+                Code.HOOK,
+                "its experts or their adapters have a hook, or are sharded or offloaded on their own",
             )
     adapters: dict[str, peft.StackedAdapter] = {}
     for wrapper in wrappers:
@@ -93,12 +96,14 @@ def _recognise(child: nn.Module, reader: Reader) -> AdaptedExperts:
         if stacked is None:
             continue
         if name in adapters:
-            raise because("several adapters are active; only one at a time is fused")
+            raise because(Code.ADAPTER, "several adapters are active; only one at a time is fused")
         if name not in parameter_names(experts)[:2]:
-            raise because(f"its {name} has an adapter, and is no weight of its experts")
+            raise because(Code.ADAPTER, f"its {name} has an adapter, and is no weight of its experts")
         adapters[name] = stacked
     if not adapters:
-        raise because("its adapters are merged, disabled or not active, so the experts run without them")
+        raise because(
+            Code.ADAPTER, "its adapters are merged, disabled or not active, so the experts run without them"
+        )
     return AdaptedExperts(child, experts, _forward_of(experts, reader), adapters)
 
 
@@ -113,7 +118,7 @@ class ExpertAdaptersSwap(Swap):
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         """There is nothing to compare. PEFT's own formula is probed when an adapter is first met."""
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         """The forward runs as it is."""
 
     def has_work(self, module: nn.Module) -> bool:
@@ -124,7 +129,7 @@ class ExpertAdaptersSwap(Swap):
         for name, child in adapted_experts(module, found.reader).items():
             # A method would get the module itself, and not our stand-in.
             if name not in names_in(inspect.unwrap(upstream_class(module).forward).__code__):
-                raise because("its forward leaves the call of its experts to other code")
+                raise because(Code.FORMULA, "its forward leaves the call of its experts to other code")
             calls[name] = StandIn(child, _recognise(child, found.reader))
         return Adapted(calls) if calls else None
 
@@ -136,13 +141,13 @@ _probed: dict[tuple[Any, ...], Obstacle | None] = {}
 def _check_peft(wrapper: Any, reader: Reader) -> None:
     cls = type(wrapper)
     if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
-        raise because("the forward of PEFT's wrapper has been replaced")
+        raise because(Code.REPLACED, "the forward of PEFT's wrapper has been replaced")
     a_is_last = peft.a_is_last(wrapper, reader)
     key = a_is_last, *(reader.attribute(cls, name) for name in peft.WRAPPER_METHODS)
     if key not in _probed:
         _probed[key] = probe.obstacle_in(functools.partial(_compare_with_peft, wrapper, a_is_last))
     if obstacle := _probed[key]:
-        raise because(f"PEFT's wrapper was probed, and {obstacle.cause}")
+        raise because(Code.FORMULA, f"PEFT's wrapper was probed, and {obstacle.cause}")
 
 
 class _ShowsItsWeight(nn.Module):
@@ -167,4 +172,4 @@ def _compare_with_peft(wrapper: nn.Module, a_is_last: bool) -> None:
     twin = probe.twin_of(wrapper, children=children)
     vars(twin).update(settings, parameter_name="weight", num_experts=experts)
     if not torch.allclose(twin.forward(torch.ones(())), weight + delta, probe.TOLERANCE, probe.TOLERANCE):
-        raise Obstacle("it computes another formula than the fused one")
+        raise Obstacle(Code.FORMULA, "it computes another formula than the fused one")

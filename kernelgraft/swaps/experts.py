@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..graft.code import REPLACED_AFTER, Code
+from ..graft.code import REPLACED_AFTER, UpstreamCode
 from ..graft.guard import Reader
 from ..graft.libraries import peft
-from ..graft.obstacles import Alarm, Obstacle, tensor_obstacle
+from ..graft.obstacles import Alarm, Code, Obstacle, tensor_obstacle
 from ..graft.probe import WIDTH, compare_forwards, noise, rows_of_every_scale, twin_of
 from ..graft.rebind import helper_of, rebind
 from ..graft.recognition import Recognition, forward_with
@@ -79,7 +79,7 @@ def _check_hardware(module: ExpertsModule, reader: Reader) -> None:
     """Watched, since a model is often patched before it is moved. The module holds the guard that watches."""
     held: Any = module if torch.compiler.is_compiling() else weakref.proxy(module)
     if reader.result(functools.partial(_is_on_slow_dots, held)):
-        raise Obstacle(SLOW_DOTS, Alarm.WARNING, way_out="pass experts=False to silence this")
+        raise Obstacle(Code.HARDWARE, SLOW_DOTS, Alarm.WARNING, way_out="pass experts=False to silence this")
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class ExpertsSwap(Swap):
 
     def variants(self, module: ExpertsModule) -> Iterator[Swap]:
         if not hasattr(module, "has_gate"):
-            raise Obstacle("it does not use Transformers' experts interface")
+            raise Obstacle(Code.FORMULA, "it does not use Transformers' experts interface")
         if not module.has_gate:
             yield self
             return
@@ -110,7 +110,7 @@ class ExpertsSwap(Swap):
             "load plain weights into Transformers' own class, or pass experts=False"
         )
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         code.add(upstream)
         for name in REPLACED:
             code.add(helper_of(upstream, INTERFACE).get(name))
@@ -119,9 +119,9 @@ class ExpertsSwap(Swap):
         reader = found.reader
         chosen = reader.attribute(reader.attribute(module, "config"), CHOICE)
         if chosen not in REPLACED:
-            raise Obstacle(f"the model was set to experts_implementation={chosen!r}")
+            raise Obstacle(Code.IMPLEMENTATION, f"the model was set to experts_implementation={chosen!r}")
         if reader.attribute(module, "has_post_expert_norm"):
-            raise Obstacle("its experts have a norm")
+            raise Obstacle(Code.MODULE, "its experts have a norm")
         _check_hardware(module, reader)
         if self.gating is not None:
             self.gating.check(module, reader)
@@ -155,7 +155,9 @@ class ExpertsSwap(Swap):
             chosen = getattr(module.config, CHOICE)
             theirs = shared[chosen]
             if theirs is not probed.get(chosen):
-                obstacle = Obstacle(REPLACED_AFTER.format(f"the experts' {chosen} function"), Alarm.WARNING)
+                obstacle = Obstacle(
+                    Code.REPLACED, REPLACED_AFTER.format(f"the experts' {chosen} function"), Alarm.WARNING
+                )
             if obstacle is None:
                 return self.run(module, hidden_states, top_k_index, top_k_weights, parameters)
             if any(isinstance(each, AdaptedWeight) for each in parameters):

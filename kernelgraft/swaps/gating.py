@@ -13,7 +13,7 @@ from torch import nn
 from ..graft.classes import upstream_class
 from ..graft.code import is_stock
 from ..graft.guard import Reader
-from ..graft.obstacles import Alarm, Obstacle
+from ..graft.obstacles import Alarm, Code, Obstacle
 from ..graft.probe import twin_of
 from ..graft.rebind import names_in
 from ..kernels.ops.nonlinearities import IN_PYTORCH
@@ -43,7 +43,7 @@ def activation_child(module: nn.Module) -> str | None:
 def _function_of(child: nn.Module, reader: Reader) -> str:
     name = reader.attribute(child, "__class__").__name__
     if name not in _FUNCTIONS:
-        raise Obstacle(f"its activation is {name}, not SiLU or GELU")
+        raise Obstacle(Code.MODULE, f"its activation is {name}, not SiLU or GELU")
     return "gelu_tanh" if name == "GELU" and reader.own(child, "approximate") == "tanh" else _FUNCTIONS[name]
 
 
@@ -61,12 +61,17 @@ class Gating:
         if self.child is not None:
             child = reader.child(module, self.child)
             if _function_of(child, reader) != self.function:
-                raise Obstacle(f"its activation is now {type(child).__name__}; patch again to have it probed")
+                raise Obstacle(
+                    Code.REPLACED,
+                    f"its activation is now {type(child).__name__}; patch again to have it probed",
+                )
             check_skippable(child, "activation", reader)
         name = self.function.partition("_")[0]
         stock = reader.attribute(F, name)
         if not (is_stock(stock, F.__name__) or stock is IN_PYTORCH["gelu"]):
-            raise Obstacle(f"F.{name} has been replaced, and the replacement runs", Alarm.WARNING)
+            raise Obstacle(
+                Code.REPLACED, f"F.{name} has been replaced, and the replacement runs", Alarm.WARNING
+            )
 
     def read(self, module: nn.Module) -> Activation:
         limit = None if self.limit is None else getattr(module, self.limit)
@@ -79,14 +84,14 @@ class Gating:
             x = torch.cat((torch.linspace(-6, 6, 49), torch.tensor([-90.0, 90.0]))).double()
             theirs = twin_of(getattr(module, self.child)).forward(x.clone())
             if not torch.allclose(theirs, IN_PYTORCH[self.function](x), rtol=1e-7, atol=1e-7):
-                raise Obstacle("its activation computes another formula than the kernel")
+                raise Obstacle(Code.FORMULA, "its activation computes another formula than the kernel")
 
     def check_reads_no_other_setting(self, module: nn.Module, formula: Any) -> None:
         """A probe sees one value of each, such as a dropout of zero, and nothing would see it change."""
         settings = {name for name in vars(module) if not name.startswith("_")} - {self.limit, self.slope}
         code = getattr(inspect.unwrap(formula), "__code__", None)
         if code is not None and (read := settings & names_in(code)):
-            raise Obstacle(f"its formula depends on {', '.join(sorted(read))}")
+            raise Obstacle(Code.FORMULA, f"its formula depends on {', '.join(sorted(read))}")
 
     def twin_children(self, module: nn.Module) -> dict[str, nn.Module]:
         return {} if self.child is None else {self.child: twin_of(getattr(module, self.child))}

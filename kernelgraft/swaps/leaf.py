@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ..graft.obstacles import Obstacle, tensor_obstacle
+from ..graft.obstacles import Code, Obstacle, tensor_obstacle
 from ..graft.probe import WIDTH, compare_forwards, rows_of_every_scale, twin_of
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
@@ -25,7 +25,9 @@ class Leaf:
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self.inputs:
-            obstacle: Obstacle | None = Obstacle("it was called with other arguments than usual")
+            obstacle: Obstacle | None = Obstacle(
+                Code.ARGUMENT, "it was called with other arguments than usual"
+            )
         else:
             obstacle = tensor_obstacle(*args, *parameters_of(module).values())
         if obstacle is None:

@@ -85,7 +85,7 @@ class GatedMLPSwap(LeafSwap):
         try:
             layers = recognise_layers(module, self.names, found)
         except Obstacle as obstacle:
-            found.leave(self, because(ONE_BY_ONE.format(obstacle.reason)))
+            found.leave(self, because(obstacle.code, ONE_BY_ONE.format(obstacle.reason)))
             layers = None
         *first, down = (one_by_one(module, name, found) for name in self.names)
         return MLP(layers, first, down, self.gating)

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..graft.classes import upstream_class
-from ..graft.code import Code, homes_of
+from ..graft.code import UpstreamCode, homes_of
 from ..graft.guard import Reader
 from ..graft.libraries import deepspeed, hub, transformers
-from ..graft.obstacles import Obstacle
+from ..graft.obstacles import Code, Obstacle
 from ..graft.probe import WIDTH, compare_forwards, noise, rows_of_every_scale, twin_of
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import RECORDS
@@ -104,7 +104,7 @@ def _width_of(norm: NormModule) -> int:
     weight = parameters_of(norm).get("weight")
     shape = getattr(norm, "normalized_shape", (WIDTH,)) if weight is None else deepspeed.whole_shape(weight)
     if len(shape) != 1:
-        raise Obstacle("it normalises over several dimensions")
+        raise Obstacle(Code.SIZE, "it normalises over several dimensions")
     return int(shape[0])
 
 
@@ -222,7 +222,7 @@ class GatedRMSNormSwap(LeafSwap):
         for form in itertools.product(("silu", "sigmoid"), (False, True), (False, True)):
             yield GatedRMSNormSwap(*form)
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         code.add(upstream)
         # Upstream reaches it through its table of activations.
         code.bind(F, "silu")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.classes import graft_of, upstream_class
-from ..graft.obstacles import Obstacle
+from ..graft.obstacles import Code, Obstacle
 from ..graft.probe import WIDTH, compare_forwards, rows_of_every_scale, small_linear, twin_of
 from ..graft.recognition import Recognition
 from ..graft.swap import Forward, Part, Swap
@@ -88,7 +88,7 @@ class ReLUSquaredMLPSwap(Swap):
         check_skippable(child, "activation", found.reader)
         graft = graft_of(child)
         if graft is None or not Recognition(graft, child, found.reader).parts:
-            raise Obstacle("its activation does not run on our kernel")
+            raise Obstacle(Code.MODULE, "its activation does not run on our kernel")
         layers = recognise_layers(module, NAMES, found)
         return ReLUSquaredMLP(layers, getattr(module, NAMES[0]).out_features)
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from kernelgraft import apply_kernels, report
 from kernelgraft.extend import add_architecture
+from kernelgraft.graft.obstacles import REMEDIES, Code
 from kernelgraft.patching.table import ARCHITECTURES
 
 
@@ -169,3 +170,14 @@ def test_what_is_left_to_the_compiler(in_place):
         ("attention", "torch.compile"),
         ("lora", "torch.compile"),
     }
+
+
+def test_a_fallback_has_a_code_and_a_remedy():
+    model = LLAMA.build()
+    apply_kernels(model)
+    model.lm_head.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="cannot use its kernel"):
+        model(**a_batch())
+    (entry,) = (entry for entry in report(model).left if entry.switch == "fused_loss")
+    assert (entry.code, entry.fallback_codes, entry.remedy) == ("hook", {"hook": 1}, "remove the hook")
+    assert REMEDIES.keys() == set(Code)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.obstacles import Obstacle, tensor_obstacle
+from ...graft.obstacles import Code, Obstacle, tensor_obstacle
 from ...graft.probe import WIDTH, compare_forwards, noise, small_linear, twin_of
 from ...graft.rebind import rebind
 from ...graft.recognition import forward_with
@@ -67,4 +67,4 @@ class OutputGateSwap(Swap):
 
         _with_sigmoid(upstream, noted)(twin, *inputs)
         if not gates:
-            raise Obstacle("its forward does not call torch.sigmoid")
+            raise Obstacle(Code.FORMULA, "its forward does not call torch.sigmoid")

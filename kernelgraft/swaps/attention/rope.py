@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
 from ...graft.libraries.hub import function_in
-from ...graft.obstacles import because
+from ...graft.obstacles import Code, because
 from ...graft.probe import WIDTH, twin_of
 from ...graft.rebind import functions_reached, helper_of, names_in, rebind
 from ...graft.stand_in import StandIn
@@ -54,7 +54,7 @@ class RopeSwap(Swap):
         """Finding each helper's form has compared it already."""
         settings = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
         if settings.get("partial_rotary_factor") == 0 or self._passes_its_helpers_by(module, upstream):
-            raise because(NOTHING_ROTATED)
+            raise because(Code.MODULE, NOTHING_ROTATED)
 
     def _passes_its_helpers_by(self, attention: nn.Module, upstream: Forward) -> bool:
         """As a layer without positions does. The forward runs on shapes alone, if it can."""

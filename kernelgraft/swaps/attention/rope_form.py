@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...graft.libraries.hub import function_in
-from ...graft.obstacles import Obstacle, because, tensor_obstacle
+from ...graft.obstacles import Code, Obstacle, because, tensor_obstacle
 from ...graft.probe import WIDTH, compare, noise
 from ...graft.records import note_fallback
 from ...kernels import rope
@@ -45,9 +45,9 @@ class Form:
 
     def obstacle(self, rotated: list[Tensor], cos: Tensor, sin: Tensor, heads_dim: int) -> Obstacle | None:
         if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
-            return Obstacle("the rotary frequencies are being trained")
+            return Obstacle(Code.ARGUMENT, "the rotary frequencies are being trained")
         if cos.shape[-1] == 0:
-            return because(NOTHING_ROTATED)
+            return because(Code.MODULE, NOTHING_ROTATED)
         rotary = cos.shape[-1] * (2 if self.tables == PAIRS else 1)
         usual = cos.ndim == 3 and sin.shape == cos.shape and heads_dim in (1, 2) and rotary % 2 == 0
         if usual and rotated[0].ndim == rotated[-1].ndim == 4:
@@ -56,7 +56,7 @@ class Form:
             fits = cos.shape[0] in (1, rows) and cos.shape[1] in (1, tokens) and rotary <= size
             if fits and (k[0], k[3 - heads_dim], k[3]) == (rows, tokens, size):
                 return tensor_obstacle(cos, sin, *rotated)
-        return Obstacle("RoPE was given tensors of other shapes than usual")
+        return Obstacle(Code.ARGUMENT, "RoPE was given tensors of other shapes than usual")
 
     def rotate(self, rotated: list[Tensor], cos: Tensor, sin: Tensor, heads_dim: int) -> tuple[Any, Any]:
         q, tokens = rotated[0], rotated[0].shape[3 - heads_dim]
@@ -88,7 +88,9 @@ class Helper:
         self.tables = (COMPLEX,) if COMPLEX in parameters else (COS, SIN)
         self.rotated = list(itertools.takewhile(lambda name: name not in self.tables, self.names))
         if len(self.rotated) not in (1, 2) or not parameters.keys() >= set(self.tables):
-            raise Obstacle(f"its RoPE helper takes {', '.join(parameters)}, and not queries and tables")
+            raise Obstacle(
+                Code.FORMULA, f"its RoPE helper takes {', '.join(parameters)}, and not queries and tables"
+            )
         self.known = {*self.rotated, *self.tables, HEADS_DIM}
 
     def replacement(self, form: Form) -> Callable[..., Any]:
@@ -103,9 +105,9 @@ class Helper:
             obstacle = form.obstacle(rotated, cos, sin, heads_dim)
             for name in given:
                 if name not in known and (name not in defaults or given[name] is not defaults[name]):
-                    obstacle = Obstacle(f"RoPE was given the unknown argument {name}")
+                    obstacle = Obstacle(Code.ARGUMENT, f"RoPE was given the unknown argument {name}")
             if len(rotated) < len(rotated_names):
-                obstacle = because("RoPE was given no keys")
+                obstacle = because(Code.ARGUMENT, "RoPE was given no keys")
             if obstacle is not None:
                 note_fallback(KERNEL, obstacle)
                 return original(*args, **kwargs)
@@ -144,7 +146,7 @@ class Helper:
         """The form in which the kernel agrees with it. Raises `Obstacle` if there is none."""
         dims = [dim for dim in (1, 2) if next(self._calls(dim, torch.float32), None) is not None]
         if not dims:
-            raise Obstacle("its RoPE helper takes tensors of other shapes than usual")
+            raise Obstacle(Code.FORMULA, "its RoPE helper takes tensors of other shapes than usual")
         calls = [
             call
             for dtype in (torch.float32, torch.bfloat16)
@@ -165,4 +167,4 @@ class Helper:
                 obstacles.append(obstacle.reason)
             else:
                 return form
-        raise Obstacle(obstacles[0])
+        raise Obstacle(Code.FORMULA, obstacles[0])

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graft.code import Code
+from ...graft.code import UpstreamCode
 from ...graft.libraries import transformers
-from ...graft.obstacles import because, tensor_obstacle
+from ...graft.obstacles import Code, because, tensor_obstacle
 from ...graft.probe import WIDTH, compare_forwards, noise, twin_of
 from ...graft.rebind import helper_of, rebind
 from ...graft.recognition import Recognition
@@ -55,7 +55,7 @@ def _replacement(eager: Callable[..., Any]) -> Callable[..., Any]:
         else:
             reason = _reason(query, key, value, sinks, attention_mask)
         if reason is not None:
-            note_fallback(SinkAttentionSwap.kernel, because(reason))
+            note_fallback(SinkAttentionSwap.kernel, because(Code.ARGUMENT, reason))
             return eager(module, query, key, value, attention_mask, scaling, dropout, **kwargs)
         dtype = autocast_dtype(query) or query.dtype
         q, kv = query.transpose(1, 2).to(dtype), key.squeeze(1).to(dtype)
@@ -69,7 +69,7 @@ class SinkAttentionSwap(Swap):
     switch = "attention"
     kernel = "sink_attention"
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         code.add(helper_of(upstream, EAGER), given_keywords=True)
         code.add(upstream)
 
@@ -80,11 +80,11 @@ class SinkAttentionSwap(Swap):
         reader = found.reader
         chosen = reader.attribute(reader.attribute(module, "config"), "_attn_implementation")
         if chosen not in (None, "eager"):
-            raise because(f"the model was set to attn_implementation={chosen!r}")
+            raise because(Code.IMPLEMENTATION, f"the model was set to attn_implementation={chosen!r}")
         if reader.attribute(module, "attention_dropout") and reader.attribute(module, "training"):
-            raise because(HAS_DROPOUT)
+            raise because(Code.ARGUMENT, HAS_DROPOUT)
         if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
-            raise because("it has a hook, which may read the attention weights")
+            raise because(Code.HOOK, "it has a hook, which may read the attention weights")
 
     def probe(self, module: SinkAttentionModule, upstream: Forward) -> None:
         eager, heads = helper_of(upstream, EAGER), 3

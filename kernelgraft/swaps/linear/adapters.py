@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...graft.code import Code
+from ...graft.code import UpstreamCode
 from ...graft.guard import Reader
 from ...graft.libraries import peft
 from ...graft.obstacles import Obstacle
@@ -39,7 +39,7 @@ class LinearChildrenSwap(Swap):
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         """There is nothing to compare. PEFT's own formula is probed when an adapter is first met."""
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         if interface_in(upstream) is not None:
             code.add(upstream)
 
@@ -78,7 +78,7 @@ class AdaptersSwap(LinearChildrenSwap):
                     calls[name] = fuse_layer(module, name, found)
                 except Obstacle as obstacle:
                     found.leave(self, obstacle)
-                    obstacles.append(obstacle.with_alarm(obstacle.alarm))
+                    obstacles.append(obstacle.copy())
         if obstacles and not calls:
             raise obstacles.pop()
         return Adapted(calls) if calls and not self.is_served(found) else None

@@ -9,7 +9,7 @@ from torch import nn
 from ...graft import probe
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes
-from ...graft.obstacles import Obstacle, because
+from ...graft.obstacles import Code, Obstacle, because
 from ...kernels.ops.linear.four_bit import WORD, CodedScales, FourBit
 
 # By bitsandbytes' forward.
@@ -31,7 +31,7 @@ def compute_dtype_of(layer: nn.Module, reader: Reader) -> torch.dtype | None:
     if forward not in _probed:
         _probed[forward] = probe.obstacle_in(_compare_with_bitsandbytes)
     if obstacle := _probed[forward]:
-        raise because(f"bitsandbytes' layer was probed, and {obstacle.reason}")
+        raise because(Code.FORMULA, f"bitsandbytes' layer was probed, and {obstacle.reason}")
     return reader.own(layer, "compute_dtype")
 
 
@@ -43,4 +43,4 @@ def _compare_with_bitsandbytes() -> None:
         x = probe.noise(4, layer.in_features)
         ours = torch.addmm(layer.bias, x, weight_of(layer.weight).reference().t())
         if not torch.allclose(ours, layer.forward(x), probe.TOLERANCE, probe.TOLERANCE):
-            raise Obstacle("it computes another formula than the fused one")
+            raise Obstacle(Code.FORMULA, "it computes another formula than the fused one")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ...graft.classes import swaps_of
-from ...graft.obstacles import Obstacle, because
+from ...graft.obstacles import Code, Obstacle, because
 from ...graft.recognition import Recognition
 from ...graft.swap import Part, Swap
 from .adapters import Adapted, LinearChildrenSwap
@@ -43,7 +43,7 @@ class FP8Swap(LinearChildrenSwap):
                 fuse_layer(module, name, found)
             except Obstacle as obstacle:
                 found.leave(self, obstacle)
-                obstacles.append(obstacle.with_alarm(obstacle.alarm))
+                obstacles.append(obstacle.copy())
         if obstacles and len(obstacles) == len(self.names):
             raise obstacles.pop()
         children = {} if self.is_served(found) else fused_children(module, found)
@@ -51,7 +51,7 @@ class FP8Swap(LinearChildrenSwap):
 
     def bypass(self, module: nn.Module) -> Obstacle | None:
         if self.reason:
-            return because(self.reason)
+            return because(Code.SIZE, self.reason)
         device = next(module.parameters()).device
         return None if device.type == "meta" or has_hardware(device) else NO_HARDWARE
 

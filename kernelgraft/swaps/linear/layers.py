@@ -13,7 +13,7 @@ from ...graft import probe
 from ...graft.code import is_stock
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, deepspeed, peft
-from ...graft.obstacles import Obstacle, because
+from ...graft.obstacles import Code, Obstacle, because
 from ...graft.recognition import Recognition
 from ...graft.records import note_fallback
 from ...graft.stand_in import StandIn
@@ -92,16 +92,20 @@ class Layers:
     def read(self, x: Any, kernel: str) -> Operands | None:
         """None, counted under `kernel`, if `x` will not do."""
         if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES or x.ndim < 2:
-            note_fallback(kernel, because("its input is no ordinary tensor of rows"))
+            note_fallback(kernel, because(Code.ARGUMENT, "its input is no ordinary tensor of rows"))
             return None
         dtype = autocast_dtype(x)
         if dtype is None and x.dtype != self.dtype:
-            note_fallback(kernel, because("outside autocast, a weight has another dtype than its input"))
+            note_fallback(
+                kernel, because(Code.DTYPE, "outside autocast, a weight has another dtype than its input")
+            )
             return None
         rows = x if dtype is None or dtype == x.dtype else x.to(dtype)
         fp8 = self.fp8 and fp8_limits.has_hardware(x.device)
         if fp8 and not fp8_limits.has_enough_rows(x):
-            note_fallback(FP8, because(f"fp8 gains nothing below {fp8_limits.LIMITS.rows:,} tokens"))
+            note_fallback(
+                FP8, because(Code.SIZE, f"fp8 gains nothing below {fp8_limits.LIMITS.rows:,} tokens")
+            )
             fp8 = False
         if fp8 and rows is not x:
             note_amax(rows, noted_amax(x))
@@ -110,16 +114,18 @@ class Layers:
 
 def _check_unwatched(module: nn.Module, reader: Reader) -> None:
     if reader.is_hooked(module) or reader.own(module, "forward") is not None:
-        raise because("a linear layer has a hook, or is sharded or offloaded on its own")
+        raise because(Code.HOOK, "a linear layer has a hook, or is sharded or offloaded on its own")
 
 
 def _check_stock(module: nn.Module, cls: type[nn.Module], reader: Reader) -> None:
     found = reader.attribute(module, "__class__")
     if found is not cls:
         package = found.__module__.partition(".")[0]
-        raise because(f"a layer is {package}'s {found.__name__}, and only a stock {cls.__name__} is fused")
+        raise because(
+            Code.MODULE, f"a layer is {package}'s {found.__name__}, and only a stock {cls.__name__} is fused"
+        )
     if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
-        raise because(f"{cls.__name__}.forward has been replaced")
+        raise because(Code.REPLACED, f"{cls.__name__}.forward has been replaced")
     _check_unwatched(module, reader)
 
 
@@ -130,7 +136,9 @@ def _dtypes_of(linear: nn.Module, reader: Reader) -> tuple[torch.dtype | None, .
     if kinds[1][0] is type(None) and "bias" in parameters_of(linear):
         del kinds[1]
     if any(kind not in _PLAIN or dtype not in KERNEL_DTYPES for kind, dtype in kinds):
-        raise because("a linear layer's weight is quantised, sharded, replicated or in float64")
+        raise because(
+            Code.WEIGHT_FORMAT, "a linear layer's weight is quantised, sharded, replicated or in float64"
+        )
     return tuple(dtype for _, dtype in kinds)
 
 
@@ -147,7 +155,7 @@ def _dropout_of(dropout: nn.Module, reader: Reader) -> float:
         return 0.0
     share = reader.attribute(dropout, "p")
     if not share < 1 or reader.attribute(dropout, "inplace"):
-        raise because("an adapter's dropout works in place, or drops everything")
+        raise because(Code.ADAPTER, "an adapter's dropout works in place, or drops everything")
     return float(share)
 
 
@@ -157,7 +165,7 @@ def _recognise_layer(child: nn.Module, found: Recognition) -> tuple[Layer, set[t
     if not peft.is_lora(child):
         return _base_of(child, reader)
     if not any(swap.kernel == LORA for swap in found.swaps):
-        raise because("it has adapters, and the lora switch is off")
+        raise because(Code.SWITCHED_OFF, "it has adapters, and the lora switch is off")
     base, adapter = peft.active_adapter(child, reader)
     _check_unwatched(child, reader)
     layer, dtypes = _base_of(base, reader)
@@ -166,7 +174,7 @@ def _recognise_layer(child: nn.Module, found: Recognition) -> tuple[Layer, set[t
         return layer, dtypes
     of_a, of_b = _dtypes_of(adapter.a, reader), _dtypes_of(adapter.b, reader)
     if len(of_a) > 1 or len(of_b) > 1:
-        raise because("an adapter has a bias")
+        raise because(Code.ADAPTER, "an adapter has a bias")
     layer.adapter, layer.dropout = adapter, _dropout_of(adapter.dropout, reader)
     return layer, dtypes if of_a == of_b else {None}
 
@@ -179,19 +187,19 @@ def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition
     """The children `names`, to be run together. Raises `Obstacle` if one must be called as a module."""
     children = [found.reader.child(module, name) for name in names]
     if missing := [name for name, child in zip(names, children, strict=True) if child is None]:
-        raise because(f"it has no {missing[0]} to group with the other projections")
+        raise because(Code.MODULE, f"it has no {missing[0]} to group with the other projections")
     linear = found.reader.attribute(F, "linear")
     if linear is not STOCK_LINEAR:
         who = "ZeRO-3" if deepspeed.is_its_linear(linear) else "someone"
-        raise because(f"{who} has replaced F.linear")
+        raise because(Code.REPLACED, f"{who} has replaced F.linear")
     if found.reader.result(ops_are_replayed):
-        raise because("selective checkpointing or a tracer must see each matmul")
+        raise because(Code.TRACED, "selective checkpointing or a tracer must see each matmul")
     layers, dtypes = zip(*(_recognise_layer(child, found) for child in children), strict=True)
     dtype, *others = set().union(*dtypes)
     fp8 = any(_wants_fp8(name, found) for name in names)
     if fp8 and not all(map(fp8_limits.is_aligned, children)):
         reason = "a layer's group has a width that fp8 does not take"
-        found.leave(next(swap for swap in found.swaps if swap.kernel == FP8), because(reason))
+        found.leave(next(swap for swap in found.swaps if swap.kernel == FP8), because(Code.SIZE, reason))
         fp8 = False
     adapted, quantised = (
         any(layer.adapter for layer in layers),
@@ -203,7 +211,9 @@ def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition
 def _call_fused(layers: Layers, child: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     kernel = LORA if layers.adapted else FP8
     if kwargs or len(args) != 1:
-        note_fallback(kernel, because("a linear layer was called with other arguments than usual"))
+        note_fallback(
+            kernel, because(Code.ARGUMENT, "a linear layer was called with other arguments than usual")
+        )
     elif layers.pay() and (operands := layers.read(args[0], kernel)):
         return linear_group(*operands)[0]
     return child(*args, **kwargs)
@@ -240,9 +250,9 @@ def _check_peft(layer: nn.Module, reader: Reader) -> None:
     if forward not in _probed:
         _probed[forward] = probe.obstacle_in(functools.partial(_compare_with_peft, layer))
     if obstacle := _probed[forward]:
-        raise because(f"PEFT's layer was probed, and {obstacle.reason}")
+        raise because(Code.FORMULA, f"PEFT's layer was probed, and {obstacle.reason}")
     if not is_stock(forward, type(layer).__module__):
-        raise because("the forward of PEFT's layer has been replaced")
+        raise because(Code.REPLACED, "the forward of PEFT's layer has been replaced")
 
 
 # This may run inside a checkpointed layer, which must see no saved tensor.
@@ -261,4 +271,4 @@ def _compare_with_peft(layer: nn.Module) -> None:
     torch.default_generator.manual_seed(0)
     (ours,) = linear_group(x, [Layer(base, adapter, dropout.p).read(autocast=False)])
     if not torch.allclose(ours, theirs, probe.TOLERANCE, probe.TOLERANCE):
-        raise Obstacle("it computes another formula than the fused one")
+        raise Obstacle(Code.FORMULA, "it computes another formula than the fused one")

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from ...graft.classes import MARK, swaps_of, upstream_class
-from ...graft.code import Code
+from ...graft.code import UpstreamCode
 from ...graft.libraries import trl
-from ...graft.obstacles import Alarm, Obstacle, because
+from ...graft.obstacles import Alarm, Code, Obstacle, because
 from ...graft.probe import compare
 from ...graft.rebind import names_in
 from ...graft.recognition import Recognition, forward_with
@@ -154,10 +154,10 @@ class _HeadCall:
     def note_read(self, method: str) -> None:
         if self.is_open and self.fused:
             reason = f"its forward reads the logits beside the loss ({method}), as for a z-loss"
-            self.leave(Obstacle(reason, Alarm.WARNING, KEEP_IT))
+            self.leave(Obstacle(Code.LOSS, reason, Alarm.WARNING, KEEP_IT))
         elif self.is_open:
             reason = f"its forward changes the logits before the loss ({method}), beyond a scale and a cap"
-            self.leave(Obstacle(reason, way_out=KEEP_IT))
+            self.leave(Obstacle(Code.LOSS, reason, way_out=KEEP_IT))
 
 
 def _is_unread(logits: Any) -> bool:
@@ -192,7 +192,7 @@ class _Call:
             head_call.close()
         if not accounted_for:
             reason = "its forward does not give its head's logits to loss_function"
-            note_fallback(FusedLossSwap.kernel, Obstacle(reason, way_out=KEEP_IT))
+            note_fallback(FusedLossSwap.kernel, Obstacle(Code.LOSS, reason, way_out=KEEP_IT))
 
     def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
         """The fused loss and True, or real logits and False. `target` is flat."""
@@ -273,7 +273,7 @@ def custom_loss(model: CausalLM, shifts: bool = True) -> Obstacle | None:
     from transformers.loss import loss_utils
 
     known = model.loss_function is getattr(loss_utils, _loss_name(shifts))
-    return None if known else Obstacle("it has a custom loss function")
+    return None if known else Obstacle(Code.LOSS, "it has a custom loss function")
 
 
 @dataclass(eq=False)
@@ -289,7 +289,9 @@ class FusedLoss:
         if per_token is None:
             if not _wants_only_the_loss(model):
                 return inner(model, *args, **kwargs)
-            obstacle = because(WITHOUT_LABELS) if labels is None else custom_loss(model, self.shifts)
+            obstacle = (
+                because(Code.LOSS, WITHOUT_LABELS) if labels is None else custom_loss(model, self.shifts)
+            )
             if obstacle is not None:
                 note_fallback(FusedLossSwap.kernel, obstacle)
                 return inner(model, *args, **kwargs)
@@ -315,7 +317,7 @@ class FusedLossSwap(Swap):
     def variants(self, module: nn.Module) -> tuple[Swap, ...]:
         return self, FusedLossSwap(shifts=False)
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         from transformers.loss import loss_utils
 
         for name in ("fixed_cross_entropy", _loss_name(self.shifts)):
@@ -330,7 +332,7 @@ class FusedLossSwap(Swap):
     ) -> Obstacle | None:
         if not _wants_only_the_loss(module):
             return None
-        return because(WITHOUT_LABELS) if given.get("labels") is None else obstacle
+        return because(Code.LOSS, WITHOUT_LABELS) if given.get("labels") is None else obstacle
 
     def bypass(self, module: CausalLM) -> Obstacle | None:
         return obstacle_under_trl(module) if trl.has_own_head(module) else custom_loss(module, self.shifts)
@@ -346,7 +348,9 @@ class FusedLossSwap(Swap):
         twin, names = Twin(module, upstream), _names_in(upstream)
         if "loss_function" not in names and not names.isdisjoint(_INLINE_LOSSES):
             raise Obstacle(
-                "its forward makes a cross-entropy of its own, and not by loss_function", way_out=KEEP_IT
+                Code.LOSS,
+                "its forward makes a cross-entropy of its own, and not by loss_function",
+                way_out=KEEP_IT,
             )
         leaves = [twin.hidden, *twin.head.parameters()]
         for given in twin.calls():

@@ -14,7 +14,7 @@ from ...graft.code import is_stock
 from ...graft.guard import Reader
 from ...graft.intercept import InterceptedLinear, Matmul
 from ...graft.libraries import deepspeed, fsdp, peft, tensor_parallel
-from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
+from ...graft.obstacles import Alarm, Code, Obstacle, tensor_obstacle
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import STOCK_LINEAR, children_of
@@ -74,7 +74,7 @@ class Head:
         with deepspeed.on_stock_linear(self.linear) if under_zero else contextlib.nullcontext(), mode:
             returned = self.module(hidden)
         if mode.result is None:
-            return returned, mode.obstacle or Obstacle("the head did not call F.linear")
+            return returned, mode.obstacle or Obstacle(Code.HEAD, "the head did not call F.linear")
         if returned.dtype != mode.result.dtype:
             returned = keeping_precision(mode.result, returned)
         return returned, None
@@ -110,34 +110,41 @@ def recognise_head(model: nn.Module, reader: Reader) -> Head:
     path = path_to_head(model)
     if path is None:
         reader.children(model)
-        raise Obstacle("it has no language head")
+        raise Obstacle(Code.HEAD, "it has no language head")
     holders, head = [], reader.child(model, path[0])
     for depth in range(1, len(path)):
         # Its forward runs on a stand-in, so nobody would see the call.
         if reader.is_hooked(head) or reader.own(head, "forward") is not None:
             raise Obstacle(
-                f"its head lies inside {'.'.join(path[:depth])}, which has a hook or a forward of its own"
+                Code.HOOK,
+                f"its head lies inside {'.'.join(path[:depth])}, which has a hook or a forward of its own",
             )
         holders.append(head)
         head = reader.child(head, path[depth])
     linear = peft.called_copy(head, reader)
     if reader.attribute(linear, "__class__") is not nn.Linear and own_class(linear) is not nn.Linear:
         cls = own_class(linear)
-        raise Obstacle(f"its head is a {cls.__module__}.{cls.__name__}, not a plain Linear")
+        raise Obstacle(Code.HEAD, f"its head is a {cls.__module__}.{cls.__name__}, not a plain Linear")
     for module in (head, linear):
         if reader.is_hooked(module, besides=SHARDING):
-            raise Obstacle("its head has a hook")
+            raise Obstacle(Code.HOOK, "its head has a hook")
         if has_own_forward(module, reader):
             if tensor_parallel.has_wrapped(instance_forward(module)):
-                raise Obstacle("its head is split by tensor parallelism")
-            raise Obstacle("its head's forward has been replaced")
+                raise Obstacle(Code.SHARDED, "its head is split by tensor parallelism")
+            raise Obstacle(Code.REPLACED, "its head's forward has been replaced")
     if reader.child(linear, "parametrizations") is not None:
-        raise Obstacle("its head's weight is computed at each call, by a parametrisation", Alarm.WARNING)
+        raise Obstacle(
+            Code.WEIGHT_FORMAT,
+            "its head's weight is computed at each call, by a parametrisation",
+            Alarm.WARNING,
+        )
     function = reader.attribute(F, "linear")
     known = function is STOCK_LINEAR or deepspeed.is_its_linear(function)
     if not known or not is_stock(reader.attribute(nn.Linear, "forward"), nn.Linear.__module__):
         raise Obstacle(
-            "F.linear or Linear.forward has been replaced, and the replacement runs", Alarm.WARNING
+            Code.REPLACED,
+            "F.linear or Linear.forward has been replaced, and the replacement runs",
+            Alarm.WARNING,
         )
     sharded = reader.is_hooked(head) or reader.is_hooked(linear)
     kind, _ = reader.parameter_kind(linear, "weight")

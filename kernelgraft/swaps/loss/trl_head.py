@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...graft.guard import Reader
 from ...graft.libraries import trl
-from ...graft.obstacles import Obstacle, because, tensor_obstacle
+from ...graft.obstacles import Code, Obstacle, because, tensor_obstacle
 from ...graft.probe import WIDTH, compare, noise, obstacle_in
 from ...graft.records import note_fallback
 from ...kernels.ops.loss.api import OP, token_scores
@@ -29,7 +29,7 @@ FROZEN_CHUNK = 1024
 
 
 def _declined(reason: str) -> Obstacle:
-    return because(f"{trl.OWN_HEAD}; ours does not take its place, since {reason}")
+    return because(Code.TRL_HEAD, f"{trl.OWN_HEAD}; ours does not take its place, since {reason}")
 
 
 def scores_for(call: trl.HeadCall, foresight: Foresight | None = None) -> tuple[Tensor | None, ...]:
@@ -53,7 +53,7 @@ def _probe(function: Any) -> None:
         call = trl.HeadCall(hidden, weight, bias, targets, temperature, WIDTH // 2, softcap, scale, outputs)
         theirs, ours = function.apply(*call), scores_for(call)
         if [getattr(y, "dtype", None) for y in theirs] != [getattr(y, "dtype", None) for y in ours]:
-            raise Obstacle("it has other outputs than the kernel")
+            raise Obstacle(Code.FORMULA, "it has other outputs than the kernel")
         compare(_in_float32(theirs), _in_float32(ours), leaves)
 
 
@@ -121,4 +121,4 @@ def take_the_place_of_trls(model: nn.Module, is_wanted: Callable[[], bool]) -> N
 def obstacle_under_trl(model: nn.Module) -> Obstacle | None:
     """For a model that has TRL's forward."""
     ours = trl.replacement_in(model)
-    return because(trl.OWN_HEAD) if ours is None else ours.obstacle()
+    return because(Code.TRL_HEAD, trl.OWN_HEAD) if ours is None else ours.obstacle()

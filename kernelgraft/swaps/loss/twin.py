@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.obstacles import Obstacle
+from ...graft.obstacles import Code, Obstacle
 from ...graft.probe import WIDTH, noise, small_linear, twin_of
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward
@@ -66,13 +66,17 @@ class Twin:
         self.upstream, self.parameters = upstream, inspect.signature(upstream).parameters
         path = path_to_head(module)
         if path is None or "labels" not in self.parameters:
-            raise Obstacle("it has no language head" if path is None else "its forward takes no labels")
+            raise Obstacle(
+                Code.HEAD, "it has no language head" if path is None else "its forward takes no labels"
+            )
         for name, parameter in list(self.parameters.items())[1:]:
             needed = (
                 parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
             )
             if needed and name not in ("input_ids", "inputs_embeds", "labels"):
-                raise Obstacle(f"its forward needs {name}, so we cannot probe its loss", way_out=KEEP_IT)
+                raise Obstacle(
+                    Code.LOSS, f"its forward needs {name}, so we cannot probe its loss", way_out=KEEP_IT
+                )
         self.hidden = (noise(1, 6, WIDTH // 4) * 4).requires_grad_()
         self.head, self.body_calls = small_linear(WIDTH // 4, VOCABULARY), 0
         self.model = self._along(module, path)

@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...graft.obstacles import Obstacle, tensor_obstacle
+from ...graft.obstacles import Code, Obstacle, tensor_obstacle
 from ...graft.probe import WIDTH, compare_forwards, noise, small_linear, twin_of
 from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
@@ -89,7 +89,7 @@ class HyperLayer:
         streams = args[0] if args else kwargs[STREAMS]
         obstacle = tensor_obstacle(streams)
         if obstacle is None and streams.shape[-2] > MAX_STREAMS:
-            obstacle = Obstacle(f"it has more than {MAX_STREAMS} streams")
+            obstacle = Obstacle(Code.SIZE, f"it has more than {MAX_STREAMS} streams")
         if obstacle is not None:
             note_fallback(HyperLayerSwap.kernel, obstacle)
             return inner(module, *args, **kwargs)
@@ -158,4 +158,6 @@ class HyperLayerSwap(Swap):
                 return compare_forwards(
                     twin, streams_from(upstream), streams_from(forward_with(self)), streams
                 )
-        raise Obstacle(f"its forward does not run on the usual sub-modules ({'; '.join(failures)})")
+        raise Obstacle(
+            Code.FORMULA, f"its forward does not run on the usual sub-modules ({'; '.join(failures)})"
+        )

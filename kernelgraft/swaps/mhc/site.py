@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...graft.classes import swaps_of, upstream_class
 from ...graft.guard import Reader
-from ...graft.obstacles import Alarm, Obstacle, tensor_obstacle
+from ...graft.obstacles import Alarm, Code, Obstacle, tensor_obstacle
 from ...graft.probe import WIDTH, noise, rows_of_every_scale, twin_of
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part
@@ -74,11 +74,13 @@ class HyperHeadSwap(LeafSwap):
 
     def formula(self, module: SiteModule, found: Recognition) -> Site:
         if module.hc_mult > MAX_STREAMS:
-            raise Obstacle(f"it has more than {MAX_STREAMS} streams")
+            raise Obstacle(Code.SIZE, f"it has more than {MAX_STREAMS} streams")
         norm = found.reader.child(module, "input_norm")
         check_skippable(norm, "norm", found.reader)
         if upstream_class(norm).__module__ != upstream_class(module).__module__ or parameters_of(norm):
-            raise Obstacle(f"its norm is now a {type(norm).__name__}, which runs", Alarm.WARNING)
+            raise Obstacle(
+                Code.REPLACED, f"its norm is now a {type(norm).__name__}, which runs", Alarm.WARNING
+            )
         return Site(self, found.reader.is_hooked(module))
 
     def twin(self, module: SiteModule) -> nn.Module:

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from ...graft.classes import upstream_class
-from ...graft.code import Code
-from ...graft.obstacles import Alarm, Obstacle
+from ...graft.code import UpstreamCode
+from ...graft.obstacles import Alarm, Code, Obstacle
 from ...graft.probe import WIDTH, noise, small_linear, twin_of
 from ...graft.rebind import names_in
 from ...graft.recognition import Recognition
@@ -128,7 +128,7 @@ class HeldDeltaNetSwap(DeltaNetSwap):
     def baseline(self) -> Swap:
         return HeldSeparateDocumentsSwap()
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         code.add(upstream)
 
     def rebound(self, forward: Forward) -> Forward:
@@ -140,11 +140,13 @@ class HeldDeltaNetSwap(DeltaNetSwap):
         for name, (_, sources) in HELD.items():
             held = reader.attribute(module, name)
             if not any(held is getattr(home, source, None) for source in sources):
-                raise Obstacle(f"someone has replaced its {name}", Alarm.WARNING)
+                raise Obstacle(Code.REPLACED, f"someone has replaced its {name}", Alarm.WARNING)
         # Upstream may call this layer, and we only read its weights.
         filters = reader.child(module, "conv1d")
         if type(filters) is not nn.Conv1d or reader.is_hooked(filters) or reader.own(filters, "forward"):
-            raise Obstacle("its convolution is wrapped, hooked, sharded or offloaded", Alarm.WARNING)
+            raise Obstacle(
+                Code.HOOK, "its convolution is wrapped, hooked, sharded or offloaded", Alarm.WARNING
+            )
         return functools.partial(_with_own_helpers, self)
 
 

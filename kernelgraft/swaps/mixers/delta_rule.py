@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...graft.obstacles import FallBack, Obstacle, tensor_obstacle
+from ...graft.obstacles import Code, FallBack, Obstacle, tensor_obstacle
 from ...kernels import gated_delta_rule
 from ...kernels.ops.recurrence.layout import MAX_KEY_SIZE
 from ...kernels.ops.recurrence.reference import reference
@@ -15,7 +15,7 @@ KERNEL = "causal_conv1d, gated_delta_rule"
 
 def check_key_size(size: int) -> None:
     if size > MAX_KEY_SIZE:
-        raise Obstacle(f"its keys have more than {MAX_KEY_SIZE} elements")
+        raise Obstacle(Code.SIZE, f"its keys have more than {MAX_KEY_SIZE} elements")
 
 
 def apply_rule(

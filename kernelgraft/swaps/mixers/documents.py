@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.classes import graft_of, swaps_of, upstream_class
-from ...graft.code import Code
+from ...graft.code import UpstreamCode
 from ...graft.guard import Reader
-from ...graft.obstacles import Obstacle
+from ...graft.obstacles import Code, Obstacle
 from ...graft.recognition import Recognition
 from ...graft.stand_in import StandIn
 from ...graft.swap import Forward, Part, Swap
@@ -128,7 +128,7 @@ class DocumentsSwap(Swap):
     def baseline(self) -> Swap:
         return self
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         """The forward runs as it is."""
 
     def has_work(self, module: nn.Module) -> bool:
@@ -139,7 +139,7 @@ class DocumentsSwap(Swap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if "kwargs" not in inspect.signature(upstream).parameters:
-            raise Obstacle("it takes no further keywords")
+            raise Obstacle(Code.LIBRARY_VERSION, "it takes no further keywords")
 
 
 def _passing_on(

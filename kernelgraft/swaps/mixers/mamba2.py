@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
-from ...graft.obstacles import FallBack, Obstacle, because, tensor_obstacle
+from ...graft.obstacles import Code, FallBack, Obstacle, because, tensor_obstacle
 from ...graft.probe import WIDTH, noise, small_linear, twin_of
 from ...graft.rebind import names_in
 from ...graft.swap import Swap
@@ -100,12 +100,15 @@ class Mamba2Swap(MixerSwap):
 
     def variants(self, module: Mamba2Module) -> tuple[Swap, ...]:
         if has_inline_scan(module):
-            raise because("its scan is no helper that we can replace; upgrade to Transformers 5.17")
+            raise because(
+                Code.LIBRARY_VERSION,
+                "its scan is no helper that we can replace; upgrade to Transformers 5.17",
+            )
         return (self,)
 
     def check_sizes(self, module: Mamba2Module) -> None:
         if module.ssm_state_size > MAX_STATE_SIZE:
-            raise Obstacle(f"its state size is above {MAX_STATE_SIZE}")
+            raise Obstacle(Code.SIZE, f"its state size is above {MAX_STATE_SIZE}")
 
     def twin(self, module: Mamba2Module) -> nn.Module:
         heads, size, groups, state = 4, 3, 2, 5

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.code import Code
-from ...graft.obstacles import Alarm, Obstacle
+from ...graft.code import UpstreamCode
+from ...graft.obstacles import Alarm, Code, Obstacle
 from ...graft.probe import WIDTH, bare, compare_forwards, noise
 from ...graft.rebind import rebind
 from ...graft.recognition import Recognition, forward_with
@@ -61,7 +61,7 @@ class MixerSwap(Swap):
     def baseline(self) -> Swap:
         return SeparateDocumentsSwap(tuple(self.helpers))
 
-    def relies_on(self, upstream: Forward, code: Code) -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         for helper in rebind(upstream, self.helpers)[1].values():
             code.add(helper, given_keywords=True)
         code.add(upstream)
@@ -74,9 +74,9 @@ class MixerSwap(Swap):
     def recognise(self, module: Any, found: Recognition) -> Part:
         activation = found.reader.attribute(module, "activation")
         if activation not in ("silu", "swish"):
-            raise Obstacle(f"its activation is {activation}, not SiLU")
+            raise Obstacle(Code.MODULE, f"its activation is {activation}, not SiLU")
         if module.conv_kernel_size > MAX_TAPS:
-            raise Obstacle(f"its filters have more than {MAX_TAPS} taps")
+            raise Obstacle(Code.SIZE, f"its filters have more than {MAX_TAPS} taps")
         self.check_sizes(module)
         return with_starts
 
