@@ -12,7 +12,7 @@ from torch import nn
 
 from .guard import Reader
 from .libraries import hub, liger, transformers
-from .obstacles import Alarm, Code, Obstacle
+from .obstacles import Code, Severity, Unsupported
 from .rebind import names_in, wrapped_functions
 
 REPLACED_AFTER = "{} was replaced after patching, and the replacement runs; patch again to have it probed"
@@ -74,30 +74,30 @@ class UpstreamCode:
                 self._functions.append((owner, name, value))
         return value
 
-    def obstacle(self, module: nn.Module, reader: Reader) -> Obstacle | None:
+    def fallback(self, module: nn.Module, reader: Reader) -> Unsupported | None:
         for owner, name, value in self._functions if torch.compiler.is_compiling() else self._bindings:
             now = reader.attribute(owner, name)
             if now is not value:
                 what = f"{owner.__name__.rpartition('.')[2]}.{name}"
-                return Obstacle(
+                return Unsupported(
                     Code.REPLACED,
                     liger.has_replaced({what: now}) or REPLACED_AFTER.format(what),
-                    Alarm.WARNING,
+                    Severity.WARNING,
                 )
         for name in self._methods:
             if name in module.__dict__:
-                return Obstacle(
-                    Code.REPLACED, f"its method {name} is replaced on the instance", Alarm.WARNING
+                return Unsupported(
+                    Code.REPLACED, f"its method {name} is replaced on the instance", Severity.WARNING
                 )
         return None
 
-    def keyword_obstacle(self, given: Mapping[str, Any], own: Iterable[str]) -> Obstacle | None:
+    def keyword_fallback(self, given: Mapping[str, Any], own: Iterable[str]) -> Unsupported | None:
         """Ours would swallow a keyword that a replaced helper reads. The forward keeps its `own`."""
         for name in given:
             read = self._takes_any_keyword or name in self._keywords
             if read and name not in own and not transformers.is_usual_keyword(name):
-                return Obstacle(
-                    Code.ARGUMENT, f"it was given {name}, which our kernel does not know", Alarm.WARNING
+                return Unsupported(
+                    Code.ARGUMENT, f"it was given {name}, which our kernel does not know", Severity.WARNING
                 )
         return None
 

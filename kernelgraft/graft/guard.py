@@ -19,7 +19,7 @@ from ..kernels.runtime.torch_private import (
     children_of,
     parameters_of,
 )
-from .obstacles import Obstacle
+from .obstacles import Unsupported
 
 T = TypeVar("T")
 _NONE, _DTYPE = itertools.repeat(None), itertools.repeat("dtype")
@@ -164,7 +164,7 @@ class Watched(Generic[T]):
     def __init__(self, find: Callable[[nn.Module, Reader], T]) -> None:
         self._find = find
         self._guard: Guard | None = None
-        self._found: T | Obstacle
+        self._found: T | Unsupported
 
     def expired(self) -> bool:
         """Whether there was a finding that no longer holds. It is then forgotten."""
@@ -175,15 +175,15 @@ class Watched(Generic[T]):
         return True
 
     def last(self, module: nn.Module) -> T:
-        """The finding, unchecked, or a new one if there is none. Raises `Obstacle` if that is the finding."""
+        """The finding, unchecked, or a new one if there is none. May raise `Unsupported`."""
         if self._guard is None:
             guard = Guard()
             try:
                 self._found = self._find(module, guard)
-            except Obstacle as obstacle:
-                self._found = obstacle.copy()
+            except Unsupported as fallback:
+                self._found = fallback.copy()
             self._guard = guard
-        if isinstance(self._found, Obstacle):
+        if isinstance(self._found, Unsupported):
             raise self._found.copy()
         return self._found
 

@@ -10,25 +10,25 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..kernels.runtime.torch_private import STOCK_LINEAR
-from .obstacles import Obstacle, tensor_obstacle
+from .obstacles import Unsupported, unsupported_tensor
 
 # Takes the input, the weight and the bias.
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class InterceptedLinear(TorchFunctionMode):
-    """While active, `F.linear` runs `matmul`. Afterwards it has the `result`, or else the `obstacle`."""
+    """While active, `F.linear` runs `matmul`. Afterwards it has the `result`, or else the `fallback`."""
 
     def __init__(self, matmul: Matmul) -> None:
         super().__init__()
         self.matmul = matmul
         self.result: Tensor | None = None
-        self.obstacle: Obstacle | None = None
+        self.fallback: Unsupported | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is STOCK_LINEAR and len(args) == 3:
-            self.obstacle = tensor_obstacle(*args)
-            if self.obstacle is None:
+            self.fallback = unsupported_tensor(*args)
+            if self.fallback is None:
                 self.result = self.matmul(*args)
                 return self.result
         return func(*args, **(kwargs or {}))

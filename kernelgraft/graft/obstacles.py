@@ -99,24 +99,24 @@ REMEDIES = {
 }
 
 
-class Alarm(enum.Enum):
+class Severity(enum.Enum):
     """How the user hears of a fallback. The report has them all."""
 
     # Ordinary set-ups cause it.
-    NONE = enum.auto()
+    QUIET = enum.auto()
     WARNING = enum.auto()
     # A warning, and an error under `strict=True`.
-    STRICT = enum.auto()
+    ERROR = enum.auto()
 
 
-class Obstacle(Exception):
+class Unsupported(Exception):
     """Transformers' code must run in place of ours."""
 
-    def __init__(self, code: Code, cause: str, alarm: Alarm = Alarm.STRICT, way_out: str = "") -> None:
-        """`way_out` tells how to be rid of the warning, and so is left unsaid without one."""
+    def __init__(self, code: Code, cause: str, severity: Severity = Severity.ERROR, advice: str = "") -> None:
+        """`advice` tells how to be rid of the warning, and so is left unsaid without one."""
         # Dynamo cannot trace `super().__init__` here, and an exception has its `args` without it.
-        self.code, self.cause, self.alarm, self.way_out = code, cause, alarm, way_out
-        self.reason = f"{cause}; {way_out}" if way_out and alarm is not Alarm.NONE else cause
+        self.code, self.cause, self.severity, self.advice = code, cause, severity, advice
+        self.reason = f"{cause}; {advice}" if advice and severity is not Severity.QUIET else cause
 
     def __str__(self) -> str:
         return self.reason
@@ -125,30 +125,30 @@ class Obstacle(Exception):
     def remedy(self) -> str:
         return REMEDIES[self.code]
 
-    def with_alarm(self, alarm: Alarm) -> "Obstacle":
-        return Obstacle(self.code, self.cause, alarm, self.way_out)
+    def with_severity(self, severity: Severity) -> "Unsupported":
+        return Unsupported(self.code, self.cause, severity, self.advice)
 
-    def copy(self) -> "Obstacle":
+    def copy(self) -> "Unsupported":
         """Without the traceback, which would keep modules alive."""
-        return self.with_alarm(self.alarm)
+        return self.with_severity(self.severity)
 
 
-def because(code: Code, reason: str) -> Obstacle:
+def quiet(code: Code, reason: str) -> Unsupported:
     """A fallback that ordinary set-ups meet, and that therefore does not warn."""
-    return Obstacle(code, reason, Alarm.NONE)
+    return Unsupported(code, reason, Severity.QUIET)
 
 
 # Counts a call that falls back to PyTorch's code.
-FallBack = Callable[[Obstacle], None]
+FallBack = Callable[[Unsupported], None]
 
 
-def tensor_obstacle(*tensors: Tensor | None) -> Obstacle | None:
+def unsupported_tensor(*tensors: Tensor | None) -> Unsupported | None:
     """Why the kernels cannot take these tensors, if they cannot."""
     for tensor in tensors:
         if tensor is None:
             continue
         if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
-            return Obstacle(Code.ARGUMENT, f"it was given a {type(tensor).__name__}")
+            return Unsupported(Code.ARGUMENT, f"it was given a {type(tensor).__name__}")
         if tensor.dtype not in KERNEL_DTYPES:
-            return Obstacle(Code.DTYPE, f"it was given {tensor.dtype}")
+            return Unsupported(Code.DTYPE, f"it was given {tensor.dtype}")
     return None

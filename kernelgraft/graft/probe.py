@@ -1,6 +1,6 @@
-"""Compare upstream's formula with ours on a small twin of a module.
+"""Compare upstream's formula with ours on a small copy of a module.
 
-A twin has the module's settings but weights of its own on the CPU, so the real ones may be on `meta`,
+A small copy has the module's settings but weights of its own on the CPU, so the real ones may be on `meta`,
 sharded or quantised.
 """
 
@@ -25,7 +25,7 @@ from ..kernels.runtime.torch_private import (
 )
 from .classes import upstream_class
 from .libraries import accelerate
-from .obstacles import Code, Obstacle
+from .obstacles import Code, Unsupported
 from .recognition import KEPT
 from .records import running
 from .swap import Forward
@@ -55,28 +55,28 @@ def isolated() -> Iterator[None]:
         yield
 
 
-def built_otherwise(how: str) -> Obstacle:
-    return Obstacle(
+def built_otherwise(how: str) -> Unsupported:
+    return Unsupported(
         Code.FORMULA,
         how,
-        way_out="if it is remote code, load Transformers' own class, or turn this switch off",
+        advice="if it is remote code, load Transformers' own class, or turn this switch off",
     )
 
 
-def obstacle_in(probe: Callable[[], None]) -> Obstacle | None:
+def run_probe(probe: Callable[[], None]) -> Unsupported | None:
     """Run a probe in isolation. Whatever goes wrong in it is a reason not to swap."""
     outer, running.module = running.module, None
     try:
         with isolated():
             probe()
-    except Obstacle as obstacle:
-        return obstacle.copy()
+    except Unsupported as fallback:
+        return fallback.copy()
     except Exception as error:
-        # A twin has only the parts of our formula, so either side may have asked for the attribute.
+        # A small copy has only the parts of our formula, so either side may have asked for the attribute.
         missing = isinstance(error, AttributeError) and re.search(r"has no attribute '(\w+)'", str(error))
         if missing:
             return built_otherwise(f"it and the kernel's formula differ in having {missing[1]}")
-        return built_otherwise(f"its forward fails on a small twin ({type(error).__name__}: {error})")
+        return built_otherwise(f"its forward fails on a small copy ({type(error).__name__}: {error})")
     finally:
         running.module = outer
     return None
@@ -107,7 +107,7 @@ def small_linear(inputs: int, outputs: int) -> nn.Module:
     return linear
 
 
-def twin_of(
+def probe_copy(
     module: nn.Module,
     parameters: Mapping[str, Tensor] | None = None,
     children: Mapping[str, nn.Module] | None = None,
@@ -117,12 +117,12 @@ def twin_of(
         if not hasattr(module, name):
             raise built_otherwise(f"it has no {name}")
     absent = {name: None for name, value in parameters_of(module).items() if value is None}
-    twin = bare(upstream_class(module), {**(parameters or {}), **absent})
+    small = bare(upstream_class(module), {**(parameters or {}), **absent})
     for name, value in vars(module).items():
-        if name not in vars(twin) and name not in _ADDED_BY_OTHERS and name not in parameters_of(twin):
-            vars(twin)[name] = value
-    children_of(twin).update(children or {})
-    return twin
+        if name not in vars(small) and name not in _ADDED_BY_OTHERS and name not in parameters_of(small):
+            vars(small)[name] = value
+    children_of(small).update(children or {})
+    return small
 
 
 def likeness(module: nn.Module) -> tuple[Any, ...]:
@@ -152,7 +152,7 @@ def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequen
     """Raise unless the two calls agree in their outputs, and in their gradients for `leaves`."""
     expected, actual = tree_leaves(upstream()), tree_leaves(ours())
     if [(y.shape, y.dtype) for y in expected] != [(y.shape, y.dtype) for y in actual]:
-        raise Obstacle(Code.FORMULA, "its output has another shape or dtype than the kernel's")
+        raise Unsupported(Code.FORMULA, "its output has another shape or dtype than the kernel's")
     if not leaves:
         return
     weights = [noise(*y.shape) for y in expected]
@@ -164,14 +164,18 @@ def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequen
         want, got = (y.flatten(2) if y.ndim > 2 else y.flatten() for y in (want, got))
         if not ((got - want).norm(dim=-1) <= TOLERANCE * want.norm(dim=-1) + 1e-12).all():
             part = "output" if position < len(weights) else "gradient"
-            raise Obstacle(Code.FORMULA, f"it computes another formula than the kernel (the {part} differs)")
+            raise Unsupported(
+                Code.FORMULA, f"it computes another formula than the kernel (the {part} differs)"
+            )
 
 
-def compare_forwards(twin: nn.Module, upstream: Forward, ours: Forward, *args: Any, **kwargs: Any) -> None:
-    """`compare` on a twin. Only float32 inputs are compared by value; others check the output's dtype."""
+def compare_forwards(small: nn.Module, upstream: Forward, ours: Forward, *args: Any, **kwargs: Any) -> None:
+    """`compare` on a small copy. Only float32 inputs are compared by value; others check its dtype."""
     inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_floating_point()]
-    leaves = [*(x.requires_grad_() for x in inputs), *twin.parameters()]
+    leaves = [*(x.requires_grad_() for x in inputs), *small.parameters()]
     exact = all(x.dtype == torch.float32 for x in leaves)
     compare(
-        lambda: upstream(twin, *args, **kwargs), lambda: ours(twin, *args, **kwargs), leaves if exact else ()
+        lambda: upstream(small, *args, **kwargs),
+        lambda: ours(small, *args, **kwargs),
+        leaves if exact else (),
     )

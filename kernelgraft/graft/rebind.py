@@ -7,7 +7,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from .libraries.hub import function_in
-from .obstacles import Code, Obstacle
+from .obstacles import Code, Unsupported
 from .swap import Forward
 
 
@@ -101,7 +101,7 @@ def rebind(
         forward = _clone(forward, replacements, originals, helpers)
     missing = replacements.keys() - originals.keys()
     if missing:
-        raise Obstacle(Code.FORMULA, f"its forward does not call {', '.join(sorted(missing))}")
+        raise Unsupported(Code.FORMULA, f"its forward does not call {', '.join(sorted(missing))}")
     return forward, originals
 
 

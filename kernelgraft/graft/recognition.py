@@ -12,7 +12,7 @@ from torch import nn
 from ..kernels.runtime.torch_private import saved_tensor_hooks, transform_in_use
 from .code import UpstreamCode
 from .guard import Guard, Reader
-from .obstacles import Alarm, Code, Obstacle
+from .obstacles import Code, Severity, Unsupported
 from .records import note_fallback, running
 from .swap import Forward, Part, Swap
 
@@ -46,7 +46,7 @@ class Graft:
     def current_swaps(self, module: nn.Module) -> tuple[Swap, ...]:
         """Those whose code nobody has replaced since they were probed."""
         pairs = zip(self.swaps, self.codes, strict=True)
-        return tuple(swap for swap, code in pairs if code.obstacle(module, Reader()) is None)
+        return tuple(swap for swap, code in pairs if code.fallback(module, Reader()) is None)
 
     def upstream_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """What the class has now, be it someone's replacement."""
@@ -61,13 +61,13 @@ class Graft:
         found = self._recognition(module)
         outer, running.module = running.module, module
         try:
-            for swap, standing in found.obstacles:
+            for swap, standing in found.fallbacks:
                 given = dict(zip(self.parameters, args, strict=False)) | kwargs
-                if obstacle := swap.obstacle_for_call(standing, module, given):
-                    note_fallback(swap.kernel, obstacle)
+                if fallback := swap.fallback_for_call(standing, module, given):
+                    note_fallback(swap.kernel, fallback)
             for swap, code in found.keyword_readers:
-                if obstacle := code.keyword_obstacle(kwargs, self.parameters):
-                    note_fallback(swap.kernel, obstacle)
+                if fallback := code.keyword_fallback(kwargs, self.parameters):
+                    note_fallback(swap.kernel, fallback)
                     return self.upstream_forward(module, *args, **kwargs)
             return found.forward(module, *args, **kwargs)
         finally:
@@ -105,7 +105,7 @@ class Recognition:
         """With `only`, the guard is spared what the other swaps read."""
         self.reader, self.swaps, self.parameters = reader, graft.swaps, graft.parameters
         self.parts: list[tuple[Swap, Part | None]] = []
-        self.obstacles: list[tuple[Swap, Obstacle]] = []
+        self.fallbacks: list[tuple[Swap, Unsupported]] = []
         self.keyword_readers: list[tuple[Swap, UpstreamCode]] = []
         transform = None if compiling else reader.result(transform_in_use)
         positions, wanted = [], 0
@@ -116,14 +116,16 @@ class Recognition:
             code = graft.codes[position]
             try:
                 if transform is not None:
-                    raise Obstacle(Code.TRACED, f"{transform} cannot follow a Triton kernel", Alarm.WARNING)
-                obstacle = code.obstacle(module, reader)
-                if obstacle is not None:
-                    raise obstacle
+                    raise Unsupported(
+                        Code.TRACED, f"{transform} cannot follow a Triton kernel", Severity.WARNING
+                    )
+                fallback = code.fallback(module, reader)
+                if fallback is not None:
+                    raise fallback
                 self.parts.append((swap, swap.recognise(module, self)))
-            except Obstacle as obstacle:
+            except Unsupported as fallback:
                 if not compiling and swap.has_work(module):
-                    self.leave(swap, obstacle)
+                    self.leave(swap, fallback)
             else:
                 positions.append(position)
                 if code.reads_keywords:
@@ -139,13 +141,13 @@ class Recognition:
     def runs(self, swap: Swap) -> bool:
         return any(known is swap for known, _ in self.parts)
 
-    def obstacles_of(self, swap: Swap) -> list[Obstacle]:
-        return [obstacle for known, obstacle in self.obstacles if known is swap]
+    def fallbacks_of(self, swap: Swap) -> list[Unsupported]:
+        return [fallback for known, fallback in self.fallbacks if known is swap]
 
-    def leave(self, swap: Swap, obstacle: Obstacle) -> None:
+    def leave(self, swap: Swap, fallback: Unsupported) -> None:
         """Say that some or all of a swap's work is left to upstream."""
-        if all(known.reason != obstacle.reason for known in self.obstacles_of(swap)):
-            self.obstacles.append((swap, obstacle.copy()))
+        if all(known.reason != fallback.reason for known in self.fallbacks_of(swap)):
+            self.fallbacks.append((swap, fallback.copy()))
 
 
 class _Kept:
@@ -162,9 +164,9 @@ def forward_with(swap: Swap) -> Forward:
 
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         found = Recognition(Graft(type(module), [swap]), module, Reader())
-        # A swap that stepped aside would agree with upstream trivially. One that leaves a share still runs.
+        # A swap that fell back would agree with upstream trivially. One that leaves a share still runs.
         if not found.runs(swap):
-            raise found.obstacles_of(swap)[0]
+            raise found.fallbacks_of(swap)[0]
         return found.forward(module, *args, **kwargs)
 
     return forward

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from .obstacles import Alarm, Code, Obstacle, because
+from .obstacles import Code, Severity, Unsupported, quiet
 
-SWITCHED_OFF = because(Code.SWITCHED_OFF, "switched off")
+SWITCHED_OFF = quiet(Code.SWITCHED_OFF, "switched off")
 
 
 @dataclass
 class Record:
     # By kernel: why patching did not swap it in.
-    left_because: dict[str, Obstacle] = field(default_factory=dict)
+    left_because: dict[str, Unsupported] = field(default_factory=dict)
     # By kernel, code and reason: the calls that went to upstream's code.
     fallbacks: Counter[tuple[str, Code, str]] = field(default_factory=Counter)
     # By kernel: what happened while it ran, after which it runs no more.
-    ended: dict[str, Obstacle] = field(default_factory=dict)
+    ended: dict[str, Unsupported] = field(default_factory=dict)
     # What the swaps count for the report.
     tally: Counter[str] = field(default_factory=Counter)
     parent: "weakref.ref[nn.Module] | None" = None
@@ -46,23 +46,23 @@ class _Running(threading.local):
     module: nn.Module | None = None
 
 
-# The patched module whose forward is running. Rebound helpers are not told, and parts may get a stand-in.
+# The patched module whose forward is running. Rebound helpers are not told, and parts may get a proxy.
 running = _Running()
 
 
-def note_fallback(kernel: str, obstacle: Obstacle, module: nn.Module | None = None) -> None:
+def note_fallback(kernel: str, fallback: Unsupported, module: nn.Module | None = None) -> None:
     """Count a call that went to upstream's code, for `module` or the running one. The first warns."""
     if torch.compiler.is_compiling():
         return
     module = running.module if module is None else module
-    # No module runs in a probe, which would agree with upstream trivially if it stepped aside.
+    # No module runs in a probe, which would agree with upstream trivially if it fell back.
     if module is None:
-        raise obstacle
+        raise fallback
     record = record_of(module)
-    if obstacle.alarm is not Alarm.NONE:
-        message = f"kernelgraft: {type(module).__name__} cannot use its kernel, because {obstacle.reason}"
-        if record.strict and obstacle.alarm is Alarm.STRICT:
+    if fallback.severity is not Severity.QUIET:
+        message = f"kernelgraft: {type(module).__name__} cannot use its kernel, because {fallback.reason}"
+        if record.strict and fallback.severity is Severity.ERROR:
             raise RuntimeError(f"{message} (strict=True)")
-        if not record.fallbacks[kernel, obstacle.code, obstacle.reason]:
+        if not record.fallbacks[kernel, fallback.code, fallback.reason]:
             warnings.warn(f"{message}. It runs PyTorch code instead.", stacklevel=1)
-    record.fallbacks[kernel, obstacle.code, obstacle.reason] += 1
+    record.fallbacks[kernel, fallback.code, fallback.reason] += 1

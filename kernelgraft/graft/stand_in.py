@@ -1,10 +1,10 @@
-"""Changing a forward by a stand-in: it runs on an object that finds other things under a few names."""
+"""Changing a forward by a proxy: it runs on an object that finds other things under a few names."""
 
 from collections.abc import Callable
 from typing import Any
 
 
-class StandIn:
+class Proxy:
     """`module` in every way but `own`. Other reads and all writes go to the module, which is never changed.
 
     With `call`, it stands for a child, and calling it calls that.
@@ -45,6 +45,6 @@ class StandIn:
 
 
 def real_module(module: Any) -> Any:
-    while type(module) is StandIn:
+    while type(module) is Proxy:
         module = module._module
     return module

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch import nn
 
-from .obstacles import Obstacle
+from .obstacles import Unsupported
 
 if TYPE_CHECKING:
     from .code import UpstreamCode
@@ -50,7 +50,7 @@ class Swap(abc.ABC):
     # When patching
 
     def variants(self, module: Any) -> "Iterable[Swap]":
-        """The forms to try on `module`, in order. The first to pass its probe wins. May raise `Obstacle`."""
+        """The forms to try on `module`, in order. The first to pass its probe wins. Raises `Unsupported`."""
         return (self,)
 
     @abc.abstractmethod
@@ -68,12 +68,14 @@ class Swap(abc.ABC):
     # At the first call, and whenever the guard fails
 
     def recognise(self, module: Any, found: "Recognition") -> Part | None:
-        """The part, or None if helpers do all the work. Raises `Obstacle`. Read through `found.reader`."""
+        """The part, or None if helpers do all the work. Raises `Unsupported`. Read through `found.reader`."""
         return None
 
-    def obstacle_for_call(self, obstacle: Obstacle, module: Any, given: Mapping[str, Any]) -> Obstacle | None:
+    def fallback_for_call(
+        self, fallback: Unsupported, module: Any, given: Mapping[str, Any]
+    ) -> Unsupported | None:
         """What a call with these arguments is counted under. None if the swap would not have acted on it."""
-        return obstacle
+        return fallback
 
     # For the report and `verify`
 
@@ -86,7 +88,7 @@ class Swap(abc.ABC):
         """False while the swap only waits for something, such as an adapter. The report leaves it out."""
         return True
 
-    def bypass(self, module: Any) -> Obstacle | None:
+    def bypass(self, module: Any) -> Unsupported | None:
         """Why ordinary calls will not use the part, though it is recognised."""
         return None
 

@@ -12,7 +12,7 @@ from torch import nn
 from ..graft import probe
 from ..graft.classes import graft_of, own_class, patched_class, refresh, set_class, swaps_of, upstream_class
 from ..graft.libraries import hub
-from ..graft.obstacles import Alarm, Code, Obstacle
+from ..graft.obstacles import Code, Severity, Unsupported
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
 from ..step.decoder import ActivationBudgetSwap
@@ -82,27 +82,27 @@ class ModelPatch(Patch):
         return str(report(self._before.model))
 
 
-def _choose_variant(module: nn.Module, rule: Rule) -> Swap | Obstacle:
+def _choose_variant(module: nn.Module, rule: Rule) -> Swap | Unsupported:
     """The form of the rule's swap that behaves as `module` does, or why there is none."""
     # A Hub kernel comes off the module if any of its swaps displaces it, and the report says so if none does.
     hidden = None if hub.has_kernel(module) else hidden_by(module, rule.swap)
-    if obstacle := taken_by_liger(module, rule.swap) or hidden:
-        return obstacle
+    if fallback := taken_by_liger(module, rule.swap) or hidden:
+        return fallback
     upstream, named = upstream_class(module), rule.named_class(module)
     # A probe cannot see what a subclass does only sometimes.
     for cls in upstream.__mro__[: upstream.__mro__.index(named)]:
         if "forward" in vars(cls) and getattr(cls.forward, "__wrapped__", None) is not named.forward:  # type: ignore[attr-defined]
-            return Obstacle(Code.REPLACED, f"it overrides the forward of {named.__name__}")
+            return Unsupported(Code.REPLACED, f"it overrides the forward of {named.__name__}")
     variants: list[Swap] = []
-    if obstacle := probe.obstacle_in(lambda: variants.extend(rule.swap.variants(module))):
-        return obstacle
-    obstacles = []
+    if fallback := probe.run_probe(lambda: variants.extend(rule.swap.variants(module))):
+        return fallback
+    fallbacks = []
     for variant in variants:
-        obstacle = probe.obstacle_in(functools.partial(variant.probe, module, upstream.forward))
-        if obstacle is None:
+        fallback = probe.run_probe(functools.partial(variant.probe, module, upstream.forward))
+        if fallback is None:
             return variant
-        obstacles.append(obstacle)
-    return obstacles[0] if obstacles else probe.built_otherwise("it has no form that we know")
+        fallbacks.append(fallback)
+    return fallbacks[0] if fallbacks else probe.built_otherwise("it has no form that we know")
 
 
 def _check_something_is_swapped(model: nn.Module) -> None:
@@ -115,12 +115,14 @@ def _check_something_is_swapped(model: nn.Module) -> None:
         raise NothingToSwap(f"kernelgraft has a kernel for no part of {type(model).__name__}{reasons}")
 
 
-def _raise_alarms(model: nn.Module, off: frozenset[str], strict: bool) -> None:
+def _warn_or_raise(model: nn.Module, off: frozenset[str], strict: bool) -> None:
     left = [
-        entry for entry in report(model).left if entry.switch not in off and entry.alarm is not Alarm.NONE
+        entry
+        for entry in report(model).left
+        if entry.switch not in off and entry.severity is not Severity.QUIET
     ]
     text = "\n".join(map(str, left))
-    if strict and any(entry.alarm is Alarm.STRICT for entry in left):
+    if strict and any(entry.severity is Severity.ERROR for entry in left):
         raise RuntimeError(f"kernelgraft would leave kernels out of this model (strict=True):\n{text}")
     if left:
         warnings.warn(f"kernelgraft left kernels out of this model:\n{text}", stacklevel=5)
@@ -134,9 +136,9 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
     before = Snapshot(model)
     make_class: Any = functools.cache(patched_class)
     parents = {child: weakref.ref(parent) for parent in model.modules() for child in parent.children()}
-    probed: dict[tuple[Any, ...], Swap | Obstacle] = {}
+    probed: dict[tuple[Any, ...], Swap | Unsupported] = {}
 
-    def choose(module: nn.Module, rule: Rule) -> Swap | Obstacle:
+    def choose(module: nn.Module, rule: Rule) -> Swap | Unsupported:
         # Layers are mostly alike, and a probe takes milliseconds.
         key = rule, probe.likeness(module)
         if key not in probed:
@@ -153,9 +155,9 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
             for rule in matching:
                 kernel = rule.swap.kernel
                 choice = SWITCHED_OFF if rule.swap.switch in off else kept.get(kernel) or choose(module, rule)
-                if isinstance(choice, Obstacle):
+                if isinstance(choice, Unsupported):
                     is_news = demands_proposed or not rule.proposed
-                    record.left_because[kernel] = choice if is_news else choice.with_alarm(Alarm.NONE)
+                    record.left_because[kernel] = choice if is_news else choice.with_severity(Severity.QUIET)
                 elif isinstance(choice, ActivationBudgetSwap):
                     chosen.append(dataclasses.replace(choice, gib=switches.budget_gib))
                 else:
@@ -169,7 +171,7 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
             refresh(module)
         if not has_table:
             _check_something_is_swapped(model)
-        _raise_alarms(model, off, strict)
+        _warn_or_raise(model, off, strict)
     except BaseException:
         before.restore()
         raise

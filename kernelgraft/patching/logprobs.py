@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..graft.obstacles import Code, Obstacle
+from ..graft.obstacles import Code, Unsupported
 from ..graft.records import note_fallback
 from ..step.scored import Scored, scoring
 from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, fused_loss_of, next_tokens
@@ -52,22 +52,22 @@ def _labels_of(batch: Mapping[str, Any]) -> Tensor:
     return labels
 
 
-def _obstacle(model: nn.Module, module: nn.Module, swap: FusedLossSwap) -> Obstacle | None:
+def _fallback(model: nn.Module, module: nn.Module, swap: FusedLossSwap) -> Unsupported | None:
     if isinstance(model, nn.DataParallel):
-        return Obstacle(Code.DATA_PARALLEL, "DataParallel runs it in several threads")
+        return Unsupported(Code.DATA_PARALLEL, "DataParallel runs it in several threads")
     found = recognise_now(module)
-    obstacles = [] if found is None else found.obstacles_of(swap)
-    return hidden_by(module, swap) or next(iter(obstacles), None)
+    fallbacks = [] if found is None else found.fallbacks_of(swap)
+    return hidden_by(module, swap) or next(iter(fallbacks), None)
 
 
 def _will_fuse(model: nn.Module) -> bool:
     """Warns if not."""
     for module in model.modules():
         if swap := fused_loss_of(module):
-            obstacle = _obstacle(model, module, swap)
-            if obstacle is not None:
-                note_fallback(swap.kernel, obstacle, module)
-            return obstacle is None
+            fallback = _fallback(model, module, swap)
+            if fallback is not None:
+                note_fallback(swap.kernel, fallback, module)
+            return fallback is None
     warnings.warn(
         "kernelgraft: token_logprobs holds all the logits, because the model has no fused loss. "
         "Call apply_kernels on it, with fused_loss on.",

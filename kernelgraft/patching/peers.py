@@ -9,40 +9,40 @@ from torch import nn
 from ..graft.classes import hiding_forward, swaps_of, upstream_class
 from ..graft.code import homes_of
 from ..graft.libraries import accelerate, hub, liger, trl
-from ..graft.obstacles import Alarm, Code, Obstacle, because
+from ..graft.obstacles import Code, Severity, Unsupported, quiet
 from ..graft.swap import Swap
 from ..swaps.attention.rope import RopeSwap, rope_helpers
 
 
-def hidden_by(module: nn.Module, swap: Swap) -> Obstacle | None:
+def hidden_by(module: nn.Module, swap: Swap) -> Unsupported | None:
     """Why calls of `module` miss its class's forward, if they do."""
     forward = hiding_forward(module)
     if forward is None:
         return None
     if trl.has_own_head(module):
-        return because(Code.TRL_HEAD, trl.OWN_HEAD)
+        return quiet(Code.TRL_HEAD, trl.OWN_HEAD)
     if hub.has_kernel(module):
         return (
-            Obstacle(Code.OTHER_KERNELS, hub.HIDES_OURS, Alarm.WARNING)
+            Unsupported(Code.OTHER_KERNELS, hub.HIDES_OURS, Severity.WARNING)
             if swap.displaces_hub
-            else because(Code.OTHER_KERNELS, hub.RUNS)
+            else quiet(Code.OTHER_KERNELS, hub.RUNS)
         )
     if reason := liger.hides(forward):
-        return Obstacle(Code.OTHER_KERNELS, reason)
+        return Unsupported(Code.OTHER_KERNELS, reason)
     if accelerate.has_captured(module):
-        return Obstacle(Code.PATCHED_LATE, accelerate.CAPTURED)
+        return Unsupported(Code.PATCHED_LATE, accelerate.CAPTURED)
     author = homes_of(forward)[0] or "someone"
     if "forward" not in vars(module):
-        return Obstacle(
-            Code.REPLACED, f"{author} has replaced the forward of its patched class", Alarm.WARNING
+        return Unsupported(
+            Code.REPLACED, f"{author} has replaced the forward of its patched class", Severity.WARNING
         )
-    return Obstacle(
+    return Unsupported(
         Code.REPLACED,
         f"{author} has set a forward on the instance, which runs; if it only wraps, patch before it",
     )
 
 
-def taken_by_liger(module: nn.Module, swap: Swap) -> Obstacle | None:
+def taken_by_liger(module: nn.Module, swap: Swap) -> Unsupported | None:
     """Why `swap` has nothing to replace. A probe would run Liger's kernel, and could not tell."""
     upstream = upstream_class(module)
     replaced: dict[str, Any] = {f"{upstream.__name__}.forward": upstream.forward}
@@ -51,7 +51,7 @@ def taken_by_liger(module: nn.Module, swap: Swap) -> Obstacle | None:
     if swap.switch == "fused_loss":
         replaced["F.cross_entropy"] = F.cross_entropy
     reason = liger.has_replaced(replaced)
-    return None if reason is None else Obstacle(Code.OTHER_KERNELS, reason)
+    return None if reason is None else Unsupported(Code.OTHER_KERNELS, reason)
 
 
 def notes_on_peers(model: nn.Module) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from torch import nn
 from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.guard import Reader
 from ..graft.libraries import fsdp, liger
-from ..graft.obstacles import REMEDIES, Alarm, Code, Obstacle, because
+from ..graft.obstacles import REMEDIES, Code, Severity, Unsupported, quiet
 from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
@@ -21,10 +21,10 @@ from .matching import matched_modules, rules_for
 from .peers import hidden_by, notes_on_peers
 from .table import FP8, STEP_SWITCHES, SWITCHES, Rule
 
-NOT_PATCHED = Obstacle(Code.NOT_PATCHED, "not patched")
-COMPILED = because(Code.COMPILED, "torch.compile fuses this by itself")
-COMPILED_WITHOUT_FP8 = because(Code.COMPILED, "under torch.compile the layers stay in 16 bits")
-FLOAT64 = because(Code.DTYPE, "the model is in float64; cast it to float32 or to 16 bits")
+NOT_PATCHED = Unsupported(Code.NOT_PATCHED, "not patched")
+COMPILED = quiet(Code.COMPILED, "torch.compile fuses this by itself")
+COMPILED_WITHOUT_FP8 = quiet(Code.COMPILED, "under torch.compile the layers stay in 16 bits")
+FLOAT64 = quiet(Code.DTYPE, "the model is in float64; cast it to float32 or to 16 bits")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Entry:
     reason: str | None
     modules: list[str] = field(default_factory=list)
     fallbacks: Counter[str] = field(default_factory=Counter)
-    alarm: Alarm = field(default=Alarm.NONE, repr=False)
+    severity: Severity = field(default=Severity.QUIET, repr=False)
     detail: str = ""
     # The stable names of `reason`, and of the reasons in `fallbacks`.
     code: Code | None = None
@@ -112,8 +112,8 @@ def _compiled_modules(model: nn.Module) -> set[nn.Module]:
 
 def _fates(
     module: nn.Module, wanted: Swap, found: Recognition | None, compiled: bool
-) -> Iterator[Obstacle | None]:
-    """None if the swap runs, and an obstacle for each share of its work that does not."""
+) -> Iterator[Unsupported | None]:
+    """None if the swap runs, and a fallback for each share of its work that does not."""
     swap = next((swap for swap in found.swaps if swap.kernel == wanted.kernel), None) if found else None
     if found is None or swap is None:
         yield RECORDS.get(module, Record()).left_because.get(wanted.kernel, NOT_PATCHED)
@@ -124,7 +124,7 @@ def _fates(
     else:
         if found.runs(swap):
             yield swap.bypass(module)
-        yield from found.obstacles_of(swap)
+        yield from found.fallbacks_of(swap)
 
 
 def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
@@ -138,7 +138,7 @@ def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
                 rule.upstream,
                 rule.swap.kernel,
                 reason,
-                alarm=Alarm.STRICT,
+                severity=Severity.ERROR,
                 code=Code.MODULE,
             )
 
@@ -160,15 +160,18 @@ def report(model: nn.Module) -> Report:
         for swap in (rule.swap for rule in matching if rule.swap.has_work(module)):
             own = []
             for fate in _fates(module, swap, found, module in compiled):
-                obstacle = FLOAT64 if fate is None and dtypes == {torch.float64} else fate
-                reason, alarm = (None, Alarm.NONE) if obstacle is None else (obstacle.reason, obstacle.alarm)
-                if alarm is Alarm.STRICT and not swap.demanded_by_strict:
-                    alarm = Alarm.WARNING
+                fallback = FLOAT64 if fate is None and dtypes == {torch.float64} else fate
+                reason, severity = (
+                    (None, Severity.QUIET) if fallback is None else (fallback.reason, fallback.severity)
+                )
+                if severity is Severity.ERROR and not swap.demanded_by_strict:
+                    severity = Severity.WARNING
                 key = swap.switch, upstream_class(module).__name__, chosen.get(swap.kernel, swap).name, reason
                 detail = swap.detail(module) if reason is None else ""
                 own.append(
                     entries.setdefault(
-                        key, Entry(*key, alarm=alarm, detail=detail, code=getattr(obstacle, "code", None))
+                        key,
+                        Entry(*key, severity=severity, detail=detail, code=getattr(fallback, "code", None)),
                     )
                 )
                 own[-1].modules.append(path)

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..graft.libraries import trl
 from ..swaps.loss.fused import fused_loss_of
-from ..swaps.loss.trl_head import obstacle_under_trl, take_the_place_of_trls
+from ..swaps.loss.trl_head import fallback_under_trl, take_the_place_of_trls
 
 
 def models_beside(trainer: Any) -> Iterator[tuple[nn.Module, bool]]:
@@ -35,7 +35,7 @@ def take_heads(trainer: Any) -> None:
         return (module := held()) is not None and fused_loss_of(module) is not None
 
     def policy_has_ours() -> bool:
-        return (module := held()) is not None and obstacle_under_trl(module) is None
+        return (module := held()) is not None and fallback_under_trl(module) is None
 
     take_the_place_of_trls(policy, is_patched)
     for model, _ in models_beside(trainer):

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..graft.guard import Reader, Watched
 from ..graft.libraries import transformers
-from ..graft.obstacles import Code, because
+from ..graft.obstacles import Code, quiet
 from .footprint import Footprints
 from .modules import check_unwatched, kind_of, layers_of, modules_in, watch_tensors
 
@@ -17,13 +17,13 @@ GIB = 2**30
 
 
 def survey(decoder: nn.Module, reader: Reader) -> list[Hashable]:
-    """The kind of each layer. Raises `Obstacle` if one cannot be measured, or must be recomputed.
+    """The kind of each layer. Raises `Unsupported` if one cannot be measured, or must be recomputed.
 
     A sharded layer gathers its weights again to be recomputed, and ranks with other batches would not agree.
     """
     layers = layers_of(decoder, reader)
     if not any(reader.own(layer, transformers.CHECKPOINTS) for layer in layers):
-        raise because(Code.CHECKPOINTING, "checkpointing is off, so nothing is recomputed")
+        raise quiet(Code.CHECKPOINTING, "checkpointing is off, so nothing is recomputed")
     modules = [module for layer in layers for module in modules_in(layer, reader)]
     for module in modules:
         check_unwatched(module, reader)

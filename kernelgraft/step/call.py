@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.libraries import transformers
-from ..graft.obstacles import Alarm, Code, Obstacle, because
+from ..graft.obstacles import Code, Severity, Unsupported, quiet
 from ..graft.records import record_of
 from ..kernels.runtime.device import autocast_dtype, may_synchronize
 
@@ -18,19 +18,19 @@ LATE_CACHE = "late cache"
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask")
 
 
-def stop(decoder: nn.Module, kernel: str, doing: str, obstacle: Obstacle) -> None:
+def stop(decoder: nn.Module, kernel: str, doing: str, fallback: Unsupported) -> None:
     """End `kernel` for this model, for good."""
     ended = record_of(decoder).ended
     if kernel not in ended:
-        ended[kernel] = because(obstacle.code, obstacle.reason)
-        if obstacle.alarm is not Alarm.NONE:
+        ended[kernel] = quiet(fallback.code, fallback.reason)
+        if fallback.severity is not Severity.QUIET:
             name = type(decoder).__name__
-            warnings.warn(f"kernelgraft stops {doing} in {name}, because {obstacle.reason}.", stacklevel=1)
+            warnings.warn(f"kernelgraft stops {doing} in {name}, because {fallback.reason}.", stacklevel=1)
 
 
 def check_not_stopped(decoder: nn.Module, kernel: str) -> None:
-    if obstacle := record_of(decoder).ended.get(kernel):
-        raise because(obstacle.code, obstacle.reason)
+    if fallback := record_of(decoder).ended.get(kernel):
+        raise quiet(fallback.code, fallback.reason)
 
 
 def any_weight(module: nn.Module) -> Tensor:
@@ -91,11 +91,11 @@ class Call:
     def check_is_ordinary(self) -> None:
         """Raise unless the layers get only what we know, and nobody needs them to run as upstream's would."""
         if self.cache is Cache.WANTED:
-            raise because(Code.CACHE, "the call has a cache; pass use_cache=False")
+            raise quiet(Code.CACHE, "the call has a cache; pass use_cache=False")
         for name, value in self.given.items():
             if value is not None and name not in _INPUTS and not transformers.is_usual_keyword(name):
-                raise because(Code.ARGUMENT, f"it was given {name}, which may depend on the batch's shape")
+                raise quiet(Code.ARGUMENT, f"it was given {name}, which may depend on the batch's shape")
         if not self.inputs.numel() or self.inputs.is_meta or type(self.inputs) is not Tensor:
-            raise because(Code.ARGUMENT, "its input is no ordinary tensor")
+            raise quiet(Code.ARGUMENT, "its input is no ordinary tensor")
         if not may_synchronize(self.inputs):
-            raise because(Code.TRACED, "someone is capturing a CUDA graph of the step")
+            raise quiet(Code.TRACED, "someone is capturing a CUDA graph of the step")

@@ -1,4 +1,4 @@
-"""The swaps of a decoder. Its forward runs on a stand-in, whose layers are flattened, kept or replayed."""
+"""The swaps of a decoder. Its forward runs on a proxy, whose layers are flattened, kept or replayed."""
 
 import functools
 import threading
@@ -13,11 +13,11 @@ from ..graft.classes import swaps_of
 from ..graft.code import UpstreamCode
 from ..graft.guard import Reader
 from ..graft.libraries import transformers
-from ..graft.obstacles import Alarm, Code, Obstacle, because
-from ..graft.probe import WIDTH, built_otherwise, noise, obstacle_in, twin_of
+from ..graft.obstacles import Code, Severity, Unsupported, quiet
+from ..graft.probe import WIDTH, built_otherwise, noise, probe_copy, run_probe
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback, record_of
-from ..graft.stand_in import StandIn, real_module
+from ..graft.stand_in import Proxy, real_module
 from ..graft.swap import Forward, Swap
 from ..kernels.runtime.torch_private import children_of, is_replica, under_dynamo
 from . import budget, graphs, proof, replayable, unpad
@@ -39,9 +39,9 @@ _KERNELS = unpad.KERNEL, graphs.KERNEL, budget.KERNEL
 def _unless_hindered(kernel: str, counts: bool, decide: Callable[..., T], *args: Any) -> T | None:
     try:
         return decide(*args)
-    except Obstacle as obstacle:
+    except Unsupported as fallback:
         if counts:
-            note_fallback(kernel, obstacle)
+            note_fallback(kernel, fallback)
         return None
 
 
@@ -72,12 +72,12 @@ class _Pass:
             call = functools.partial(self.call_layer, index, layer)
             if self.flat is not None:
                 call = functools.partial(self.flat.call_layer, call, index in self.attending)
-            layers.append(StandIn(layer, call))
+            layers.append(Proxy(layer, call))
         if self.flat is not None:
             own["config"] = self.flat.masks.config()
             if self.flat.masks.padding is not None:
                 given = given | {"attention_mask": self.flat.masks.padding}
-        output = inner(StandIn(module, **{LAYERS: layers}, **own), **given | {"return_dict": True})
+        output = inner(Proxy(module, **{LAYERS: layers}, **own), **given | {"return_dict": True})
         if self.replay is not None:
             self.replay.finish()
         if self.flat is not None:
@@ -107,7 +107,7 @@ class Decoder:
         call = Call(real_module(module), given, inputs)
         if is_replica(call.decoder):
             for kernel in _KERNELS:
-                note_fallback(kernel, because(Code.DATA_PARALLEL, REPLICA))
+                note_fallback(kernel, quiet(Code.DATA_PARALLEL, REPLICA))
             return inner(module, *args, **kwargs)
         # A pass borrows the layers' settings and parameters, and the graphs' buffers.
         with self.lock:
@@ -117,7 +117,7 @@ class Decoder:
                 if given.get("attention_mask") is None and not record_of(call.decoder).tally[JOINS_DOCUMENTS]:
                     record_of(call.decoder).tally[JOINS_DOCUMENTS] = 1
                 else:
-                    stop(call.decoder, unpad.KERNEL, "dropping the padding", because(Code.MASK, str(unknown)))
+                    stop(call.decoder, unpad.KERNEL, "dropping the padding", quiet(Code.MASK, str(unknown)))
             return self._call(call, inner, module, args, kwargs)
 
     def _call(self, call: Call, inner: Forward, module: Any, args: Any, kwargs: Any) -> Any:
@@ -145,15 +145,15 @@ class Decoder:
         """Not while patching: a model may then be loading, and no other can be built."""
         record = record_of(decoder)
         record.tally[TRIED] = 1
-        if obstacle := obstacle_in(functools.partial(proof.prove_layers_stand_alone, decoder)):
-            record.ended |= dict.fromkeys(_KERNELS, obstacle.with_alarm(Alarm.NONE))
+        if fallback := run_probe(functools.partial(proof.prove_layers_stand_alone, decoder)):
+            record.ended |= dict.fromkeys(_KERNELS, fallback.with_severity(Severity.QUIET))
             return
         record.tally[PROVEN] = 1
         if self.unpad is not None:
             pads = self.unpad.pads_attention
             prove = functools.partial(proof.prove_documents_stay_apart, decoder, UnpadSwap(True, pads), pads)
-            if obstacle := obstacle_in(prove):
-                record.ended[unpad.KERNEL] = obstacle.with_alarm(Alarm.NONE)
+            if fallback := run_probe(prove):
+                record.ended[unpad.KERNEL] = fallback.with_severity(Severity.QUIET)
 
     def _is_proven(self, call: Call) -> bool:
         tally = record_of(call.decoder).tally
@@ -230,18 +230,18 @@ class _DecoderSwap(Swap):
         swaps: list[Swap] = [swap for swap in found.swaps if isinstance(swap, _DecoderSwap)]
         return Decoder(swaps, found.parameters) if swaps[0] is self else None
 
-    def obstacle_for_call(self, obstacle: Obstacle, module: nn.Module, given: Mapping[str, Any]) -> None:
+    def fallback_for_call(self, fallback: Unsupported, module: nn.Module, given: Mapping[str, Any]) -> None:
         """What hinders a decoder hinders its layers, which warn of it."""
 
     def check(self, module: nn.Module) -> None:
         """Raise if no step would use this swap."""
 
-    def bypass(self, module: nn.Module) -> Obstacle | None:
+    def bypass(self, module: nn.Module) -> Unsupported | None:
         try:
             check_not_stopped(module, self.kernel)
             self.check(module)
-        except Obstacle as obstacle:
-            return obstacle.copy()
+        except Unsupported as fallback:
+            return fallback.copy()
         return None
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
@@ -279,12 +279,12 @@ class UnpadSwap(_DecoderSwap):
             calls.append(len(args) == 1)
             return args[0][:1] + 1
 
-        twin = twin_of(module, children={name: _Unchanged() for name in children_of(module)})
-        layers = [StandIn(real, layer) for real in getattr(module, LAYERS)]
-        quiet = dict.fromkeys((*transformers.RECORDED, "use_cache"), False)
-        output = upstream(StandIn(twin, **{LAYERS: layers}), inputs_embeds=x, attention_mask=mask, **quiet)
+        small = probe_copy(module, children={name: _Unchanged() for name in children_of(module)})
+        layers = [Proxy(real, layer) for real in getattr(module, LAYERS)]
+        plain = dict.fromkeys((*transformers.RECORDED, "use_cache"), False)
+        output = upstream(Proxy(small, **{LAYERS: layers}), inputs_embeds=x, attention_mask=mask, **plain)
         if not (calls and all(calls) and torch.allclose(output[0], x[:1] + len(calls), atol=1e-3)):
-            raise Obstacle(Code.FORMULA, "it does more between its layers than to pass their outputs on")
+            raise Unsupported(Code.FORMULA, "it does more between its layers than to pass their outputs on")
 
 
 @dataclass(frozen=True)

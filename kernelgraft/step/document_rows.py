@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..graft.code import UpstreamCode
 from ..graft.libraries import transformers
-from ..graft.obstacles import Code, Obstacle
+from ..graft.obstacles import Code, Unsupported
 from ..graft.recognition import Recognition
 from ..graft.swap import Forward, Swap
 from ..kernels.runtime.device import may_synchronize
@@ -91,4 +91,4 @@ class DocumentRowsSwap(Swap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if hasattr(module, "rotary_emb"):
-            raise Obstacle(Code.MODULE, "it has positions, which need not count from the start of a row")
+            raise Unsupported(Code.MODULE, "it has positions, which need not count from the start of a row")

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..graft.guard import Watched
 from ..graft.libraries import transformers
-from ..graft.obstacles import Code, because
+from ..graft.obstacles import Code, quiet
 from ..graft.records import record_of
 from ..kernels.runtime import capture
 from ..kernels.runtime import device as hardware
@@ -59,11 +59,11 @@ def _check_nobody_watches(call: Call) -> None:
     call.check_is_ordinary()
     for name in transformers.RECORDED:
         if name != transformers.ROUTER_LOGITS and call.setting(name):
-            raise because(Code.RECORDED_OUTPUTS, f"{name} is on")
+            raise quiet(Code.RECORDED_OUTPUTS, f"{name} is on")
     if function_mode_count() or dispatch_mode_count() or torch.is_anomaly_enabled():
-        raise because(Code.TRACED, "a function mode, a dispatch mode or anomaly detection must see each op")
+        raise quiet(Code.TRACED, "a function mode, a dispatch mode or anomaly detection must see each op")
     if saved_tensor_hooks() is not None or in_backward_pass():
-        raise because(Code.CHECKPOINTING, "someone offloads or recomputes the whole decoder's activations")
+        raise quiet(Code.CHECKPOINTING, "someone offloads or recomputes the whole decoder's activations")
 
 
 class Graphs:
@@ -78,7 +78,7 @@ class Graphs:
         self.rest, self.next_rest = 1, 0
 
     def replays_up_to(self, call: Call) -> int:
-        """The most tokens with which this training step may be replayed. Raises `Obstacle`."""
+        """The most tokens with which this training step may be replayed. Raises `Unsupported`."""
         check_not_stopped(call.decoder, KERNEL)
         _check_nobody_watches(call)
         if self.room is None:
@@ -94,17 +94,17 @@ class Graphs:
         return in_dtype(self.threshold, call.matmul_dtype)
 
     def begin(self, call: Call, flat: FlatBatch | None, up_to: int) -> Replay:
-        """Raises `Obstacle`."""
+        """Raises `Unsupported`."""
         if not _thread.replays:
-            raise because(Code.TRACED, "verify is watching its layers")
+            raise quiet(Code.TRACED, "verify is watching its layers")
         rows, width = call.shape
         tokens = rows * width if flat is None else flat.size
         if tokens > up_to:
-            raise because(
+            raise quiet(
                 Code.LARGE_BATCH, "the batch has more tokens than the threshold, so the GPU is the limit"
             )
         if tokens >= self.too_many_to_fit:
-            raise because(Code.MEMORY, "the GPU has no memory to spare for graphs of this many tokens")
+            raise quiet(Code.MEMORY, "the GPU has no memory to spare for graphs of this many tokens")
         if flat is not None and flat.documents is not None:
             inputs, lasting = take_apart(flat.documents)[0].signature, flat.documents.bounds is not None
         else:
@@ -118,9 +118,9 @@ class Graphs:
                 # Beside ordinary steps, the pool would hold a second copy of the activations.
                 if self.recordings is not None and known.keys().isdisjoint(self.recent):
                     self.release()
-                raise because(Code.VARYING_SHAPES, "its batches differ in shape; pad them to one length")
+                raise quiet(Code.VARYING_SHAPES, "its batches differ in shape; pad them to one length")
             if len(known) >= MOST_SHAPES:
-                raise because(Code.VARYING_SHAPES, f"it has graphs for {MOST_SHAPES} shapes of batch already")
+                raise quiet(Code.VARYING_SHAPES, f"it has graphs for {MOST_SHAPES} shapes of batch already")
         assert self.room is not None
         if self.recordings is None:
             self.recordings = Recordings(
@@ -144,7 +144,7 @@ class Graphs:
 
     def abandon(self, decoder: nn.Module, cause: Abandoned, tokens: int) -> None:
         if isinstance(cause, Failed):
-            stop(decoder, KERNEL, "replaying layers as CUDA graphs", cause.obstacle)
+            stop(decoder, KERNEL, "replaying layers as CUDA graphs", cause.fallback)
         elif isinstance(cause, NoRoom):
             self.too_many_to_fit = tokens
         self.release()

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import DynamicCache
 
 from ..graft.libraries import transformers
-from ..graft.obstacles import Alarm, Code, Obstacle
+from ..graft.obstacles import Code, Severity, Unsupported
 from .call import LATE_CACHE, Call, stop
 
 WAS_READ = (
@@ -48,7 +48,7 @@ def with_late_cache(output: Any, call: Call, parameters: tuple[str, ...]) -> Any
             call.decoder,
             LATE_CACHE,
             "putting off a training step's cache",
-            Obstacle(Code.CACHE, WAS_READ, Alarm.WARNING),
+            Unsupported(Code.CACHE, WAS_READ, Severity.WARNING),
         )
         return call.decoder(**call.given | {"use_cache": True, "return_dict": True})[name]
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..graft.code import is_stock
 from ..graft.guard import Reader
-from ..graft.obstacles import Code, because
-from ..graft.stand_in import StandIn
+from ..graft.obstacles import Code, quiet
+from ..graft.stand_in import Proxy
 from ..kernels.runtime.torch_private import tree_leaves
 from ..swaps.attention.interface import UnknownMask
 
@@ -29,7 +29,7 @@ def check_is_stock(implementation: str, reader: Reader) -> None:
 
     registered: Any = reader.result(functools.partial(ALL_MASK_ATTENTION_FUNCTIONS.get, implementation))
     if not is_stock(registered, _HOME) or registered.__name__ != f"{implementation}_mask":
-        raise because(Code.MASK, "someone has replaced the function that builds its attention mask")
+        raise quiet(Code.MASK, "someone has replaced the function that builds its attention mask")
 
 
 def _conditions(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -78,7 +78,7 @@ class Masks:
         self._windows: dict[int, tuple[Any, int | None]] = {}
 
     def config(self) -> Any:
-        return StandIn(self.real_config, _attn_implementation=INTERFACE, kernelgraft_masks=self)
+        return Proxy(self.real_config, _attn_implementation=INTERFACE, kernelgraft_masks=self)
 
     def read(self, **request: Any) -> Any:
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS

@@ -12,7 +12,7 @@ from ..graft.classes import upstream_class
 from ..graft.code import homes_of, is_stock
 from ..graft.guard import Reader
 from ..graft.libraries import bitsandbytes, fsdp, hub, peft, transformers
-from ..graft.obstacles import Code, because
+from ..graft.obstacles import Code, quiet
 from ..kernels.runtime.torch_private import (
     COMPILED_CALL,
     STOCK_ATTENTION,
@@ -67,16 +67,16 @@ def has_attention(decoder: nn.Module) -> bool:
 def check_unwatched(module: nn.Module, reader: Reader, sharding_is_fine: bool = False) -> None:
     """Raise if someone else's code would see this module's calls."""
     if reader.own(module, COMPILED_CALL) is not None or is_compiled(module):
-        raise because(Code.COMPILED, "torch.compile runs its layers")
+        raise quiet(Code.COMPILED, "torch.compile runs its layers")
     if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
-        raise because(Code.HOOK, f"a {name_of(module)} in it has a hook")
+        raise quiet(Code.HOOK, f"a {name_of(module)} in it has a hook")
     # An FSDP unit may be larger than a layer, and have its hooks further out.
     if not sharding_is_fine and (
         reader.is_hooked(module, besides=(transformers.HOOKS,)) or reader.own(module, fsdp.MANAGED)
     ):
-        raise because(Code.SHARDED, "its layers are sharded")
+        raise quiet(Code.SHARDED, "its layers are sharded")
     if has_own_forward(module, reader):
-        raise because(Code.REPLACED, f"a {name_of(module)} in it has had its forward replaced")
+        raise quiet(Code.REPLACED, f"a {name_of(module)} in it has had its forward replaced")
 
 
 def check_known(module: nn.Module, reader: Reader, packages: tuple[str, ...]) -> None:
@@ -85,7 +85,7 @@ def check_known(module: nn.Module, reader: Reader, packages: tuple[str, ...]) ->
     forwards = [reader.attribute(owner, "forward") for owner in (reader.attribute(module, "__class__"), cls)]
     for home in (cls.__module__, *chain.from_iterable(map(homes_of, forwards))):
         if not home.startswith(packages + _WRAPPERS):
-            raise because(
+            raise quiet(
                 Code.MODULE,
                 f"a {cls.__name__} in it runs code from {home or 'elsewhere'}, which we do not know",
             )
@@ -94,7 +94,7 @@ def check_known(module: nn.Module, reader: Reader, packages: tuple[str, ...]) ->
 def check_attention_is_one_of(known: tuple[str, ...], module: nn.Module, reader: Reader) -> str:
     chosen = reader.attribute(reader.attribute(module, "config"), "_attn_implementation")
     if chosen not in known:
-        raise because(Code.IMPLEMENTATION, f"the model was set to attn_implementation={chosen!r}")
+        raise quiet(Code.IMPLEMENTATION, f"the model was set to attn_implementation={chosen!r}")
     return str(chosen)
 
 
@@ -105,7 +105,7 @@ def check_is_stock_attention(attention: nn.Module, reader: Reader, known: tuple[
     registered = reader.result(functools.partial(ALL_ATTENTION_FUNCTIONS.get, chosen))
     replaced = reader.attribute(F, "scaled_dot_product_attention") is not STOCK_ATTENTION
     if replaced or (registered and not is_stock(registered, "transformers.integrations.sdpa_attention")):
-        raise because(Code.REPLACED, "someone has replaced its attention function")
+        raise quiet(Code.REPLACED, "someone has replaced its attention function")
 
 
 class Places:

@@ -1,7 +1,7 @@
 """Try the step's switches on a small model of a decoder's class, where no table vouches for them.
 
 A leaf's probe cannot do this: any module may mix tokens, count positions, or keep state for a later layer.
-Everything here raises `Obstacle`.
+Everything here raises `Unsupported`.
 """
 
 import functools
@@ -16,7 +16,7 @@ from ..graft import construction
 from ..graft.classes import patched_class, set_class, swaps_of, upstream_class
 from ..graft.guard import Reader
 from ..graft.libraries import configs, transformers
-from ..graft.obstacles import Code, because
+from ..graft.obstacles import Code, quiet
 from ..graft.probe import TOLERANCE
 from ..graft.rebind import names_in
 from ..graft.records import record_of
@@ -46,12 +46,12 @@ def _small_decoder(decoder: Any) -> nn.Module:
         with construction.unheard():
             small = configs.small_model(upstream_class(decoder), config).train()
     except Exception as error:
-        raise because(
+        raise quiet(
             Code.MODULE, f"no small copy could be built to probe it ({type(error).__name__}: {error})"
         ) from None
     missing = _classes_in_layers(decoder) - _classes_in_layers(small)
     if names := [cls.__name__ for cls in missing if cls.__module__.startswith("transformers.models.")]:
-        raise because(Code.MODULE, f"the small copy that probes it lacks a {min(names)}")
+        raise quiet(Code.MODULE, f"the small copy that probes it lacks a {min(names)}")
     return small
 
 
@@ -69,19 +69,19 @@ def _check_layer_call(
     values = *args, *kwargs.values()
     leaves = [leaf for value in values for leaf in (value if type(value) is tuple else (value,))]
     if not all(isinstance(leaf, Tensor | int | float | None) for leaf in leaves):
-        raise because(Code.MODULE, "its layers share more than tensors")
+        raise quiet(Code.MODULE, "its layers share more than tensors")
     if is_hybrid:
         args = args[:1]
         if type(output) is tuple and all(other is None for other in output[1:]):
             output = output[0]
     if len(args) != 1 or not isinstance(output, Tensor):
-        raise because(Code.MODULE, "its layers do not take one hidden state and return one")
+        raise quiet(Code.MODULE, "its layers do not take one hidden state and return one")
 
 
 def prove_layers_stand_alone(decoder: Any) -> None:
     """Every switch calls the layers itself, and a replay runs no Python that could change what they share."""
     if getattr(decoder.config, "layerdrop", 0) or getattr(decoder, "layerdrop", 0):
-        raise because(Code.MODULE, "it skips layers at random")
+        raise quiet(Code.MODULE, "it skips layers at random")
     small, check = _small_decoder(decoder), functools.partial(_check_layer_call, has_recurrence(decoder))
     for layer in getattr(small, LAYERS):
         layer.register_forward_hook(check, with_kwargs=True)
@@ -91,12 +91,12 @@ def prove_layers_stand_alone(decoder: Any) -> None:
 def _check_what_a_small_model_hides(decoder: Any) -> None:
     known = _MASKS | _RECURRENT if has_recurrence(decoder) else _MASKS
     if others := set(getattr(decoder.config, "layer_types", None) or ()) - known:
-        raise because(Code.MODULE, f"it has layers of type {min(others)}, which cannot keep documents apart")
+        raise quiet(Code.MODULE, f"it has layers of type {min(others)}, which cannot keep documents apart")
     for cls in _classes_in_layers(decoder):
         code = getattr(inspect.unwrap(cls.forward), "__code__", None)
         # It may act only beyond thousands of tokens, as Llama 4's temperature does.
         if cls.__name__.endswith(("Attention", "Layer")) and code and "arange" in names_in(code):
-            raise because(Code.MODULE, f"its {cls.__name__} counts positions by itself")
+            raise quiet(Code.MODULE, f"its {cls.__name__} counts positions by itself")
 
 
 def _give_swaps(
@@ -137,15 +137,13 @@ def prove_documents_stay_apart(decoder: Any, unpad: Swap, pads_attention: bool) 
     try:
         flattened = padded()
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise because(
-            Code.MODULE, f"a small {name_of(decoder)} fails without its padding ({error})"
-        ) from None
+        raise quiet(Code.MODULE, f"a small {name_of(decoder)} fails without its padding ({error})") from None
     record = record_of(small)
     if not record.tally["dropped"]:
-        raise because(
+        raise quiet(
             Code.MODULE, next((reason for *_, reason in record.fallbacks), "a small copy kept its padding")
         )
     if not _agree(flattened, expected_padded):
-        raise because(Code.FORMULA, f"a small {name_of(decoder)} gives other outputs without its padding")
+        raise quiet(Code.FORMULA, f"a small {name_of(decoder)} gives other outputs without its padding")
     joins = not _agree(packed(), expected_packed) or record.tally[JOINS_DOCUMENTS]
     record_of(decoder).tally[JOINS_DOCUMENTS] = joins

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..graft.libraries import transformers
-from ..graft.obstacles import Alarm, Code, Obstacle
+from ..graft.obstacles import Code, Severity, Unsupported
 from ..kernels.runtime.capture import Pool
 from ..kernels.runtime.torch_private import tree_map_only
 from .footprint import Footprints
@@ -29,9 +29,9 @@ class OtherInputs(Abandoned):
 
 
 class Failed(Abandoned):
-    def __init__(self, obstacle: Obstacle) -> None:
-        super().__init__(obstacle.reason)
-        self.obstacle = obstacle
+    def __init__(self, fallback: Unsupported) -> None:
+        super().__init__(fallback.reason)
+        self.fallback = fallback
 
 
 class Recordings:
@@ -106,11 +106,11 @@ class Replay:
             capture(*args)
         except Abandoned:
             raise
-        except Obstacle as obstacle:
-            raise Failed(obstacle.copy()) from obstacle
+        except Unsupported as fallback:
+            raise Failed(fallback.copy()) from fallback
         except Exception as error:
             first_line = str(error).partition("\n")[0]
             cause = f"{type(error).__name__}: {first_line}"
             raise Failed(
-                Obstacle(Code.CAPTURE_FAILED, f"capturing a layer failed ({cause})", Alarm.WARNING)
+                Unsupported(Code.CAPTURE_FAILED, f"capturing a layer failed ({cause})", Severity.WARNING)
             ) from error

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..graft.obstacles import Alarm, Code, Obstacle, because
+from ..graft.obstacles import Code, Severity, Unsupported, quiet
 from ..kernels.runtime.capture import Pool
 from ..kernels.runtime.device import autocast_dtype
 from .footprint import trial_run
@@ -48,7 +48,7 @@ def check_replay(
     with pool.watching_for_waits() as waits:
         incoming, expected = warm_up(found, tree, inputs)
     if waits:
-        raise because(Code.HOST_SYNC, WAITS)
+        raise quiet(Code.HOST_SYNC, WAITS)
     with trial_run(inputs[0].device):
         graphs = LayerGraphs(pool, found, tree, inputs, recompute, scratch)
         graphs.capture_backward()
@@ -57,8 +57,8 @@ def check_replay(
             actual = [*graphs.forward(inputs), *graphs.backward(inputs, incoming, state, intact=True)]
     dtype = autocast_dtype(inputs[0]) or inputs[0].dtype
     if not _agree(expected, actual, max(FLOAT32_TOLERANCE, torch.finfo(dtype).eps)):
-        raise Obstacle(
+        raise Unsupported(
             Code.FORMULA,
             "a replay of a layer differs from an ordinary run; please report that",
-            Alarm.WARNING,
+            Severity.WARNING,
         )

@@ -12,7 +12,7 @@ from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.code import UpstreamCode
 from ..graft.guard import Reader
 from ..graft.libraries import accelerate, bitsandbytes, deepspeed, hub, peft, transformers
-from ..graft.obstacles import Code, because
+from ..graft.obstacles import Code, quiet
 from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..kernels.runtime import device as hardware
@@ -50,28 +50,26 @@ class Replayable:
 
 def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
     left = RECORDS.get(module, Record()).left_because.values()
-    obstacles = [
-        obstacle for obstacle in left if obstacle.reason not in (SWITCHED_OFF.reason, NOTHING_ROTATED)
+    fallbacks = [
+        fallback for fallback in left if fallback.reason not in (SWITCHED_OFF.reason, NOTHING_ROTATED)
     ]
     if graft := graft_of(module):
         # A layer that stays in 16 bits runs as it would without that switch.
         found = Recognition(graft, module, reader)
-        obstacles += [obstacle for swap, obstacle in found.obstacles if swap.kernel != FP8]
-    if obstacles:
-        raise because(
-            Code.FORMULA, f"a {name_of(module)} in it is left to Transformers: {obstacles[0].reason}"
-        )
+        fallbacks += [fallback for swap, fallback in found.fallbacks if swap.kernel != FP8]
+    if fallbacks:
+        raise quiet(Code.FORMULA, f"a {name_of(module)} in it is left to Transformers: {fallbacks[0].reason}")
     if is_recurrent(module):
         return
     # As glm5_next's indexer in Transformers 5.17, where this method selects by a mask.
     if hasattr(upstream_class(module), "get_pooled_states"):
-        raise because(Code.LIBRARY_VERSION, f"its {name_of(module)} waits for the GPU; upgrade Transformers")
+        raise quiet(Code.LIBRARY_VERSION, f"its {name_of(module)} waits for the GPU; upgrade Transformers")
     if is_waiting_mixer(module) or hub.has_kernel(module):
-        raise because(Code.MODULE, f"it has a {name_of(module)}, which does not run on our kernels")
+        raise quiet(Code.MODULE, f"it has a {name_of(module)}, which does not run on our kernels")
     fuses_adapters = any(isinstance(swap, ExpertAdaptersSwap) for swap in swaps_of(module))
     if adapted_experts(module, reader) and not fuses_adapters:
         # It would register a parametrisation at each call.
-        raise because(Code.ADAPTER, "the adapters of its experts are left to PEFT")
+        raise quiet(Code.ADAPTER, "the adapters of its experts are left to PEFT")
     if peft.is_lora(module):
         if not holds_experts(module, reader):
             peft.active_adapter(module, reader)
@@ -98,7 +96,7 @@ def _watch_settings(module: nn.Module, reader: Reader) -> None:
         settings.append(reader.attribute(own["config"], "__dict__"))
     if numbers := _numbers_in(settings):
         if any(isinstance(x, Tensor) and x.requires_grad for x in numbers):
-            raise because(
+            raise quiet(
                 Code.MODULE,
                 f"a {name_of(module)} in it has a tensor that needs a gradient and is no parameter",
             )
@@ -112,7 +110,7 @@ def _code_of(cls: type[nn.Module]) -> UpstreamCode:
 
 
 def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
-    """Raises `Obstacle` unless every layer can be replayed."""
+    """Raises `Unsupported` unless every layer can be replayed."""
     reader.result(hardware.math_settings)
     code_of: Any = functools.cache(_code_of)
     number = functools.cache(lambda kind: object())
@@ -122,16 +120,16 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
         for module in modules:
             check_unwatched(module, reader)
             if accelerate.has_device_hook(module, reader):
-                raise because(Code.CHECKPOINTING, "its layers are offloaded, or spread over devices")
+                raise quiet(Code.CHECKPOINTING, "its layers are offloaded, or spread over devices")
             check_known(
                 module, reader, (bitsandbytes.MODULES,) if bitsandbytes.is_4bit_layer(module) else STOCK
             )
             _check_runs_as_recognised(module, reader)
             _watch_settings(module, reader)
-            code_of(upstream_class(module)).obstacle(module, reader)
+            code_of(upstream_class(module)).fallback(module, reader)
         options = reader.result(functools.partial(transformers.plain_checkpoint_options, vars(layer)))
         if reader.own(layer, transformers.CHECKPOINTS) and options is None:
-            raise because(Code.CHECKPOINTING, "its checkpointing is selective, or offloads")
+            raise quiet(Code.CHECKPOINTING, "its checkpointing is selective, or offloads")
         trainable = Places([parameters_of(module) for module in modules], lambda x: x.requires_grad)
         found.append(Replayable(layer, number(kind_of(layer, reader)), trainable, tensors_in(modules)))
         everything += modules
@@ -139,18 +137,18 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
     reader.result(functools.partial(_sizes, [vars(module) for module in everything]))
     tensors = watch_tensors(everything, reader)
     if not all(type(x) in (Tensor, nn.Parameter) or bitsandbytes.is_4bit_weight(x) for x in tensors.read()):
-        raise because(Code.WEIGHT_FORMAT, "a weight is sharded, or quantised in a way that we do not know")
+        raise quiet(Code.WEIGHT_FORMAT, "a weight is sharded, or quantised in a way that we do not know")
     devices = {x.device for x in tensors.read()}
     if len(devices) != 1 or not hardware.has_graphs(devices.pop()):
-        raise because(Code.HARDWARE, "its layers are not all on one NVIDIA GPU")
+        raise quiet(Code.HARDWARE, "its layers are not all on one NVIDIA GPU")
     first = next((layer.trainable for layer in found if layer.trainable.names), found[0].trainable)
     if reader.result(lambda: any(map(deepspeed.reduces_in_order_of_arrival, first.read()[:1]))):
-        raise because(
+        raise quiet(
             Code.GRADIENT_ORDER,
             "ZeRO sums the ranks' gradients in their order of arrival, which a replay changes",
         )
     if not reader.result(hardware.has_graph_pools):
-        raise because(
+        raise quiet(
             Code.ALLOCATOR, "the cudaMallocAsync allocator has no pools for graphs; use PyTorch's default one"
         )
     reader.result(functools.partial(_addresses, tensors))

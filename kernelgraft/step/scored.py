@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..graft.code import UpstreamCode
-from ..graft.obstacles import Code, Obstacle
+from ..graft.obstacles import Code, Unsupported
 from ..graft.recognition import Recognition
 from ..graft.stand_in import real_module
 from ..graft.swap import Forward, Swap
 from ..swaps.attention.documents import UnpadHelperSwap
 from ..swaps.loss.fused import custom_loss
-from ..swaps.loss.twin import Twin
+from ..swaps.loss.twin import ProbeModel
 
 
 class Scored(NamedTuple):
@@ -89,11 +89,11 @@ class LabelsSwap(UnpadHelperSwap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         """The loss's gradient must reach the decoder's output at the scored positions, and only there."""
-        twin = Twin(module, upstream)
-        for given in twin.calls():
-            twin.body_calls = 0
-            (gradient,) = torch.autograd.grad(twin.run_upstream(given).loss, twin.hidden)
+        small = ProbeModel(module, upstream)
+        for given in small.calls():
+            small.body_calls = 0
+            (gradient,) = torch.autograd.grad(small.run_upstream(given).loss, small.hidden)
             claimed = _scored_by(given["labels"], given if self.takes_options else {})
             positions = claimed.positions(given["labels"].shape)
-            if twin.body_calls != 1 or positions is None or not torch.equal(gradient.any(-1), positions):
-                raise Obstacle(Code.FORMULA, "its loss reads other positions than those before the labels")
+            if small.body_calls != 1 or positions is None or not torch.equal(gradient.any(-1), positions):
+                raise Unsupported(Code.FORMULA, "its loss reads other positions than those before the labels")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..graft.classes import graft_of, hiding_forward, upstream_class
 from ..graft.guard import Reader, Watched
 from ..graft.libraries import bitsandbytes, peft, trl
-from ..graft.obstacles import Alarm, Code, Obstacle, because
+from ..graft.obstacles import Code, Severity, Unsupported, quiet
 from ..graft.recognition import Recognition
 from ..graft.records import record_of
 from ..kernels.runtime.device import has_flash_attention
@@ -75,13 +75,13 @@ def _check_keeps_documents_apart(mixer: nn.Module, reader: Reader) -> None:
     graft = graft_of(mixer)
     swaps = [] if graft is None else [swap for swap in graft.swaps if swap.keeps_documents_apart]
     if graft is None or not swaps or hiding_forward(mixer) is not None:
-        raise because(Code.MODULE, f"its {name_of(mixer)} cannot keep documents apart")
+        raise quiet(Code.MODULE, f"its {name_of(mixer)} cannot keep documents apart")
     # A new attribute may hide a method.
     reader.result(vars(mixer).__len__)
     found = Recognition(graft, mixer, reader, only=swaps[0])
     if not found.runs(swaps[0]):
-        why = "".join(f": {obstacle.reason}" for obstacle in found.obstacles_of(swaps[0]))
-        raise because(Code.MODULE, f"its {name_of(mixer)} runs code that does not keep documents apart{why}")
+        why = "".join(f": {fallback.reason}" for fallback in found.fallbacks_of(swaps[0]))
+        raise quiet(Code.MODULE, f"its {name_of(mixer)} runs code that does not keep documents apart{why}")
 
 
 def _is_by_token(module: nn.Module) -> bool:
@@ -94,7 +94,7 @@ def _is_by_token(module: nn.Module) -> bool:
 
 
 def survey(decoder: nn.Module, reader: Reader, pads_attention: bool) -> Mixers:
-    """Raises `Obstacle` if anything after the embedding would notice a flattened batch."""
+    """Raises `Unsupported` if anything after the embedding would notice a flattened batch."""
     mixers = Mixers(set(), set())
     layers = [set(layer.modules()) for layer in layers_of(decoder, reader)]
     check_known(decoder, reader, _BY_TOKEN)
@@ -111,7 +111,7 @@ def survey(decoder: nn.Module, reader: Reader, pads_attention: bool) -> Mixers:
         check_known(module, reader, _BY_TOKEN)
         is_torchs = upstream_class(module).__module__.startswith("torch.nn.modules.")
         if is_torchs and not _is_by_token(module) and module not in convolutions:
-            raise because(Code.MODULE, f"a {name_of(module)} in it may mix tokens")
+            raise quiet(Code.MODULE, f"a {name_of(module)} in it may mix tokens")
         if not is_named_as_mixer(module) and not is_recurrent(module):
             continue
         _check_keeps_documents_apart(module, reader)
@@ -121,7 +121,7 @@ def survey(decoder: nn.Module, reader: Reader, pads_attention: bool) -> Mixers:
         elif not pads_attention:
             check_is_stock_attention(module, reader, ("sdpa",))
             if reader.attribute(module, "is_causal") is False:
-                raise because(Code.MASK, "its attention is not causal")
+                raise quiet(Code.MASK, "its attention is not causal")
             sizes = (reader.attribute(module, name) for name in _HEAD_SIZE)
             mixers.head_sizes.add(next(filter(None, sizes), None))
             mixers.attending |= {i for i, layer in enumerate(layers) if module in layer}
@@ -147,19 +147,19 @@ class _Census:
         """`needs_left` is why padding on the left must stay, if it must."""
         real = self.real
         if self.scored is None and not trl.is_the_caller():
-            raise because(
+            raise quiet(
                 Code.PADDING_READ,
                 "it got no labels or has a loss of its own, so padded positions may be read",
             )
         if self.scored is not None and (self.scored & ~real).any():
-            raise because(
+            raise quiet(
                 Code.PADDING_READ, "a label is predicted from a padded position; give that label -100"
             )
         after_padding = (real[:, 1:] & ~real[:, :-1]).sum(1)
         if (after_padding + real[:, 0] > 1).any():
-            raise because(Code.PADDING_SIDE, "a row has padding between its tokens")
+            raise quiet(Code.PADDING_SIDE, "a row has padding between its tokens")
         if needs_left and after_padding.any():
-            raise because(Code.PADDING_SIDE, f"{needs_left}; pad on the right")
+            raise quiet(Code.PADDING_SIDE, f"{needs_left}; pad on the right")
 
 
 def _text_positions(call: Call) -> Tensor | None:
@@ -174,10 +174,10 @@ def _take_census(call: Call) -> _Census:
     """This is the step's one wait for the device."""
     mask, positions = call.given.get("attention_mask"), _text_positions(call)
     if positions is not None and positions.shape[-1] != call.shape[1]:
-        raise because(Code.ARGUMENT, "its position_ids have not one value for each token")
+        raise quiet(Code.ARGUMENT, "its position_ids have not one value for each token")
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.shape != call.inputs.shape[:2]:
-            raise because(Code.MASK, "its attention mask has not one value for each token")
+            raise quiet(Code.MASK, "its attention mask has not one value for each token")
         flags = None if scored.current.scored is None else scored.current.scored.positions(call.shape)
         if flags is None:
             return _Census(mask.bool().cpu().numpy(), None, None)
@@ -200,7 +200,10 @@ def _starts(call: Call, layout: Layout) -> Tensor:
 def _on_stray_gradient(decoder: "weakref.ref[nn.Module]") -> None:
     if (module := decoder()) is not None:
         stop(
-            module, KERNEL, "dropping the padding", Obstacle(Code.PADDING_READ, STRAY_GRADIENT, Alarm.WARNING)
+            module,
+            KERNEL,
+            "dropping the padding",
+            Unsupported(Code.PADDING_READ, STRAY_GRADIENT, Severity.WARNING),
         )
 
 
@@ -212,9 +215,9 @@ class Unpad:
     def _mixers_for(self, call: Call) -> Mixers:
         check_not_stopped(call.decoder, KERNEL)
         if call.setting("output_attentions"):
-            raise because(Code.RECORDED_OUTPUTS, "its attention weights are asked for")
+            raise quiet(Code.RECORDED_OUTPUTS, "its attention weights are asked for")
         if call.setting("is_causal") is False:
-            raise because(Code.MASK, "its attention is not causal")
+            raise quiet(Code.MASK, "its attention is not causal")
         return self.mixers.current(call.decoder)
 
     def _needs_left_padding(self, mixers: Mixers) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..graft.classes import upstream_class
-from ..graft.obstacles import Code, Obstacle, tensor_obstacle
-from ..graft.probe import WIDTH, compare_forwards, rows_of_every_scale, small_linear, twin_of
+from ..graft.obstacles import Code, Unsupported, unsupported_tensor
+from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale, small_linear
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
-from ..graft.stand_in import StandIn
+from ..graft.stand_in import Proxy
 from ..graft.swap import Forward, Swap
 from ..kernels import relu_squared
 from ..kernels.ops.swiglu import NO_UP, activate
@@ -65,22 +65,22 @@ class OwnActivation:
 
         def finish(*inputs: Tensor) -> Tensor:
             alike = all(isinstance(x, Tensor) and x.shape == inputs[0].shape for x in inputs)
-            obstacle = (
-                tensor_obstacle(*inputs)
+            fallback = (
+                unsupported_tensor(*inputs)
                 if alike
-                else Obstacle(Code.ARGUMENT, "its two halves differ in shape")
+                else Unsupported(Code.ARGUMENT, "its two halves differ in shape")
             )
-            if obstacle is None:
+            if fallback is None:
                 return blocks.enter_context(recomputed(activate, *inputs, how=how))
-            note_fallback(ActivationSwap.kernel, obstacle)
+            note_fallback(ActivationSwap.kernel, fallback)
             return child(inputs[0]) * inputs[1] if self.gated else child(*inputs)
 
         def defer(gate: Tensor) -> _Factor:
             return _Factor(functools.partial(finish, gate))
 
-        own = {self.name: StandIn(child, defer if self.gated else finish)}
+        own = {self.name: Proxy(child, defer if self.gated else finish)}
         with contextlib.ExitStack() as blocks:
-            return inner(StandIn(module, **own), *args, **kwargs)
+            return inner(Proxy(module, **own), *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -117,6 +117,6 @@ class ActivationSwap(Swap):
         if self.gated:
             children: dict[str, nn.Module] = {name: nn.Identity() for name, _ in module.named_children()}
             children |= {name: small_linear(WIDTH, WIDTH) for name in linear_children(module)}
-            twin = twin_of(module, children=children | self.gating.twin_children(module))
-            twin.training = False
-            compare_forwards(twin, upstream, forward_with(self), rows_of_every_scale(WIDTH))
+            small = probe_copy(module, children=children | self.gating.twin_children(module))
+            small.training = False
+            compare_forwards(small, upstream, forward_with(self), rows_of_every_scale(WIDTH))

@@ -6,7 +6,7 @@ from ..graft.classes import instance_forward, upstream_class
 from ..graft.code import is_stock
 from ..graft.guard import Reader
 from ..graft.libraries import accelerate, deepspeed, fsdp, hub
-from ..graft.obstacles import Alarm, Code, Obstacle
+from ..graft.obstacles import Code, Severity, Unsupported
 
 # Their hooks must fire, and need no result.
 SHARDING = (fsdp.HOOKS, deepspeed.HOOKS)
@@ -28,10 +28,12 @@ def has_stock_forward(child: nn.Module, reader: Reader) -> bool:
 def check_skippable(child: nn.Module, what: str, reader: Reader) -> None:
     """Raise if someone would notice that `child` is not called."""
     if reader.is_hooked(child, besides=SHARDING):
-        raise Obstacle(Code.HOOK, f"its {what} has a hook")
+        raise Unsupported(Code.HOOK, f"its {what} has a hook")
     if has_own_forward(child, reader) or not has_stock_forward(child, reader):
-        raise Obstacle(
-            Code.REPLACED, f"its {what}'s forward has been replaced, and the replacement runs", Alarm.WARNING
+        raise Unsupported(
+            Code.REPLACED,
+            f"its {what}'s forward has been replaced, and the replacement runs",
+            Severity.WARNING,
         )
 
 

@@ -16,11 +16,11 @@ from ..graft.classes import graft_of, hiding_forward, upstream_class
 from ..graft.code import UpstreamCode, is_stock
 from ..graft.guard import Reader
 from ..graft.libraries import peft
-from ..graft.obstacles import Code, Obstacle, because
+from ..graft.obstacles import Code, Unsupported, quiet
 from ..graft.rebind import names_in
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
-from ..graft.stand_in import StandIn
+from ..graft.stand_in import Proxy
 from ..graft.swap import Forward, Part, Swap
 from ..kernels.runtime.torch_private import COMPILED_CALL
 from .experts import AdaptedWeight, ExpertsSwap, holds_experts, parameter_names
@@ -58,9 +58,9 @@ class AdaptedExperts:
             for name, stacked in self.adapters.items()
         }
         try:
-            return self.forward(StandIn(self.experts, **weights), *args, **kwargs)
-        except Obstacle as obstacle:
-            note_fallback(ExpertAdaptersSwap.kernel, because(obstacle.code, obstacle.cause))
+            return self.forward(Proxy(self.experts, **weights), *args, **kwargs)
+        except Unsupported as fallback:
+            note_fallback(ExpertAdaptersSwap.kernel, quiet(fallback.code, fallback.cause))
         return self.wrapper(*args, **kwargs)
 
 
@@ -71,11 +71,11 @@ def _forward_of(experts: nn.Module, reader: Reader) -> Forward:
     graft = graft_of(experts)
     swap = None if graft is None else next((s for s in graft.swaps if isinstance(s, ExpertsSwap)), None)
     if graft is None or swap is None or hiding_forward(experts) is not None:
-        raise because(Code.MODULE, "its experts do not run on our kernels")
+        raise quiet(Code.MODULE, "its experts do not run on our kernels")
     found = Recognition(graft, experts, reader)
     if not found.runs(swap):
-        raise because(
-            Code.MODULE, f"its experts do not run on our kernels: {found.obstacles_of(swap)[0].cause}"
+        raise quiet(
+            Code.MODULE, f"its experts do not run on our kernels: {found.fallbacks_of(swap)[0].cause}"
         )
     return found.forward
 
@@ -85,7 +85,7 @@ def _recognise(child: nn.Module, reader: Reader) -> AdaptedExperts:
     for module in (*wrappers, experts):
         replaced = [reader.own(module, name) for name in (*peft.WRAPPER_METHODS, COMPILED_CALL)]
         if reader.is_hooked(module) or any(each is not None for each in replaced):
-            raise because(
+            raise quiet(
                 Code.HOOK,
                 "its experts or their adapters have a hook, or are sharded or offloaded on their own",
             )
@@ -96,12 +96,12 @@ def _recognise(child: nn.Module, reader: Reader) -> AdaptedExperts:
         if stacked is None:
             continue
         if name in adapters:
-            raise because(Code.ADAPTER, "several adapters are active; only one at a time is fused")
+            raise quiet(Code.ADAPTER, "several adapters are active; only one at a time is fused")
         if name not in parameter_names(experts)[:2]:
-            raise because(Code.ADAPTER, f"its {name} has an adapter, and is no weight of its experts")
+            raise quiet(Code.ADAPTER, f"its {name} has an adapter, and is no weight of its experts")
         adapters[name] = stacked
     if not adapters:
-        raise because(
+        raise quiet(
             Code.ADAPTER, "its adapters are merged, disabled or not active, so the experts run without them"
         )
     return AdaptedExperts(child, experts, _forward_of(experts, reader), adapters)
@@ -127,27 +127,27 @@ class ExpertAdaptersSwap(Swap):
     def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
         calls = {}
         for name, child in adapted_experts(module, found.reader).items():
-            # A method would get the module itself, and not our stand-in.
+            # A method would get the module itself, and not our proxy.
             if name not in names_in(inspect.unwrap(upstream_class(module).forward).__code__):
-                raise because(Code.FORMULA, "its forward leaves the call of its experts to other code")
-            calls[name] = StandIn(child, _recognise(child, found.reader))
+                raise quiet(Code.FORMULA, "its forward leaves the call of its experts to other code")
+            calls[name] = Proxy(child, _recognise(child, found.reader))
         return Adapted(calls) if calls else None
 
 
 # By the wrapper's methods, and which way round it has its factors.
-_probed: dict[tuple[Any, ...], Obstacle | None] = {}
+_probed: dict[tuple[Any, ...], Unsupported | None] = {}
 
 
 def _check_peft(wrapper: Any, reader: Reader) -> None:
     cls = type(wrapper)
     if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
-        raise because(Code.REPLACED, "the forward of PEFT's wrapper has been replaced")
+        raise quiet(Code.REPLACED, "the forward of PEFT's wrapper has been replaced")
     a_is_last = peft.a_is_last(wrapper, reader)
     key = a_is_last, *(reader.attribute(cls, name) for name in peft.WRAPPER_METHODS)
     if key not in _probed:
-        _probed[key] = probe.obstacle_in(functools.partial(_compare_with_peft, wrapper, a_is_last))
-    if obstacle := _probed[key]:
-        raise because(Code.FORMULA, f"PEFT's wrapper was probed, and {obstacle.cause}")
+        _probed[key] = probe.run_probe(functools.partial(_compare_with_peft, wrapper, a_is_last))
+    if fallback := _probed[key]:
+        raise quiet(Code.FORMULA, f"PEFT's wrapper was probed, and {fallback.cause}")
 
 
 class _ShowsItsWeight(nn.Module):
@@ -168,8 +168,8 @@ def _compare_with_peft(wrapper: nn.Module, a_is_last: bool) -> None:
     stacked = peft.StackedAdapter(peft.Adapter("probe", a, b, nn.Identity(), 0.7), experts, a_is_last)
     delta = stacked.adapter.scale * torch.matmul(*stacked.factors())
     weight = probe.noise(*delta.shape)
-    children, settings = peft.twin_parts(probe.bare(_ShowsItsWeight, {"weight": weight}), stacked.adapter)
-    twin = probe.twin_of(wrapper, children=children)
-    vars(twin).update(settings, parameter_name="weight", num_experts=experts)
-    if not torch.allclose(twin.forward(torch.ones(())), weight + delta, probe.TOLERANCE, probe.TOLERANCE):
-        raise Obstacle(Code.FORMULA, "it computes another formula than the fused one")
+    children, settings = peft.probe_parts(probe.bare(_ShowsItsWeight, {"weight": weight}), stacked.adapter)
+    small = probe.probe_copy(wrapper, children=children)
+    vars(small).update(settings, parameter_name="weight", num_experts=experts)
+    if not torch.allclose(small.forward(torch.ones(())), weight + delta, probe.TOLERANCE, probe.TOLERANCE):
+        raise Unsupported(Code.FORMULA, "it computes another formula than the fused one")

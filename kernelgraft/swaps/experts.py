@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ..graft.code import REPLACED_AFTER, UpstreamCode
 from ..graft.guard import Reader
 from ..graft.libraries import peft
-from ..graft.obstacles import Alarm, Code, Obstacle, tensor_obstacle
-from ..graft.probe import WIDTH, compare_forwards, noise, rows_of_every_scale, twin_of
+from ..graft.obstacles import Code, Severity, Unsupported, unsupported_tensor
+from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
 from ..graft.rebind import helper_of, rebind
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
@@ -79,7 +79,9 @@ def _check_hardware(module: ExpertsModule, reader: Reader) -> None:
     """Watched, since a model is often patched before it is moved. The module holds the guard that watches."""
     held: Any = module if torch.compiler.is_compiling() else weakref.proxy(module)
     if reader.result(functools.partial(_is_on_slow_dots, held)):
-        raise Obstacle(Code.HARDWARE, SLOW_DOTS, Alarm.WARNING, way_out="pass experts=False to silence this")
+        raise Unsupported(
+            Code.HARDWARE, SLOW_DOTS, Severity.WARNING, advice="pass experts=False to silence this"
+        )
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class ExpertsSwap(Swap):
 
     def variants(self, module: ExpertsModule) -> Iterator[Swap]:
         if not hasattr(module, "has_gate"):
-            raise Obstacle(Code.FORMULA, "it does not use Transformers' experts interface")
+            raise Unsupported(Code.FORMULA, "it does not use Transformers' experts interface")
         if not module.has_gate:
             yield self
             return
@@ -119,18 +121,18 @@ class ExpertsSwap(Swap):
         reader = found.reader
         chosen = reader.attribute(reader.attribute(module, "config"), CHOICE)
         if chosen not in REPLACED:
-            raise Obstacle(Code.IMPLEMENTATION, f"the model was set to experts_implementation={chosen!r}")
+            raise Unsupported(Code.IMPLEMENTATION, f"the model was set to experts_implementation={chosen!r}")
         if reader.attribute(module, "has_post_expert_norm"):
-            raise Obstacle(Code.MODULE, "its experts have a norm")
+            raise Unsupported(Code.MODULE, "its experts have a norm")
         _check_hardware(module, reader)
         if self.gating is not None:
             self.gating.check(module, reader)
 
-    def obstacle_for_call(
-        self, obstacle: Obstacle, module: ExpertsModule, given: Mapping[str, Any]
-    ) -> Obstacle:
+    def fallback_for_call(
+        self, fallback: Unsupported, module: ExpertsModule, given: Mapping[str, Any]
+    ) -> Unsupported:
         # `generate` chooses another implementation while it decodes.
-        return obstacle if torch.is_grad_enabled() else obstacle.with_alarm(Alarm.NONE)
+        return fallback if torch.is_grad_enabled() else fallback.with_severity(Severity.QUIET)
 
     def run(
         self, module: ExpertsModule, x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Any]
@@ -151,19 +153,19 @@ class ExpertsSwap(Swap):
         ) -> Tensor:
             # PEFT computes a weight each time that it is read.
             parameters = [getattr(module, name) for name in parameter_names(module)]
-            obstacle = tensor_obstacle(hidden_states, top_k_weights, *_tensors_in(parameters))
+            fallback = unsupported_tensor(hidden_states, top_k_weights, *_tensors_in(parameters))
             chosen = getattr(module.config, CHOICE)
             theirs = shared[chosen]
             if theirs is not probed.get(chosen):
-                obstacle = Obstacle(
-                    Code.REPLACED, REPLACED_AFTER.format(f"the experts' {chosen} function"), Alarm.WARNING
+                fallback = Unsupported(
+                    Code.REPLACED, REPLACED_AFTER.format(f"the experts' {chosen} function"), Severity.WARNING
                 )
-            if obstacle is None:
+            if fallback is None:
                 return self.run(module, hidden_states, top_k_index, top_k_weights, parameters)
             if any(isinstance(each, AdaptedWeight) for each in parameters):
                 # Upstream's function cannot take these. Whoever gave the adapters must call PEFT.
-                raise obstacle
-            note_fallback(self.kernel, obstacle)
+                raise fallback
+            note_fallback(self.kernel, fallback)
             return theirs(module, hidden_states, top_k_index, top_k_weights)
 
         # An interface's own entries hide the shared ones, and no other model sees them.
@@ -177,18 +179,18 @@ class ExpertsSwap(Swap):
         inner = noise(3, outputs, WIDTH) / 4
         values = inner.mT.contiguous() if module.is_transposed else inner, noise(3, WIDTH, WIDTH)
         biases = noise(3, outputs) / 4, noise(3, WIDTH)
-        twin = twin_of(
+        small = probe_copy(
             module,
             dict(zip(parameter_names(module), (*values, *biases), strict=False)),
-            {name: twin_of(child) for name, child in module.named_children() if name == "act_fn"},
+            {name: probe_copy(child) for name, child in module.named_children() if name == "act_fn"},
         )
         if self.gating is not None:
             self.gating.probe_child(module)
             self.gating.check_reads_no_other_setting(module, getattr(type(module), "_apply_gate", None))
-            vars(twin).update(self.gating.twin_settings())
+            vars(small).update(self.gating.twin_settings())
         config = SimpleNamespace(**{CHOICE: "grouped_mm"})
-        vars(twin).update(config=config, num_experts=3)
+        vars(small).update(config=config, num_experts=3)
         choices = torch.tensor([[0, 2], [1, 0], [2, 1], [2, 0]])
         compare_forwards(
-            twin, upstream, forward_with(self), rows_of_every_scale(WIDTH)[0], choices, noise(4, 2)
+            small, upstream, forward_with(self), rows_of_every_scale(WIDTH)[0], choices, noise(4, 2)
         )

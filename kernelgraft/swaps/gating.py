@@ -13,8 +13,8 @@ from torch import nn
 from ..graft.classes import upstream_class
 from ..graft.code import is_stock
 from ..graft.guard import Reader
-from ..graft.obstacles import Alarm, Code, Obstacle
-from ..graft.probe import twin_of
+from ..graft.obstacles import Code, Severity, Unsupported
+from ..graft.probe import probe_copy
 from ..graft.rebind import names_in
 from ..kernels.ops.nonlinearities import IN_PYTORCH
 from ..kernels.ops.swiglu import HALVES, Activation
@@ -43,7 +43,7 @@ def activation_child(module: nn.Module) -> str | None:
 def _function_of(child: nn.Module, reader: Reader) -> str:
     name = reader.attribute(child, "__class__").__name__
     if name not in _FUNCTIONS:
-        raise Obstacle(Code.MODULE, f"its activation is {name}, not SiLU or GELU")
+        raise Unsupported(Code.MODULE, f"its activation is {name}, not SiLU or GELU")
     return "gelu_tanh" if name == "GELU" and reader.own(child, "approximate") == "tanh" else _FUNCTIONS[name]
 
 
@@ -61,7 +61,7 @@ class Gating:
         if self.child is not None:
             child = reader.child(module, self.child)
             if _function_of(child, reader) != self.function:
-                raise Obstacle(
+                raise Unsupported(
                     Code.REPLACED,
                     f"its activation is now {type(child).__name__}; patch again to have it probed",
                 )
@@ -69,8 +69,8 @@ class Gating:
         name = self.function.partition("_")[0]
         stock = reader.attribute(F, name)
         if not (is_stock(stock, F.__name__) or stock is IN_PYTORCH["gelu"]):
-            raise Obstacle(
-                Code.REPLACED, f"F.{name} has been replaced, and the replacement runs", Alarm.WARNING
+            raise Unsupported(
+                Code.REPLACED, f"F.{name} has been replaced, and the replacement runs", Severity.WARNING
             )
 
     def read(self, module: nn.Module) -> Activation:
@@ -82,19 +82,19 @@ class Gating:
         """The two GELUs differ by less than a probe of the whole module tolerates."""
         if self.child is not None:
             x = torch.cat((torch.linspace(-6, 6, 49), torch.tensor([-90.0, 90.0]))).double()
-            theirs = twin_of(getattr(module, self.child)).forward(x.clone())
+            theirs = probe_copy(getattr(module, self.child)).forward(x.clone())
             if not torch.allclose(theirs, IN_PYTORCH[self.function](x), rtol=1e-7, atol=1e-7):
-                raise Obstacle(Code.FORMULA, "its activation computes another formula than the kernel")
+                raise Unsupported(Code.FORMULA, "its activation computes another formula than the kernel")
 
     def check_reads_no_other_setting(self, module: nn.Module, formula: Any) -> None:
         """A probe sees one value of each, such as a dropout of zero, and nothing would see it change."""
         settings = {name for name in vars(module) if not name.startswith("_")} - {self.limit, self.slope}
         code = getattr(inspect.unwrap(formula), "__code__", None)
         if code is not None and (read := settings & names_in(code)):
-            raise Obstacle(Code.FORMULA, f"its formula depends on {', '.join(sorted(read))}")
+            raise Unsupported(Code.FORMULA, f"its formula depends on {', '.join(sorted(read))}")
 
     def twin_children(self, module: nn.Module) -> dict[str, nn.Module]:
-        return {} if self.child is None else {self.child: twin_of(getattr(module, self.child))}
+        return {} if self.child is None else {self.child: probe_copy(getattr(module, self.child))}
 
     def twin_settings(self) -> dict[str, float]:
         pairs = (self.limit, _PROBED["limit"]), (self.slope, _PROBED["alpha"])

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ..graft.obstacles import Code, Obstacle, tensor_obstacle
-from ..graft.probe import WIDTH, compare_forwards, rows_of_every_scale, twin_of
+from ..graft.obstacles import Code, Unsupported, unsupported_tensor
+from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, Part, Swap
@@ -25,14 +25,14 @@ class Leaf:
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self.inputs:
-            obstacle: Obstacle | None = Obstacle(
+            fallback: Unsupported | None = Unsupported(
                 Code.ARGUMENT, "it was called with other arguments than usual"
             )
         else:
-            obstacle = tensor_obstacle(*args, *parameters_of(module).values())
-        if obstacle is None:
+            fallback = unsupported_tensor(*args, *parameters_of(module).values())
+        if fallback is None:
             return self.compute(module, *args)
-        note_fallback(self.kernel, obstacle)
+        note_fallback(self.kernel, fallback)
         return inner(module, *args, **kwargs)
 
 
@@ -47,11 +47,11 @@ class LeafSwap(Swap):
     def recognise(self, module: Any, found: Recognition) -> Part:
         return Leaf(self.kernel, self.inputs, self.formula(module, found))
 
-    def twin(self, module: Any) -> nn.Module:
-        return twin_of(module)
+    def small_copy(self, module: Any) -> nn.Module:
+        return probe_copy(module)
 
     def probe_inputs(self, module: Any) -> tuple[Tensor, ...]:
         return (rows_of_every_scale(WIDTH),)
 
     def probe(self, module: Any, upstream: Forward) -> None:
-        compare_forwards(self.twin(module), upstream, forward_with(self), *self.probe_inputs(module))
+        compare_forwards(self.small_copy(module), upstream, forward_with(self), *self.probe_inputs(module))

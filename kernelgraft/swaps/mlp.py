@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..graft.obstacles import Obstacle, because, tensor_obstacle
-from ..graft.probe import WIDTH, small_linear, twin_of
+from ..graft.obstacles import Unsupported, quiet, unsupported_tensor
+from ..graft.probe import WIDTH, probe_copy, small_linear
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, Swap
@@ -30,7 +30,7 @@ ONE_BY_ONE = "the grouping of its layers, as {}"
 class MLP:
     """down(activation(gate(x)) · up(x)), which never saves the input of `down`."""
 
-    # All the layers as one step of autograd, where none has to be called as a module.
+    # All the layers as one autograd function, where none has to be called as a module.
     layers: Layers | None
     # Gate and up, or the one layer that makes both.
     first: list[Callable[[Tensor], Tensor]]
@@ -45,9 +45,9 @@ class MLP:
                 rows, (gate, *up, down), fp8 = operands
                 return gated_mlp(rows, GatedMLP(gate, up[0] if up else None, down, how), fp8)
         halves = [layer(x) for layer in self.first]
-        obstacle = tensor_obstacle(*halves)
-        if obstacle is not None:
-            note_fallback(GatedMLPSwap.kernel, obstacle)
+        fallback = unsupported_tensor(*halves)
+        if fallback is not None:
+            note_fallback(GatedMLPSwap.kernel, fallback)
             return self.down(reference(*halves, how=how))
         with recomputed(activate, *halves, how=how) as hidden:
             return self.down(hidden)
@@ -84,19 +84,19 @@ class GatedMLPSwap(LeafSwap):
             return MLP(None, first, down, self.gating)
         try:
             layers = recognise_layers(module, self.names, found)
-        except Obstacle as obstacle:
-            found.leave(self, because(obstacle.code, ONE_BY_ONE.format(obstacle.reason)))
+        except Unsupported as fallback:
+            found.leave(self, quiet(fallback.code, ONE_BY_ONE.format(fallback.reason)))
             layers = None
         *first, down = (one_by_one(module, name, found) for name in self.names)
         return MLP(layers, first, down, self.gating)
 
-    def twin(self, module: nn.Module) -> nn.Module:
+    def small_copy(self, module: nn.Module) -> nn.Module:
         *first, down = self.names
         children = {name: small_linear(WIDTH, 2 * WIDTH // len(first)) for name in first}
         children |= {down: small_linear(WIDTH, WIDTH), **self.gating.twin_children(module)}
-        twin = twin_of(module, children=children)
-        vars(twin).update(self.gating.twin_settings())
-        return twin
+        small = probe_copy(module, children=children)
+        vars(small).update(self.gating.twin_settings())
+        return small
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         self.gating.probe_child(module)

@@ -17,8 +17,8 @@ from ..graft.classes import upstream_class
 from ..graft.code import UpstreamCode, homes_of
 from ..graft.guard import Reader
 from ..graft.libraries import deepspeed, hub, transformers
-from ..graft.obstacles import Code, Obstacle
-from ..graft.probe import WIDTH, compare_forwards, noise, rows_of_every_scale, twin_of
+from ..graft.obstacles import Code, Unsupported
+from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import RECORDS
 from ..graft.swap import Forward, Swap
@@ -104,7 +104,7 @@ def _width_of(norm: NormModule) -> int:
     weight = parameters_of(norm).get("weight")
     shape = getattr(norm, "normalized_shape", (WIDTH,)) if weight is None else deepspeed.whole_shape(weight)
     if len(shape) != 1:
-        raise Obstacle(Code.SIZE, "it normalises over several dimensions")
+        raise Unsupported(Code.SIZE, "it normalises over several dimensions")
     return int(shape[0])
 
 
@@ -129,14 +129,16 @@ class _NormSwap(LeafSwap):
 
     def variants(self, module: NormModule) -> Iterator[Swap]:
         with torch.autocast("cpu", torch.bfloat16), _GpuAutocast():
-            y = self.twin(module).bfloat16().forward(noise(1, 2, _width_of(module)).bfloat16())
+            y = self.small_copy(module).bfloat16().forward(noise(1, 2, _width_of(module)).bfloat16())
         widens = y.dtype == torch.float32
         for zero_centered, promotes in itertools.product((False, True), (True, False)):
             yield dataclasses.replace(self, zero_centered=zero_centered, promotes=promotes, widens=widens)
 
-    def twin(self, module: NormModule) -> nn.Module:
+    def small_copy(self, module: NormModule) -> nn.Module:
         width = _width_of(module)
-        return twin_of(module, {name: noise(width) for name in ("weight", "bias") if hasattr(module, name)})
+        return probe_copy(
+            module, {name: noise(width) for name in ("weight", "bias") if hasattr(module, name)}
+        )
 
     def probe_inputs(self, module: NormModule) -> tuple[Tensor, ...]:
         return (rows_of_every_scale(_width_of(module)),)
@@ -144,11 +146,11 @@ class _NormSwap(LeafSwap):
     def probe(self, module: NormModule, upstream: Forward) -> None:
         super().probe(module, upstream)
         x, ours = noise(1, 2, _width_of(module)), forward_with(self)
-        compare_forwards(self.twin(module), upstream, ours, x.bfloat16())
-        compare_forwards(self.twin(module).bfloat16(), upstream, ours, x.bfloat16())
+        compare_forwards(self.small_copy(module), upstream, ours, x.bfloat16())
+        compare_forwards(self.small_copy(module).bfloat16(), upstream, ours, x.bfloat16())
         # PyTorch's own norms refuse this pair.
         with contextlib.suppress(RuntimeError):
-            compare_forwards(self.twin(module).bfloat16(), upstream, ours, x)
+            compare_forwards(self.small_copy(module).bfloat16(), upstream, ours, x)
 
 
 @dataclass(frozen=True)
@@ -230,8 +232,8 @@ class GatedRMSNormSwap(LeafSwap):
     def formula(self, module: NormModule, found: Recognition) -> Callable[..., Tensor]:
         return GatedNorm(self.activation, self.gate_first, self.promotes)
 
-    def twin(self, module: NormModule) -> nn.Module:
-        return twin_of(module, {"weight": noise(_width_of(module))})
+    def small_copy(self, module: NormModule) -> nn.Module:
+        return probe_copy(module, {"weight": noise(_width_of(module))})
 
     def probe_inputs(self, module: NormModule) -> tuple[Tensor, ...]:
         return rows_of_every_scale(_width_of(module)), noise(1, 4, _width_of(module))
@@ -239,7 +241,7 @@ class GatedRMSNormSwap(LeafSwap):
     def probe(self, module: NormModule, upstream: Forward) -> None:
         narrow = (x.bfloat16() for x in self.probe_inputs(module))
         super().probe(module, upstream)
-        compare_forwards(self.twin(module), upstream, forward_with(self), *narrow)
+        compare_forwards(self.small_copy(module), upstream, forward_with(self), *narrow)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.classes import graft_of, upstream_class
-from ..graft.obstacles import Code, Obstacle
-from ..graft.probe import WIDTH, compare_forwards, rows_of_every_scale, small_linear, twin_of
+from ..graft.obstacles import Code, Unsupported
+from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale, small_linear
 from ..graft.recognition import Recognition
 from ..graft.swap import Forward, Part, Swap
 from ..kernels.ops.linear import epilogue
@@ -74,8 +74,10 @@ class ReLUSquaredMLPSwap(Swap):
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if self.known:
             children = {name: small_linear(WIDTH, WIDTH) for name in NAMES}
-            twin = twin_of(module, children=children | {ACTIVATION: twin_of(getattr(module, ACTIVATION))})
-            compare_forwards(twin, upstream, _formula, rows_of_every_scale(WIDTH))
+            small = probe_copy(
+                module, children=children | {ACTIVATION: probe_copy(getattr(module, ACTIVATION))}
+            )
+            compare_forwards(small, upstream, _formula, rows_of_every_scale(WIDTH))
             Gating().check_reads_no_other_setting(module, upstream)
 
     def has_work(self, module: nn.Module) -> bool:
@@ -88,7 +90,7 @@ class ReLUSquaredMLPSwap(Swap):
         check_skippable(child, "activation", found.reader)
         graft = graft_of(child)
         if graft is None or not Recognition(graft, child, found.reader).parts:
-            raise Obstacle(Code.MODULE, "its activation does not run on our kernel")
+            raise Unsupported(Code.MODULE, "its activation does not run on our kernel")
         layers = recognise_layers(module, NAMES, found)
         return ReLUSquaredMLP(layers, getattr(module, NAMES[0]).out_features)
 

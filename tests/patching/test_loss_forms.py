@@ -16,7 +16,7 @@ from support.steps import a_batch, assert_same_step, unpatched_copy
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from kernelgraft import apply_kernels, report, token_logprobs
-from kernelgraft.graft.probe import obstacle_in
+from kernelgraft.graft.probe import run_probe
 from kernelgraft.patching.table import SWITCHES
 from kernelgraft.step import scored
 from kernelgraft.step.scored import LabelsSwap
@@ -279,7 +279,7 @@ def test_scored_positions_are_claimed_only_for_the_shifted_loss(make, known):
     probes = [
         functools.partial(swap.probe, model, type(model).forward) for swap in LabelsSwap().variants(model)
     ]
-    assert (None in map(obstacle_in, probes)) == known
+    assert (None in map(run_probe, probes)) == known
 
 
 def test_no_position_is_claimed_under_a_custom_loss():

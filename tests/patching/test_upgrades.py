@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama as upstream
 
 from kernelgraft import apply_kernels, report
-from kernelgraft.graft.obstacles import Obstacle
+from kernelgraft.graft.obstacles import Unsupported
 from kernelgraft.graft.rebind import rebind
 from kernelgraft.swaps.mlp import GatedMLPSwap
 
@@ -156,7 +156,7 @@ def forward():
 def test_rebinding_reaches_through_decorators_and_helpers_and_changes_no_original():
     rebound, originals = rebind(forward, {"helper": lambda: "ours"})
     assert (rebound(), forward(), originals) == ("ours", "upstream", {"helper": helper})
-    with pytest.raises(Obstacle, match="does not call absent"):
+    with pytest.raises(Unsupported, match="does not call absent"):
         rebind(forward, {"absent": None})
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...kernels.runtime.torch_private import parameters_of, without_subclass_dispatch
 from ..code import is_stock
 from ..guard import Reader
-from ..obstacles import Code, because
+from ..obstacles import Code, quiet
 
 PACKAGE = "bitsandbytes."
 MODULES = "bitsandbytes.nn.modules"
@@ -57,19 +57,19 @@ def _form(parameters: dict[str, Any]) -> tuple[Any, ...] | None:
 def check_layer(layer: nn.Module, multiple: int, reader: Reader) -> None:
     """Raise unless the weight is a matrix in the usual packing, in blocks that `multiple` divides."""
     if not is_stock(reader.attribute(reader.attribute(layer, "__class__"), "forward"), MODULES):
-        raise because(Code.REPLACED, "the forward of bitsandbytes' layer has been replaced")
+        raise quiet(Code.REPLACED, "the forward of bitsandbytes' layer has been replaced")
     form = reader.result(functools.partial(_form, parameters_of(layer)))
     if form is None:
-        raise because(Code.WEIGHT_FORMAT, "a 4-bit weight is sharded, or not quantised yet")
+        raise quiet(Code.WEIGHT_FORMAT, "a 4-bit weight is sharded, or not quantised yet")
     kind, shape, block, scales, repacked, _ = form
     if repacked:
-        raise because(Code.WEIGHT_FORMAT, "bitsandbytes has repacked a 4-bit weight for inference on a CPU")
+        raise quiet(Code.WEIGHT_FORMAT, "bitsandbytes has repacked a 4-bit weight for inference on a CPU")
     # Its kernels for different devices disagree on a block that spans two rows.
     if layer.in_features % block:
-        raise because(Code.WEIGHT_FORMAT, f"a 4-bit weight's rows are no whole blocks of {block}")
+        raise quiet(Code.WEIGHT_FORMAT, f"a 4-bit weight's rows are no whole blocks of {block}")
     usual = shape == (layer.out_features, layer.in_features) and block % multiple == 0
     if kind not in KINDS or scales != torch.float32 or not usual:
-        raise because(
+        raise quiet(
             Code.WEIGHT_FORMAT, "a 4-bit weight has an unusual shape or format, which bitsandbytes computes"
         )
 

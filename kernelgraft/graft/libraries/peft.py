@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, cast
 from torch import Tensor, nn
 
 from ..guard import Reader
-from ..obstacles import Code, because
+from ..obstacles import Code, quiet
 
 # Where the classes of LoRA's layers are defined, and those of `modules_to_save`.
 LORA_MODULES, SAVED_MODULES = "peft.tuners.lora.", "peft.utils.other"
@@ -54,7 +54,7 @@ def is_lora(module: Any) -> bool:
 def _watch_state(layer: Any, reader: Reader, names: tuple[str, ...]) -> None:
     for name in names:
         if reader.attribute(layer, name) is None:
-            raise because(Code.LIBRARY_VERSION, f"this release of PEFT has no {name}; please report that")
+            raise quiet(Code.LIBRARY_VERSION, f"this release of PEFT has no {name}; please report that")
 
 
 def active_adapter(layer: Any, reader: Reader) -> tuple[nn.Module, Adapter | None]:
@@ -67,25 +67,25 @@ def _active_adapter(
 ) -> tuple[nn.Module, Adapter | None]:
     cls, state = reader.attribute(layer, "__class__"), cast(LoRALayer, layer)
     if (cls.__module__, cls.__name__) not in known:
-        raise because(Code.ADAPTER, f"its adapters are on a {cls.__name__} layer, which PEFT computes")
+        raise quiet(Code.ADAPTER, f"its adapters are on a {cls.__name__} layer, which PEFT computes")
     _watch_state(layer, reader, _STATE)
     base, lora_as = reader.child(layer, "base_layer"), reader.children(reader.child(layer, "lora_A"))
     names = [name for name in state.active_adapters if name in lora_as]
     if state.disable_adapters and state.merged:
-        raise because(Code.ADAPTER, "PEFT has to unmerge its disabled adapters")
+        raise quiet(Code.ADAPTER, "PEFT has to unmerge its disabled adapters")
     if not names or state.disable_adapters or state.merged:
         return base, None
     if len(names) > 1:
-        raise because(Code.ADAPTER, "several adapters are active; only one at a time is fused")
+        raise quiet(Code.ADAPTER, "several adapters are active; only one at a time is fused")
     (name,) = names
     if variant := reader.attribute(layer, "lora_variant").get(name):
-        raise because(Code.ADAPTER, f"PEFT computes this variant of LoRA ({type(variant).__name__})")
+        raise quiet(Code.ADAPTER, f"PEFT computes this variant of LoRA ({type(variant).__name__})")
     if reader.attribute(layer, "cast_input_dtype_enabled") is False:
-        raise because(Code.ADAPTER, "PEFT's casting of its input is turned off")
+        raise quiet(Code.ADAPTER, "PEFT's casting of its input is turned off")
     b, dropout = (reader.child(reader.child(layer, part), name) for part in ("lora_B", "lora_dropout"))
     scales = reader.attribute(layer, "scaling")
     if issubclass(reader.kind(scales, name)[0], Tensor):
-        raise because(Code.ADAPTER, "an adapter has a tensor as its scale")
+        raise quiet(Code.ADAPTER, "an adapter has a tensor as its scale")
     return base, Adapter(name, lora_as[name], b, dropout, float(scales[name]))
 
 
@@ -110,14 +110,12 @@ def stacked_adapter(wrapper: Any, reader: Reader) -> tuple[str, StackedAdapter |
     if adapter is None:
         return wrapper.parameter_name, None
     if wrapper.num_experts < 2:
-        raise because(
-            Code.ADAPTER, f"its {wrapper.parameter_name} has an adapter, and is no stack of matrices"
-        )
+        raise quiet(Code.ADAPTER, f"its {wrapper.parameter_name} has an adapter, and is no stack of matrices")
     return wrapper.parameter_name, StackedAdapter(adapter, wrapper.num_experts, a_is_last(wrapper, reader))
 
 
-def twin_parts(base: nn.Module, adapter: Adapter) -> tuple[dict[str, nn.Module], dict[str, Any]]:
-    """The children and the settings with which a twin of PEFT's layer applies `adapter` to `base`."""
+def probe_parts(base: nn.Module, adapter: Adapter) -> tuple[dict[str, nn.Module], dict[str, Any]]:
+    """The children and the settings with which a small copy of PEFT's layer applies `adapter` to `base`."""
     parts = {"lora_A": adapter.a, "lora_B": adapter.b, "lora_dropout": adapter.dropout}
     children = {part: nn.ModuleDict({adapter.name: child}) for part, child in parts.items()}
     state = dict(zip(_STATE, ([adapter.name], False, []), strict=True))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..obstacles import Code, Obstacle
+from ..obstacles import Code, Unsupported
 from ..rebind import names_in, rebind
 
 OWN_HEAD = "TRL computes the loss with a chunked head of its own, which holds no logits either"
@@ -59,7 +59,7 @@ class OwnHead:
 def check_head_takes_what_we_know(function: Any) -> None:
     names = tuple(inspect.signature(function.forward).parameters)[1:]
     if names != HeadCall._fields:
-        raise Obstacle(Code.FORMULA, f"it takes {', '.join(names)}")
+        raise Unsupported(Code.FORMULA, f"it takes {', '.join(names)}")
 
 
 def _is_trls(function: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ...graft.code import UpstreamCode
-from ...graft.obstacles import Code, Obstacle
+from ...graft.obstacles import Code, Unsupported
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part, Swap
 from .interface import interface_in, with_own_interface
@@ -64,7 +64,7 @@ class DocumentAttentionSwap(UnpadHelperSwap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if not hasattr(interface_in(upstream), "get_interface"):
-            raise Obstacle(Code.FORMULA, "it does not use Transformers' attention interface")
+            raise Unsupported(Code.FORMULA, "it does not use Transformers' attention interface")
 
 
 def _on_padded_rows(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,4 +90,4 @@ class PaddedAttentionSwap(UnpadHelperSwap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if list(inspect.signature(upstream).parameters)[1:2] != [HIDDEN]:
-            raise Obstacle(Code.FORMULA, f"its first argument is not {HIDDEN}")
+            raise Unsupported(Code.FORMULA, f"its first argument is not {HIDDEN}")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...graft.libraries import transformers
-from ...graft.obstacles import Obstacle
+from ...graft.obstacles import Unsupported
 from ...graft.rebind import helper_of, rebind
 from ...graft.stand_in import real_module
 from ...graft.swap import Forward
@@ -77,12 +77,12 @@ def _attend_by_document(
 def interface_in(forward: Forward) -> Any:
     try:
         return helper_of(forward, INTERFACE)
-    except Obstacle:
+    except Unsupported:
         return None
 
 
 def with_own_interface(forward: Forward) -> Forward:
-    """A clone that takes `Documents` for a mask. Anyone's implementation gets the module, not a stand-in."""
+    """A clone that takes `Documents` for a mask. Anyone's implementation gets the module, not a proxy."""
     shared = interface_in(forward)
     if not hasattr(shared, "get_interface") or isinstance(vars(shared).get("get_interface"), FunctionType):
         return forward

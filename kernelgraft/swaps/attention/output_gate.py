@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.obstacles import Code, Obstacle, tensor_obstacle
-from ...graft.probe import WIDTH, compare_forwards, noise, small_linear, twin_of
+from ...graft.obstacles import Code, Unsupported, unsupported_tensor
+from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
 from ...graft.rebind import rebind
 from ...graft.recognition import forward_with
 from ...graft.records import note_fallback
@@ -25,10 +25,10 @@ class _Gate:
         self.logits = logits
 
     def __rmul__(self, x: Tensor) -> Tensor:
-        obstacle = tensor_obstacle(x, self.logits)
-        if obstacle is None:
+        fallback = unsupported_tensor(x, self.logits)
+        if fallback is None:
             return sigmoid_gate(x, self.logits)
-        note_fallback(OutputGateSwap.kernel, obstacle)
+        note_fallback(OutputGateSwap.kernel, fallback)
         return x * self.logits.sigmoid()
 
 
@@ -54,17 +54,17 @@ class OutputGateSwap(Swap):
             "q_norm": nn.Identity(),
             "k_norm": nn.Identity(),
         }
-        twin = twin_of(module, children=children)
+        small = probe_copy(module, children=children)
         config = SimpleNamespace(_attn_implementation="eager")
-        vars(twin).update(config=config, head_dim=WIDTH, num_key_value_groups=1, attention_dropout=0.0)
+        vars(small).update(config=config, head_dim=WIDTH, num_key_value_groups=1, attention_dropout=0.0)
         inputs = noise(1, 4, WIDTH), (noise(1, 4, WIDTH // 2), noise(1, 4, WIDTH // 2)), None
-        compare_forwards(twin, upstream, forward_with(self), *inputs)
+        compare_forwards(small, upstream, forward_with(self), *inputs)
         gates: list[Tensor] = []
 
         def noted(logits: Tensor) -> Tensor:
             gates.append(logits)
             return logits
 
-        _with_sigmoid(upstream, noted)(twin, *inputs)
+        _with_sigmoid(upstream, noted)(small, *inputs)
         if not gates:
-            raise Obstacle(Code.FORMULA, "its forward does not call torch.sigmoid")
+            raise Unsupported(Code.FORMULA, "its forward does not call torch.sigmoid")

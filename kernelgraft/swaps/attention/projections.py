@@ -1,4 +1,4 @@
-"""The swap that makes attention's queries, keys and values in one step of autograd."""
+"""The swap that makes attention's queries, keys and values in one autograd function."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graft.recognition import Recognition
-from ...graft.stand_in import StandIn
+from ...graft.stand_in import Proxy
 from ...graft.swap import Forward
 from ...kernels.ops.linear.api import linear_group
 from ...kernels.runtime.torch_private import children_of, version_of
@@ -65,10 +65,10 @@ class Projections:
         if self.layers.pay():
             outputs = _Outputs(self.layers)
             for name in NAMES:
-                children[name] = StandIn(
+                children[name] = Proxy(
                     children[name], functools.partial(outputs.project, name, children[name])
                 )
-        return inner(StandIn(module, **children), *args, **kwargs)
+        return inner(Proxy(module, **children), *args, **kwargs)
 
 
 @dataclass(frozen=True)

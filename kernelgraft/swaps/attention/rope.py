@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
 from ...graft.libraries.hub import function_in
-from ...graft.obstacles import Code, because
-from ...graft.probe import WIDTH, twin_of
+from ...graft.obstacles import Code, quiet
+from ...graft.probe import WIDTH, probe_copy
 from ...graft.rebind import functions_reached, helper_of, names_in, rebind
-from ...graft.stand_in import StandIn
+from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Swap
 from ..children import linear_children
 from .rope_form import KERNEL, NOTHING_ROTATED, Form, Helper
@@ -54,13 +54,15 @@ class RopeSwap(Swap):
         """Finding each helper's form has compared it already."""
         settings = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
         if settings.get("partial_rotary_factor") == 0 or self._passes_its_helpers_by(module, upstream):
-            raise because(Code.MODULE, NOTHING_ROTATED)
+            raise quiet(Code.MODULE, NOTHING_ROTATED)
 
     def _passes_its_helpers_by(self, attention: nn.Module, upstream: Forward) -> bool:
         """As a layer without positions does. The forward runs on shapes alone, if it can."""
         if "position_embeddings" not in inspect.signature(upstream).parameters:
             return False
-        twin = twin_of(attention, children={name: nn.Identity() for name, _ in attention.named_children()})
+        small = probe_copy(
+            attention, children={name: nn.Identity() for name, _ in attention.named_children()}
+        )
         layers: dict[str, Any] = {
             name: functools.partial(_shape_only, outputs)
             for name, outputs in linear_children(attention).items()
@@ -68,7 +70,7 @@ class RopeSwap(Swap):
         stopping = rebind(upstream, {name: _stop for name, _ in self.forms})[0]
         x = torch.empty(1, 4, WIDTH, device="meta")
         try:
-            stopping(StandIn(twin, **layers), x, position_embeddings=(x, x), attention_mask=None)
+            stopping(Proxy(small, **layers), x, position_embeddings=(x, x), attention_mask=None)
         except Exception:
             # It has reached a helper, or needs more than shapes. Either way, the swap does no harm.
             return False

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...graft.libraries.hub import function_in
-from ...graft.obstacles import Code, Obstacle, because, tensor_obstacle
+from ...graft.obstacles import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.probe import WIDTH, compare, noise
 from ...graft.records import note_fallback
 from ...kernels import rope
@@ -43,11 +43,11 @@ class Form:
         pairs = table if self.tables == PAIRS else table[..., : table.shape[-1] // 2]
         return pairs.repeat_interleave(2, -1) if self.pairing == NEIGHBOURS else pairs.tile(2)
 
-    def obstacle(self, rotated: list[Tensor], cos: Tensor, sin: Tensor, heads_dim: int) -> Obstacle | None:
+    def fallback(self, rotated: list[Tensor], cos: Tensor, sin: Tensor, heads_dim: int) -> Unsupported | None:
         if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
-            return Obstacle(Code.ARGUMENT, "the rotary frequencies are being trained")
+            return Unsupported(Code.ARGUMENT, "the rotary frequencies are being trained")
         if cos.shape[-1] == 0:
-            return because(Code.MODULE, NOTHING_ROTATED)
+            return quiet(Code.MODULE, NOTHING_ROTATED)
         rotary = cos.shape[-1] * (2 if self.tables == PAIRS else 1)
         usual = cos.ndim == 3 and sin.shape == cos.shape and heads_dim in (1, 2) and rotary % 2 == 0
         if usual and rotated[0].ndim == rotated[-1].ndim == 4:
@@ -55,8 +55,8 @@ class Form:
             rows, tokens, size = q[0], q[3 - heads_dim], q[3]
             fits = cos.shape[0] in (1, rows) and cos.shape[1] in (1, tokens) and rotary <= size
             if fits and (k[0], k[3 - heads_dim], k[3]) == (rows, tokens, size):
-                return tensor_obstacle(cos, sin, *rotated)
-        return Obstacle(Code.ARGUMENT, "RoPE was given tensors of other shapes than usual")
+                return unsupported_tensor(cos, sin, *rotated)
+        return Unsupported(Code.ARGUMENT, "RoPE was given tensors of other shapes than usual")
 
     def rotate(self, rotated: list[Tensor], cos: Tensor, sin: Tensor, heads_dim: int) -> tuple[Any, Any]:
         q, tokens = rotated[0], rotated[0].shape[3 - heads_dim]
@@ -88,7 +88,7 @@ class Helper:
         self.tables = (COMPLEX,) if COMPLEX in parameters else (COS, SIN)
         self.rotated = list(itertools.takewhile(lambda name: name not in self.tables, self.names))
         if len(self.rotated) not in (1, 2) or not parameters.keys() >= set(self.tables):
-            raise Obstacle(
+            raise Unsupported(
                 Code.FORMULA, f"its RoPE helper takes {', '.join(parameters)}, and not queries and tables"
             )
         self.known = {*self.rotated, *self.tables, HEADS_DIM}
@@ -102,14 +102,14 @@ class Helper:
             rotated = [given[name] for name in rotated_names if given[name] is not None]
             cos, sin = (given[COMPLEX].real, given[COMPLEX].imag) if is_complex else (given[COS], given[SIN])
             heads_dim = given.get(HEADS_DIM, form.heads_dim) % 4
-            obstacle = form.obstacle(rotated, cos, sin, heads_dim)
+            fallback = form.fallback(rotated, cos, sin, heads_dim)
             for name in given:
                 if name not in known and (name not in defaults or given[name] is not defaults[name]):
-                    obstacle = Obstacle(Code.ARGUMENT, f"RoPE was given the unknown argument {name}")
+                    fallback = Unsupported(Code.ARGUMENT, f"RoPE was given the unknown argument {name}")
             if len(rotated) < len(rotated_names):
-                obstacle = because(Code.ARGUMENT, "RoPE was given no keys")
-            if obstacle is not None:
-                note_fallback(KERNEL, obstacle)
+                fallback = quiet(Code.ARGUMENT, "RoPE was given no keys")
+            if fallback is not None:
+                note_fallback(KERNEL, fallback)
                 return original(*args, **kwargs)
             q, k = form.rotate(rotated, cos, sin, heads_dim)
             return q if k is None else (q, k)
@@ -143,17 +143,17 @@ class Helper:
             compare(lambda: self.original(**given), lambda: ours(**given), leaves)  # noqa: B023
 
     def form(self) -> Form:
-        """The form in which the kernel agrees with it. Raises `Obstacle` if there is none."""
+        """The form in which the kernel agrees with it. Raises `Unsupported` if there is none."""
         dims = [dim for dim in (1, 2) if next(self._calls(dim, torch.float32), None) is not None]
         if not dims:
-            raise Obstacle(Code.FORMULA, "its RoPE helper takes tensors of other shapes than usual")
+            raise Unsupported(Code.FORMULA, "its RoPE helper takes tensors of other shapes than usual")
         calls = [
             call
             for dtype in (torch.float32, torch.bfloat16)
             for dim in dims
             for call in self._calls(dim, dtype)
         ]
-        obstacles = []
+        fallbacks = []
         for pairing, tables, trailing, keeps_dtype in itertools.product(
             (HALVES, NEIGHBOURS, NEIGHBOURS_TO_HALVES),
             (ELEMENTS, PAIRS_TWICE, PAIRS),
@@ -163,8 +163,8 @@ class Helper:
             form = Form(pairing, tables, trailing, keeps_dtype, dims[0])
             try:
                 self._compare(form, calls)
-            except Obstacle as obstacle:
-                obstacles.append(obstacle.reason)
+            except Unsupported as fallback:
+                fallbacks.append(fallback.reason)
             else:
                 return form
-        raise Obstacle(Code.FORMULA, obstacles[0])
+        raise Unsupported(Code.FORMULA, fallbacks[0])

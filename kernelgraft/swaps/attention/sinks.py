@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...graft.code import UpstreamCode
 from ...graft.libraries import transformers
-from ...graft.obstacles import Code, because, tensor_obstacle
-from ...graft.probe import WIDTH, compare_forwards, noise, twin_of
+from ...graft.obstacles import Code, quiet, unsupported_tensor
+from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy
 from ...graft.rebind import helper_of, rebind
 from ...graft.recognition import Recognition
 from ...graft.records import note_fallback
@@ -32,8 +32,8 @@ def _reason(q: Tensor, key: Tensor, value: Tensor, sinks: Tensor, mask: Any) -> 
         return "its mask is not one additive constant for all heads"
     if autocast_dtype(q) is None and q.dtype != key.dtype:
         return "its queries and keys differ in dtype"
-    obstacle = tensor_obstacle(q, key, sinks, mask)
-    return None if obstacle is None else obstacle.reason
+    fallback = unsupported_tensor(q, key, sinks, mask)
+    return None if fallback is None else fallback.reason
 
 
 def _replacement(eager: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +55,7 @@ def _replacement(eager: Callable[..., Any]) -> Callable[..., Any]:
         else:
             reason = _reason(query, key, value, sinks, attention_mask)
         if reason is not None:
-            note_fallback(SinkAttentionSwap.kernel, because(Code.ARGUMENT, reason))
+            note_fallback(SinkAttentionSwap.kernel, quiet(Code.ARGUMENT, reason))
             return eager(module, query, key, value, attention_mask, scaling, dropout, **kwargs)
         dtype = autocast_dtype(query) or query.dtype
         q, kv = query.transpose(1, 2).to(dtype), key.squeeze(1).to(dtype)
@@ -80,20 +80,20 @@ class SinkAttentionSwap(Swap):
         reader = found.reader
         chosen = reader.attribute(reader.attribute(module, "config"), "_attn_implementation")
         if chosen not in (None, "eager"):
-            raise because(Code.IMPLEMENTATION, f"the model was set to attn_implementation={chosen!r}")
+            raise quiet(Code.IMPLEMENTATION, f"the model was set to attn_implementation={chosen!r}")
         if reader.attribute(module, "attention_dropout") and reader.attribute(module, "training"):
-            raise because(Code.ARGUMENT, HAS_DROPOUT)
+            raise quiet(Code.ARGUMENT, HAS_DROPOUT)
         if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
-            raise because(Code.HOOK, "it has a hook, which may read the attention weights")
+            raise quiet(Code.HOOK, "it has a hook, which may read the attention weights")
 
     def probe(self, module: SinkAttentionModule, upstream: Forward) -> None:
         eager, heads = helper_of(upstream, EAGER), 3
-        twin = twin_of(module, {"sinks": noise(heads)})
-        vars(twin).update(num_key_value_groups=heads, config=None)
+        small = probe_copy(module, {"sinks": noise(heads)})
+        vars(small).update(num_key_value_groups=heads, config=None)
         mask = torch.where(noise(2, 1, 4, 6) > 0, torch.finfo(torch.float32).min, noise(2, 1, 4, 6))
 
         def output_of(attend: Forward) -> Forward:
             return lambda module, q, kv: attend(module, q, kv, kv, mask, scaling=0.3)[0]
 
         inputs = noise(2, heads, 4, WIDTH), noise(2, 1, 6, WIDTH)
-        compare_forwards(twin, output_of(eager), output_of(_replacement(eager)), *inputs)
+        compare_forwards(small, output_of(eager), output_of(_replacement(eager)), *inputs)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ...graft.code import UpstreamCode
 from ...graft.guard import Reader
 from ...graft.libraries import peft
-from ...graft.obstacles import Obstacle
+from ...graft.obstacles import Unsupported
 from ...graft.recognition import Recognition
-from ...graft.stand_in import StandIn
+from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Part, Swap
 from ...kernels.runtime.device import SLOW_DOTS, has_slow_dots
 from ..attention.interface import interface_in, with_own_interface
@@ -21,12 +21,12 @@ from .layers import LORA, fuse_layer
 
 @dataclass(eq=False)
 class Adapted:
-    """Runs the forward on a stand-in whose linear children run on our kernels."""
+    """Runs the forward on a proxy whose linear children run on our kernels."""
 
     children: Mapping[str, Callable[..., Tensor]]
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return inner(StandIn(module, **self.children), *args, **kwargs)
+        return inner(Proxy(module, **self.children), *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,14 @@ class AdaptersSwap(LinearChildrenSwap):
         return f"with PyTorch's matmuls, as {SLOW_DOTS}" if is_slow else ""
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
-        calls, obstacles = {}, []
+        calls, fallbacks = {}, []
         for name, child in found.reader.children(module).items():
             if _is_adapted_layer(child, found.reader):
                 try:
                     calls[name] = fuse_layer(module, name, found)
-                except Obstacle as obstacle:
-                    found.leave(self, obstacle)
-                    obstacles.append(obstacle.copy())
-        if obstacles and not calls:
-            raise obstacles.pop()
+                except Unsupported as fallback:
+                    found.leave(self, fallback)
+                    fallbacks.append(fallback.copy())
+        if fallbacks and not calls:
+            raise fallbacks.pop()
         return Adapted(calls) if calls and not self.is_served(found) else None

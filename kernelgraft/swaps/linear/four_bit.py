@@ -9,11 +9,11 @@ from torch import nn
 from ...graft import probe
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes
-from ...graft.obstacles import Code, Obstacle, because
+from ...graft.obstacles import Code, Unsupported, quiet
 from ...kernels.ops.linear.four_bit import WORD, CodedScales, FourBit
 
 # By bitsandbytes' forward.
-_probed: dict[Any, Obstacle | None] = {}
+_probed: dict[Any, Unsupported | None] = {}
 
 
 def weight_of(parameter: Any) -> FourBit:
@@ -25,13 +25,13 @@ def weight_of(parameter: Any) -> FourBit:
 
 
 def compute_dtype_of(layer: nn.Module, reader: Reader) -> torch.dtype | None:
-    """Raises `Obstacle` unless `weight_of` can read the layer's weight."""
+    """Raises `Unsupported` unless `weight_of` can read the layer's weight."""
     bitsandbytes.check_layer(layer, WORD, reader)
     forward = type(layer).forward
     if forward not in _probed:
-        _probed[forward] = probe.obstacle_in(_compare_with_bitsandbytes)
-    if obstacle := _probed[forward]:
-        raise because(Code.FORMULA, f"bitsandbytes' layer was probed, and {obstacle.reason}")
+        _probed[forward] = probe.run_probe(_compare_with_bitsandbytes)
+    if fallback := _probed[forward]:
+        raise quiet(Code.FORMULA, f"bitsandbytes' layer was probed, and {fallback.reason}")
     return reader.own(layer, "compute_dtype")
 
 
@@ -43,4 +43,4 @@ def _compare_with_bitsandbytes() -> None:
         x = probe.noise(4, layer.in_features)
         ours = torch.addmm(layer.bias, x, weight_of(layer.weight).reference().t())
         if not torch.allclose(ours, layer.forward(x), probe.TOLERANCE, probe.TOLERANCE):
-            raise Obstacle(Code.FORMULA, "it computes another formula than the fused one")
+            raise Unsupported(Code.FORMULA, "it computes another formula than the fused one")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ...graft.classes import swaps_of
-from ...graft.obstacles import Code, Obstacle, because
+from ...graft.obstacles import Code, Unsupported, quiet
 from ...graft.recognition import Recognition
 from ...graft.swap import Part, Swap
 from .adapters import Adapted, LinearChildrenSwap
@@ -27,8 +27,8 @@ class FP8Swap(LinearChildrenSwap):
     def variants(self, module: nn.Module) -> Iterator[Swap]:
         try:
             yield FP8Swap(chosen_layers(module))
-        except Obstacle as obstacle:
-            yield FP8Swap(reason=obstacle.reason)
+        except Unsupported as fallback:
+            yield FP8Swap(reason=fallback.reason)
 
     def has_work(self, module: nn.Module) -> bool:
         is_on = any(isinstance(swap, FP8Swap) for swap in swaps_of(module))
@@ -37,21 +37,21 @@ class FP8Swap(LinearChildrenSwap):
         )
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
-        obstacles = []
+        fallbacks = []
         for name in self.names:
             try:
                 fuse_layer(module, name, found)
-            except Obstacle as obstacle:
-                found.leave(self, obstacle)
-                obstacles.append(obstacle.copy())
-        if obstacles and len(obstacles) == len(self.names):
-            raise obstacles.pop()
+            except Unsupported as fallback:
+                found.leave(self, fallback)
+                fallbacks.append(fallback.copy())
+        if fallbacks and len(fallbacks) == len(self.names):
+            raise fallbacks.pop()
         children = {} if self.is_served(found) else fused_children(module, found)
         return Adapted(children) if children else None
 
-    def bypass(self, module: nn.Module) -> Obstacle | None:
+    def bypass(self, module: nn.Module) -> Unsupported | None:
         if self.reason:
-            return because(Code.SIZE, self.reason)
+            return quiet(Code.SIZE, self.reason)
         device = next(module.parameters()).device
         return None if device.type == "meta" or has_hardware(device) else NO_HARDWARE
 

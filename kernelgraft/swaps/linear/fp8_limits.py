@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ...graft.obstacles import Code, because
+from ...graft.obstacles import Code, quiet
 from ...kernels.ops.linear.casts import MULTIPLE
 from ...kernels.runtime.device import has_fp8_matmul
 from ...kernels.runtime.rows import row_count
 
 FP8 = "fp8 matmuls"
-NO_HARDWARE = because(Code.HARDWARE, "fp8 needs an NVIDIA GPU of sm_89 or later")
+NO_HARDWARE = quiet(Code.HARDWARE, "fp8 needs an NVIDIA GPU of sm_89 or later")
 
 
 @dataclass(frozen=True)
@@ -59,15 +59,15 @@ def is_aligned(child: nn.Module) -> bool:
 
 
 def chosen_layers(module: nn.Module) -> tuple[str, ...]:
-    """The names of the children that gain. Raises `Obstacle` if there is none."""
+    """The names of the children that gain. Raises `Unsupported` if there is none."""
     layers = {
         name: child for name, child in module.named_children() if widths_of(child) and "router" not in name
     }
     sizes = {name: widths_of(child) for name, child in layers.items() if is_aligned(child)}
     if not sizes:
-        raise because(Code.SIZE, f"fp8 takes only widths that {MULTIPLE} divides")
+        raise quiet(Code.SIZE, f"fp8 takes only widths that {MULTIPLE} divides")
     sizes = {name: widths for name, widths in sizes.items() if min(widths) >= LIMITS.width}
     weights = sum(inputs * outputs for inputs, outputs in sizes.values())
     if not sizes or weights < LIMITS.weights_per_width * sum(map(sum, sizes.values())):
-        raise because(Code.SIZE, "its layers are too small to gain from fp8")
+        raise quiet(Code.SIZE, "its layers are too small to gain from fp8")
     return tuple(sizes)

@@ -13,10 +13,10 @@ from ...graft import probe
 from ...graft.code import is_stock
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, deepspeed, peft
-from ...graft.obstacles import Code, Obstacle, because
+from ...graft.obstacles import Code, Unsupported, quiet
 from ...graft.recognition import Recognition
 from ...graft.records import note_fallback
-from ...graft.stand_in import StandIn
+from ...graft.stand_in import Proxy
 from ...kernels.ops.linear.api import linear_group
 from ...kernels.ops.linear.parts import Linear, LoRA
 from ...kernels.ops.linear.weights import Dense, Weight
@@ -73,7 +73,7 @@ class Operands(NamedTuple):
 
 @dataclass(eq=False)
 class Layers:
-    """Layers that run as one step of autograd."""
+    """Layers that run as one autograd function."""
 
     layers: tuple[Layer, ...]
     # The one dtype in which they can run outside autocast, if there is one.
@@ -92,20 +92,18 @@ class Layers:
     def read(self, x: Any, kernel: str) -> Operands | None:
         """None, counted under `kernel`, if `x` will not do."""
         if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES or x.ndim < 2:
-            note_fallback(kernel, because(Code.ARGUMENT, "its input is no ordinary tensor of rows"))
+            note_fallback(kernel, quiet(Code.ARGUMENT, "its input is no ordinary tensor of rows"))
             return None
         dtype = autocast_dtype(x)
         if dtype is None and x.dtype != self.dtype:
             note_fallback(
-                kernel, because(Code.DTYPE, "outside autocast, a weight has another dtype than its input")
+                kernel, quiet(Code.DTYPE, "outside autocast, a weight has another dtype than its input")
             )
             return None
         rows = x if dtype is None or dtype == x.dtype else x.to(dtype)
         fp8 = self.fp8 and fp8_limits.has_hardware(x.device)
         if fp8 and not fp8_limits.has_enough_rows(x):
-            note_fallback(
-                FP8, because(Code.SIZE, f"fp8 gains nothing below {fp8_limits.LIMITS.rows:,} tokens")
-            )
+            note_fallback(FP8, quiet(Code.SIZE, f"fp8 gains nothing below {fp8_limits.LIMITS.rows:,} tokens"))
             fp8 = False
         if fp8 and rows is not x:
             note_amax(rows, noted_amax(x))
@@ -114,18 +112,18 @@ class Layers:
 
 def _check_unwatched(module: nn.Module, reader: Reader) -> None:
     if reader.is_hooked(module) or reader.own(module, "forward") is not None:
-        raise because(Code.HOOK, "a linear layer has a hook, or is sharded or offloaded on its own")
+        raise quiet(Code.HOOK, "a linear layer has a hook, or is sharded or offloaded on its own")
 
 
 def _check_stock(module: nn.Module, cls: type[nn.Module], reader: Reader) -> None:
     found = reader.attribute(module, "__class__")
     if found is not cls:
         package = found.__module__.partition(".")[0]
-        raise because(
+        raise quiet(
             Code.MODULE, f"a layer is {package}'s {found.__name__}, and only a stock {cls.__name__} is fused"
         )
     if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
-        raise because(Code.REPLACED, f"{cls.__name__}.forward has been replaced")
+        raise quiet(Code.REPLACED, f"{cls.__name__}.forward has been replaced")
     _check_unwatched(module, reader)
 
 
@@ -136,7 +134,7 @@ def _dtypes_of(linear: nn.Module, reader: Reader) -> tuple[torch.dtype | None, .
     if kinds[1][0] is type(None) and "bias" in parameters_of(linear):
         del kinds[1]
     if any(kind not in _PLAIN or dtype not in KERNEL_DTYPES for kind, dtype in kinds):
-        raise because(
+        raise quiet(
             Code.WEIGHT_FORMAT, "a linear layer's weight is quantised, sharded, replicated or in float64"
         )
     return tuple(dtype for _, dtype in kinds)
@@ -155,7 +153,7 @@ def _dropout_of(dropout: nn.Module, reader: Reader) -> float:
         return 0.0
     share = reader.attribute(dropout, "p")
     if not share < 1 or reader.attribute(dropout, "inplace"):
-        raise because(Code.ADAPTER, "an adapter's dropout works in place, or drops everything")
+        raise quiet(Code.ADAPTER, "an adapter's dropout works in place, or drops everything")
     return float(share)
 
 
@@ -165,7 +163,7 @@ def _recognise_layer(child: nn.Module, found: Recognition) -> tuple[Layer, set[t
     if not peft.is_lora(child):
         return _base_of(child, reader)
     if not any(swap.kernel == LORA for swap in found.swaps):
-        raise because(Code.SWITCHED_OFF, "it has adapters, and the lora switch is off")
+        raise quiet(Code.SWITCHED_OFF, "it has adapters, and the lora switch is off")
     base, adapter = peft.active_adapter(child, reader)
     _check_unwatched(child, reader)
     layer, dtypes = _base_of(base, reader)
@@ -174,7 +172,7 @@ def _recognise_layer(child: nn.Module, found: Recognition) -> tuple[Layer, set[t
         return layer, dtypes
     of_a, of_b = _dtypes_of(adapter.a, reader), _dtypes_of(adapter.b, reader)
     if len(of_a) > 1 or len(of_b) > 1:
-        raise because(Code.ADAPTER, "an adapter has a bias")
+        raise quiet(Code.ADAPTER, "an adapter has a bias")
     layer.adapter, layer.dropout = adapter, _dropout_of(adapter.dropout, reader)
     return layer, dtypes if of_a == of_b else {None}
 
@@ -184,22 +182,22 @@ def _wants_fp8(name: str, found: Recognition) -> bool:
 
 
 def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition) -> Layers:
-    """The children `names`, to be run together. Raises `Obstacle` if one must be called as a module."""
+    """The children `names`, to be run together. Raises `Unsupported` if one must be called as a module."""
     children = [found.reader.child(module, name) for name in names]
     if missing := [name for name, child in zip(names, children, strict=True) if child is None]:
-        raise because(Code.MODULE, f"it has no {missing[0]} to group with the other projections")
+        raise quiet(Code.MODULE, f"it has no {missing[0]} to group with the other projections")
     linear = found.reader.attribute(F, "linear")
     if linear is not STOCK_LINEAR:
         who = "ZeRO-3" if deepspeed.is_its_linear(linear) else "someone"
-        raise because(Code.REPLACED, f"{who} has replaced F.linear")
+        raise quiet(Code.REPLACED, f"{who} has replaced F.linear")
     if found.reader.result(ops_are_replayed):
-        raise because(Code.TRACED, "selective checkpointing or a tracer must see each matmul")
+        raise quiet(Code.TRACED, "selective checkpointing or a tracer must see each matmul")
     layers, dtypes = zip(*(_recognise_layer(child, found) for child in children), strict=True)
     dtype, *others = set().union(*dtypes)
     fp8 = any(_wants_fp8(name, found) for name in names)
     if fp8 and not all(map(fp8_limits.is_aligned, children)):
         reason = "a layer's group has a width that fp8 does not take"
-        found.leave(next(swap for swap in found.swaps if swap.kernel == FP8), because(Code.SIZE, reason))
+        found.leave(next(swap for swap in found.swaps if swap.kernel == FP8), quiet(Code.SIZE, reason))
         fp8 = False
     adapted, quantised = (
         any(layer.adapter for layer in layers),
@@ -212,7 +210,7 @@ def _call_fused(layers: Layers, child: nn.Module, *args: Any, **kwargs: Any) -> 
     kernel = LORA if layers.adapted else FP8
     if kwargs or len(args) != 1:
         note_fallback(
-            kernel, because(Code.ARGUMENT, "a linear layer was called with other arguments than usual")
+            kernel, quiet(Code.ARGUMENT, "a linear layer was called with other arguments than usual")
         )
     elif layers.pay() and (operands := layers.read(args[0], kernel)):
         return linear_group(*operands)[0]
@@ -220,10 +218,10 @@ def _call_fused(layers: Layers, child: nn.Module, *args: Any, **kwargs: Any) -> 
 
 
 def fuse_layer(module: nn.Module, name: str, found: Recognition) -> Callable[..., Tensor]:
-    """What stands for a child with adapters, or in fp8. Raises `Obstacle` if it must be called itself."""
+    """What stands for a child with adapters, or in fp8. Raises `Unsupported` if it must be called itself."""
     layers, child = recognise_layers(module, [name], found), found.reader.child(module, name)
     gains = layers.adapted or layers.fp8
-    return StandIn(child, functools.partial(_call_fused, layers, child)) if gains else child
+    return Proxy(child, functools.partial(_call_fused, layers, child)) if gains else child
 
 
 def one_by_one(module: nn.Module, name: str, found: Recognition) -> Callable[..., Tensor]:
@@ -231,28 +229,28 @@ def one_by_one(module: nn.Module, name: str, found: Recognition) -> Callable[...
     child = found.reader.child(module, name)
     try:
         return fuse_layer(module, name, found) if peft.is_lora(child) or _wants_fp8(name, found) else child
-    except Obstacle:
+    except Unsupported:
         return child
 
 
 def fused_children(module: nn.Module, found: Recognition) -> dict[str, Callable[..., Tensor]]:
-    """The stand-ins for those children that need one."""
+    """The proxies for those children that need one."""
     children = found.reader.children(module).items()
     return {name: call for name, child in children if (call := one_by_one(module, name, found)) is not child}
 
 
 # By PEFT's forward.
-_probed: dict[Any, Obstacle | None] = {}
+_probed: dict[Any, Unsupported | None] = {}
 
 
 def _check_peft(layer: nn.Module, reader: Reader) -> None:
     forward = reader.attribute(type(layer), "forward")
     if forward not in _probed:
-        _probed[forward] = probe.obstacle_in(functools.partial(_compare_with_peft, layer))
-    if obstacle := _probed[forward]:
-        raise because(Code.FORMULA, f"PEFT's layer was probed, and {obstacle.reason}")
+        _probed[forward] = probe.run_probe(functools.partial(_compare_with_peft, layer))
+    if fallback := _probed[forward]:
+        raise quiet(Code.FORMULA, f"PEFT's layer was probed, and {fallback.reason}")
     if not is_stock(forward, type(layer).__module__):
-        raise because(Code.REPLACED, "the forward of PEFT's layer has been replaced")
+        raise quiet(Code.REPLACED, "the forward of PEFT's layer has been replaced")
 
 
 # This may run inside a checkpointed layer, which must see no saved tensor.
@@ -263,12 +261,12 @@ def _compare_with_peft(layer: nn.Module) -> None:
     )
     base, dropout = probe.small_linear(8, 5), nn.Dropout(0.4)
     adapter = peft.Adapter("probe", a, b, dropout, 0.7)
-    children, settings = peft.twin_parts(base, adapter)
-    twin, x = probe.twin_of(layer, children=children), probe.noise(4, 8)
-    vars(twin).update(settings)
+    children, settings = peft.probe_parts(base, adapter)
+    small, x = probe.probe_copy(layer, children=children), probe.noise(4, 8)
+    vars(small).update(settings)
     torch.default_generator.manual_seed(0)
-    theirs = twin.forward(x)
+    theirs = small.forward(x)
     torch.default_generator.manual_seed(0)
     (ours,) = linear_group(x, [Layer(base, adapter, dropout.p).read(autocast=False)])
     if not torch.allclose(ours, theirs, probe.TOLERANCE, probe.TOLERANCE):
-        raise Obstacle(Code.FORMULA, "it computes another formula than the fused one")
+        raise Unsupported(Code.FORMULA, "it computes another formula than the fused one")

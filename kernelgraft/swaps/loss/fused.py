@@ -1,6 +1,6 @@
 """The fused loss, without a copy of upstream's forward.
 
-That forward runs on a stand-in for `self`, whose head returns lazy logits and whose loss function calls the
+That forward runs on a proxy for `self`, whose head returns lazy logits and whose loss function calls the
 real head with its matmul turned into the fused loss.
 """
 
@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from ...graft.classes import MARK, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
 from ...graft.libraries import trl
-from ...graft.obstacles import Alarm, Code, Obstacle, because
+from ...graft.obstacles import Code, Severity, Unsupported, quiet
 from ...graft.probe import compare
 from ...graft.rebind import names_in
 from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
-from ...graft.stand_in import StandIn
+from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Swap
 from ...kernels import linear_cross_entropy
 from ...kernels.ops.loss.api import can_tally_early, token_scores, with_early_tally
@@ -33,8 +33,8 @@ from ..modules import CausalLM
 from .form import Form
 from .head import Head, path_to_head, recognise_head
 from .lazy_logits import LazyLogits, UnreadableLogits
-from .trl_head import obstacle_under_trl
-from .twin import KEEP_IT, Twin
+from .trl_head import fallback_under_trl
+from .twin import KEEP_IT, ProbeModel
 
 _LOSS_ONLY = f"{MARK}_loss_only"
 PER_TOKEN = "_kernelgraft_per_token"
@@ -145,19 +145,19 @@ class _HeadCall:
     def logits(self, form: Form, dtype: torch.dtype | None = None) -> Any:
         return self.head.lazy_logits(self.hidden, self, form, dtype)
 
-    def leave(self, obstacle: Obstacle) -> None:
+    def leave(self, fallback: Unsupported) -> None:
         """Say once why the logits are made after all."""
         if not self.left:
             self.left = True
-            note_fallback(FusedLossSwap.kernel, obstacle)
+            note_fallback(FusedLossSwap.kernel, fallback)
 
     def note_read(self, method: str) -> None:
         if self.is_open and self.fused:
             reason = f"its forward reads the logits beside the loss ({method}), as for a z-loss"
-            self.leave(Obstacle(Code.LOSS, reason, Alarm.WARNING, KEEP_IT))
+            self.leave(Unsupported(Code.LOSS, reason, Severity.WARNING, KEEP_IT))
         elif self.is_open:
             reason = f"its forward changes the logits before the loss ({method}), beyond a scale and a cap"
-            self.leave(Obstacle(Code.LOSS, reason, way_out=KEEP_IT))
+            self.leave(Unsupported(Code.LOSS, reason, advice=KEEP_IT))
 
 
 def _is_unread(logits: Any) -> bool:
@@ -176,10 +176,10 @@ class _Call:
         self.head, self.shifts = part.head, part.shifts
         self.head_calls: list[_HeadCall] = []
 
-    def stand_in(self) -> StandIn:
+    def proxy(self) -> Proxy:
         # Dynamo cannot carry a bound method across a graph break.
         own = self.head.replaced_by(partial(_Call.defer, self))
-        return StandIn(self.model, loss_function=partial(_Call.loss_function, self), **own)
+        return Proxy(self.model, loss_function=partial(_Call.loss_function, self), **own)
 
     def defer(self, hidden: Tensor) -> Any:
         self.head_calls.append(_HeadCall(self.head, hidden))
@@ -192,7 +192,7 @@ class _Call:
             head_call.close()
         if not accounted_for:
             reason = "its forward does not give its head's logits to loss_function"
-            note_fallback(FusedLossSwap.kernel, Obstacle(Code.LOSS, reason, way_out=KEEP_IT))
+            note_fallback(FusedLossSwap.kernel, Unsupported(Code.LOSS, reason, advice=KEEP_IT))
 
     def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
         """The fused loss and True, or real logits and False. `target` is flat."""
@@ -211,9 +211,9 @@ class _Call:
             shaping = {"logit_scale": form.scale, "softcap": form.softcap}
             return linear_cross_entropy(x, weight, rows, bias, **shaping, **options)
 
-        result, obstacle = self.head.call(origin.hidden, matmul)
-        if obstacle is not None:
-            origin.leave(obstacle)
+        result, fallback = self.head.call(origin.hidden, matmul)
+        if fallback is not None:
+            origin.leave(fallback)
             return form.of(result), False
         origin.fused = True
         if isinstance(logits, LazyLogits) and result.requires_grad:
@@ -269,11 +269,11 @@ def _loss_name(shifts: bool) -> str:
     return "ForCausalLMLoss" if shifts else "ForMaskedLMLoss"
 
 
-def custom_loss(model: CausalLM, shifts: bool = True) -> Obstacle | None:
+def custom_loss(model: CausalLM, shifts: bool = True) -> Unsupported | None:
     from transformers.loss import loss_utils
 
     known = model.loss_function is getattr(loss_utils, _loss_name(shifts))
-    return None if known else Obstacle(Code.LOSS, "it has a custom loss function")
+    return None if known else Unsupported(Code.LOSS, "it has a custom loss function")
 
 
 @dataclass(eq=False)
@@ -289,18 +289,16 @@ class FusedLoss:
         if per_token is None:
             if not _wants_only_the_loss(model):
                 return inner(model, *args, **kwargs)
-            obstacle = (
-                because(Code.LOSS, WITHOUT_LABELS) if labels is None else custom_loss(model, self.shifts)
-            )
-            if obstacle is not None:
-                note_fallback(FusedLossSwap.kernel, obstacle)
+            fallback = quiet(Code.LOSS, WITHOUT_LABELS) if labels is None else custom_loss(model, self.shifts)
+            if fallback is not None:
+                note_fallback(FusedLossSwap.kernel, fallback)
                 return inner(model, *args, **kwargs)
         early = None
         if not torch.compiler.is_compiling():
             shift_labels = kwargs.get("shift_labels") if self.shifts else labels
             early = _EarlyTargets.start(labels, shift_labels, kwargs.get("ignore_index", -100))
         call = _Call(model, self, per_token, early)
-        output = inner(call.stand_in(), *args, **kwargs)
+        output = inner(call.proxy(), *args, **kwargs)
         call.close()
         return output
 
@@ -327,15 +325,15 @@ class FusedLossSwap(Swap):
         head = recognise_head(module, found.reader)
         return FusedLoss(head, found.parameters.index("labels"), self.shifts)
 
-    def obstacle_for_call(
-        self, obstacle: Obstacle, module: CausalLM, given: Mapping[str, Any]
-    ) -> Obstacle | None:
+    def fallback_for_call(
+        self, fallback: Unsupported, module: CausalLM, given: Mapping[str, Any]
+    ) -> Unsupported | None:
         if not _wants_only_the_loss(module):
             return None
-        return because(Code.LOSS, WITHOUT_LABELS) if given.get("labels") is None else obstacle
+        return quiet(Code.LOSS, WITHOUT_LABELS) if given.get("labels") is None else fallback
 
-    def bypass(self, module: CausalLM) -> Obstacle | None:
-        return obstacle_under_trl(module) if trl.has_own_head(module) else custom_loss(module, self.shifts)
+    def bypass(self, module: CausalLM) -> Unsupported | None:
+        return fallback_under_trl(module) if trl.has_own_head(module) else custom_loss(module, self.shifts)
 
     def detail(self, module: CausalLM) -> str:
         return "in the place of TRL's chunked head" if trl.has_own_head(module) else ""
@@ -345,18 +343,18 @@ class FusedLossSwap(Swap):
         return super().absence(model) if has_head else None
 
     def probe(self, module: CausalLM, upstream: Forward) -> None:
-        twin, names = Twin(module, upstream), _names_in(upstream)
+        small, names = ProbeModel(module, upstream), _names_in(upstream)
         if "loss_function" not in names and not names.isdisjoint(_INLINE_LOSSES):
-            raise Obstacle(
+            raise Unsupported(
                 Code.LOSS,
                 "its forward makes a cross-entropy of its own, and not by loss_function",
-                way_out=KEEP_IT,
+                advice=KEEP_IT,
             )
-        leaves = [twin.hidden, *twin.head.parameters()]
-        for given in twin.calls():
-            # Ours runs first, since its obstacles say more than an error of upstream's on the twin would.
-            ours = _results(forward_with(self)(twin.model, **given))
-            compare(partial(_results, twin.run_upstream(given)), partial(tuple, ours), leaves)
+        leaves = [small.hidden, *small.head.parameters()]
+        for given in small.calls():
+            # Ours runs first, since its fallbacks say more than upstream's errors would.
+            ours = _results(forward_with(self)(small.model, **given))
+            compare(partial(_results, small.run_upstream(given)), partial(tuple, ours), leaves)
 
 
 def _results(output: Any) -> tuple[Tensor, Tensor]:

@@ -14,8 +14,8 @@ from ...graft.code import is_stock
 from ...graft.guard import Reader
 from ...graft.intercept import InterceptedLinear, Matmul
 from ...graft.libraries import deepspeed, fsdp, peft, tensor_parallel
-from ...graft.obstacles import Alarm, Code, Obstacle, tensor_obstacle
-from ...graft.stand_in import StandIn
+from ...graft.obstacles import Code, Severity, Unsupported, unsupported_tensor
+from ...graft.stand_in import Proxy
 from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import STOCK_LINEAR, children_of
 from ..children import SHARDING, has_own_forward
@@ -48,33 +48,33 @@ class Head:
     path: tuple[str, ...]
     holders: tuple[nn.Module, ...]
 
-    def replaced_by(self, call: Forward) -> dict[str, StandIn]:
-        """What a stand-in for the model needs, so that its forward reaches `call` in place of the head."""
-        own = {self.path[-1]: StandIn(self.module, call)}
+    def replaced_by(self, call: Forward) -> dict[str, Proxy]:
+        """What a proxy for the model needs, so that its forward reaches `call` in place of the head."""
+        own = {self.path[-1]: Proxy(self.module, call)}
         for depth in reversed(range(len(self.holders))):
             holder = self.holders[depth]
-            forward = partial(upstream_class(holder).forward, StandIn(holder, **own))
-            own = {self.path[depth]: StandIn(holder, forward, **own)}
+            forward = partial(upstream_class(holder).forward, Proxy(holder, **own))
+            own = {self.path[depth]: Proxy(holder, forward, **own)}
         return own
 
     def lazy_logits(self, hidden: Tensor, origin: Origin, form: Form, dtype: torch.dtype | None) -> Any:
         if torch.compiler.is_compiling():
             return UnreadableLogits("they cannot be made later under torch.compile", origin, form)
         weight = self.linear.weight
-        if self.sharded or tensor_obstacle(hidden, weight) or weight.is_meta:
+        if self.sharded or unsupported_tensor(hidden, weight) or weight.is_meta:
             return UnreadableLogits(
                 "they cannot be made later from a sharded or offloaded head", origin, form
             )
         return lazy_linear(hidden.to(weight.device), weight, self.linear.bias, origin, form, dtype)
 
-    def call(self, hidden: Tensor, matmul: Matmul) -> tuple[Tensor, Obstacle | None]:
+    def call(self, hidden: Tensor, matmul: Matmul) -> tuple[Tensor, Unsupported | None]:
         """The result of `matmul` and None, or else the logits and why `matmul` could not run."""
         mode = InterceptedLinear(matmul)
         under_zero = deepspeed.would_call_its_linear(self.linear)
         with deepspeed.on_stock_linear(self.linear) if under_zero else contextlib.nullcontext(), mode:
             returned = self.module(hidden)
         if mode.result is None:
-            return returned, mode.obstacle or Obstacle(Code.HEAD, "the head did not call F.linear")
+            return returned, mode.fallback or Unsupported(Code.HEAD, "the head did not call F.linear")
         if returned.dtype != mode.result.dtype:
             returned = keeping_precision(mode.result, returned)
         return returned, None
@@ -106,16 +106,16 @@ def path_to_head(model: Any) -> tuple[str, ...] | None:
 
 
 def recognise_head(model: nn.Module, reader: Reader) -> Head:
-    """Raises `Obstacle` if the head's result may be more than one matmul's."""
+    """Raises `Unsupported` if the head's result may be more than one matmul's."""
     path = path_to_head(model)
     if path is None:
         reader.children(model)
-        raise Obstacle(Code.HEAD, "it has no language head")
+        raise Unsupported(Code.HEAD, "it has no language head")
     holders, head = [], reader.child(model, path[0])
     for depth in range(1, len(path)):
-        # Its forward runs on a stand-in, so nobody would see the call.
+        # Its forward runs on a proxy, so nobody would see the call.
         if reader.is_hooked(head) or reader.own(head, "forward") is not None:
-            raise Obstacle(
+            raise Unsupported(
                 Code.HOOK,
                 f"its head lies inside {'.'.join(path[:depth])}, which has a hook or a forward of its own",
             )
@@ -124,32 +124,32 @@ def recognise_head(model: nn.Module, reader: Reader) -> Head:
     linear = peft.called_copy(head, reader)
     if reader.attribute(linear, "__class__") is not nn.Linear and own_class(linear) is not nn.Linear:
         cls = own_class(linear)
-        raise Obstacle(Code.HEAD, f"its head is a {cls.__module__}.{cls.__name__}, not a plain Linear")
+        raise Unsupported(Code.HEAD, f"its head is a {cls.__module__}.{cls.__name__}, not a plain Linear")
     for module in (head, linear):
         if reader.is_hooked(module, besides=SHARDING):
-            raise Obstacle(Code.HOOK, "its head has a hook")
+            raise Unsupported(Code.HOOK, "its head has a hook")
         if has_own_forward(module, reader):
             if tensor_parallel.has_wrapped(instance_forward(module)):
-                raise Obstacle(Code.SHARDED, "its head is split by tensor parallelism")
-            raise Obstacle(Code.REPLACED, "its head's forward has been replaced")
+                raise Unsupported(Code.SHARDED, "its head is split by tensor parallelism")
+            raise Unsupported(Code.REPLACED, "its head's forward has been replaced")
     if reader.child(linear, "parametrizations") is not None:
-        raise Obstacle(
+        raise Unsupported(
             Code.WEIGHT_FORMAT,
             "its head's weight is computed at each call, by a parametrisation",
-            Alarm.WARNING,
+            Severity.WARNING,
         )
     function = reader.attribute(F, "linear")
     known = function is STOCK_LINEAR or deepspeed.is_its_linear(function)
     if not known or not is_stock(reader.attribute(nn.Linear, "forward"), nn.Linear.__module__):
-        raise Obstacle(
+        raise Unsupported(
             Code.REPLACED,
             "F.linear or Linear.forward has been replaced, and the replacement runs",
-            Alarm.WARNING,
+            Severity.WARNING,
         )
     sharded = reader.is_hooked(head) or reader.is_hooked(linear)
     kind, _ = reader.parameter_kind(linear, "weight")
     # A sharded weight is whole only during a call, which checks it then.
-    obstacle = None if sharded or fsdp.is_sharded(kind) else tensor_obstacle(linear.weight)
-    if obstacle is not None:
-        raise obstacle
+    fallback = None if sharded or fsdp.is_sharded(kind) else unsupported_tensor(linear.weight)
+    if fallback is not None:
+        raise fallback
     return Head(head, linear, sharded, path, tuple(holders))

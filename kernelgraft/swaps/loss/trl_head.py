@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from ...graft.guard import Reader
 from ...graft.libraries import trl
-from ...graft.obstacles import Code, Obstacle, because, tensor_obstacle
-from ...graft.probe import WIDTH, compare, noise, obstacle_in
+from ...graft.obstacles import Code, Unsupported, quiet, unsupported_tensor
+from ...graft.probe import WIDTH, compare, noise, run_probe
 from ...graft.records import note_fallback
 from ...kernels.ops.loss.api import OP, token_scores
 from ...kernels.ops.loss.autograd import Foresight
@@ -28,8 +28,8 @@ _SCORES = {"entropy": "entropy", "mean_logits": "mean_logit", "is_top1": "is_top
 FROZEN_CHUNK = 1024
 
 
-def _declined(reason: str) -> Obstacle:
-    return because(Code.TRL_HEAD, f"{trl.OWN_HEAD}; ours does not take its place, since {reason}")
+def _declined(reason: str) -> Unsupported:
+    return quiet(Code.TRL_HEAD, f"{trl.OWN_HEAD}; ours does not take its place, since {reason}")
 
 
 def scores_for(call: trl.HeadCall, foresight: Foresight | None = None) -> tuple[Tensor | None, ...]:
@@ -53,7 +53,7 @@ def _probe(function: Any) -> None:
         call = trl.HeadCall(hidden, weight, bias, targets, temperature, WIDTH // 2, softcap, scale, outputs)
         theirs, ours = function.apply(*call), scores_for(call)
         if [getattr(y, "dtype", None) for y in theirs] != [getattr(y, "dtype", None) for y in ours]:
-            raise Obstacle(Code.FORMULA, "it has other outputs than the kernel")
+            raise Unsupported(Code.FORMULA, "it has other outputs than the kernel")
         compare(_in_float32(theirs), _in_float32(ours), leaves)
 
 
@@ -67,9 +67,9 @@ class OurHead:
     def __init__(self, model: nn.Module, theirs: trl.OwnHead, is_wanted: Callable[[], bool]) -> None:
         self.model, self.theirs, self.is_wanted = weakref.ref(model), theirs, is_wanted
         self.foresight, self.probed = Foresight(), theirs.function
-        self.refusal = obstacle_in(lambda: _probe(self.probed))
+        self.refusal = run_probe(lambda: _probe(self.probed))
 
-    def obstacle(self) -> Obstacle | None:
+    def fallback(self) -> Unsupported | None:
         """Why no call would be ours."""
         model: Any = self.model()
         if model is None or not self.is_wanted():
@@ -88,11 +88,11 @@ class OurHead:
             return _declined("cast_lm_head_to_fp32 is on")
         return None if has_kernels(head.weight.device) else _declined(f"the head is on {head.weight.device}")
 
-    def _obstacle_for(self, call: trl.HeadCall) -> Obstacle | None:
+    def _fallback_for(self, call: trl.HeadCall) -> Unsupported | None:
         if call.support_ids is not None or call.score_ids is not None:
             return _declined("the call scores or normalises over chosen tokens")
-        if obstacle := tensor_obstacle(call.hidden, call.weight, call.bias):
-            return _declined(obstacle.reason)
+        if fallback := unsupported_tensor(call.hidden, call.weight, call.bias):
+            return _declined(fallback.reason)
         dtypes = {x.dtype for x in (call.hidden, call.weight, call.bias) if x is not None}
         if len(dtypes) > 1 and autocast_dtype(call.hidden) is None:
             return _declined("the head has another dtype than its input")
@@ -103,11 +103,11 @@ class OurHead:
 
     def apply(self, *args: Any) -> Any:
         if not torch.compiler.is_compiling():
-            obstacle = self.obstacle() or self._obstacle_for(trl.HeadCall(*args))
-            if obstacle is None:
+            fallback = self.fallback() or self._fallback_for(trl.HeadCall(*args))
+            if fallback is None:
                 return scores_for(trl.HeadCall(*args), self.foresight)
             if (model := self.model()) is not None and self.is_wanted():
-                note_fallback(OP, obstacle, model)
+                note_fallback(OP, fallback, model)
         return self.theirs.function.apply(*args)
 
 
@@ -118,7 +118,7 @@ def take_the_place_of_trls(model: nn.Module, is_wanted: Callable[[], bool]) -> N
         trl.replace_head(model, OurHead(model, theirs, is_wanted))
 
 
-def obstacle_under_trl(model: nn.Module) -> Obstacle | None:
+def fallback_under_trl(model: nn.Module) -> Unsupported | None:
     """For a model that has TRL's forward."""
     ours = trl.replacement_in(model)
-    return because(Code.TRL_HEAD, trl.OWN_HEAD) if ours is None else ours.obstacle()
+    return quiet(Code.TRL_HEAD, trl.OWN_HEAD) if ours is None else ours.fallback()

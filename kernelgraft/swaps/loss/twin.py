@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.obstacles import Code, Obstacle
-from ...graft.probe import WIDTH, noise, small_linear, twin_of
-from ...graft.stand_in import StandIn
+from ...graft.obstacles import Code, Unsupported
+from ...graft.probe import WIDTH, noise, probe_copy, small_linear
+from ...graft.stand_in import Proxy
 from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import children_of
 from .head import path_to_head
@@ -33,40 +33,40 @@ class _Output:
 class _Stub(nn.Module):
     """Takes the place of a child with weights. It has that child's settings, and none of its code."""
 
-    def __init__(self, real: nn.Module, twin: "Twin") -> None:
+    def __init__(self, real: nn.Module, small: "ProbeModel") -> None:
         super().__init__()
         # In a tuple, or `real` would become a child.
-        self._stands_for: tuple[Any, Twin] = real, twin
+        self._stands_for: tuple[Any, ProbeModel] = real, small
 
     def __getattr__(self, name: str) -> Any:
-        real, twin = vars(self)["_stands_for"]
+        real, small = vars(self)["_stands_for"]
         if name in children_of(real):
-            return _Stub(children_of(real)[name], twin)
+            return _Stub(children_of(real)[name], small)
         return vars(real)[name] if name in vars(real) else super().__getattr__(name)
 
     def __getitem__(self, index: int) -> "_Stub":
-        real, twin = self._stands_for
-        return _Stub(real[index], twin)
+        real, small = self._stands_for
+        return _Stub(real[index], small)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         from transformers import PreTrainedModel
 
-        real, twin = self._stands_for
+        real, small = self._stands_for
         if any(isinstance(part, PreTrainedModel | nn.ModuleList) for part in real.modules()):
-            twin.body_calls += 1
-            return _Output(twin.hidden)
+            small.body_calls += 1
+            return _Output(small.hidden)
         # We do not know what it does, so it does what no probe could mistake for harmless.
         return args[0].sin() + args[0].mean(-2, keepdim=True)
 
 
-class Twin:
-    """`model` is the twin. Whatever it is given, its body returns `hidden`."""
+class ProbeModel:
+    """`model` is the small copy. Whatever it is given, its body returns `hidden`."""
 
     def __init__(self, module: nn.Module, upstream: Forward) -> None:
         self.upstream, self.parameters = upstream, inspect.signature(upstream).parameters
         path = path_to_head(module)
         if path is None or "labels" not in self.parameters:
-            raise Obstacle(
+            raise Unsupported(
                 Code.HEAD, "it has no language head" if path is None else "its forward takes no labels"
             )
         for name, parameter in list(self.parameters.items())[1:]:
@@ -74,27 +74,27 @@ class Twin:
                 parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
             )
             if needed and name not in ("input_ids", "inputs_embeds", "labels"):
-                raise Obstacle(
-                    Code.LOSS, f"its forward needs {name}, so we cannot probe its loss", way_out=KEEP_IT
+                raise Unsupported(
+                    Code.LOSS, f"its forward needs {name}, so we cannot probe its loss", advice=KEEP_IT
                 )
         self.hidden = (noise(1, 6, WIDTH // 4) * 4).requires_grad_()
         self.head, self.body_calls = small_linear(WIDTH // 4, VOCABULARY), 0
         self.model = self._along(module, path)
         vars(self.model)["get_output_embeddings"] = lambda: self.head
-        # A custom loss function is an obstacle at call time, and may be gone by then.
+        # A custom loss function is a fallback at call time, and may be gone by then.
         vars(self.model).pop("_loss_function", None)
 
     def _along(self, module: nn.Module, path: tuple[str, ...]) -> nn.Module:
         children = {name: self._beside(child) for name, child in children_of(module).items()}
         below = children_of(module)[path[0]]
         children[path[0]] = self._along(below, path[1:]) if path[1:] else self.head
-        return twin_of(module, children=children)
+        return probe_copy(module, children=children)
 
     def _beside(self, child: Any) -> Any:
         if child is None:
             return None
         has_more = itertools.chain(child.children(), child.parameters(), child.buffers())
-        return twin_of(child) if next(has_more, None) is None else _Stub(child, self)
+        return probe_copy(child) if next(has_more, None) is None else _Stub(child, self)
 
     def calls(self) -> list[dict[str, Any]]:
         """The keywords of a plain call, and of one with the loss's options."""
@@ -121,4 +121,4 @@ class Twin:
             # The config still has the real vocabulary.
             return self.model.loss_function(logits, labels, logits.shape[-1], *args, **kwargs)  # type: ignore[operator]
 
-        return self.upstream(StandIn(self.model, loss_function=loss_function), **given)
+        return self.upstream(Proxy(self.model, loss_function=loss_function), **given)

@@ -7,7 +7,7 @@ For each sub-layer, upstream's forward does this:
     streams = post * f + res @ streams
 
 We want the first two lines with whatever arguments it likes, and the third from our kernel. So it runs on a
-stand-in whose sites and sub-layers do the real work, but hand back `post`, `res` and `f` with no tokens in
+proxy whose sites and sub-layers do the real work, but hand back `post`, `res` and `f` with no tokens in
 them. It starts from streams with no tokens too. Its third line then costs nothing, and only tells us the
 result's dtype. `_Mixing` keeps the real tensors, and mixes them when the next site, or the caller, asks.
 """
@@ -18,11 +18,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...graft.obstacles import Code, Obstacle, tensor_obstacle
-from ...graft.probe import WIDTH, compare_forwards, noise, small_linear, twin_of
+from ...graft.obstacles import Code, Unsupported, unsupported_tensor
+from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
 from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
-from ...graft.stand_in import StandIn
+from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Swap
 from ...kernels.ops.mhc import reference
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, close_site
@@ -69,11 +69,11 @@ class _Mixing:
         """The real streams for which upstream's `placeholder` stands."""
         site, f, self.site, self.output = self.site, self.output, None, None
         if site is not None and f is not None:
-            obstacle = tensor_obstacle(f, site.post, site.res)
-            if obstacle is None:
+            fallback = unsupported_tensor(f, site.post, site.res)
+            if fallback is None:
                 self.streams = close_site("mhc", site, f, self.transposed, placeholder.dtype)
             else:
-                note_fallback(HyperLayerSwap.kernel, obstacle)
+                note_fallback(HyperLayerSwap.kernel, fallback)
                 mixed = reference.post_residual(self.streams, f, site.post, site.res, self.transposed)
                 self.streams = mixed.to(placeholder.dtype)
         return self.streams
@@ -87,22 +87,22 @@ class HyperLayer:
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         streams = args[0] if args else kwargs[STREAMS]
-        obstacle = tensor_obstacle(streams)
-        if obstacle is None and streams.shape[-2] > MAX_STREAMS:
-            obstacle = Obstacle(Code.SIZE, f"it has more than {MAX_STREAMS} streams")
-        if obstacle is not None:
-            note_fallback(HyperLayerSwap.kernel, obstacle)
+        fallback = unsupported_tensor(streams)
+        if fallback is None and streams.shape[-2] > MAX_STREAMS:
+            fallback = Unsupported(Code.SIZE, f"it has more than {MAX_STREAMS} streams")
+        if fallback is not None:
+            note_fallback(HyperLayerSwap.kernel, fallback)
             return inner(module, *args, **kwargs)
         kwargs.pop(STREAMS, None)
         mixing, children = _Mixing(streams, self.transposed), {}
         # Dynamo cannot carry a bound method across a graph break.
         for name, private in zip(SITES, self.private, strict=True):
             site = getattr(module, name)
-            children[name] = StandIn(site, functools.partial(_Mixing.open, mixing, site, private))
+            children[name] = Proxy(site, functools.partial(_Mixing.open, mixing, site, private))
         for name in SUBLAYERS:
             sublayer = getattr(module, name)
-            children[name] = StandIn(sublayer, functools.partial(_Mixing.run_sublayer, mixing, sublayer))
-        result = inner(StandIn(module, **children), _without_tokens(streams), *args[1:], **kwargs)
+            children[name] = Proxy(sublayer, functools.partial(_Mixing.run_sublayer, mixing, sublayer))
+        result = inner(Proxy(module, **children), _without_tokens(streams), *args[1:], **kwargs)
         return _with_first(result, mixing.close(_first(result)))
 
 
@@ -149,15 +149,15 @@ class HyperLayerSwap(Swap):
         # Attention returns its output alone or with further values, and the layer knows how many.
         for extras in range(3):
             sublayers = dict(zip(SUBLAYERS, (_ProbeSublayer(extras), _ProbeSublayer()), strict=True))
-            twin = twin_of(module, children=children | sublayers)
+            small = probe_copy(module, children=children | sublayers)
             try:
-                upstream(twin, streams)
+                upstream(small, streams)
             except (ValueError, AttributeError) as error:
                 failures.append(str(error))
             else:
                 return compare_forwards(
-                    twin, streams_from(upstream), streams_from(forward_with(self)), streams
+                    small, streams_from(upstream), streams_from(forward_with(self)), streams
                 )
-        raise Obstacle(
+        raise Unsupported(
             Code.FORMULA, f"its forward does not run on the usual sub-modules ({'; '.join(failures)})"
         )

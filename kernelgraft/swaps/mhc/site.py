@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ...graft.classes import swaps_of, upstream_class
 from ...graft.guard import Reader
-from ...graft.obstacles import Alarm, Code, Obstacle, tensor_obstacle
-from ...graft.probe import WIDTH, noise, rows_of_every_scale, twin_of
+from ...graft.obstacles import Code, Severity, Unsupported, unsupported_tensor
+from ...graft.probe import WIDTH, noise, probe_copy, rows_of_every_scale
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part
 from ...kernels.ops.mhc.reference import Settings, part_sizes
@@ -53,7 +53,7 @@ class OpeningSite:
 
     def __call__(self, inner: Forward, module: SiteModule, /, *args: Any, **kwargs: Any) -> Any:
         transposed = kwargs.pop(_OPEN, None)
-        if transposed is None or tensor_obstacle(*args, *parameters_of(module).values()) is not None:
+        if transposed is None or unsupported_tensor(*args, *parameters_of(module).values()) is not None:
             return self.plain(inner, module, *args, **kwargs)
         return open_site(args[0], *self.site.arguments(module), transposed)
 
@@ -74,22 +74,22 @@ class HyperHeadSwap(LeafSwap):
 
     def formula(self, module: SiteModule, found: Recognition) -> Site:
         if module.hc_mult > MAX_STREAMS:
-            raise Obstacle(Code.SIZE, f"it has more than {MAX_STREAMS} streams")
+            raise Unsupported(Code.SIZE, f"it has more than {MAX_STREAMS} streams")
         norm = found.reader.child(module, "input_norm")
         check_skippable(norm, "norm", found.reader)
         if upstream_class(norm).__module__ != upstream_class(module).__module__ or parameters_of(norm):
-            raise Obstacle(
-                Code.REPLACED, f"its norm is now a {type(norm).__name__}, which runs", Alarm.WARNING
+            raise Unsupported(
+                Code.REPLACED, f"its norm is now a {type(norm).__name__}, which runs", Severity.WARNING
             )
         return Site(self, found.reader.is_hooked(module))
 
-    def twin(self, module: SiteModule) -> nn.Module:
+    def small_copy(self, module: SiteModule) -> nn.Module:
         outputs = sum(part_sizes(module.hc_mult, self.parts))
         values = noise(outputs, module.hc_mult * WIDTH) / WIDTH, noise(outputs), 1 + noise(self.parts) / 4
         parameters = dict(zip(self.parameters, values, strict=True))
-        twin = twin_of(module, parameters, {"input_norm": twin_of(module.input_norm)})
-        vars(twin)[self.eps] = PROBE_EPS
-        return twin
+        small = probe_copy(module, parameters, {"input_norm": probe_copy(module.input_norm)})
+        vars(small)[self.eps] = PROBE_EPS
+        return small
 
     def probe_inputs(self, module: SiteModule) -> tuple[Tensor, ...]:
         return (rows_of_every_scale(module.hc_mult, WIDTH),)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...graft.obstacles import FallBack, tensor_obstacle
+from ...graft.obstacles import FallBack, unsupported_tensor
 from ...graft.swap import Forward
 from ...kernels import causal_conv1d
 from ...kernels.ops.conv.reference import reference
@@ -25,10 +25,10 @@ def convolve(
     x, starts, silu = x.mT, kwargs.get(STARTS), activation is not None
     if starts is not None and starts.shape[1] != x.shape[1]:
         starts = F.pad(starts, (x.shape[1] - starts.shape[1], 0))
-    obstacle = tensor_obstacle(x, weight, bias)
-    if obstacle is None:
+    fallback = unsupported_tensor(x, weight, bias)
+    if fallback is None:
         return causal_conv1d(x, weight, bias, silu=silu, document_starts=starts).mT
-    fall_back(obstacle)
+    fall_back(fallback)
     return reference(x, weight, bias, starts, silu).mT
 
 

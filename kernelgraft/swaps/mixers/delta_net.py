@@ -10,11 +10,11 @@ from torch import nn
 
 from ...graft.classes import upstream_class
 from ...graft.code import UpstreamCode
-from ...graft.obstacles import Alarm, Code, Obstacle
-from ...graft.probe import WIDTH, noise, small_linear, twin_of
+from ...graft.obstacles import Code, Severity, Unsupported
+from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.rebind import names_in
 from ...graft.recognition import Recognition
-from ...graft.stand_in import StandIn
+from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Part, Swap
 from ...kernels.runtime.torch_private import children_of
 from ..modules import DeltaNetModule
@@ -27,8 +27,8 @@ from .mixer import PROBE_TAPS, MixerSwap, ProbeNorm, small_filters, with_starts
 
 def _with_shared_key_heads(inner: Forward, module: DeltaNetModule, /, *args: Any, **kwargs: Any) -> Any:
     # Some releases repeat the key heads when they see fewer than value heads. Our kernels share them.
-    stand_in: Any = StandIn(module, num_k_heads=module.num_v_heads)
-    return with_starts(inner, stand_in, *args, **kwargs)
+    proxy: Any = Proxy(module, num_k_heads=module.num_v_heads)
+    return with_starts(inner, proxy, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class DeltaNetSwap(MixerSwap):
         super().recognise(module, found)
         return _with_shared_key_heads
 
-    def twin(self, module: DeltaNetModule) -> nn.Module:
+    def small_copy(self, module: DeltaNetModule) -> nn.Module:
         size, key_heads, heads = 4, 2, 4
         keys, values = key_heads * size, heads * size
         channels = 2 * keys + values
@@ -72,10 +72,10 @@ class DeltaNetSwap(MixerSwap):
         }
         children["conv1d"] = small_filters(channels)
         children |= {"out_proj": small_linear(values, WIDTH), "norm": ProbeNorm()}
-        twin = twin_of(module, {"dt_bias": noise(heads), "A_log": noise(heads) - 1}, children)
-        vars(twin).update(num_k_heads=key_heads, num_v_heads=heads, head_k_dim=size, head_v_dim=size)
-        vars(twin).update(key_dim=keys, value_dim=values, conv_dim=channels, conv_kernel_size=PROBE_TAPS)
-        return twin
+        small = probe_copy(module, {"dt_bias": noise(heads), "A_log": noise(heads) - 1}, children)
+        vars(small).update(num_k_heads=key_heads, num_v_heads=heads, head_k_dim=size, head_v_dim=size)
+        vars(small).update(key_dim=keys, value_dim=values, conv_dim=channels, conv_kernel_size=PROBE_TAPS)
+        return small
 
 
 # Older releases keep each helper on the layer. By attribute: ours, and the globals that theirs may be.
@@ -97,8 +97,8 @@ def _home_of(module: nn.Module) -> Any:
 def _each_alone_in_pytorch(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     plain = {name: getattr(_home_of(module), sources[0]) for name, (_, sources) in HELD.items()}
     # Without this one, the forward calls its `nn.Conv1d`.
-    stand_in: Any = StandIn(module, **plain | {"causal_conv1d_fn": None})
-    return each_document_alone(inner, stand_in, *args, **kwargs)
+    proxy: Any = Proxy(module, **plain | {"causal_conv1d_fn": None})
+    return each_document_alone(inner, proxy, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -118,12 +118,12 @@ def _with_own_helpers(
     told = {STARTS: document_starts(*by_name(args, kwargs))}
     helpers = {name: functools.partial(ours, swap.fall_back, **told) for name, (ours, _) in HELD.items()}
     given = {name: value for name, value in kwargs.items() if name not in swap.own_keywords}
-    return inner(StandIn(module, num_k_heads=module.num_v_heads, **helpers), *args, **given)
+    return inner(Proxy(module, num_k_heads=module.num_v_heads, **helpers), *args, **given)
 
 
 @dataclass(frozen=True)
 class HeldDeltaNetSwap(DeltaNetSwap):
-    """For a layer that holds its helpers as attributes. It finds ours on a stand-in."""
+    """For a layer that holds its helpers as attributes. It finds ours on a proxy."""
 
     def baseline(self) -> Swap:
         return HeldSeparateDocumentsSwap()
@@ -140,12 +140,12 @@ class HeldDeltaNetSwap(DeltaNetSwap):
         for name, (_, sources) in HELD.items():
             held = reader.attribute(module, name)
             if not any(held is getattr(home, source, None) for source in sources):
-                raise Obstacle(Code.REPLACED, f"someone has replaced its {name}", Alarm.WARNING)
+                raise Unsupported(Code.REPLACED, f"someone has replaced its {name}", Severity.WARNING)
         # Upstream may call this layer, and we only read its weights.
         filters = reader.child(module, "conv1d")
         if type(filters) is not nn.Conv1d or reader.is_hooked(filters) or reader.own(filters, "forward"):
-            raise Obstacle(
-                Code.HOOK, "its convolution is wrapped, hooked, sharded or offloaded", Alarm.WARNING
+            raise Unsupported(
+                Code.HOOK, "its convolution is wrapped, hooked, sharded or offloaded", Severity.WARNING
             )
         return functools.partial(_with_own_helpers, self)
 

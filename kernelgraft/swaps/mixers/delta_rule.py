@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...graft.obstacles import Code, FallBack, Obstacle, tensor_obstacle
+from ...graft.obstacles import Code, FallBack, Unsupported, unsupported_tensor
 from ...kernels import gated_delta_rule
 from ...kernels.ops.recurrence.layout import MAX_KEY_SIZE
 from ...kernels.ops.recurrence.reference import reference
@@ -15,7 +15,7 @@ KERNEL = "causal_conv1d, gated_delta_rule"
 
 def check_key_size(size: int) -> None:
     if size > MAX_KEY_SIZE:
-        raise Obstacle(Code.SIZE, f"its keys have more than {MAX_KEY_SIZE} elements")
+        raise Unsupported(Code.SIZE, f"its keys have more than {MAX_KEY_SIZE} elements")
 
 
 def apply_rule(
@@ -33,11 +33,11 @@ def apply_rule(
 ) -> tuple[Tensor, Tensor | None]:
     tensors = q, k, v, g, beta, initial_state
     starts, normalize = starts_among(kwargs, v), use_qk_l2norm_in_kernel
-    obstacle = tensor_obstacle(*tensors)
-    if obstacle is None:
+    fallback = unsupported_tensor(*tensors)
+    if fallback is None:
         output, state = gated_delta_rule(*tensors, normalize=normalize, document_starts=starts)
     else:
-        fall_back(obstacle)
+        fall_back(fallback)
         scale = k.shape[3] ** -0.5
         output, state = reference(q, k, v, g, beta, None, initial_state, starts, scale, normalize, True)
     return output, state if output_final_state else None

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from ...graft.classes import graft_of, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
 from ...graft.guard import Reader
-from ...graft.obstacles import Code, Obstacle
+from ...graft.obstacles import Code, Unsupported
 from ...graft.recognition import Recognition
-from ...graft.stand_in import StandIn
+from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Part, Swap
 from ..children import has_own_forward
 
@@ -139,7 +139,7 @@ class DocumentsSwap(Swap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if "kwargs" not in inspect.signature(upstream).parameters:
-            raise Obstacle(Code.LIBRARY_VERSION, "it takes no further keywords")
+            raise Unsupported(Code.LIBRARY_VERSION, "it takes no further keywords")
 
 
 def _passing_on(
@@ -148,7 +148,7 @@ def _passing_on(
     told = {name: kwargs[name] for name in names if kwargs.get(name) is not None}
     if told:
         called = getattr(module, child)
-        module = StandIn(module, **{child: StandIn(called, functools.partial(called, **told))})
+        module = Proxy(module, **{child: Proxy(called, functools.partial(called, **told))})
     return inner(module, *args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graft.obstacles import Obstacle
+from ...graft.obstacles import Unsupported
 from ...graft.rebind import helper_of
 from ...graft.swap import Forward
 
@@ -38,5 +38,5 @@ def without_idle_copies(forward: Forward) -> dict[str, Any]:
     """What to rebind in `forward` for that."""
     try:
         return {"torch": _Torch()} if helper_of(forward, "torch") is torch else {}
-    except Obstacle:
+    except Unsupported:
         return {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ...graft.probe import WIDTH, noise, small_linear, twin_of
+from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.recognition import Recognition
 from ...kernels.ops.forget_gate import forget_gate
 from ..leaf import LeafSwap
@@ -34,16 +34,16 @@ class KDASwap(MixerSwap):
     def check_sizes(self, module: KDAModule) -> None:
         check_key_size(module.head_dim)
 
-    def twin(self, module: KDAModule) -> nn.Module:
+    def small_copy(self, module: KDAModule) -> nn.Module:
         width = HEADS * SIZE
         outputs = {"q_proj": width, "k_proj": width, "v_proj": width, "b_proj": HEADS, "g_a_proj": SIZE}
         children = {name: small_linear(WIDTH, count) for name, count in outputs.items()}
         children |= {"g_b_proj": small_linear(SIZE, width), "o_proj": small_linear(width, WIDTH)}
         children |= {"conv1d": small_filters(3 * width), "forget_gate": _ProbeGate(), "o_norm": ProbeNorm()}
-        twin = twin_of(module, children=children)
-        vars(twin).update(num_heads=HEADS, head_dim=SIZE, qkv_dim=width)
-        vars(twin).update(conv_dim=3 * width, conv_kernel_size=PROBE_TAPS)
-        return twin
+        small = probe_copy(module, children=children)
+        vars(small).update(num_heads=HEADS, head_dim=SIZE, qkv_dim=width)
+        vars(small).update(conv_dim=3 * width, conv_kernel_size=PROBE_TAPS)
+        return small
 
 
 def _log_decay(module: ForgetGateModule, x: Tensor) -> Tensor:
@@ -64,12 +64,12 @@ class ForgetGateSwap(LeafSwap):
     def formula(self, module: ForgetGateModule, found: Recognition) -> Callable[..., Tensor]:
         return _log_decay
 
-    def twin(self, module: ForgetGateModule) -> nn.Module:
+    def small_copy(self, module: ForgetGateModule) -> nn.Module:
         parameters = {"dt_bias": noise(HEADS * SIZE), "A_log": noise(1, 1, HEADS, 1) / 2}
         children = {"f_a_proj": small_linear(WIDTH, SIZE), "f_b_proj": small_linear(SIZE, HEADS * SIZE)}
-        twin = twin_of(module, parameters, children)
-        vars(twin).update(num_heads=HEADS, head_dim=SIZE, qkv_dim=HEADS * SIZE)
-        return twin
+        small = probe_copy(module, parameters, children)
+        vars(small).update(num_heads=HEADS, head_dim=SIZE, qkv_dim=HEADS * SIZE)
+        return small
 
     def probe_inputs(self, module: ForgetGateModule) -> tuple[Tensor, ...]:
         return (2 * noise(1, 4, WIDTH),)

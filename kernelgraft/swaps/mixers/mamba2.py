@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
-from ...graft.obstacles import Code, FallBack, Obstacle, because, tensor_obstacle
-from ...graft.probe import WIDTH, noise, small_linear, twin_of
+from ...graft.obstacles import Code, FallBack, Unsupported, quiet, unsupported_tensor
+from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.rebind import names_in
 from ...graft.swap import Swap
 from ...kernels.ops.mamba2.api import MAX_STATE_SIZE, mamba2_scan
@@ -40,11 +40,11 @@ def scan(
 ) -> Any:
     """The output keeps the dtype of `x`. Upstream's is float32, and is rounded after the norm."""
     tensors, starts = (x, dt, A, B, C, D, dt_bias, initial_states), starts_among(kwargs, x)
-    obstacle = tensor_obstacle(*tensors)
-    if obstacle is None:
+    fallback = unsupported_tensor(*tensors)
+    if fallback is None:
         y, state = mamba2_scan(*tensors, dt_softplus=dt_softplus, dt_limit=dt_limit, document_starts=starts)
     else:
-        fall_back(obstacle)
+        fall_back(fallback)
         y, state = reference(*tensors, starts, Stepping(dt_softplus, *dt_limit))
     # Some forwards take a view of it.
     y = y.contiguous()
@@ -100,7 +100,7 @@ class Mamba2Swap(MixerSwap):
 
     def variants(self, module: Mamba2Module) -> tuple[Swap, ...]:
         if has_inline_scan(module):
-            raise because(
+            raise quiet(
                 Code.LIBRARY_VERSION,
                 "its scan is no helper that we can replace; upgrade to Transformers 5.17",
             )
@@ -108,9 +108,9 @@ class Mamba2Swap(MixerSwap):
 
     def check_sizes(self, module: Mamba2Module) -> None:
         if module.ssm_state_size > MAX_STATE_SIZE:
-            raise Obstacle(Code.SIZE, f"its state size is above {MAX_STATE_SIZE}")
+            raise Unsupported(Code.SIZE, f"its state size is above {MAX_STATE_SIZE}")
 
-    def twin(self, module: Mamba2Module) -> nn.Module:
+    def small_copy(self, module: Mamba2Module) -> nn.Module:
         heads, size, groups, state = 4, 3, 2, 5
         width = heads * size
         channels = width + 2 * groups * state
@@ -119,11 +119,13 @@ class Mamba2Swap(MixerSwap):
         children["conv1d"] = small_filters(channels, bias=True)
         if "norm" in children_of(module):
             children["norm"] = ProbeNorm()
-        twin = twin_of(
+        small = probe_copy(
             module, {"dt_bias": noise(heads), "A_log": noise(heads) - 1, "D": noise(heads)}, children
         )
-        vars(twin).update(num_heads=heads, head_dim=size, n_groups=groups, ssm_state_size=state, chunk_size=4)
-        vars(twin).update(intermediate_size=width, conv_dim=channels, conv_kernel_size=PROBE_TAPS)
+        vars(small).update(
+            num_heads=heads, head_dim=size, n_groups=groups, ssm_state_size=state, chunk_size=4
+        )
+        vars(small).update(intermediate_size=width, conv_dim=channels, conv_kernel_size=PROBE_TAPS)
         # Falcon-H1 has these too: a factor for each of the projection's outputs, and the width of B.
-        vars(twin).update(mup_vector=1 + noise(projected) / 10, groups_time_state_size=groups * state)
-        return twin
+        vars(small).update(mup_vector=1 + noise(projected) / 10, groups_time_state_size=groups * state)
+        return small

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.code import UpstreamCode
-from ...graft.obstacles import Alarm, Code, Obstacle
+from ...graft.obstacles import Code, Severity, Unsupported
 from ...graft.probe import WIDTH, bare, compare_forwards, noise
 from ...graft.rebind import rebind
 from ...graft.recognition import Recognition, forward_with
@@ -51,11 +51,11 @@ class MixerSwap(Swap):
         """Raise if the recurrence's kernels cannot take this module."""
 
     @abc.abstractmethod
-    def twin(self, module: Any) -> nn.Module: ...
+    def small_copy(self, module: Any) -> nn.Module: ...
 
-    def fall_back(self, obstacle: Obstacle) -> None:
+    def fall_back(self, fallback: Unsupported) -> None:
         note_fallback(
-            self.kernel, obstacle if self.demanded_by_strict else obstacle.with_alarm(Alarm.WARNING)
+            self.kernel, fallback if self.demanded_by_strict else fallback.with_severity(Severity.WARNING)
         )
 
     def baseline(self) -> Swap:
@@ -74,9 +74,9 @@ class MixerSwap(Swap):
     def recognise(self, module: Any, found: Recognition) -> Part:
         activation = found.reader.attribute(module, "activation")
         if activation not in ("silu", "swish"):
-            raise Obstacle(Code.MODULE, f"its activation is {activation}, not SiLU")
+            raise Unsupported(Code.MODULE, f"its activation is {activation}, not SiLU")
         if module.conv_kernel_size > MAX_TAPS:
-            raise Obstacle(Code.SIZE, f"its filters have more than {MAX_TAPS} taps")
+            raise Unsupported(Code.SIZE, f"its filters have more than {MAX_TAPS} taps")
         self.check_sizes(module)
         return with_starts
 
@@ -84,7 +84,7 @@ class MixerSwap(Swap):
         forwards = forward_with(self.baseline()), forward_with(self)
         packed: dict[str, Any] = {STARTS: torch.arange(8)[None] % 4 == 0}
         x, mask = noise(1, 8, WIDTH), torch.tensor([[1] * 7 + [0]])
-        compare_forwards(self.twin(module), *forwards, x, attention_mask=mask, **packed)
+        compare_forwards(self.small_copy(module), *forwards, x, attention_mask=mask, **packed)
 
 
 def small_filters(channels: int, bias: bool = False) -> nn.Module:
