@@ -15,7 +15,7 @@ import torch
 
 import kernelgraft
 from kernelgraft.graft.records import record_of
-from kernelgraft.step import threshold
+from kernelgraft.step.graphs import threshold
 
 from .jobs import LORA
 from .models import LLAMA_1B, LLAMA_8B, random_model, with_lora

@@ -16,7 +16,7 @@ from .models import (
     apply_kernels_to_nemotron,
     apply_kernels_to_qwen3_next,
 )
-from .patching.api import apply_kernels
+from .models.api import apply_kernels
 from .patching.apply import Patch
 from .patching.logprobs import token_logprobs
 from .patching.report import report

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from .fallbacks import Code, Severity, Unsupported
 from .guard import Reader
 from .libraries import hub, liger, transformers
-from .obstacles import Code, Severity, Unsupported
 from .rebind import names_in, wrapped_functions
 
 REPLACED_AFTER = "{} was replaced after patching, and the replacement runs; patch again to have it probed"

@@ -19,7 +19,7 @@ from ..kernels.runtime.torch_private import (
     children_of,
     parameters_of,
 )
-from .obstacles import Unsupported
+from .fallbacks import Unsupported
 
 T = TypeVar("T")
 _NONE, _DTYPE = itertools.repeat(None), itertools.repeat("dtype")

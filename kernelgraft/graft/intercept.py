@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..kernels.runtime.torch_private import STOCK_LINEAR
-from .obstacles import Unsupported, unsupported_tensor
+from .fallbacks import Unsupported, unsupported_tensor
 
 # Takes the input, the weight and the bias.
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]

@@ -24,8 +24,8 @@ from ..kernels.runtime.torch_private import (
     without_dispatch_modes,
 )
 from .classes import upstream_class
+from .fallbacks import Code, Unsupported
 from .libraries import accelerate
-from .obstacles import Code, Unsupported
 from .recognition import KEPT
 from .records import running
 from .swap import Forward

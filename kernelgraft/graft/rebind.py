@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from .fallbacks import Code, Unsupported
 from .libraries.hub import function_in
-from .obstacles import Code, Unsupported
 from .swap import Forward
 
 

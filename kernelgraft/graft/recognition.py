@@ -11,8 +11,8 @@ from torch import nn
 
 from ..kernels.runtime.torch_private import saved_tensor_hooks, transform_in_use
 from .code import UpstreamCode
+from .fallbacks import Code, Severity, Unsupported
 from .guard import Guard, Reader
-from .obstacles import Code, Severity, Unsupported
 from .records import note_fallback, running
 from .swap import Forward, Part, Swap
 

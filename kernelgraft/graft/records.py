@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from .obstacles import Code, Severity, Unsupported, quiet
+from .fallbacks import Code, Severity, Unsupported, quiet
 
 SWITCHED_OFF = quiet(Code.SWITCHED_OFF, "switched off")
 

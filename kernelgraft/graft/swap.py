@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch import nn
 
-from .obstacles import Unsupported
+from .fallbacks import Unsupported
 
 if TYPE_CHECKING:
     from .code import UpstreamCode

@@ -2,7 +2,6 @@
 
 from torch import nn
 
-from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
 from ..swaps.attention.projections import ProjectionsSwap
@@ -11,6 +10,7 @@ from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import RMSNormSwap
+from .api import apply_to_family
 from .step import step_rules
 
 LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")

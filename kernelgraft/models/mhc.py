@@ -2,10 +2,9 @@
 
 from torch import nn
 
-from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
-from ..step.document_rows import DocumentRowsSwap
+from ..step.packing.document_rows import DocumentRowsSwap
 from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.attention.sinks import SinkAttentionSwap
@@ -17,6 +16,7 @@ from ..swaps.mixers.documents import DocumentsSwap
 from ..swaps.mixers.kda import ForgetGateSwap, KDASwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
+from .api import apply_to_family
 from .step import step_rules
 
 DEEPSEEK_V4 = (

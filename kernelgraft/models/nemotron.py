@@ -2,7 +2,6 @@
 
 from torch import nn
 
-from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
 from ..swaps.activation import ReLUSquaredSwap
@@ -13,6 +12,7 @@ from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mixers.documents import DocumentsSwap
 from ..swaps.mixers.mamba2 import Mamba2Swap
 from ..swaps.norm import GatedRMSNormSwap, LayerNormSwap, RMSNormSwap
+from .api import apply_to_family
 from .step import step_rules
 
 # Older releases have a subclass for each implementation.

@@ -2,7 +2,6 @@
 
 from torch import nn
 
-from ..patching.api import apply_to_family
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
 from ..swaps.attention.output_gate import OutputGateSwap
@@ -14,6 +13,7 @@ from ..swaps.mixers.delta_net import DeltaNetSwap
 from ..swaps.mixers.documents import DocumentsSwap, PassBoundariesSwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
+from .api import apply_to_family
 from .step import step_rules
 
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from ..graft import probe
 from ..graft.classes import graft_of, own_class, patched_class, refresh, set_class, swaps_of, upstream_class
+from ..graft.fallbacks import Code, Severity, Unsupported
 from ..graft.libraries import hub
-from ..graft.obstacles import Code, Severity, Unsupported
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
 from ..step.decoder import ActivationBudgetSwap

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from ..graft.libraries import trl
-from . import trainer
-from .first_batch import VERIFY
+from ..trainer import flag as trainer
+from ..trainer.first_batch import VERIFY
 from .table import SWITCHES, read_switches
 
 # At import and not in `__post_init__`, which unpickled arguments skip.

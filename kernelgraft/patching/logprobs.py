@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..graft.obstacles import Code, Unsupported
+from ..graft.fallbacks import Code, Unsupported
 from ..graft.records import note_fallback
 from ..step.scored import Scored, scoring
 from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, fused_loss_of, next_tokens

@@ -8,8 +8,8 @@ from torch import nn
 
 from ..graft.classes import hiding_forward, swaps_of, upstream_class
 from ..graft.code import homes_of
+from ..graft.fallbacks import Code, Severity, Unsupported, quiet
 from ..graft.libraries import accelerate, hub, liger, trl
-from ..graft.obstacles import Code, Severity, Unsupported, quiet
 from ..graft.swap import Swap
 from ..swaps.attention.rope import RopeSwap, rope_helpers
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from ..graft.classes import graft_of, swaps_of, upstream_class
+from ..graft.fallbacks import REMEDIES, Code, Severity, Unsupported, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import fsdp, liger
-from ..graft.obstacles import REMEDIES, Code, Severity, Unsupported, quiet
 from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..graft.fallbacks import Code, Severity, Unsupported, quiet
 from ..graft.libraries import transformers
-from ..graft.obstacles import Code, Severity, Unsupported, quiet
 from ..graft.records import record_of
 from ..kernels.runtime.device import autocast_dtype, may_synchronize
 

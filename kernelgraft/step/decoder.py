@@ -11,24 +11,28 @@ from torch import Tensor, nn
 
 from ..graft.classes import swaps_of
 from ..graft.code import UpstreamCode
+from ..graft.fallbacks import Code, Severity, Unsupported, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import transformers
-from ..graft.obstacles import Code, Severity, Unsupported, quiet
 from ..graft.probe import WIDTH, built_otherwise, noise, probe_copy, run_probe
+from ..graft.proxy import Proxy, real_module
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback, record_of
-from ..graft.stand_in import Proxy, real_module
 from ..graft.swap import Forward, Swap
 from ..kernels.runtime.torch_private import children_of, is_replica, under_dynamo
-from . import budget, graphs, proof, replayable, unpad
-from .budget import Budget, Spending
 from .call import Cache, Call, check_not_stopped, stop
-from .flat_batch import FlatBatch
-from .graphs import Graphs
-from .masks import UnknownMask
+from .graphs import state as graphs
+from .graphs import survey as replayable
+from .graphs.replay import Abandoned, Replay
+from .graphs.state import Graphs
+from .memory import budget
+from .memory.budget import Budget, Spending
 from .modules import LAYERS
-from .recordings import Abandoned, Replay
-from .unpad import JOINS_DOCUMENTS, Unpad
+from .packing import probe as proof
+from .packing import unpad
+from .packing.layers import FlatBatch
+from .packing.masks import UnknownMask
+from .packing.unpad import JOINS_DOCUMENTS, Unpad
 
 T = TypeVar("T")
 TRIED, PROVEN = "tried", "proven"
@@ -136,7 +140,7 @@ class Decoder:
             )
         if late:
             # Importing Transformers takes seconds, which `import kernelgraft` must not.
-            from .late_cache import with_late_cache
+            from .packing.lazy_cache import with_late_cache
 
             output = with_late_cache(output, call, self.parameters)
         return output.to_tuple() if call.setting("return_dict") is False else output

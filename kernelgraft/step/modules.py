@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..graft.classes import upstream_class
 from ..graft.code import homes_of, is_stock
+from ..graft.fallbacks import Code, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import bitsandbytes, fsdp, hub, peft, transformers
-from ..graft.obstacles import Code, quiet
 from ..kernels.runtime.torch_private import (
     COMPILED_CALL,
     STOCK_ATTENTION,

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..graft.code import UpstreamCode
-from ..graft.obstacles import Code, Unsupported
+from ..graft.fallbacks import Code, Unsupported
+from ..graft.proxy import real_module
 from ..graft.recognition import Recognition
-from ..graft.stand_in import real_module
 from ..graft.swap import Forward, Swap
 from ..swaps.attention.documents import UnpadHelperSwap
 from ..swaps.loss.fused import custom_loss
-from ..swaps.loss.twin import ProbeModel
+from ..swaps.loss.probe_model import ProbeModel
 
 
 class Scored(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..graft.classes import upstream_class
-from ..graft.obstacles import Code, Unsupported, unsupported_tensor
+from ..graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale, small_linear
+from ..graft.proxy import Proxy
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
-from ..graft.stand_in import Proxy
 from ..graft.swap import Forward, Swap
 from ..kernels import relu_squared
 from ..kernels.ops.swiglu import NO_UP, activate

@@ -4,9 +4,9 @@ from torch import Tensor, nn
 
 from ..graft.classes import instance_forward, upstream_class
 from ..graft.code import is_stock
+from ..graft.fallbacks import Code, Severity, Unsupported
 from ..graft.guard import Reader
 from ..graft.libraries import accelerate, deepspeed, fsdp, hub
-from ..graft.obstacles import Code, Severity, Unsupported
 
 # Their hooks must fire, and need no result.
 SHARDING = (fsdp.HOOKS, deepspeed.HOOKS)

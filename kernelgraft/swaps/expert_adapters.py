@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from ..graft import probe
 from ..graft.classes import graft_of, hiding_forward, upstream_class
 from ..graft.code import UpstreamCode, is_stock
+from ..graft.fallbacks import Code, Unsupported, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import peft
-from ..graft.obstacles import Code, Unsupported, quiet
+from ..graft.proxy import Proxy
 from ..graft.rebind import names_in
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
-from ..graft.stand_in import Proxy
 from ..graft.swap import Forward, Part, Swap
 from ..kernels.runtime.torch_private import COMPILED_CALL
 from .experts import AdaptedWeight, ExpertsSwap, holds_experts, parameter_names

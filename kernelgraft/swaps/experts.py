@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.code import REPLACED_AFTER, UpstreamCode
+from ..graft.fallbacks import Code, Severity, Unsupported, unsupported_tensor
 from ..graft.guard import Reader
 from ..graft.libraries import peft
-from ..graft.obstacles import Code, Severity, Unsupported, unsupported_tensor
 from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
 from ..graft.rebind import helper_of, rebind
 from ..graft.recognition import Recognition, forward_with

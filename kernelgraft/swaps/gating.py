@@ -12,8 +12,8 @@ from torch import nn
 
 from ..graft.classes import upstream_class
 from ..graft.code import is_stock
+from ..graft.fallbacks import Code, Severity, Unsupported
 from ..graft.guard import Reader
-from ..graft.obstacles import Code, Severity, Unsupported
 from ..graft.probe import probe_copy
 from ..graft.rebind import names_in
 from ..kernels.ops.nonlinearities import IN_PYTORCH

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ..graft.obstacles import Code, Unsupported, unsupported_tensor
+from ..graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback

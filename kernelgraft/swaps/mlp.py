@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..graft.obstacles import Unsupported, quiet, unsupported_tensor
+from ..graft.fallbacks import Unsupported, quiet, unsupported_tensor
 from ..graft.probe import WIDTH, probe_copy, small_linear
 from ..graft.recognition import Recognition
 from ..graft.records import note_fallback

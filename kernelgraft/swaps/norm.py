@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..graft.classes import upstream_class
 from ..graft.code import UpstreamCode, homes_of
+from ..graft.fallbacks import Code, Unsupported
 from ..graft.guard import Reader
 from ..graft.libraries import deepspeed, hub, transformers
-from ..graft.obstacles import Code, Unsupported
 from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import RECORDS

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.classes import graft_of, upstream_class
-from ..graft.obstacles import Code, Unsupported
+from ..graft.fallbacks import Code, Unsupported
 from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale, small_linear
 from ..graft.recognition import Recognition
 from ..graft.swap import Forward, Part, Swap

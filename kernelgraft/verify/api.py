@@ -16,7 +16,7 @@ from ..patching.apply import Snapshot, patch_model
 from ..patching.report import FLOAT64, report
 from ..patching.table import read_switches
 from ..step.decoder import UnpadSwap
-from ..step.graphs import without_replay
+from ..step.graphs.state import without_replay
 from ..swaps.linear.fp8 import FP8Swap
 from ..swaps.loss.fused import FusedLossSwap
 from .ops import Judge, least_limits

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..kernels.runtime.torch_private import function_mode_count, in_backward_pass
-from ..step.flat_batch import running
-from ..step.graphs import without_replay
+from ..step.graphs.state import without_replay
+from ..step.packing.layers import running
 from ..swaps.attention.documents import Layout
 
 Choices = dict[tuple[Any, ...], Tensor]

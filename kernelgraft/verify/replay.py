@@ -7,7 +7,7 @@ from torch import nn
 from ..graft.classes import swaps_of
 from ..graft.records import record_of
 from ..step.decoder import GraphsSwap
-from ..step.graphs import has_graphs
+from ..step.graphs.state import has_graphs
 from .step import Step, Values, paths_in
 from .verdict import Difference, Part, distance
 

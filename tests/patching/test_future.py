@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM, PreTrainedConfi
 
 from kernelgraft import apply_kernels, apply_kernels_to_llama, report
 from kernelgraft.graft.classes import swaps_of
-from kernelgraft.patching import announce, future, loss_filter, walks
+from kernelgraft.patching import announce, future
+from kernelgraft.trainer import loss_filter, walks
 
 
 @pytest.fixture(autouse=True)

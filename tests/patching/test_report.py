@@ -13,7 +13,7 @@ from torch import nn
 
 from kernelgraft import apply_kernels, report
 from kernelgraft.extend import add_architecture
-from kernelgraft.graft.obstacles import REMEDIES, Code
+from kernelgraft.graft.fallbacks import REMEDIES, Code
 from kernelgraft.patching.table import ARCHITECTURES
 
 

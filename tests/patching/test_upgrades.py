@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama as upstream
 
 from kernelgraft import apply_kernels, report
-from kernelgraft.graft.obstacles import Unsupported
+from kernelgraft.graft.fallbacks import Unsupported
 from kernelgraft.graft.rebind import rebind
 from kernelgraft.swaps.mlp import GatedMLPSwap
 

@@ -20,7 +20,7 @@ from support.runs import (
 from support.steps import a_batch, step
 
 import kernelgraft
-from kernelgraft.step.footprint import Allocations
+from kernelgraft.step.memory.footprint import Allocations
 
 both_kinds = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
 

@@ -19,7 +19,7 @@ from support.runs import (
 from support.steps import a_batch, assert_bit_identical
 
 from kernelgraft import apply_kernels, report, token_logprobs
-from kernelgraft.step.footprint import Allocations
+from kernelgraft.step.memory.footprint import Allocations
 
 
 def scored(version, model, batch=None):

@@ -20,7 +20,7 @@ from support.runs import (
 from support.steps import collate, records
 from support.training import make_trainer
 
-from kernelgraft.step.footprint import Allocations
+from kernelgraft.step.memory.footprint import Allocations
 
 
 def trained(trainer, **options):

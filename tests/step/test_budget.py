@@ -11,8 +11,8 @@ from test_graphs import assert_same_as_without_graphs, oldest_first, three_bucke
 
 import kernelgraft
 from kernelgraft.kernels.runtime.device import reference_only
-from kernelgraft.step.budget import GIB
-from kernelgraft.step.footprint import Allocations
+from kernelgraft.step.memory.budget import GIB
+from kernelgraft.step.memory.footprint import Allocations
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

@@ -44,9 +44,11 @@ from torch.overrides import TorchFunctionMode
 
 import kernelgraft
 from kernelgraft.graft.records import record_of
-from kernelgraft.kernels.runtime import capture
 from kernelgraft.kernels.runtime.device import reference_only
-from kernelgraft.step import graphs, layer_graphs, recordings, threshold
+from kernelgraft.step.graphs import capture, threshold
+from kernelgraft.step.graphs import layer as layer_graphs
+from kernelgraft.step.graphs import replay as recordings
+from kernelgraft.step.graphs import state as graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 AUTOCAST = torch.bfloat16 if ON_GPU else None

@@ -27,7 +27,8 @@ from support.training import arguments, logged_losses, make_trainer
 
 import kernelgraft
 from kernelgraft.kernels.runtime.device import reference_only
-from kernelgraft.step import flat_batch, unpad
+from kernelgraft.step.packing import layers as flat_batch
+from kernelgraft.step.packing import unpad
 
 MISTRAL, QWEN2, _, QWEN3_MOE = LIKE_LLAMA
 # It scales by the longest position, which in `right_padded` is a padded one.

@@ -10,9 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 import kernelgraft
 from kernelgraft.graft.records import record_of
-from kernelgraft.kernels.runtime import capture, device
+from kernelgraft.kernels.runtime import device
 from kernelgraft.kernels.runtime.torch_private import without_any_autocast
-from kernelgraft.step import graphs, unpad
+from kernelgraft.step.graphs import capture
+from kernelgraft.step.graphs import state as graphs
+from kernelgraft.step.packing import unpad
 from kernelgraft.swaps.attention import interface
 from support import ON_GPU
 

@@ -37,9 +37,9 @@ from kernelgraft.kernels.ops.rope import RopeFunction
 from kernelgraft.kernels.runtime import device, recompute
 from kernelgraft.kernels.runtime.function import OpFunction
 from kernelgraft.kernels.runtime.torch_private import function_mode_count, in_backward_pass
-from kernelgraft.patching import first_batch
-from kernelgraft.step.layer_graphs import LayerGraphs
+from kernelgraft.step.graphs.layer import LayerGraphs
 from kernelgraft.swaps import norm
+from kernelgraft.trainer import first_batch
 from kernelgraft.verify import api, whole
 
 FAMILIES = [*LEADS, NEMOTRON_H, GLM5_NEXT]

@@ -15,7 +15,7 @@ from ... import __version__
 from ...installation import release
 from ...kernels.runtime.device import INTERPRETED, device_name, kernel_device
 from ...kernels.runtime.launch import launch_counts
-from ...patching.api import apply_kernels
+from ...models.api import apply_kernels
 from ...patching.report import Report, report
 from ...patching.table import NothingToSwap
 from ...verify import verify

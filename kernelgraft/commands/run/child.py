@@ -8,7 +8,7 @@ from ...patching.future import EVERY_MODEL, FuturePatch
 from ...patching.table import read_switches
 from .command import SETTINGS
 
-_TRAINER = "kernelgraft.patching.trainer"
+_TRAINER = "kernelgraft.trainer.flag"
 
 
 def patch_new_models() -> None:
@@ -23,6 +23,6 @@ def patch_new_models() -> None:
 def patch_trainer() -> None:
     # Otherwise it is what imports Trainer, and whoever imports it installs it.
     if _TRAINER not in sys.modules:
-        from ...patching import trainer
+        from ...trainer import flag as trainer
 
         trainer.install()

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ...kernels.runtime.torch_private import parameters_of, without_subclass_dispatch
 from ..code import is_stock
+from ..fallbacks import Code, quiet
 from ..guard import Reader
-from ..obstacles import Code, quiet
 
 PACKAGE = "bitsandbytes."
 MODULES = "bitsandbytes.nn.modules"

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from torch import Tensor, nn
 
+from ..fallbacks import Code, quiet
 from ..guard import Reader
-from ..obstacles import Code, quiet
 
 # Where the classes of LoRA's layers are defined, and those of `modules_to_save`.
 LORA_MODULES, SAVED_MODULES = "peft.tuners.lora.", "peft.utils.other"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..obstacles import Code, Unsupported
+from ..fallbacks import Code, Unsupported
 from ..rebind import names_in, rebind
 
 OWN_HEAD = "TRL computes the loss with a chunked head of its own, which holds no logits either"

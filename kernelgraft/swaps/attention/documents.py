@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ...graft.code import UpstreamCode
-from ...graft.obstacles import Code, Unsupported
+from ...graft.fallbacks import Code, Unsupported
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part, Swap
 from .interface import interface_in, with_own_interface

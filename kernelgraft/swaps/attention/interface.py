@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...graft.fallbacks import Unsupported
 from ...graft.libraries import transformers
-from ...graft.obstacles import Unsupported
+from ...graft.proxy import real_module
 from ...graft.rebind import helper_of, rebind
-from ...graft.stand_in import real_module
 from ...graft.swap import Forward
 from ...kernels.runtime.device import FLASH_DTYPES, autocast_dtype
 from ...kernels.runtime.torch_private import flash_attention

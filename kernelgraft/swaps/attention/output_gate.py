@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.obstacles import Code, Unsupported, unsupported_tensor
+from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
 from ...graft.rebind import rebind
 from ...graft.recognition import forward_with

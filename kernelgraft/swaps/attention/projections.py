@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...graft.proxy import Proxy
 from ...graft.recognition import Recognition
-from ...graft.stand_in import Proxy
 from ...graft.swap import Forward
 from ...kernels.ops.linear.api import linear_group
 from ...kernels.runtime.torch_private import children_of, version_of

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
+from ...graft.fallbacks import Code, quiet
 from ...graft.libraries.hub import function_in
-from ...graft.obstacles import Code, quiet
 from ...graft.probe import WIDTH, probe_copy
+from ...graft.proxy import Proxy
 from ...graft.rebind import functions_reached, helper_of, names_in, rebind
-from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Swap
 from ..children import linear_children
 from .rope_form import KERNEL, NOTHING_ROTATED, Form, Helper

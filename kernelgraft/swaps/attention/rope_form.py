@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...graft.fallbacks import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.libraries.hub import function_in
-from ...graft.obstacles import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.probe import WIDTH, compare, noise
 from ...graft.records import note_fallback
 from ...kernels import rope

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...graft.code import UpstreamCode
+from ...graft.fallbacks import Code, quiet, unsupported_tensor
 from ...graft.libraries import transformers
-from ...graft.obstacles import Code, quiet, unsupported_tensor
 from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy
 from ...graft.rebind import helper_of, rebind
 from ...graft.recognition import Recognition

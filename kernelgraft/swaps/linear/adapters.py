@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graft.code import UpstreamCode
+from ...graft.fallbacks import Unsupported
 from ...graft.guard import Reader
 from ...graft.libraries import peft
-from ...graft.obstacles import Unsupported
+from ...graft.proxy import Proxy
 from ...graft.recognition import Recognition
-from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Part, Swap
 from ...kernels.runtime.device import SLOW_DOTS, has_slow_dots
 from ..attention.interface import interface_in, with_own_interface

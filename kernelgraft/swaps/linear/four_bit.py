@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from ...graft import probe
+from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes
-from ...graft.obstacles import Code, Unsupported, quiet
 from ...kernels.ops.linear.four_bit import WORD, CodedScales, FourBit
 
 # By bitsandbytes' forward.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ...graft.classes import swaps_of
-from ...graft.obstacles import Code, Unsupported, quiet
+from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.recognition import Recognition
 from ...graft.swap import Part, Swap
 from .adapters import Adapted, LinearChildrenSwap

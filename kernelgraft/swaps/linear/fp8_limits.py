@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ...graft.obstacles import Code, quiet
+from ...graft.fallbacks import Code, quiet
 from ...kernels.ops.linear.casts import MULTIPLE
 from ...kernels.runtime.device import has_fp8_matmul
 from ...kernels.runtime.rows import row_count

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from ...graft import probe
 from ...graft.code import is_stock
+from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, deepspeed, peft
-from ...graft.obstacles import Code, Unsupported, quiet
+from ...graft.proxy import Proxy
 from ...graft.recognition import Recognition
 from ...graft.records import note_fallback
-from ...graft.stand_in import Proxy
 from ...kernels.ops.linear.api import linear_group
 from ...kernels.ops.linear.parts import Linear, LoRA
 from ...kernels.ops.linear.weights import Dense, Weight

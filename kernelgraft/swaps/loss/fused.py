@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from ...graft.classes import MARK, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
+from ...graft.fallbacks import Code, Severity, Unsupported, quiet
 from ...graft.libraries import trl
-from ...graft.obstacles import Code, Severity, Unsupported, quiet
 from ...graft.probe import compare
+from ...graft.proxy import Proxy
 from ...graft.rebind import names_in
 from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
-from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Swap
 from ...kernels import linear_cross_entropy
 from ...kernels.ops.loss.api import can_tally_early, token_scores, with_early_tally
@@ -33,8 +33,8 @@ from ..modules import CausalLM
 from .form import Form
 from .head import Head, path_to_head, recognise_head
 from .lazy_logits import LazyLogits, UnreadableLogits
+from .probe_model import KEEP_IT, ProbeModel
 from .trl_head import fallback_under_trl
-from .twin import KEEP_IT, ProbeModel
 
 _LOSS_ONLY = f"{MARK}_loss_only"
 PER_TOKEN = "_kernelgraft_per_token"

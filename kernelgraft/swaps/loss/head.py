@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from ...graft.classes import instance_forward, own_class, upstream_class
 from ...graft.code import is_stock
+from ...graft.fallbacks import Code, Severity, Unsupported, unsupported_tensor
 from ...graft.guard import Reader
 from ...graft.intercept import InterceptedLinear, Matmul
 from ...graft.libraries import deepspeed, fsdp, peft, tensor_parallel
-from ...graft.obstacles import Code, Severity, Unsupported, unsupported_tensor
-from ...graft.stand_in import Proxy
+from ...graft.proxy import Proxy
 from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import STOCK_LINEAR, children_of
 from ..children import SHARDING, has_own_forward

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...graft.fallbacks import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.guard import Reader
 from ...graft.libraries import trl
-from ...graft.obstacles import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.probe import WIDTH, compare, noise, run_probe
 from ...graft.records import note_fallback
 from ...kernels.ops.loss.api import OP, token_scores

@@ -18,11 +18,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...graft.obstacles import Code, Unsupported, unsupported_tensor
+from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
+from ...graft.proxy import Proxy
 from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
-from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Swap
 from ...kernels.ops.mhc import reference
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, close_site

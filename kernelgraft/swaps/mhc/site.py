@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graft.classes import swaps_of, upstream_class
+from ...graft.fallbacks import Code, Severity, Unsupported, unsupported_tensor
 from ...graft.guard import Reader
-from ...graft.obstacles import Code, Severity, Unsupported, unsupported_tensor
 from ...graft.probe import WIDTH, noise, probe_copy, rows_of_every_scale
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...graft.obstacles import FallBack, unsupported_tensor
+from ...graft.fallbacks import FallBack, unsupported_tensor
 from ...graft.swap import Forward
 from ...kernels import causal_conv1d
 from ...kernels.ops.conv.reference import reference

@@ -10,11 +10,11 @@ from torch import nn
 
 from ...graft.classes import upstream_class
 from ...graft.code import UpstreamCode
-from ...graft.obstacles import Code, Severity, Unsupported
+from ...graft.fallbacks import Code, Severity, Unsupported
 from ...graft.probe import WIDTH, noise, probe_copy, small_linear
+from ...graft.proxy import Proxy
 from ...graft.rebind import names_in
 from ...graft.recognition import Recognition
-from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Part, Swap
 from ...kernels.runtime.torch_private import children_of
 from ..modules import DeltaNetModule

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...graft.obstacles import Code, FallBack, Unsupported, unsupported_tensor
+from ...graft.fallbacks import Code, FallBack, Unsupported, unsupported_tensor
 from ...kernels import gated_delta_rule
 from ...kernels.ops.recurrence.layout import MAX_KEY_SIZE
 from ...kernels.ops.recurrence.reference import reference

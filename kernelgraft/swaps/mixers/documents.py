@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from ...graft.classes import graft_of, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
+from ...graft.fallbacks import Code, Unsupported
 from ...graft.guard import Reader
-from ...graft.obstacles import Code, Unsupported
+from ...graft.proxy import Proxy
 from ...graft.recognition import Recognition
-from ...graft.stand_in import Proxy
 from ...graft.swap import Forward, Part, Swap
 from ..children import has_own_forward
 

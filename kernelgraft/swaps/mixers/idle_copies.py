@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graft.obstacles import Unsupported
+from ...graft.fallbacks import Unsupported
 from ...graft.rebind import helper_of
 from ...graft.swap import Forward
 

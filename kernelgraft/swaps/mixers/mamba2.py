@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
-from ...graft.obstacles import Code, FallBack, Unsupported, quiet, unsupported_tensor
+from ...graft.fallbacks import Code, FallBack, Unsupported, quiet, unsupported_tensor
 from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.rebind import names_in
 from ...graft.swap import Swap

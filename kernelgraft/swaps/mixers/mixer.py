@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.code import UpstreamCode
-from ...graft.obstacles import Code, Severity, Unsupported
+from ...graft.fallbacks import Code, Severity, Unsupported
 from ...graft.probe import WIDTH, bare, compare_forwards, noise
 from ...graft.rebind import rebind
 from ...graft.recognition import Recognition, forward_with

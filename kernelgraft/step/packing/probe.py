@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graft import construction
-from ..graft.classes import patched_class, set_class, swaps_of, upstream_class
-from ..graft.guard import Reader
-from ..graft.libraries import configs, transformers
-from ..graft.obstacles import Code, quiet
-from ..graft.probe import TOLERANCE
-from ..graft.rebind import names_in
-from ..graft.records import record_of
-from ..graft.swap import Swap
-from ..swaps.mixers.documents import has_recurrence
-from .modules import LAYERS, check_attention_is_one_of, has_attention, name_of
-from .scored import Scored, scoring
+from ...graft import construction
+from ...graft.classes import patched_class, set_class, swaps_of, upstream_class
+from ...graft.fallbacks import Code, quiet
+from ...graft.guard import Reader
+from ...graft.libraries import configs, transformers
+from ...graft.probe import TOLERANCE
+from ...graft.rebind import names_in
+from ...graft.records import record_of
+from ...graft.swap import Swap
+from ...swaps.mixers.documents import has_recurrence
+from ..modules import LAYERS, check_attention_is_one_of, has_attention, name_of
+from ..scored import Scored, scoring
 from .unpad import JOINS_DOCUMENTS
 
 _MASKS = {"full_attention", "sliding_attention", "attention"}

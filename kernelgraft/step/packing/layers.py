@@ -8,13 +8,13 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..graft.swap import Forward
-from ..kernels.runtime.device import Later
-from ..kernels.runtime.plan import power_of_two
-from ..kernels.runtime.torch_private import after_backward_pass, tree_map_only
-from ..swaps.attention.documents import LAYOUT, Layout
-from ..swaps.attention.interface import Documents
-from ..swaps.mixers.documents import STARTS
+from ...graft.swap import Forward
+from ...kernels.runtime.device import Later
+from ...kernels.runtime.plan import power_of_two
+from ...kernels.runtime.torch_private import after_backward_pass, tree_map_only
+from ...swaps.attention.documents import LAYOUT, Layout
+from ...swaps.attention.interface import Documents
+from ...swaps.mixers.documents import STARTS
 from .masks import Masks
 
 # They describe the padded batch.

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.obstacles import Code, Unsupported
+from ...graft.fallbacks import Code, Unsupported
 from ...graft.probe import WIDTH, noise, probe_copy, small_linear
-from ...graft.stand_in import Proxy
+from ...graft.proxy import Proxy
 from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import children_of
 from .head import path_to_head

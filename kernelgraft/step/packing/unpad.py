@@ -10,19 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..graft.classes import graft_of, hiding_forward, upstream_class
-from ..graft.guard import Reader, Watched
-from ..graft.libraries import bitsandbytes, peft, trl
-from ..graft.obstacles import Code, Severity, Unsupported, quiet
-from ..graft.recognition import Recognition
-from ..graft.records import record_of
-from ..kernels.runtime.device import has_flash_attention
-from ..swaps.attention.documents import Layout
-from ..swaps.mixers.documents import STARTS, is_recurrent
-from . import masks, scored
-from .call import Call, check_not_stopped, stop
-from .flat_batch import FlatBatch, bucket, documents_for
-from .modules import (
+from ...graft.classes import graft_of, hiding_forward, upstream_class
+from ...graft.fallbacks import Code, Severity, Unsupported, quiet
+from ...graft.guard import Reader, Watched
+from ...graft.libraries import bitsandbytes, peft, trl
+from ...graft.recognition import Recognition
+from ...graft.records import record_of
+from ...kernels.runtime.device import has_flash_attention
+from ...swaps.attention.documents import Layout
+from ...swaps.mixers.documents import STARTS, is_recurrent
+from .. import scored
+from ..call import Call, check_not_stopped, stop
+from ..modules import (
     STOCK,
     check_attention_is_one_of,
     check_is_stock_attention,
@@ -34,6 +33,8 @@ from .modules import (
     modules_in,
     name_of,
 )
+from . import masks
+from .layers import FlatBatch, bucket, documents_for
 
 KERNEL = "real tokens only"
 # In the tally of a decoder that takes no notice of positions that start again.

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from .launch import launch_counts, uncounted
-from .torch_private import leave_pool, without_any_autocast
+from ...kernels.runtime.launch import launch_counts, uncounted
+from ...kernels.runtime.torch_private import leave_pool, without_any_autocast
 
 SEGMENT_BYTES = 2**28
 _WAIT = "called a synchronizing CUDA operation"

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graft.code import UpstreamCode
-from ..graft.libraries import transformers
-from ..graft.obstacles import Code, Unsupported
-from ..graft.recognition import Recognition
-from ..graft.swap import Forward, Swap
-from ..kernels.runtime.device import may_synchronize
-from ..swaps.attention.documents import Layout
-from ..swaps.mixers.documents import document_starts
-from .flat_batch import BOUNDARIES, rearrange_outputs
-from .scored import Scored, scoring
+from ...graft.code import UpstreamCode
+from ...graft.fallbacks import Code, Unsupported
+from ...graft.libraries import transformers
+from ...graft.recognition import Recognition
+from ...graft.swap import Forward, Swap
+from ...kernels.runtime.device import may_synchronize
+from ...swaps.attention.documents import Layout
+from ...swaps.mixers.documents import document_starts
+from ..scored import Scored, scoring
+from .layers import BOUNDARIES, rearrange_outputs
 
 _INPUTS = ("input_ids", "inputs_embeds")
 

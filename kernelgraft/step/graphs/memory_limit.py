@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ..kernels.runtime.capture import Pool
+from .capture import Pool
 
 # The rest is left for fragmentation and for what we cannot foresee.
 USABLE_SHARE = 0.85

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from ..graft.guard import Reader, Watched
-from ..graft.libraries import transformers
-from ..graft.obstacles import Code, quiet
+from ...graft.fallbacks import Code, quiet
+from ...graft.guard import Reader, Watched
+from ...graft.libraries import transformers
+from ..modules import check_unwatched, kind_of, layers_of, modules_in, watch_tensors
 from .footprint import Footprints
-from .modules import check_unwatched, kind_of, layers_of, modules_in, watch_tensors
 
 KERNEL = "activations kept"
 GIB = 2**30

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
+from ..patching.announce import show
 from ..swaps.loss.fused import fused_loss_of
 from ..verify import verify
 from ..verify.step import is_sharded
-from .announce import show
 
 VERIFY = "verify"
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ..graft.libraries import transformers
-from ..graft.obstacles import Code, Severity, Unsupported
-from ..kernels.runtime.capture import Pool
-from ..kernels.runtime.torch_private import tree_map_only
-from .footprint import Footprints
-from .layer_graphs import LayerGraphs, Replayed, Tenant, Tree, signature_of, take_apart
-from .rehearsal import check_replay, warm_up
-from .replayable import Replayable
-from .room import Room
+from ...graft.fallbacks import Code, Severity, Unsupported
+from ...graft.libraries import transformers
+from ...kernels.runtime.torch_private import tree_map_only
+from ..memory.footprint import Footprints
+from .capture import Pool
+from .layer import LayerGraphs, Replayed, Tenant, Tree, signature_of, take_apart
+from .memory_limit import Room
+from .survey import Replayable
+from .warm_up import check_replay, warm_up
 
 
 class Abandoned(Exception):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..graft.libraries import bitsandbytes, peft, transformers
-from ..kernels.runtime import device as hardware
-from ..swaps.linear.fp8 import names_in_fp8
-from .modules import LAYERS
+from ...graft.libraries import bitsandbytes, peft, transformers
+from ...kernels.runtime import device as hardware
+from ...swaps.linear.fp8 import names_in_fp8
+from ..modules import LAYERS
 
 # Tokens times a layer's active weights, up to which a replay pays on an H100 (`benchmarks.break_even`).
 # By whether the layer has adapters, which cost the host much and the GPU little, and is checkpointed.

@@ -12,14 +12,15 @@ from transformers import Trainer, TrainerCallback
 
 from ..graft.classes import swaps_of
 from ..graft.libraries import trl
+from ..models.api import apply_kernels
+from ..patching import future
+from ..patching.announce import show
+from ..patching.apply import Patch
+from ..patching.report import Report, report
+from ..patching.table import NothingToSwap
 from ..swaps.loss.fused import loss_only
-from . import future, loss_filter, walks, with_trl
-from .announce import show
-from .api import apply_kernels
-from .apply import Patch
+from . import loss_filter, walks, with_trl
 from .first_batch import VERIFY, VerifyFirstBatch
-from .report import Report, report
-from .table import NothingToSwap
 
 # By id, the arguments that `apply_kernels()` has flagged. They get saved, so they bear no mark.
 _adopted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import DynamicCache
 
-from ..graft.libraries import transformers
-from ..graft.obstacles import Code, Severity, Unsupported
-from .call import LATE_CACHE, Call, stop
+from ...graft.fallbacks import Code, Severity, Unsupported
+from ...graft.libraries import transformers
+from ..call import LATE_CACHE, Call, stop
 
 WAS_READ = (
     "it was read, and the decoder had to run again to fill it. From now on it is filled at once, and the "

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from .apply import Patch, patch_model
-from .future import EVERY_MODEL, FuturePatch
-from .table import architectures_in, read_switches
+from ..patching.apply import Patch, patch_model
+from ..patching.future import EVERY_MODEL, FuturePatch
+from ..patching.table import architectures_in, read_switches
 
 
 def apply_kernels(model: nn.Module | None = None, *, strict: bool = False, **switches: float | None) -> Patch:
@@ -22,7 +22,7 @@ def apply_kernels(model: nn.Module | None = None, *, strict: bool = False, **swi
     if model is not None:
         return patch_model(model, chosen, strict)
     # It imports Trainer, which nobody else should wait for.
-    from . import trainer
+    from ..trainer import flag as trainer
 
     trainer.install()
     return FuturePatch(EVERY_MODEL, chosen, strict)

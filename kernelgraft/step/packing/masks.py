@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graft.code import is_stock
-from ..graft.guard import Reader
-from ..graft.obstacles import Code, quiet
-from ..graft.stand_in import Proxy
-from ..kernels.runtime.torch_private import tree_leaves
-from ..swaps.attention.interface import UnknownMask
+from ...graft.code import is_stock
+from ...graft.fallbacks import Code, quiet
+from ...graft.guard import Reader
+from ...graft.proxy import Proxy
+from ...kernels.runtime.torch_private import tree_leaves
+from ...swaps.attention.interface import UnknownMask
 
 INTERFACE = "kernelgraft"
 _HOME = "transformers.masking_utils"

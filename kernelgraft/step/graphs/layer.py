@@ -15,12 +15,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
-from ..graft.libraries import transformers
-from ..kernels.runtime import capture
-from ..kernels.runtime.capture import Graph, Pool
-from ..kernels.runtime.launch import refuse_double_backward
-from ..kernels.runtime.recompute import Held
-from ..kernels.runtime.torch_private import (
+from ...graft.libraries import transformers
+from ...kernels.runtime.launch import refuse_double_backward
+from ...kernels.runtime.recompute import Held
+from ...kernels.runtime.torch_private import (
     borrowed,
     copies_of,
     copy_each,
@@ -30,8 +28,10 @@ from ..kernels.runtime.torch_private import (
     without_any_autocast,
     without_subclass_dispatch,
 )
-from .footprint import without_cached_casts
-from .replayable import Replayable
+from ..memory.footprint import without_cached_casts
+from . import capture
+from .capture import Graph, Pool
+from .survey import Replayable
 
 
 class Tree:

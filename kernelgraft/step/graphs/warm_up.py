@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..graft.obstacles import Code, Severity, Unsupported, quiet
-from ..kernels.runtime.capture import Pool
-from ..kernels.runtime.device import autocast_dtype
-from .footprint import trial_run
-from .layer_graphs import DetachedRun, LayerGraphs, Tree
-from .replayable import Replayable
+from ...graft.fallbacks import Code, Severity, Unsupported, quiet
+from ...kernels.runtime.device import autocast_dtype
+from ..memory.footprint import trial_run
+from .capture import Pool
+from .layer import DetachedRun, LayerGraphs, Tree
+from .survey import Replayable
 
 WAITS = "its layers wait for the GPU, as most experts do that are left to Transformers"
 # Both runs launch the same kernels, but attention's backward pass adds in any order.

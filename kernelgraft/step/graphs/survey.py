@@ -8,22 +8,22 @@ from typing import Any
 import numpy
 from torch import Tensor, nn
 
-from ..graft.classes import graft_of, swaps_of, upstream_class
-from ..graft.code import UpstreamCode
-from ..graft.guard import Reader
-from ..graft.libraries import accelerate, bitsandbytes, deepspeed, hub, peft, transformers
-from ..graft.obstacles import Code, quiet
-from ..graft.recognition import Recognition
-from ..graft.records import RECORDS, SWITCHED_OFF, Record
-from ..kernels.runtime import device as hardware
-from ..kernels.runtime.torch_private import parameters_of, tree_leaves, without_subclass_dispatch
-from ..swaps.attention.rope_form import NOTHING_ROTATED
-from ..swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
-from ..swaps.experts import holds_experts
-from ..swaps.linear.four_bit import compute_dtype_of
-from ..swaps.linear.fp8_limits import FP8
-from ..swaps.mixers.documents import is_recurrent
-from .modules import (
+from ...graft.classes import graft_of, swaps_of, upstream_class
+from ...graft.code import UpstreamCode
+from ...graft.fallbacks import Code, quiet
+from ...graft.guard import Reader
+from ...graft.libraries import accelerate, bitsandbytes, deepspeed, hub, peft, transformers
+from ...graft.recognition import Recognition
+from ...graft.records import RECORDS, SWITCHED_OFF, Record
+from ...kernels.runtime import device as hardware
+from ...kernels.runtime.torch_private import parameters_of, tree_leaves, without_subclass_dispatch
+from ...swaps.attention.rope_form import NOTHING_ROTATED
+from ...swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
+from ...swaps.experts import holds_experts
+from ...swaps.linear.four_bit import compute_dtype_of
+from ...swaps.linear.fp8_limits import FP8
+from ...swaps.mixers.documents import is_recurrent
+from ..modules import (
     STOCK,
     Places,
     check_is_stock_attention,

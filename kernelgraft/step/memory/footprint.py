@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..graft.libraries import bitsandbytes, transformers
-from ..kernels.runtime.device import autocast_dtype
-from ..kernels.runtime.launch import uncounted
-from ..kernels.runtime.torch_private import DispatchMode, tree_leaves
-from .flat_batch import bucket
+from ...graft.libraries import bitsandbytes, transformers
+from ...kernels.runtime.device import autocast_dtype
+from ...kernels.runtime.launch import uncounted
+from ...kernels.runtime.torch_private import DispatchMode, tree_leaves
+from ..packing.layers import bucket
 
 
 def _has_storage(x: Any) -> bool:

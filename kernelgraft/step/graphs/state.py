@@ -9,24 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..graft.guard import Watched
-from ..graft.libraries import transformers
-from ..graft.obstacles import Code, quiet
-from ..graft.records import record_of
-from ..kernels.runtime import capture
-from ..kernels.runtime import device as hardware
-from ..kernels.runtime.torch_private import (
+from ...graft.fallbacks import Code, quiet
+from ...graft.guard import Watched
+from ...graft.libraries import transformers
+from ...graft.records import record_of
+from ...kernels.runtime import device as hardware
+from ...kernels.runtime.torch_private import (
     dispatch_mode_count,
     function_mode_count,
     in_backward_pass,
     saved_tensor_hooks,
 )
-from . import replayable
-from .call import Cache, Call, any_weight, check_not_stopped, stop
-from .flat_batch import FlatBatch
-from .layer_graphs import take_apart
-from .recordings import Abandoned, Failed, NoRoom, Recordings, Replay
-from .room import Room
+from ..call import Cache, Call, any_weight, check_not_stopped, stop
+from ..packing.layers import FlatBatch
+from . import capture
+from . import survey as replayable
+from .layer import take_apart
+from .memory_limit import Room
+from .replay import Abandoned, Failed, NoRoom, Recordings, Replay
 from .threshold import in_dtype, threshold
 
 KERNEL = "layers replayed"

@@ -1,0 +1,1 @@
+"""Capturing layers as CUDA graphs, and replaying them."""

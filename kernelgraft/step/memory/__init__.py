@@ -1,0 +1,1 @@
+"""What each layer keeps for the backward pass, and what it recomputes."""

@@ -1,0 +1,1 @@
+"""Which tokens run, who sees whom, and what the outputs hold at the padded positions."""

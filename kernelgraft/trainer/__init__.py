@@ -1,0 +1,1 @@
+"""What do Trainer and TRL get? The flag, its reports, and their heads."""
