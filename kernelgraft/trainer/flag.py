@@ -12,12 +12,11 @@ from transformers import Trainer, TrainerCallback
 
 from ..graft.classes import swaps_of
 from ..graft.libraries import trl
-from ..models.api import apply_kernels
 from ..patching import future
 from ..patching.announce import show
-from ..patching.apply import Patch
+from ..patching.apply import Patch, patch_model
 from ..patching.report import Report, report
-from ..patching.table import NothingToSwap
+from ..patching.table import NothingToSwap, read_switches
 from ..swaps.loss.fused import loss_only
 from . import loss_filter, walks, with_trl
 from .first_batch import VERIFY, VerifyFirstBatch
@@ -38,7 +37,9 @@ def _patch(model: nn.Module, args: Any, **changes: bool) -> Patch | None:
     if not _asks(args):
         return future.adopt(model)
     settings = {name: value for name, value in (args.kernelgraft_config or {}).items() if name != VERIFY}
-    return apply_kernels(model, **settings | changes)
+    settings |= changes
+    strict = settings.pop("strict", False)
+    return patch_model(model, read_switches(settings), strict)
 
 
 def _report_of(trainer: Trainer) -> Report:
