@@ -30,7 +30,7 @@ def a_trainer(folder, kind=Spoiling, **changes):
     settings = {"max_steps": 9, "logging_steps": 3, "logging_nan_inf_filter": True}
     args = arguments(folder, per_device_train_batch_size=1, **settings | changes)
     # The kernels are beside the point, and slow in the interpreter.
-    with mock.patch("kernelgraft.trainer.flag.apply_kernels"):
+    with mock.patch("kernelgraft.trainer.flag.patch_model"):
         return kind(LLAMA.build(**LLAMA.shallow), args, data_collator=collate, train_dataset=records(20))
 
 

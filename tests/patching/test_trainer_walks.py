@@ -32,7 +32,7 @@ def a_trainer(folder, act, model=None, **changes):
     model = model or LLAMA.build(lora=True, **LLAMA.shallow)
     args = arguments(folder, max_steps=STEPS, per_device_train_batch_size=1, **changes)
     # The kernels are beside the point, and slow in the interpreter.
-    with mock.patch("kernelgraft.trainer.flag.apply_kernels"):
+    with mock.patch("kernelgraft.trainer.flag.patch_model"):
         return make_trainer(model, args, callbacks=[AfterStep(act)])
 
 
