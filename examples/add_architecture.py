@@ -1,7 +1,4 @@
-"""Names a part that kernelgraft would not find by itself, and verifies a small model that has it.
-
-python examples/add_architecture.py
-"""
+"""Names a part that kernelgraft would not find by itself, and verifies a small model that has it."""
 
 from toolkit.interpreter import interpret_kernels_without_gpu
 
@@ -31,10 +28,8 @@ def main() -> None:
     add_architecture("olmo2", rms_norm=UnitScale, causal_lm=Olmo2ForCausalLM)
 
     torch.manual_seed(0)
-    config = Olmo2Config(
-        vocab_size=500, hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=2,
-        eos_token_id=2,
-    )  # fmt: skip
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = Olmo2Config(vocab_size=500, eos_token_id=2, **sizes)
     model = Olmo2ForCausalLM(config)
     model.model.norm = UnitScale(config.hidden_size)
     model.to(torch.accelerator.current_accelerator(True) or "cpu")

@@ -7,7 +7,6 @@ The model is in toolkit/mhc_model.py.
 """
 
 import argparse
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,7 +21,7 @@ import torch
 from toolkit.builtin_text import builtin_documents
 from toolkit.comparison import report_comparison
 from toolkit.mhc_model import HEAD_SIZE, LanguageModel, PlainSite
-from toolkit.monitoring import WARM_UP_STEPS, Measurements, peak_memory, release_memory
+from toolkit.monitoring import Meter
 from tqdm import trange
 
 from kernelgraft.kernels import MHCSite
@@ -37,40 +36,26 @@ def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default="outputs/mhc", help="default: %(default)s")
     options = parser.parse_args(argv)
     if options.width % HEAD_SIZE or options.streams > MAX_STREAMS or options.sequence_length < 2:
-        parser.error(
-            f"use a --width that {HEAD_SIZE} divides, at most {MAX_STREAMS} --streams, and 2 tokens or more"
-        )
+        parser.error(f"use a --width that {HEAD_SIZE} divides, --streams up to {MAX_STREAMS}, and 2+ tokens")
     return options
 
 
-def train(site: type[MHCSite], text: torch.Tensor, options: argparse.Namespace) -> Measurements:
-    on_gpu = text.is_cuda
-    bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
+def train(site: type[MHCSite], text: torch.Tensor, options: argparse.Namespace) -> Meter:
+    meter, length = Meter(options.steps), options.sequence_length
+    bf16 = text.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     torch.manual_seed(0)
-    model = LanguageModel(
-        site, vocabulary=256, width=options.width, layers=options.layers,
-        positions=options.sequence_length, streams=options.streams,
-    ).to(text.device)  # fmt: skip
+    model = LanguageModel(site, 256, options.width, options.layers, length, options.streams).to(text.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.2 / options.width)
-    windows = text.unfold(0, options.sequence_length, 1)
-
-    found, ends = Measurements(), []
-    for _ in trange(options.steps, desc=site.__name__):
+    windows = text.unfold(0, length, 1)
+    for step in trange(options.steps, desc=site.__name__):
         tokens = windows[torch.randint(len(windows), (options.batch_size,))]
         with torch.autocast(text.device.type, torch.bfloat16, enabled=bf16):
             loss = model(tokens)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        found.losses.append(loss.item())
-        ends.append(time.perf_counter())
-    if options.steps > WARM_UP_STEPS:
-        timed = ends[WARM_UP_STEPS - 1 :]
-        found.tokens_per_second = (len(timed) - 1) * tokens.numel() / (timed[-1] - timed[0])
-    found.peak_memory_bytes, found.memory_kind = peak_memory()
-    return found
+        meter.step(loss.item(), step * tokens.numel())
+    return meter
 
 
 def main(options: argparse.Namespace) -> None:
@@ -78,9 +63,7 @@ def main(options: argparse.Namespace) -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     text = torch.tensor(list("\n".join(builtin_documents()).encode()), device=device)
-    ours = train(MHCSite, text, options)
-    release_memory()
-    report_comparison(ours, train(PlainSite, text, options), options.output)
+    report_comparison(train(MHCSite, text, options), train(PlainSite, text, options), options.output)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from examples.toolkit.mhc_model import LanguageModel, PlainSite, Residual
+from examples.toolkit.mhc_model import LanguageModel, PlainSite
 from kernelgraft import kernels
 
 from ..case import OURS, RESIDUALS, OpCase, Step, beside_eager, liger, random
@@ -97,6 +97,22 @@ def cases(tokens: int) -> list[OpCase]:
     return found
 
 
+class Residual(torch.nn.Module):
+    """What a site replaces."""
+
+    def __init__(self, sublayer: torch.nn.Module, width: int, streams: int) -> None:
+        super().__init__()
+        self.sublayer = sublayer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.sublayer(x)
+
+
+class OneStreamModel(LanguageModel):
+    def through_sites(self, x: Tensor) -> Tensor:
+        return self.sites(x)
+
+
 CONNECTIONS = {OURS: kernels.MHCSite, "eager": PlainSite, RESIDUALS: Residual}
 
 
@@ -118,8 +134,9 @@ class ExampleCase:
         torch.manual_seed(0)
         with torch.device("cuda"):
             tokens = torch.randint(32768, (BATCH, 2048))
-            shape = {"vocabulary": 32768, "width": self.width, "layers": 1 if rehearsal else self.layers}
-            model = LanguageModel(CONNECTIONS[contender], positions=2048, **shape).bfloat16()
+            kind = OneStreamModel if contender == RESIDUALS else LanguageModel
+            layers = 1 if rehearsal else self.layers
+            model = kind(CONNECTIONS[contender], 32768, self.width, layers, 2048, STREAMS).bfloat16()
 
         def step() -> Tensor:
             loss = model(tokens)

@@ -4,22 +4,14 @@ from typing import Any
 
 SIZES: dict[str, dict[str, Any]] = {
     "tiny": {
-        "vocab_size": 1024,
-        "hidden_size": 64,
-        "intermediate_size": 256,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
+        "vocab_size": 1024, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2,
     },
     "small": {
-        "vocab_size": 32768,
-        "hidden_size": 1024,
-        "intermediate_size": 4096,
-        "num_hidden_layers": 16,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
+        "vocab_size": 32768, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 16,
+        "num_attention_heads": 16, "num_key_value_heads": 4,
     },
-}
+}  # fmt: skip
 
 DEEPSEEK_V4: dict[str, dict[str, Any]] = {
     "tiny": {
@@ -64,13 +56,9 @@ NEMOTRON_H: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 # Transformers' model type, then size, then the arguments of its configuration class.
-ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
-    "nemotron": SIZES,
-    "nemotron_h": NEMOTRON_H,
-    "llama": SIZES,
-    "deepseek_v4": DEEPSEEK_V4,
-    "qwen3_next": QWEN3_NEXT,
-}
+ARCHITECTURES = {"nemotron": SIZES, "nemotron_h": NEMOTRON_H, "llama": SIZES}
+ARCHITECTURES |= {"deepseek_v4": DEEPSEEK_V4, "qwen3_next": QWEN3_NEXT}
 
-# Linear layers on which PEFT's LoRA fails, with or without kernelgraft: a grouped one, and Mamba's output.
-NO_LORA = {"deepseek_v4": ["o_a_proj"], "nemotron_h": ["out_proj"]}
+# PEFT refuses Mamba's output layer, and fails on subclasses of nn.Linear that are no plain matmul.
+NO_LORA = {name: ["out_proj"] for name in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")}
+NO_LORA |= {name: ["router"] for name in ("llama4", "llama4_text", "phimoe")} | {"deepseek_v4": ["o_a_proj"]}

@@ -7,9 +7,10 @@ from transformers import PreTrainedTokenizerFast
 
 PAD, BEGIN, END = "<|pad|>", "<|begin|>", "<|end|>"
 CHAT_TEMPLATE = (
-    "{% for turn in messages %}"
-    "{{ bos_token + turn.role + ': ' + turn.content + eos_token }}"
-    "{% endfor %}"
+    "{{ bos_token + 'tools: ' + tools | tojson + eos_token if tools }}"
+    "{% for turn in messages %}{{ bos_token + turn.role + ': ' }}"
+    "{{ '<think>' + turn.reasoning_content + '</think>' if turn.reasoning_content }}{{ turn.content }}"
+    "{% for call in turn.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}{{ bos_token + 'assistant:' }}{% endif %}"
 )
 
@@ -24,12 +25,8 @@ def builtin_tokenizer(max_vocab_size: int) -> PreTrainedTokenizerFast:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=max_vocab_size,
-        special_tokens=[PAD, BEGIN, END],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
+    start = {"special_tokens": [PAD, BEGIN, END], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    trainer = trainers.BpeTrainer(vocab_size=max_vocab_size, show_progress=False, **start)
     tokenizer.train_from_iterator(builtin_documents(), trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token=PAD, bos_token=BEGIN, eos_token=END, chat_template=CHAT_TEMPLATE

@@ -6,28 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from accelerate import PartialState
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    BitsAndBytesConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from .architectures import ARCHITECTURES, NO_LORA
 from .builtin_text import builtin_documents, builtin_tokenizer
 from .data import DataError, Text, read_records
-from .saving import save_as_base_model
-from .sequences import Sequences, make_sequences
+from .options import READING_OPTIONS
+from .sequences import Sequences
 
 
 def load_tokenizer(options: Namespace) -> PreTrainedTokenizerBase:
     if not options.model:
         return builtin_tokenizer(ARCHITECTURES[options.architecture][options.size]["vocab_size"])
     try:
-        tokenizer = AutoTokenizer.from_pretrained(_model_source(options.model))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(_model_source(options.model))
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot load the tokenizer of --model {options.model}: {error}") from error
     if tokenizer.eos_token_id is None:
@@ -38,45 +32,35 @@ def load_tokenizer(options: Namespace) -> PreTrainedTokenizerBase:
 
 
 def load_sequences(options: Namespace, tokenizer: PreTrainedTokenizerBase) -> Sequences:
-    reading_notes: list[str] = []
-    if options.data is None:
-        source, records = "Python's language reference", map(Text, builtin_documents())
-    else:
-        source = options.data
-        records = read_records(
-            source, reading_notes, columns=options.columns, data_format=options.data_format,
-            encoding=options.encoding, split=options.split, subset=options.subset,
-        )  # fmt: skip
+    source, notes = options.data or "Python's language reference", []
+    how = {name: getattr(options, name) for name in READING_OPTIONS}
     try:
-        sequences, notes = make_sequences(records, tokenizer, options.sequence_length)
+        records = read_records(source, notes, **how) if options.data else map(Text, builtin_documents())
+        sequences = Sequences(tokenizer, options.sequence_length, options.train_on_prompts).add(records)
     except DataError as error:
-        raise SystemExit(f"error: {source}: {error}") from error
-
-    process = PartialState()
-    process.print(f"Data: {source}; {sequences}", flush=True)
-    for note in reading_notes + notes:
-        process.print(f"  note: {note}", file=sys.stderr)
+        raise SystemExit("\n  note: ".join([f"error: {source}: {error}", *notes])) from error
+    tokens = sum(len(row["input_ids"]) for row in sequences.rows)
+    counts = f"{sequences.records:,} record(s), {len(sequences.rows):,} sequence(s), {tokens:,} tokens"
+    PartialState().print(f"Data: {source}; {counts}", flush=True)
+    for note in notes + sequences.notes:
+        PartialState().print(f"  note: {note}", file=sys.stderr)
     return sequences
 
 
 def load_model(options: Namespace, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> PreTrainedModel:
+    source = _model_source(options.model) if options.model else str((options.output / "base").resolve())
     if not options.model:
-        config = AutoConfig.for_model(
-            options.architecture,
-            **ARCHITECTURES[options.architecture][options.size],
-            max_position_embeddings=max(options.sequence_length, 2048),
-            pad_token_id=tokenizer.pad_token_id,
-            bos_token_id=tokenizer.bos_token_id,
-            eos_token_id=tokenizer.eos_token_id,
-        )
+        sizes = ARCHITECTURES[options.architecture][options.size]
+        ids = {name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
+        positions = max(options.sequence_length, 2048)
+        config = AutoConfig.for_model(options.architecture, max_position_embeddings=positions, **sizes, **ids)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
         if not options.lora:
             return model
-        source = save_as_base_model(model, options.output / "base")
-        if not options.qlora:
-            return model
-    else:
-        source = _model_source(options.model)
+        # An adapter is useless without its base model, and a random one exists nowhere else.
+        if PartialState().is_main_process:
+            model.save_pretrained(source)
+        PartialState().wait_for_everyone()
     try:
         quantised = _in_nf4(source, dtype) if options.qlora else {}
         return AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **quantised)
@@ -85,9 +69,9 @@ def load_model(options: Namespace, tokenizer: PreTrainedTokenizerBase, dtype: to
 
 
 def _in_nf4(source: str, dtype: torch.dtype) -> dict[str, Any]:
-    # The layers that take no adapter are no plain matmuls, and bitsandbytes would turn them into such.
+    # The layer that takes no adapter may be no plain matmul, and bitsandbytes would turn it into one.
     odd = NO_LORA.get(AutoConfig.from_pretrained(source).model_type)
-    config = BitsAndBytesConfig(
+    config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
         llm_int8_skip_modules=odd and ["lm_head", *(f".*{name}" for name in odd)],

@@ -1,7 +1,5 @@
 """A small language model of one's own, with hyper-connections in place of residuals."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,10 +17,7 @@ class Attention(nn.Module):
         self.out = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            part.transpose(1, 2)
-            for part in self.qkv(self.norm(x)).unflatten(-1, (3, -1, HEAD_SIZE)).unbind(2)
-        )
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
         return self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
 
 
@@ -55,46 +50,23 @@ class PlainSite(kernels.MHCSite):
         return post.to(x.dtype)[..., None] * f[..., None, :] + res.to(x.dtype) @ x
 
 
-class Residual(nn.Module):
-    """What a site replaces."""
-
-    def __init__(self, sublayer: nn.Module, width: int, streams: int) -> None:
-        super().__init__()
-        self.sublayer = sublayer
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.sublayer(x)
-
-
 class LanguageModel(nn.Module):
-    """`connection` is `kernels.MHCSite`, `PlainSite` or `Residual`. All else is the same PyTorch code."""
+    """`site` is `kernels.MHCSite` or `PlainSite`. All else is the same PyTorch code."""
 
-    def __init__(
-        self,
-        connection: Callable[[nn.Module, int, int], nn.Module],
-        *,
-        vocabulary: int,
-        width: int,
-        layers: int,
-        positions: int,
-        streams: int = 4,
-    ) -> None:
+    def __init__(self, site: type, vocab: int, width: int, layers: int, length: int, streams: int) -> None:
         super().__init__()
-        self.streams = None if connection is Residual else streams
-        self.tokens = nn.Embedding(vocabulary, width)
-        self.positions = nn.Embedding(positions, width)
-        self.sites = nn.Sequential(
-            *(connection(kind(width), width, streams) for _ in range(layers) for kind in (Attention, MLP))
-        )
+        self.streams = streams
+        self.tokens = nn.Embedding(vocab, width)
+        self.positions = nn.Embedding(length, width)
+        self.sites = nn.Sequential(*(site(kind(width), width, streams) for kind in (Attention, MLP) * layers))
         self.norm = nn.RMSNorm(width)
-        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.head = nn.Linear(width, vocab, bias=False)
+
+    def through_sites(self, x: Tensor) -> Tensor:
+        return kernels.collapse_streams(self.sites(kernels.expand_streams(x, self.streams)))
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The loss of predicting each next token."""
         x = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
-        if self.streams is None:
-            x = self.sites(x)
-        else:
-            x = kernels.collapse_streams(self.sites(kernels.expand_streams(x, self.streams)))
-        logits = self.head(self.norm(x))
+        logits = self.head(self.norm(self.through_sites(x)))
         return F.cross_entropy(logits.flatten(0, 1), F.pad(tokens[:, 1:], (0, 1), value=-100).flatten())

@@ -14,14 +14,9 @@ DEFAULTS = {
     "small": {"steps": 100, "batch_size": 8, "sequence_length": 1024, "learning_rate": 3e-4},
     "pretrained": {"steps": 100, "batch_size": 4, "sequence_length": 512, "learning_rate": 2e-5},
 }
-PRETRAINED_LORA_LEARNING_RATE = 2e-4
-NEEDED_PACKAGES = [
-    ("qlora", "bitsandbytes"),
-    ("lora", "peft"),
-    ("compare", "matplotlib"),
-    ("data", "charset_normalizer"),
-    ("data", "datasets"),
-]
+LORA_LEARNING_RATE = 2e-4
+NEEDED_PACKAGES = {"qlora": "bitsandbytes", "lora": "peft", "compare": "matplotlib", "data": "chardet"}
+READING_OPTIONS = ("columns", "data_format", "encoding", "split", "subset")
 
 
 def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -30,23 +25,18 @@ def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
     if options.model and (options.architecture or options.size):
         parser.error("--architecture and --size describe a built-in model; drop them or --model")
-    for name in ("columns", "data_format", "encoding", "split", "subset"):
+    for name in READING_OPTIONS:
         if options.data is None and getattr(options, name):
             parser.error(f"--{name.replace('_', '-')} describes the data given with --data")
     options.lora |= options.qlora
-    for flag, package in NEEDED_PACKAGES:
+    for flag, package in NEEDED_PACKAGES.items():
         if getattr(options, flag) and importlib.util.find_spec(package) is None:
             parser.error(f"--{flag} needs {package}: pip install {package}")
 
-    if options.model:
-        defaults = DEFAULTS["pretrained"]
-        if options.lora:
-            defaults = defaults | {"learning_rate": PRETRAINED_LORA_LEARNING_RATE}
-    else:
+    defaults = DEFAULTS["pretrained"] | ({"learning_rate": LORA_LEARNING_RATE} if options.lora else {})
+    if not options.model:
         defaults = {"architecture": "nemotron", "size": "tiny", **DEFAULTS[options.size or "tiny"]}
-    for name, value in defaults.items():
-        if getattr(options, name) is None:
-            setattr(options, name, value)
+    vars(options).update({name: value for name, value in defaults.items() if getattr(options, name) is None})
     return options
 
 
@@ -66,18 +56,17 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--data", metavar="SOURCE", help=f"{sources} (default: Python's language reference)")
     add("--split", metavar="NAME", help="of a data set that has splits (default: train)")
     add("--subset", metavar="NAME", help="of a data set that has several, such as main in openai/gsm8k")
-    add(
-        "--columns", nargs="+", metavar="NAME", help="a text or chat field, or prompt field(s) and completion"
-    )
+    add("--columns", nargs="+", metavar="NAME", help="a text or chat field, or the prompt's and the reply's")
     add("--data-format", choices=FORMATS, help="default: from the file's name")
-    add("--encoding", help="default: UTF-8, UTF-16, UTF-32 or Windows-1252, from the file's bytes")
+    add("--encoding", help="default: detected from the file's bytes")
+    add("--train-on-prompts", action="store_true", help="learn whole chats and pairs, and not only replies")
 
     add = parser.add_argument_group("training").add_argument
     add("--steps", type=at_least(1), metavar="N", help=_defaults_of("steps"))
     add("--batch-size", type=at_least(1), metavar="N", help="per device; " + _defaults_of("batch_size"))
     add("--sequence-length", type=at_least(2), metavar="N", help=_defaults_of("sequence_length"))
-    rates = f"{_defaults_of('learning_rate')} ({PRETRAINED_LORA_LEARNING_RATE} with --lora)"
-    add("--learning-rate", type=_positive_number, metavar="RATE", help=rates)
+    rates = f"{_defaults_of('learning_rate')} ({LORA_LEARNING_RATE} with --lora)"
+    add("--learning-rate", type=positive_number, metavar="RATE", help=rates)
     add("--accumulation", type=at_least(1), default=1, metavar="N", help="batches per step (default: 1)")
     add("--gradient-checkpointing", action="store_true", help="recompute activations to save memory")
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: %(default)s")
@@ -103,11 +92,7 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return integer
 
 
-def _positive_number(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 2e-5") from error
-    if not 0 < number < math.inf:
+def positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError("must be above zero and finite")
-    return number
+    return float(text)

@@ -1,101 +1,114 @@
-"""Gathers records into token sequences of a limited length, and sequences into padded batches."""
+"""Turns records into token sequences of a limited length, with labels on what is learnt."""
 
-from array import array
+import re
+from bisect import bisect_left
 from collections.abc import Iterable
+from functools import cached_property
 
-import torch
-from torch.nn.utils.rnn import pad_sequence
+import numpy as np
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from .data import DataError, Record, Text
-from .data.records import count_with_lines
-from .tokenising import special_tokens_around, tokenise_dialogue, tokenise_document
+from .chat_template import ASK, REPLY, ChatTemplate
+from .data.records import Chat, DataError, Pair, Record, Text, count_with_lines
+from .data.values import is_learnt
 
 IGNORED = -100
-TokenSequence = dict[str, list[int]]
+# A tokenizer takes 200 bytes a character, so it gets a long text in pieces that end before a space.
+PIECE = re.compile(r".{1,16384}(?:\Z|(?<=\S)(?= ))|.{1,16384}", re.DOTALL)
 
 
-class Sequences(torch.utils.data.Dataset):
-    """Holds the tokens end to end in arrays, since Python's lists would take ten times the memory."""
+class Sequences:
+    """A data set for Trainer, with `notes` for the user on what was cut or left out."""
 
-    def __init__(self) -> None:
-        self.records = 0
-        self._tokens, self._learnt, self._ends = array("i"), bytearray(), array("q")
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, limit: int, learn_prompts: bool = False) -> None:
+        self.tokenizer, self.limit, self.learn_prompts = tokenizer, limit, learn_prompts
+        self.rows: list[dict[str, np.ndarray]] = []
+        self.records, self.notes, self._unpacked, self._lines = 0, [], [], {}
+        marked = tokenizer("a", return_special_tokens_mask=True)
+        self._begin = marked.input_ids[: marked.special_tokens_mask.index(0)]
 
-    def append(self, tokens: list[int], learnt: list[bool]) -> None:
-        self._tokens.extend(tokens)
-        self._learnt.extend(learnt)
-        self._ends.append(len(self._tokens))
+    def add(self, records: Iterable[Record]) -> "Sequences":
+        for record in records:
+            self.records += 1
+            try:
+                {Text: self._add_text, Pair: self._add_pair, Chat: self._add_chat}[type(record)](record)
+            except (TemplateError, TypeError) as error:
+                raise DataError(f"the model's chat template fails here: {error}", record.line) from error
+        self._append(self._unpacked, self._unpacked)
+        for note, lines in self._lines.items():
+            self.notes.append(note.replace("{}", count_with_lines("record", list(lines))))
+        if not self.rows:
+            raise DataError("; ".join(["nothing is left to learn", *self.notes]))
+        return self
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self.rows)
 
-    def __getitem__(self, index: int) -> TokenSequence:
-        index = range(len(self))[index]
-        span = slice(self._ends[index - 1] if index else 0, self._ends[index])
-        tokens = self._tokens[span].tolist()
-        labels = [
-            token if learnt else IGNORED for token, learnt in zip(tokens, self._learnt[span], strict=True)
-        ]
-        return {"input_ids": tokens, "labels": labels}
+    def __getitem__(self, index: int) -> dict[str, list[int]]:
+        return {name: tokens.tolist() for name, tokens in self.rows[index].items()}
 
-    def __str__(self) -> str:
-        return f"{self.records:,} record(s), {len(self):,} sequence(s), {len(self._tokens):,} tokens"
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
 
+    def _note(self, note: str, record: Record) -> None:
+        self._lines.setdefault(note, {})[record.line] = None
 
-def make_sequences(
-    records: Iterable[Record], tokenizer: PreTrainedTokenizerBase, max_length: int
-) -> tuple[Sequences, list[str]]:
-    """Returns the sequences, and notes for the user on what was cut or skipped."""
-    sequences, special_tokens = Sequences(), special_tokens_around(tokenizer)
-    unpacked, truncated, skipped, unmasked = [], [], [], []
-    for record in records:
-        sequences.records += 1
-        if isinstance(record, Text):
-            # Documents are joined and cut into equal sequences, so that none is truncated.
-            for tokens in tokenise_document(record.text, tokenizer, *special_tokens):
-                unpacked += tokens
-                while len(unpacked) >= max_length:
-                    sequences.append(unpacked[:max_length], [True] * max_length)
-                    del unpacked[:max_length]
-            continue
+    def _append(self, tokens: list[int], labels: list[int]) -> None:
+        # The first token is never predicted. Arrays take a fifth of the memory of Python's lists.
+        if any(label != IGNORED for label in labels[1:]):
+            self.rows.append({"input_ids": np.array(tokens, np.int32), "labels": np.array(labels, np.int32)})
 
-        tokens, learnt = tokenise_dialogue(record, tokenizer, max_length)
-        if learnt is None:
-            unmasked.append(record.line)
-            learnt = [True] * len(tokens)
-        if not any(learnt[1:max_length]):
-            skipped.append(record.line)
-            continue
-        if len(tokens) > max_length:
-            truncated.append(record.line)
-        sequences.append(tokens[:max_length], learnt[:max_length])
-    if len(unpacked) > 1:  # A single token would have nothing to predict.
-        sequences.append(unpacked, [True] * len(unpacked))
+    def _add_text(self, record: Text) -> None:
+        """Joins the documents and cuts them into equal sequences, so that none is truncated."""
+        self._unpacked += self._begin
+        for piece in PIECE.finditer(record.text):
+            self._unpacked += self.tokenizer(piece[0], add_special_tokens=False, verbose=False).input_ids
+            if piece.end() == len(record.text) and self._unpacked[-1:] != [self.tokenizer.eos_token_id]:
+                self._unpacked.append(self.tokenizer.eos_token_id)
+            while len(self._unpacked) >= self.limit:
+                self._append(self._unpacked[: self.limit], self._unpacked[: self.limit])
+                del self._unpacked[: self.limit]
 
-    limit = f"--sequence-length {max_length}"
-    if not sequences:
-        raise DataError(f"no record's reply starts within {limit}. Raise it.", next(iter(skipped), None))
-    notes = []
-    if truncated:
-        notes.append(f"truncated {count_with_lines('record', truncated)} to {limit}")
-    if skipped:
-        notes.append(f"skipped {count_with_lines('record', skipped)} whose prompt alone fills {limit}")
-    if unmasked:
-        notes.append(
-            f"prompts count towards the loss in {count_with_lines('record', unmasked)}: "
-            "the chat template rewrites earlier turns, so the replies cannot be located"
-        )
-    return sequences, notes
+    def _add_pair(self, pair: Pair) -> None:
+        if self.tokenizer.chat_template:
+            turns = [ASK | {"content": pair.prompt}, REPLY | {"content": pair.completion}]
+            return self._add_chat(Chat(turns, line=pair.line))
+        prompt = pair.prompt + "\n" * (not (pair.prompt[-1].isspace() or pair.completion[0].isspace()))
+        text = prompt + pair.completion.removesuffix(self.tokenizer.eos_token) + self.tokenizer.eos_token
+        self._add_dialogue(text, [0 if self.learn_prompts else len(prompt), len(text)], pair, self._begin)
 
+    def _add_chat(self, chat: Chat) -> None:
+        if not self.tokenizer.chat_template:
+            fix = "Use an instruction-tuned model, or prompt and completion fields."
+            raise DataError(f"this is a chat, but the tokenizer has no chat template. {fix}", chat.line)
+        ends = [end for end, turn in enumerate(chat.messages, 1) if is_learnt(turn)]
+        text, bounds, start = "", [], 0
+        for end in ends[-1:] if self.learn_prompts else ends:
+            turns = chat.messages[:end]
+            prompt, reply = self._template.split(turns, chat.tools, self.learn_prompts)
+            for name in sorted(self._template.ignored(turns, chat.tools, start, prompt + reply)):
+                if name == "tool_calls":  # The model would learn an empty reply in their place.
+                    raise TemplateError("it leaves out 'tool_calls'. Write them into 'content'.")
+                self._note(f"the chat template leaves out {name!r}, or some of it, in {{}}", chat)
+            if not prompt.startswith(text):
+                self._note("split {} at replies that the chat template rewrites in later turns", chat)
+                self._add_dialogue(text, bounds, chat, [])
+                bounds = []
+            text, start = prompt + reply, end
+            bounds += [len(prompt), len(text)]
+            if len(prompt.split()) > 2 * self.limit:  # The later replies are far beyond the limit.
+                break
+        self._add_dialogue(text, bounds, chat, [])
 
-def pad_batch(sequences: list[TokenSequence], pad_token_id: int) -> dict[str, torch.Tensor]:
-    def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=filler)
-
-    input_ids = [sequence["input_ids"] for sequence in sequences]
-    return {
-        "input_ids": padded(input_ids, pad_token_id),
-        "attention_mask": padded([[1] * len(row) for row in input_ids], 0),
-        "labels": padded([sequence["labels"] for sequence in sequences], IGNORED),
-    }
+    def _add_dialogue(self, text: str, bounds: list[int], record: Record, begin: list[int]) -> None:
+        """Learns the tokens that end in a reply. `bounds` are the replies' starts and ends in `text`."""
+        tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        learnt = [False] * len(begin) + [bisect_left(bounds, end) % 2 for _, end in tokens.offset_mapping]
+        ids = (begin + tokens.input_ids)[: self.limit]
+        if not any(learnt[1 : self.limit]):
+            self._note(f"skipped a reply in {{}}, whose prompt fills --sequence-length {self.limit}", record)
+        elif len(learnt) > self.limit:
+            self._note(f"truncated {{}} to --sequence-length {self.limit}", record)
+        self._append(ids, [token if wanted else IGNORED for token, wanted in zip(ids, learnt, strict=False)])

@@ -73,6 +73,18 @@ def test_parquet_columns(columns, expected):
     assert read(write_parquet("a.parquet", **columns)) == (expected, [])
 
 
+def test_parquets_nulls_do_not_reach_a_tool_call():
+    def chat(**arguments):
+        call = {"type": "function", "id": "", "function": {"name": "f", "arguments": arguments}}
+        return [TURNS[0], {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+    chats, tools = [chat(a=1), chat(b="x")], [[{"name": "f"}], [{"name": "f", "strict": True}]]
+    assert read(write_parquet("a.parquet", messages=chats, tools=tools)) == (
+        list(map(Chat, chats, tools)),
+        [],
+    )
+
+
 def test_what_is_left_out_of_a_parquet_file_is_noted_by_row():
     name = write_parquet("a.parquet", text=["a", None, "c"], blob=[b"\xff"] * 3, meta=[{"x": [1]}] * 3)
     notes = [
@@ -94,12 +106,12 @@ def test_parquet_under_any_name_and_after_a_change():
 @pytest.mark.parametrize(
     ("columns", "options", "message"),
     [
-        ({"text": [None, b"\xff"]}, {}, r"row 2: 'text' should be text, but is .b'"),
+        ({"text": [None, b"\xff"]}, {}, r"row 2: 'text' should be text, but is b'"),
         ({"text": [["a"]]}, {}, r"row 1: 'text' should be text, but is \["),
         ({"text": [{"en": "a"}]}, {}, "row 1: 'text' should be text, but is {"),
-        ({"text": [datetime.date(2020, 1, 2)]}, {}, "row 1: 'text' should be text, but is .datetime"),
+        ({"text": [datetime.date(2020, 1, 2)]}, {}, "row 1: 'text' should be text, but is datetime"),
         ({"text": pa.nulls(2)}, {}, r"only 2 records \(rows 1, 2\) with an empty"),
-        ({"text": pa.array([], pa.string())}, {}, "has no rows"),
+        ({"text": pa.array([], pa.string())}, {}, "with rows|no records"),
         ({"body": ["a"]}, {}, "^expected fields.*found 'body'.*--columns"),
         ({"text": ["a"]}, {"split": "train"}, "a file has no splits"),
         ({"text": ["a"]}, {"encoding": "cp1252"}, "--encoding is for text"),
@@ -113,7 +125,7 @@ def test_parquet_errors(columns, options, message):
 def test_a_parquet_file_that_is_cut_short():
     file = Path(write_parquet("a.parquet", text=["a"]))
     file.write_bytes(file.read_bytes()[:-20])
-    with pytest.raises(DataError, match=r"cannot read it as Parquet: .*corrupted"):
+    with pytest.raises(DataError, match=r"cannot read it .*: .*corrupted"):
         read("a.parquet")
 
 
@@ -129,7 +141,7 @@ def test_a_saved_data_set():
         with pytest.raises(DataError, match=message):
             read("saved", **{option: "csv"})
     next(Path("saved").glob("*.arrow")).unlink()
-    with pytest.raises(DataError, match=r"cannot read it as a data set: .*\.arrow"):
+    with pytest.raises(DataError, match=r"cannot read it as a data set.*: .*\.arrow"):
         read("saved")
 
 
@@ -146,10 +158,10 @@ def test_saved_splits():
 
 def test_a_folder_without_data():
     texts().save_to_disk("saved")
-    with pytest.raises(DataError, match=r"no (rows|records)"):
+    with pytest.raises(DataError, match=r"with rows|no records"):
         read("saved")
     Path("json").mkdir()
-    with pytest.raises(DataError, match=r"cannot read it as a data set: .*data files"):
+    with pytest.raises(DataError, match=r"cannot read it as a data set.*: .*data files"):
         read("json")
 
 
@@ -180,16 +192,14 @@ def test_a_hub_repository(hub, owner):
     ],
 )
 def test_a_mistyped_path_is_not_sent_to_the_hub(hub, path):
-    with pytest.raises(DataError, match="cannot open it: No such file"):
+    with pytest.raises(DataError, match="no such file"):
         read(path)
     assert hub == []
 
 
 def test_a_name_that_the_hub_does_not_give(monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    with pytest.raises(
-        DataError, match=r"no such file or folder, and loading it from the Hub failed: .*Offline"
-    ):
+    with pytest.raises(DataError, match=r"cannot load it from the Hub: .*Offline"):
         read("orchard/absent-v1.0")
 
 

@@ -18,8 +18,11 @@ from support.steps import MODEL_ALLOWANCE
 from support.training import example_tolerance
 from toolkit.architectures import ARCHITECTURES
 from toolkit.builtin_text import builtin_tokenizer
+from toolkit.lora import add_lora
 from toolkit.options import parse_options
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+from kernelgraft.commands.check.shrink import shrunken_copy
 
 REPOSITORY = Path(__file__).parents[2]
 SAMPLES = REPOSITORY / "examples" / "data"
@@ -121,6 +124,27 @@ def test_the_other_architectures(architecture, tmp_path):
     assert_curves_match(tmp_path, steps=2)
 
 
+@pytest.mark.parametrize("model_type", ["falcon_h1", "mamba", "mamba2", "llama4_text", "phimoe", "reformer"])
+def test_lora_trains_where_all_linear_layers_would_fail(model_type):
+    config = transformers.AutoConfig.for_model(model_type, is_decoder=True)
+    config.axial_pos_embds = False  # Reformer's need rows of one length.
+    with torch.device("meta"):
+        full = AutoModelForCausalLM.from_config(config)
+    model, tokens = add_lora(shrunken_copy(full).train(), 2), torch.randint(5, 50, (1, 16))
+    model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+    assert any(
+        p.grad is not None and p.grad.any() for name, p in model.named_parameters() if "lora_B" in name
+    )
+
+
+def test_tool_calls_train_and_the_saved_tokenizer_keeps_its_padding(tmp_path, capsys):
+    data = ["--data", SAMPLES / "tools.jsonl", "--sequence-length", 400, "--train-on-prompts"]
+    run_example(*data, "--steps", 1, "--batch-size", 2, "--output", tmp_path)
+    printed = capsys.readouterr()
+    assert "2 record(s), 2 sequence(s)" in printed.out and "note:" not in printed.err
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").pad_token == "<|pad|>"
+
+
 def test_qlora_runs_on_our_kernels_and_follows_the_unpatched_curve(tmp_path):
     pytest.importorskip("bitsandbytes")
     with launches() as launched:
@@ -187,8 +211,8 @@ def test_a_type_without_a_table_trains_on_the_kernels(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--data", "broken.csv"], r"^error: broken\.csv: line 3: this row has 3 fields"),
-        (["--data", "./absent/chats"], r"^error: \./absent/chats: cannot open it: No such file"),
+        (["--data", "broken.csv"], r"^error: broken\.csv: line 3: .*3 field"),
+        (["--data", "./absent/chats"], r"^error: \./absent/chats: no such file"),
         (["--model", "./absent"], r"^error: --model \./absent is not a folder"),
         (["--output", "broken.csv"], "^error: cannot create --output"),
         (["--data", SAMPLES / "notes.txt", "--without", "nrom"], "(?s)^error: .*nrom.*fused_loss"),

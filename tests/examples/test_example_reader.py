@@ -46,6 +46,7 @@ def read(tmp_path):
         ("questions.csv", Pair, 5),
         ("instructions.jsonl", Pair, 3),
         ("chats.jsonl", Chat, 3),
+        ("tools.jsonl", Chat, 2),
     ],
 )
 def test_samples_are_read_whole(name, kind, count):
@@ -56,29 +57,29 @@ def test_samples_are_read_whole(name, kind, count):
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\r\r\n"])
 @pytest.mark.parametrize(
-    ("encoding", "named"),
-    [("utf-8", None), ("utf-8-sig", None), ("cp1252", "Windows-1252")]
-    + [(name, name.upper()) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")],
+    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
-def test_encodings_and_line_ends(read, encoding, named, line_end):
-    text = "Café\n\nau lait"
-    for name, content, expected in [
-        ("a.csv", CSV, PAIRS),
-        ("a.jsonl", JSONL, PAIRS),
-        ("a.txt", text, [Text(text)]),
-    ]:
-        records, notes = read(name, content.replace("\n", line_end).encode(encoding))
-        assert records == expected
-        assert [note.partition(";")[0] for note in notes] == ([f"read as {named}"] if named else [])
+@pytest.mark.parametrize("name", ["questions.csv", "chats.jsonl", "notes.txt"])
+def test_encodings_and_line_ends(read, name, encoding, line_end):
+    encoding = "mac_roman" if (encoding, line_end) == ("cp1252", "\r") else encoding
+    content = (SAMPLES / name).read_text(encoding="utf-8").replace("\n", line_end)
+    records, notes = read(name, content.encode(encoding))
+    assert records == read_all(SAMPLES / name)[0]
+    assert [note[:7] for note in notes] == ([] if encoding.startswith("utf-8") else ["read as"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize(
-    "text",
-    ["Hi", "Où?", "2 °C", "Señor!", "ÉTÉ À PARIS", "£5 or €6 ± ½", "Hyvää päivää, määrä", "\x1b[32mgrün"],
+    ("encoding", "prompt", "completion"),
+    [
+        ("cp1251", "Сколько стоит этот саженец?", "Он стоит двести рублей."),
+        ("gbk", "什么时候嫁接苹果树？", "春天发芽的时候最合适。"),
+        ("shift_jis", "りんごの接ぎ木はいつしますか。", "芽がふくらむ春に行います。"),
+    ],
 )
-def test_short_files_are_not_taken_for_another_encoding(read, text, encoding):
-    assert read("a.txt", text.encode(encoding))[0] == [Text(text)]
+def test_national_encodings_are_read_and_named(read, encoding, prompt, completion):
+    records, (note,) = read("a.csv", f"prompt,completion\n{prompt},{completion}\n".encode(encoding))
+    assert records == [Pair(prompt, completion)]
+    assert note.startswith("read as ") and prompt[:7] in note and "--encoding" in note
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
@@ -87,11 +88,11 @@ def test_a_byte_order_mark_decides(read, text, encoding):
     assert read("a.txt", ("\ufeff" + text).encode(encoding))[0] == [Text(text)]
 
 
-def test_the_note_on_an_encoding_shows_a_word_however_late_it_comes(read):
-    text = "plain words\n" * 5000 + "a naïve word"
-    note = "read as Windows-1252; if 'naïve' on line 5001 looks wrong, pass --encoding"
-    assert read("a.txt", text.encode("cp1252")) == ([Text(text)], [note])
-    assert "'ïðèâåò' on line 2 looks wrong" in read("a.txt", "ok\nпривет".encode("cp1251"))[1][0]
+def test_the_first_letter_outside_ascii_may_come_late(read):
+    text = "plain words\n" * 50_000 + "a naïve word"
+    assert read("a.txt", text) == ([Text(text)], [])
+    records, (note,) = read("a.txt", text.encode("cp1252"))
+    assert records == [Text(text)] and "naïve" in note
 
 
 @pytest.mark.parametrize("ending", COMPRESSORS)
@@ -128,13 +129,13 @@ def test_a_file_that_a_browser_has_unpacked_and_not_renamed(read):
     ],
 )
 def test_deeply_nested_json(read, name, content):
-    with pytest.raises(DataError, match="line 2: the JSON is nested too deeply"):
+    with pytest.raises(DataError, match=r"line 2: .*JSON.*recursion"):
         read(name, content % ("[" * 200_000 + "]" * 200_000))
 
 
 def test_json_that_is_just_shallow_enough_to_parse(read):
     for depth in range(800, 1000):
-        with pytest.raises(DataError, match=r"line 1: (.*should be text|.*nested too deeply)"):
+        with pytest.raises(DataError, match=r"line 1: (.*should be text|.*recursion)"):
             read("a.jsonl", '{"text": ' + "[" * depth + "]" * depth + "}")
 
 
@@ -187,6 +188,49 @@ def test_record_shapes(read, row, expected):
     assert read("a.jsonl", json.dumps(row, ensure_ascii=False)) == ([expected], [])
 
 
+CALL = {"type": "function", "id": "", "function": {"name": "add", "arguments": {"a": 1, "b": 0.5, "c": None}}}
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ({"content": "No", "thinking": "Hm"}, {"content": "No", "reasoning_content": "Hm"}),
+        (
+            {
+                "content": [
+                    {"type": "thinking", "thinking": "Hm"},
+                    {"type": "text", "text": "N"},
+                    {"text": "o"},
+                ]
+            },
+            {"content": "No", "reasoning_content": "Hm"},
+        ),
+        ({"tool_calls": [CALL]}, {"content": "", "tool_calls": [CALL]}),
+        (
+            {"content": None, "function_call": {"name": "add", "arguments": '{"a": 1, "b": 0.5, "c": null}'}},
+            {"content": "", "tool_calls": [CALL]},
+        ),
+        ({"content": "No", "mood": "calm", "tool_calls": None}, {"content": "No", "mood": "calm"}),
+    ],
+)
+def test_a_message_is_kept_whole(read, reply, expected):
+    row = {"messages": [TURNS[0], {"role": "assistant"} | reply], "tools": [{"name": "add"}]}
+    chat = Chat([TURNS[0], {"role": "assistant"} | expected], [{"name": "add"}])
+    assert read("a.jsonl", json.dumps(row)) == ([chat], [])
+
+
+@pytest.mark.parametrize("cell", [list, json.dumps])
+def test_the_turns_under_prompt_get_no_weight(read, cell):
+    row = {"prompt": cell([*TURNS, TURNS[0]]), "completion": cell(TURNS[1:])}
+    (chat,), notes = read("a.jsonl", json.dumps(row))
+    assert [turn.get("weight") for turn in chat.messages] == [0, 0, 0, None]
+    assert ([turn["content"] for turn in chat.messages], notes) == (["Hi", "Hello"] * 2, [])
+
+
+def test_tools_are_unused_outside_a_chat(read):
+    assert read("a.jsonl", '{"text": "a", "tools": []}') == ([Text("a")], ["fields not used: 'tools'"])
+
+
 def test_commas_are_text_in_a_table_of_one_column(read):
     records, _ = read("a.csv", 'text\nOne, two; three\n"Four, five"\n')
     assert records == [Text("One, two; three"), Text("Four, five")]
@@ -225,46 +269,48 @@ def test_chats_with_a_missing_turn_are_counted(read):
     ("name", "content", "message"),
     [
         ("a.txt", " \n", "the file is empty"),
-        ("a.xlsx", b"PK\x03\x04rest", "Office document"),
-        ("a.dat", "words", "cannot tell the format.*--data-format"),
-        ("a.jsonl.txt", JSONL, "line 1: this looks like JSONL.*--data-format jsonl"),
-        ("a.txt", "prompt\tcompletion\na\tb\n", "line 1: this looks like CSV.*--data-format csv"),
-        (
-            "a.txt",
-            "café\n".encode() + "café\n".encode("cp1252"),
-            "line 2: byte 0xe9 is not valid UTF-8.*--encoding",
-        ),
-        ("a.txt", "ok\n“cut” ”".encode()[:-2], "line 2: byte 0xe2 is not valid UTF-8"),
-        ("a.jsonl", b"PAR1rest", "Parquet.*--data-format parquet"),
-        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "NUL.*cut short"),
-        ("a.txt", "a first line\nand a\0 second", "line 2: found a NUL"),
+        ("a.xlsx", b"PK\x03\x04rest", "not text, but application/zip"),
+        ("a.dat", "words", "does not tell its format.*--data-format"),
+        ("a.jsonl.txt", JSONL, "--data-format"),
+        ("a.txt", "prompt\tcompletion\na\tb\n", "--data-format"),
+        ("a.txt", "ok\n“cut” ”".encode()[:-2], "cannot decode it: 'utf-8'.*byte 0xe2.*--encoding"),
+        ("a.txt", b"%PDF-1.4", "not text, but application/pdf"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "cannot decode it: .*truncated"),
+        ("a.txt", "a first line\nand a\0 second", "holds a NUL"),
         ("a.csv", "prompt,completion\n", "no records"),
         ("a.csv", "prompt,completion\na,\n", r"only 1 record \(line 2\) with an empty"),
         ("a.csv", "ask;reply\na;b\n", "line 1: .*found 'ask', 'reply'.*--columns"),
         ("a.csv", "kind,body\ntext,Hello\ncode,pass\n", "line 1: .*may be data"),
         ("a.csv", "text,Text\na,b\n", "line 1: two fields are named"),
         ("a.csv", "text,prompt,answer\na,b,c\n", "line 1: .*--columns prompt answer or --columns text"),
-        ("a.csv", CSV + "Yes, or no?,Yes\n", "line 5: this row has 3 fields.*double quotes"),
-        ("a.csv", CSV + "alone\n", "line 5: this row has 1 field"),
-        ("a.csv", CSV + 'a,"open\nb,c\n', "line 5: a quoted field is never closed"),
-        ("a.csv", CSV + 'a,"Hi" she said\n', "line 5: a quoted field has text after"),
-        ("a.jsonl", JSONL + '{"text": "a"\n{"text": "b"}', "line 3: invalid JSON.* at line 4"),
-        ("a.jsonl", JSONL + "{'text': 'a'}", "line 3: .*column 2.*double quotes"),
-        ("a.jsonl", "```json\n" + JSONL + "```", "line 1: .*Markdown fence"),
+        ("a.csv", CSV + "Yes, or no?,Yes\n", "line 5: .*'Yes' has 3 field.* a header of 2.*double quotes"),
+        ("a.csv", CSV + "alone\n", "line 5: .*1 field"),
+        ("a.csv", CSV + 'a,"open\nb,c\n', "line 5: a quoted field .*end of data"),
+        ("a.csv", CSV + 'a,"Hi" she said\n', "line 5: a quoted field .*expected after"),
+        ("a.jsonl", JSONL + '{"text": "a"\n{"text": "b"}', "line 3: invalid JSON.* line 4"),
+        ("a.jsonl", JSONL + "{'text': 'a'}", "line 3: .*double quotes"),
+        ("a.jsonl", "```json\n" + JSONL + "```", "line 1: invalid JSON.*```json"),
         ("a.jsonl", JSONL + '{"prompt": "a"}', "line 3: .*found 'prompt'"),
-        ("a.jsonl", JSONL + '{"text": "a", "text": "b"}', "line 3: the key 'text' appears twice"),
+        ("a.jsonl", JSONL + '{"text": "a", "text": "b"}', "line 3: .*the key 'text' appears twice"),
         ("a.jsonl", JSONL + '{"text": ["a"]}', "line 3: 'text' should be text"),
         ("a.jsonl", JSONL + '{"text": "\\ud83d"}', "line 3: .*half of a character"),
         ("a.jsonl", JSONL + "42", "line 3: expected an object"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', r"line 3: the array has no closing"),
-        ("a.json", '[{"text": "a"}]\n{"text": "b"}', "line 1: more follows the array"),
+        ("a.json", '[{"text": "a"}]\n{"text": "b"}', "line 1: .*more follows"),
         (
             "a.jsonl",
             '{"messages": [{"role": "usr", "content": "a"}]}',
-            "line 1: message 1 has the role 'usr'",
+            "line 1: message 1 of 'messages' has the role 'usr'",
         ),
-        ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1: message 1 has no 'content'"),
-        ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "line 1: .*tool call"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1: message 1 of 'messages' has no 'content'"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "line 1: .*tool call.*name"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "weight 0.5"),
+        (
+            "a.jsonl",
+            '{"prompt": [{"role": "user", "content": "a"}], "completion": "b"}',
+            "'completion' should",
+        ),
     ],
 )
 def test_errors_name_the_line_and_the_cause(read, name, content, message):
@@ -275,11 +321,11 @@ def test_errors_name_the_line_and_the_cause(read, name, content, message):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("absent.csv", {}, "No such file"),
+        ("absent.csv", {}, "no such file"),
         ("questions.csv", {"columns": ["body"]}, "asks for 'body', but found 'question', 'answer'"),
         ("notes.txt", {"columns": ["body"]}, "plain text has no columns"),
         ("notes.txt", {"split": "train"}, "a file has no splits"),
-        ("notes.txt", {"encoding": "utf-9"}, "utf-9 is unknown"),
+        ("notes.txt", {"encoding": "utf-9"}, "unknown encoding: utf-9"),
     ],
 )
 def test_wrong_options(name, options, message):

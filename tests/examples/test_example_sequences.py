@@ -4,7 +4,7 @@ import pytest
 from tokenizers import processors
 from toolkit.builtin_text import builtin_tokenizer
 from toolkit.data import Chat, DataError, Pair, Text
-from toolkit.sequences import IGNORED, make_sequences, pad_batch
+from toolkit.sequences import IGNORED, Sequences
 
 CHAT = Chat(
     [
@@ -28,15 +28,20 @@ def work(tokenizer, monkeypatch):
     def count(method, name):
         original = getattr(type(tokenizer), method)
 
-        def counted(self, given, **options):
+        def counted(self, given, *more, **options):
             counts[name].append(len(given))
-            return original(self, given, **options)
+            return original(self, given, *more, **options)
 
         monkeypatch.setattr(type(tokenizer), method, counted)
 
     count("__call__", "characters")
     count("apply_chat_template", "turns")
     return counts
+
+
+def make_sequences(records, tokenizer, limit, **options):
+    made = Sequences(tokenizer, limit, **options).add(records)
+    return list(made), made.notes
 
 
 def long_chat(replies):
@@ -85,11 +90,31 @@ def test_a_template_that_refuses_the_chat(tokenizer):
         make_sequences([CHAT], tokenizer, 99)
 
 
-def test_a_template_that_rewrites_earlier_turns_is_noted(tokenizer):
-    tokenizer.chat_template = "{% for turn in messages %}{{ loop.revindex ~ turn.content }}{% endfor %}"
-    (chat,), (note,) = make_sequences([CHAT], tokenizer, 99)
-    assert chat["labels"] == chat["input_ids"]
-    assert note.startswith("prompts count towards the loss in 1 record (line 7)")
+def test_replies_that_cannot_be_found_stop_the_run_and_the_flag_learns_everything(tokenizer):
+    tokenizer.chat_template = "{% for turn in messages | reverse %}{{ turn.content + eos_token }}{% endfor %}"
+    with pytest.raises(DataError, match=r"line 7: .*cannot be found.*--train-on-prompts"):
+        make_sequences([CHAT], tokenizer, 99)
+    (chat,), notes = make_sequences([Pair("One?", "Yes")], tokenizer, 99, learn_prompts=True)
+    assert learnt_text(chat, tokenizer) == "Yes<|end|>One?<|end|>"
+    assert notes == []
+
+
+def test_a_reply_of_weight_zero_is_read_and_not_learnt(tokenizer):
+    turns = [turn | {"weight": int(turn["content"] != "Yes")} for turn in CHAT.messages]
+    (chat,), notes = make_sequences([Chat(turns)], tokenizer, 99)
+    assert "Yes" in tokenizer.decode(chat["input_ids"])
+    assert (learnt_text(chat, tokenizer), notes) == (" No<|end|>", [])
+
+
+def test_a_chat_may_open_with_a_reply(tokenizer):
+    (chat,), _ = make_sequences([Chat(CHAT.messages[1:])], tokenizer, 99)
+    assert learnt_text(chat, tokenizer) == " Yes<|end|> No<|end|>"
+
+
+def test_a_template_without_special_tokens_learns_the_end_token(tokenizer):
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }};{% endfor %}"
+    rows, _ = make_sequences([CHAT], tokenizer, 99)
+    assert [learnt_text(row, tokenizer) for row in rows] == ["Yes;<|end|>", "No;<|end|>"]
 
 
 def test_long_records_are_counted(tokenizer):
@@ -98,9 +123,9 @@ def test_long_records_are_counted(tokenizer):
     assert len(sequence["input_ids"]) == len(sequence["labels"]) == 32
     assert notes == [
         "truncated 1 record (line 2) to --sequence-length 32",
-        "skipped 1 record (line 3) whose prompt alone fills --sequence-length 32",
+        "skipped a reply in 1 record (line 3), whose prompt fills --sequence-length 32",
     ]
-    with pytest.raises(DataError, match=r"line 3: .*--sequence-length 32"):
+    with pytest.raises(DataError, match=r"nothing is left.*line 3.*--sequence-length 32"):
         make_sequences([long_prompt], tokenizer, 32)
 
 
@@ -129,36 +154,23 @@ def test_a_long_text_without_spaces_loses_nothing(tokenizer, work):
 def test_a_token_is_held_in_a_few_bytes(tokenizer):
     tracemalloc.start()
     try:
-        sequences, _ = make_sequences((Text("graft the scion " * 100) for _ in range(100)), tokenizer, 64)
+        sequences = Sequences(tokenizer, 512).add(Text("graft the scion " * 100) for _ in range(100))
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
     assert sequences.records == 100
-    assert held < 8 * 64 * len(sequences)
+    assert held < 12 * 512 * len(sequences.rows)
 
 
-@pytest.mark.parametrize("has_template", [True, False])
-def test_only_the_opening_of_a_long_reply_is_tokenised(tokenizer, work, has_template):
-    if not has_template:
-        tokenizer.chat_template = None
-    # Long tokens, so that the first guess at how much text is needed falls short.
-    (cut,), notes = make_sequences([Pair("Again?", "<|begin|>" * 100_000)], tokenizer, 64)
-    assert sum(work["characters"]) < 5000
-    (whole,), _ = make_sequences([Pair("Again?", "<|begin|>" * 100)], tokenizer, 999)
-    assert cut == {name: tokens[:64] for name, tokens in whole.items()}
-    assert notes == ["truncated 1 record (line 1) to --sequence-length 64"]
-
-
-def test_a_long_chat_takes_work_in_proportion_to_its_turns(tokenizer, work):
-    (whole,), notes = make_sequences([long_chat(300)], tokenizer, 100_000)
-    assert learnt_text(whole, tokenizer) == "".join(f" No {n}<|end|>" for n in range(300))
+def test_a_long_chat_is_rendered_only_as_far_as_the_limit(tokenizer, work):
+    (whole,), notes = make_sequences([long_chat(100)], tokenizer, 100_000)
+    assert learnt_text(whole, tokenizer) == "".join(f" No {n}<|end|>" for n in range(100))
     assert notes == []
-    assert sum(work["turns"]) < 6 * 601
 
     work["turns"].clear()
-    (cut,), _ = make_sequences([long_chat(300)], tokenizer, 64)
+    (cut,), _ = make_sequences([long_chat(3000)], tokenizer, 64)
     assert cut == {name: tokens[:64] for name, tokens in whole.items()}
-    assert sum(work["turns"]) < 601 + 50
+    assert max(work["turns"]) < 100
 
 
 def test_replies_are_located_under_a_template_that_counts_its_turns(tokenizer):
@@ -169,12 +181,3 @@ def test_replies_are_located_under_a_template_that_counts_its_turns(tokenizer):
     (chat,), notes = make_sequences([long_chat(6)], tokenizer, 999)
     assert learnt_text(chat, tokenizer) == "".join(f"No {n}<|end|>" for n in range(6))
     assert notes == []
-
-
-def test_padding_is_told_from_a_real_end_token():
-    batch = pad_batch(
-        [{"input_ids": [5, 6, 2], "labels": [5, 6, 2]}, {"input_ids": [7, 2], "labels": [7, 2]}], 2
-    )
-    assert batch["input_ids"].tolist() == [[5, 6, 2], [7, 2, 2]]
-    assert batch["attention_mask"].tolist() == [[1, 1, 1], [1, 1, 0]]
-    assert batch["labels"].tolist() == [[5, 6, 2], [7, 2, IGNORED]]

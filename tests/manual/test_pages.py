@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from toolkit.options import parse_options
 
 import kernelgraft
 from kernelgraft import extend, kernels
@@ -51,6 +52,11 @@ def test_the_readme_leads_to_every_page():
 def test_every_public_name_is_in_the_manual():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in MANUAL)))
     assert {*kernelgraft.__all__, *kernels.__all__, *extend.__all__} - words == set()
+
+
+def test_every_option_of_the_example_is_on_its_page():
+    options = {f"--{name.replace('_', '-')}" for name in vars(parse_options([]))}
+    assert options == set(re.findall(r"--[a-z][\w-]+", (ROOT / "docs/example.md").read_text()))
 
 
 def test_the_manual_stays_short():

@@ -9,13 +9,6 @@ import datasets
 from .fields import choose_fields
 from .records import DataError, RowNumber, Rows
 
-# For the errors of `datasets` that do not say what to do.
-HINTS = {
-    "Config name is missing": "Name the config with --subset.",
-    "corresponds to no data": "It, or one of its splits, has no rows.",
-    "list index out of range": "It, or one of its splits, may have no rows.",
-}
-
 
 def read_dataset_rows(
     source: str, split: str | None, subset: str | None, columns: Sequence[str] | None, notes: list[str]
@@ -32,9 +25,9 @@ def read_dataset_rows(
         raise DataError("this data set was saved without splits. Drop --split.")
 
     # The other columns stay unread, since they may hold images or sound. A saved format would give tensors.
-    fields = choose_fields(dataset.column_names, columns, None)
     blank = dict.fromkeys(dataset.column_names)
-    for number, row in enumerate(dataset.with_format(None).select_columns(list(set(fields))), 1):
+    fields = {*choose_fields(dataset.column_names, columns, None), *blank.keys() & {"tools"}}
+    for number, row in enumerate(dataset.with_format(None).select_columns(list(fields)), 1):
         yield RowNumber(number), blank | row
 
 
@@ -51,10 +44,6 @@ def _load(source: str, subset: str | None) -> datasets.Dataset | datasets.Datase
         # A folder goes by its whole path, since "json" alone would name one of the library's readers.
         return datasets.load_dataset(str(path.resolve()) if path.is_dir() else source, subset)
     except Exception as error:  # Arrow, the Hub's client and `datasets` have no base class in common.
-        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
-        if path.exists():
-            problem = f"cannot read it as {'Parquet' if path.is_file() else 'a data set'}"
-        else:
-            problem = "there is no such file or folder, and loading it from the Hub failed"
-        hint = "".join(f"\n{hint}" for words, hint in HINTS.items() if words in str(error))
-        raise DataError(f"{problem}: {cause or error}{hint}") from error
+        problem = "cannot read it as a data set with rows" if path.exists() else "cannot load it from the Hub"
+        hint = "\nName the config with --subset." if "Config name is missing" in str(error) else ""
+        raise DataError(f"{problem}: {error.__cause__ or error}{hint}") from error

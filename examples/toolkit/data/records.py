@@ -1,18 +1,15 @@
-"""The three kinds of training record, each with the line or row at which it starts."""
+"""The three kinds of training record, and where in the data each one stands."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-TOO_DEEP = "the JSON is nested too deeply to read. Look for brackets that are never closed, or flatten it."
+Message = dict[str, Any]
+Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
 class RowNumber(int):
     """Stands for the line in a data set, which has none. The first row is 1."""
-
-
-def _unit(line: int) -> str:
-    return "row" if isinstance(line, RowNumber) else "line"
 
 
 class DataError(Exception):
@@ -27,9 +24,6 @@ class Text:
     text: str
     line: int = field(default=1, compare=False)
 
-    def is_empty(self) -> bool:
-        return not self.text or self.text.isspace()
-
 
 @dataclass
 class Pair:
@@ -37,23 +31,19 @@ class Pair:
     completion: str
     line: int = field(default=1, compare=False)
 
-    def is_empty(self) -> bool:
-        return not (self.prompt.strip() and self.completion.strip())
-
 
 @dataclass
 class Chat:
-    messages: list[dict[str, str]]
+    messages: list[Message]
+    tools: list[Any] | None = None
     line: int = field(default=1, compare=False)
-
-    def is_empty(self) -> bool:
-        dialogue = [turn for turn in self.messages if turn["role"] in ("user", "assistant")]
-        has_reply = any(turn["role"] == "assistant" for turn in dialogue)
-        return not (has_reply and all(turn["content"].strip() for turn in dialogue))
 
 
 Record = Text | Pair | Chat
-Rows = Iterator[tuple[int, dict[str, Any]]]
+
+
+def _unit(line: int) -> str:
+    return "row" if isinstance(line, RowNumber) else "line"
 
 
 def count_with_lines(noun: str, lines: Sequence[int]) -> str:
