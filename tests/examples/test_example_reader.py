@@ -276,7 +276,7 @@ def test_chats_with_a_missing_turn_are_counted(read):
         ("a.txt", "ok\n“cut” ”".encode()[:-2], "cannot decode it: 'utf-8'.*byte 0xe2.*--encoding"),
         ("a.txt", b"%PDF-1.4", "not text, but application/pdf"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "cannot decode it: .*truncated"),
-        ("a.txt", "a first line\nand a\0 second", "holds a NUL"),
+        ("a.txt", "a first line\nand a\0 second", "line 2: found a NUL"),
         ("a.csv", "prompt,completion\n", "no records"),
         ("a.csv", "prompt,completion\na,\n", r"only 1 record \(line 2\) with an empty"),
         ("a.csv", "ask;reply\na;b\n", "line 1: .*found 'ask', 'reply'.*--columns"),

@@ -1,6 +1,5 @@
 """What is learnt under real models' chat templates, which are read from TRL's package."""
 
-import importlib.util
 import itertools
 import re
 from pathlib import Path
@@ -11,7 +10,7 @@ from toolkit.data import Chat, DataError, read_records
 from toolkit.sequences import IGNORED, Sequences
 
 SAMPLES = Path(__file__).parents[2] / "examples" / "data"
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+TEMPLATES = Path(pytest.importorskip("trl").__file__).parent / "chat_templates"
 SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\w+_of_\w+>|</?think>|</s>")
 # The token at which each model stops after an answer, and after a tool call.
 STOPS = {

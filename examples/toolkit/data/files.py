@@ -43,6 +43,8 @@ def read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
         text = raw.decode(name)
     except (LookupError, UnicodeDecodeError) as error:
         raise DataError(f"cannot decode it: {error}. {ENCODING_FIX}") from error
+    if "\0" in text:
+        raise DataError("found a NUL character. Remove it.", text.count("\n", 0, text.index("\0")) + 1)
     if not encoding and codecs.lookup(name).name not in ("ascii", "utf-8", "utf-8-sig"):
         start = max(re.match(r"[\0-\x7f]*", text).end() - 15, 0)
         notes.append(f"read as {name}; if {text[start : start + 40]!r} looks wrong, pass --encoding")

@@ -40,8 +40,8 @@ def _text(value: Any, name: str, line: int) -> str:
         return ""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise DataError(f"{name} should be text, but is {value!r:.60}.", line)
-    if broken := re.search("[\0\ud800-\udfff]", str(value)):
-        raise DataError(f"{name} holds a NUL or half of a character: {broken[0]!a}. Remove it.", line)
+    if broken := re.search("[\ud800-\udfff]", str(value)):
+        raise DataError(f"{name} holds half of a character, {broken[0]!a}. Remove it.", line)
     return str(value)
 
 
