@@ -101,6 +101,13 @@ def reference(gate: Tensor, up: Tensor | None = None, *, how: Activation) -> Ten
 
 
 @triton.jit
+def _clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    # Comparisons keep a NaN, where minimum and maximum would drop it.
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    return tl.where(gate > limit, limit, gate), up
+
+
+@triton.jit
 def _activated(gate: tl.tensor, slope: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if slope is None:
         return FUNCTION(gate)
@@ -135,9 +142,7 @@ def output_and_gradients(
     if limit is not None:
         gate_cut = gate > limit if GRADIENT_AT_LIMIT else gate >= limit
         up_cut = tl.abs(up) > limit if GRADIENT_AT_LIMIT else tl.abs(up) >= limit
-        # Comparisons keep a NaN, where minimum and maximum would drop it.
-        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-        gate = tl.where(gate > limit, limit, gate)
+        gate, up = _clamped(gate, up, limit)
     if shift is not None:
         up += shift
     activated, derivative = _activated(gate, slope, FUNCTION)
@@ -182,10 +187,14 @@ def swiglu_forward_kernel(
         gate, up = load_inputs(
             gate_ptr, gate_stride, up_ptr, up_stride, tile, n_rows, width, PAIRED, ROWS, BLOCK
         )
-        y, _, _ = output_and_gradients(gate, up, 0.0, limit, slope, shift, FUNCTION)
-        store(y_ptr + rows * y_stride + columns, y, mask)
+        if limit is not None:
+            gate, up = _clamped(gate, up, limit)
+        if shift is not None:
+            up += shift
+        activated, _ = _activated(gate, slope, FUNCTION)
+        store(y_ptr + rows * y_stride + columns, activated * up, mask)
         if amax_ptr is not None:
-            amax = update_amax(amax, y, mask)
+            amax = update_amax(amax, activated * up, mask)
     if amax_ptr is not None:
         store_amax(amax_ptr, amax, y_ptr.dtype.element_ty)
 
