@@ -54,15 +54,12 @@ def pytest_configure(config):
         device.assumed = {"ascend": ASCEND_910B, "sm_75": T4}[config.getoption("plan")]
 
 
-LONGEST = ("ahead_of_time", "over_gloo", "over_nccl", "inductor", "cuda_graph")
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Each worker is given an equal run of neighbours. It starts on its share of the longest tests."""
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     run = len(items) // workers + 1
-    longest = [item for item in items if any(word in item.nodeid for word in LONGEST)]
+    longest = [item for item in items if item.get_closest_marker("longest")]
     items[:] = [item for item in items if item not in longest]
     for worker in range(workers):
         items[worker * run : worker * run] = longest[worker::workers]

@@ -52,6 +52,7 @@ def kernels_in_the_package():
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile for the GPU that is here")
 @pytest.mark.parametrize("target", [slow_unless(name == QUICK, name) for name in TARGETS if name != "ascend"])
+@pytest.mark.longest
 def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
     found, limits = compiled_for(target, pytestconfig), TARGETS[target][1]
     too_large = [k for k in found["launches"] if k["bytes"] > limits.shared_bytes or k["threads"] > 1024]
@@ -64,6 +65,7 @@ def test_every_kernel_compiles_once_and_fits(target, pytestconfig):
 
 
 @pytest.mark.skipif(ON_GPU, reason="it launches nothing, so a run without a GPU covers it")
+@pytest.mark.longest
 def test_every_launch_obeys_an_npus_limits(pytestconfig):
     launches = compiled_for("ascend", pytestconfig)["launches"]
     cores = {False: SMALL_NPU.cores, True: SMALL_NPU.matrix_cores}

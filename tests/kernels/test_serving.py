@@ -224,6 +224,7 @@ def test_many_rows_in_place(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.longest
 def test_a_cuda_graph_replays_with_new_values_and_scales():
     draw = Draw(torch.bfloat16, width=4096)
     held = serving_inputs(draw) | on_device(SCALES)

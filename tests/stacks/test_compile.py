@@ -63,7 +63,9 @@ def test_no_graph_break_that_the_unpatched_model_lacks(row, lora):
 
 
 @slow_leads
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.gpu, pytest.mark.longest])]
+)
 def test_a_compiled_step(row, backend):
     def run(version):
         model = version.patch(version.build(row, use_cache=False))

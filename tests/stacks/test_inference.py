@@ -77,6 +77,7 @@ def test_training_after_inference_mode(row):
 
 @pytest.mark.gpu
 @slow_leads
+@pytest.mark.longest
 def test_a_cuda_graph_of_a_forward_pass_and_of_a_training_step(row):
     """In processes of their own, since a capture that fails can leave CUDA unusable."""
     ours = run_script("cuda_graphs", row.model_type, "patched")

@@ -75,6 +75,7 @@ def test_only_a_known_failure_of_the_unpatched_model_skips(row, message, outcome
 @pytest.mark.slow
 @on_cpus
 @pytest.mark.parametrize("stack", ["ddp", "fsdp2", ZERO3, "split"])
+@pytest.mark.longest
 def test_two_processes_over_gloo(stack, tmp_path):
     assert_launch_passes(stack, 2, tmp_path)
 
@@ -82,6 +83,7 @@ def test_two_processes_over_gloo(stack, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("stack", ["ddp", "fsdp2", ZERO3])
 @pytest.mark.parametrize("rows", [(LLAMA, DEEPSEEK_V4), (NEMOTRON, QWEN3_NEXT)], ids=repr)
+@pytest.mark.longest
 def test_one_process_over_nccl(stack, rows, tmp_path):
     assert_launch_passes(stack, 1, tmp_path, rows)
 
