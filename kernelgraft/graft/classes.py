@@ -1,8 +1,9 @@
-"""Changing a forward by its class: a module's `__class__` becomes a subclass of the same name."""
+"""Change a forward by its class: a module's `__class__` becomes a subclass of the same name."""
 
 import copyreg
 import functools
 import inspect
+import operator
 import warnings
 from types import MethodType
 from typing import Any
@@ -40,7 +41,33 @@ def swaps_of(module: nn.Module) -> tuple[Swap, ...]:
     return () if graft is None else graft.swaps
 
 
+class _Transparent(type):
+    """Makes a patched class stand for upstream's in `isinstance`, `issubclass` and pickles.
+
+    Modules of one upstream class may get different swaps, and so different patched classes.
+    """
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return (cls.__bases__[0] if MARK in vars(cls) else cls) in other.__mro__
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return issubclass(instance.__class__, cls)
+
+
+def _reduce_class(cls: type) -> Any:
+    # A pickle can only name a class, or call a function that returns it.
+    return (operator.getitem, (cls.__bases__, 0)) if MARK in vars(cls) else cls.__qualname__
+
+
+@functools.cache
+def _metaclass_over(upstreams: type) -> type:
+    metaclass = type("Patched", (_Transparent, upstreams), {})
+    copyreg.pickle(metaclass, _reduce_class)
+    return metaclass
+
+
 def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn.Module]:
+    """A subclass of `upstream` whose forward runs `swaps`."""
     if not swaps:
         return upstream
     graft = Graft(upstream, swaps)
@@ -48,7 +75,7 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
     @functools.wraps(upstream.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Accelerate and TRL keep a reference to this function, which outlives an undo.
-        if not isinstance(self, patched):
+        if patched not in self.__class__.__mro__:
             return upstream.forward(self, *args, **kwargs)
         return graft.run(self, args, kwargs)
 
@@ -82,7 +109,8 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
     }
     if any(swap.displaces_hub for swap in swaps):
         members |= hub.OPTING_OUT
-    patched = type(upstream.__name__, (upstream,), members)
+    metaclass: Any = type(upstream)
+    patched = _metaclass_over(metaclass)(upstream.__name__, (upstream,), members)
     return patched
 
 
@@ -108,9 +136,10 @@ class _Blank:
 
 
 def _rebased(cls: type, old: type, new: type) -> type:
+    """`cls`, with `new` in place of its base class `old`."""
     if cls is old:
         return new
-    if not issubclass(cls, old):
+    if old not in cls.__mro__:
         return cls
     # A wrapper class has a forward only because Transformers' checkpointing gave it one, and will again.
     members = {
@@ -120,6 +149,7 @@ def _rebased(cls: type, old: type, new: type) -> type:
 
 
 def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Change the module's own class, and every bound forward that another library has kept of it."""
     if own_class(module) is cls:
         return
     places = _places_of_class_forward(module)

@@ -1,5 +1,6 @@
 """The calls, their switches and their errors, and the traps of swapping a class."""
 
+import abc
 import copy
 import pickle
 from unittest import mock
@@ -238,3 +239,36 @@ def test_swiglus_output_is_not_kept_for_backward():
     apply_kernels(model)
     graphs.append(model(**a_batch()))
     assert [storage.expired() for storage in storages] == [False, True]
+
+
+def test_a_patched_class_stands_for_upstreams():
+    """The layers' norms and the last norm get different swaps."""
+
+    def norms_in(model):
+        return [path for path, module in model.named_modules() if isinstance(module, type(model.model.norm))]
+
+    model = LLAMA.build()
+    expected = norms_in(model)
+    apply_kernels(model)
+    assert norms_in(model) == expected and len(expected) == 5
+    assert issubclass(type(model.model.layers[0].input_layernorm), type(model.model.norm))
+    assert not isinstance(model.model.norm, type(model))
+    stored = pickle.dumps(type(model))
+    assert b"kernelgraft" not in stored and pickle.loads(stored) is LlamaForCausalLM
+
+
+def test_a_users_subclass_of_a_patched_class_is_a_class_of_its_own():
+    model = LLAMA.build()
+    apply_kernels(model)
+    subclass = type("Subclass", (type(model.model.norm),), {})
+    assert isinstance(subclass(8), subclass) and not isinstance(model.model.norm, subclass)
+
+
+def test_a_model_with_a_metaclass_is_patched():
+    class Abstract(LlamaForCausalLM, abc.ABC): ...
+
+    model = LLAMA.build()
+    model.__class__ = Abstract
+    apply_kernels(model, strict=True)
+    assert isinstance(model, Abstract) and not isinstance(model.model, Abstract)
+    assert forward_launches(model) == LLAMA.forward
