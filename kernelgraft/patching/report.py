@@ -136,7 +136,7 @@ def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
             yield Entry(
                 rule.swap.switch,
                 rule.upstream,
-                rule.swap.kernel,
+                rule.swap.name,
                 reason,
                 severity=Severity.ERROR,
                 code=Code.MODULE,

@@ -1,4 +1,4 @@
-"""Swaps for norms."""
+"""The swaps for RMSNorm, LayerNorm and gated RMSNorm."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +32,9 @@ from .leaf import LeafSwap
 from .linear.fp8_limits import FP8, may_be_cast
 from .modules import NormModule
 
+# Which dtype a norm's output has when its input and its weight differ.
+WIDER, INPUT, WEIGHT = "the wider one", "the input's", "the weight's"
+
 
 def epsilon_of(norm: NormModule) -> float:
     return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
@@ -39,46 +42,36 @@ def epsilon_of(norm: NormModule) -> float:
 
 @dataclass(eq=False)
 class Norm:
-    op: Callable[..., Tensor]
-    # The names of the parameters that `op` takes after the input, as far as the module has them.
-    parameters: tuple[str, ...]
-    zero_centered: bool
-    # Whether the output takes the autocast dtype, and otherwise whether a wider weight widens it.
+    swap: "RMSNormSwap"
+    # Whether the output takes the autocast dtype.
     follows_autocast: bool
-    promotes: bool
     # Sharding's hooks release the weight after the call, so nothing may keep it for later.
     hooked: bool
-    # PyTorch's own norms return float32 under a GPU's autocast.
-    widens: bool = False
-    # The same op, for an output that may be cast to fp8.
-    op_with_amax: Callable[..., Tensor] | None = None
+    # Whether the output may be cast to fp8, which needs its amax.
+    feeds_fp8: bool
 
     def __call__(self, module: NormModule, x: Tensor) -> Tensor:
-        parameters = [p for name in self.parameters if (p := getattr(module, name, None)) is not None]
+        swap = self.swap
+        parameters = [p for name in swap.parameters if (p := getattr(module, name, None)) is not None]
         dtype = autocast_dtype(x) if self.follows_autocast else None
-        if self.widens and not x.is_cpu and autocast_dtype(x):
+        if swap.widens and not x.is_cpu and autocast_dtype(x):
             dtype = torch.float32
-        if dtype is None and self.promotes and parameters and parameters[0].dtype != x.dtype:
-            dtype = torch.promote_types(x.dtype, parameters[0].dtype)
-        options = {"eps": epsilon_of(module), "zero_centered": self.zero_centered, "output_dtype": dtype}
-        op = self.op
-        if self.op_with_amax is not None and has_kernels(x.device) and may_be_cast(x):
-            op = self.op_with_amax
+        if dtype is None and swap.output != INPUT and parameters and parameters[0].dtype != x.dtype:
+            dtype = parameters[0].dtype
+            dtype = dtype if swap.output == WEIGHT else torch.promote_types(x.dtype, dtype)
+        options = {"eps": epsilon_of(module), "zero_centered": swap.zero_centered, "output_dtype": dtype}
+        op: Callable[..., Tensor] = layer_norm if swap.subtracts_mean else rms_norm
+        if self.feeds_fp8 and has_kernels(x.device) and may_be_cast(x):
+            op = functools.partial(norm_with_amax, subtracts_mean=swap.subtracts_mean)
         if self.hooked:
             return op(x, *parameters, **options)
-        if self.zero_centered and parameters:
+        if swap.zero_centered and parameters:
             parameters[0] = keeping_values(parameters[0])
         return with_recipe(op, x, *parameters, **options)
 
 
-def _with_amax(found: Recognition, subtracts_mean: bool) -> Callable[..., Tensor] | None:
-    if torch.compiler.is_compiling() or all(swap.kernel != FP8 for swap in found.swaps):
-        return None
-    return functools.partial(norm_with_amax, subtracts_mean=subtracts_mean)
-
-
 def _runs_upstreams_forward(module: nn.Module, reader: Reader) -> bool:
-    """Transformers decorates these forwards itself, so the whole chain of wrappers must be its own."""
+    """Whether the forward, and every decorator around it, is Transformers' own."""
     forward = reader.attribute(upstream_class(module), "forward")
     return all(home.startswith(("transformers.", hub.PACKAGE)) for home in homes_of(forward))
 
@@ -100,11 +93,11 @@ def _only_matmuls_read(norm: nn.Module, reader: Reader) -> bool:
 
 
 def _width_of(norm: NormModule) -> int:
-    """The real one, since a norm may split its rows into groups."""
+    """The norm's real width, which a probe keeps, since a norm may split its rows into groups."""
     weight = parameters_of(norm).get("weight")
     shape = getattr(norm, "normalized_shape", (WIDTH,)) if weight is None else deepspeed.whole_shape(weight)
     if len(shape) != 1:
-        raise Unsupported(Code.SIZE, "it normalises over several dimensions")
+        raise Unsupported(Code.SIZE, "it normalizes over several dimensions")
     return int(shape[0])
 
 
@@ -118,21 +111,42 @@ class _GpuAutocast(TorchFunctionMode):
 
 
 @dataclass(frozen=True)
-class _NormSwap(LeafSwap):
-    switch = "norm"
+class RMSNormSwap(LeafSwap):
+    switch = kernel = "norm"
+    name = "rms_norm"
+    subtracts_mean: ClassVar[bool] = False
+    # What the op takes after the input, as far as the module has them.
+    parameters: ClassVar[tuple[str, ...]] = ("weight",)
 
-    # The probe finds these out: whether the gain is 1 + weight, whether a wider weight widens the output,
-    # and whether a GPU's autocast does.
+    # Found by the probe: whether the gain is 1 + weight, the output's dtype, and whether a GPU's autocast
+    # makes that float32, as it does for PyTorch's own norms.
     zero_centered: bool = False
-    promotes: bool = True
+    output: str = WIDER
     widens: bool = False
+    # Two hints that no probe of a norm can give, and by which the output takes the autocast dtype. The first
+    # is upstream's own behavior, as in Nemotron. The second spares each matmul a cast and a saved copy.
+    follows_autocast: bool = False
+    feeds_only_matmuls: bool = False
 
     def variants(self, module: NormModule) -> Iterator[Swap]:
         with torch.autocast("cpu", torch.bfloat16), _GpuAutocast():
             y = self.small_copy(module).bfloat16().forward(noise(1, 2, _width_of(module)).bfloat16())
         widens = y.dtype == torch.float32
-        for zero_centered, promotes in itertools.product((False, True), (True, False)):
-            yield dataclasses.replace(self, zero_centered=zero_centered, promotes=promotes, widens=widens)
+        for output, zero_centered in itertools.product((WIDER, INPUT, WEIGHT), (False, True)):
+            yield dataclasses.replace(self, zero_centered=zero_centered, output=output, widens=widens)
+
+    def formula(self, module: NormModule, found: Recognition) -> Norm:
+        reader, eager = found.reader, not torch.compiler.is_compiling()
+        follows_autocast = self.follows_autocast or (
+            self.feeds_only_matmuls
+            and eager
+            # In a 16-bit model the output has that dtype anyway, and the guard need not watch the layer.
+            and reader.parameter_kind(module, "weight")[1] == torch.float32
+            and not reader.is_hooked(module, besides=SHARDING)
+            and _only_matmuls_read(module, reader)
+        )
+        feeds_fp8 = eager and any(swap.kernel == FP8 for swap in found.swaps)
+        return Norm(self, follows_autocast, reader.is_hooked(module), feeds_fp8)
 
     def small_copy(self, module: NormModule) -> nn.Module:
         width = _width_of(module)
@@ -154,59 +168,29 @@ class _NormSwap(LeafSwap):
 
 
 @dataclass(frozen=True)
-class RMSNormSwap(_NormSwap):
-    kernel = "rms_norm"
+class LayerNormSwap(RMSNormSwap):
+    name = "layer_norm"
+    subtracts_mean = True
+    parameters = ("weight", "bias")
 
-    # If so, the output may take the autocast dtype, which spares each matmul a cast and a saved copy.
-    # No probe of a norm can tell.
-    feeds_only_matmuls: bool = False
-
-    def formula(self, module: NormModule, found: Recognition) -> Norm:
-        reader = found.reader
-        hooked = reader.is_hooked(module)
-        narrows = (
-            self.feeds_only_matmuls
-            and not torch.compiler.is_compiling()
-            # In a 16-bit model the output has that dtype anyway, and the guard need not watch the layer.
-            and reader.parameter_kind(module, "weight")[1] == torch.float32
-            and not reader.is_hooked(module, besides=SHARDING)
-            and _only_matmuls_read(module, reader)
-        )
-        return Norm(
-            rms_norm,
-            ("weight",),
-            self.zero_centered,
-            narrows,
-            self.promotes,
-            hooked,
-            self.widens,
-            _with_amax(found, False),
-        )
+    def variants(self, module: NormModule) -> Iterator[Swap]:
+        yield from super().variants(module)
+        # T5's is an RMSNorm in all but its name.
+        yield from RMSNormSwap().variants(module)
 
 
-def _groups_of(norm: NormModule, width: int) -> int:
-    size = getattr(norm, "group_size", None)
-    return width // size if size else getattr(norm, "n_groups", 1)
-
-
-@dataclass(eq=False)
-class GatedNorm:
-    activation: str
-    gate_first: bool
-    promotes: bool
-
-    def __call__(self, module: NormModule, x: Tensor, gate: Tensor) -> Tensor:
-        weight = module.weight
-        return gated_rms_norm(
-            x,
-            gate,
-            weight,
-            epsilon_of(module),
-            output_dtype=torch.promote_types(x.dtype, weight.dtype) if self.promotes else None,
-            activation=self.activation,
-            gate_first=self.gate_first,
-            groups=_groups_of(module, x.shape[-1]),
-        )
+def _gated_norm(swap: "GatedRMSNormSwap", module: NormModule, x: Tensor, gate: Tensor) -> Tensor:
+    weight, group_size = module.weight, getattr(module, "group_size", None)
+    return gated_rms_norm(
+        x,
+        gate,
+        weight,
+        epsilon_of(module),
+        output_dtype=torch.promote_types(x.dtype, weight.dtype) if swap.promotes else None,
+        activation=swap.activation,
+        gate_first=swap.gate_first,
+        groups=x.shape[-1] // group_size if group_size else getattr(module, "n_groups", 1),
+    )
 
 
 @dataclass(frozen=True)
@@ -215,7 +199,7 @@ class GatedRMSNormSwap(LeafSwap):
     kernel = "gated_rms_norm"
     inputs = 2
 
-    # The probe finds these out. The last is whether a wider weight widens the output.
+    # Found by the probe. The last is whether a wider weight widens the output.
     activation: str = "silu"
     gate_first: bool = False
     promotes: bool = False
@@ -230,7 +214,7 @@ class GatedRMSNormSwap(LeafSwap):
         code.bind(F, "silu")
 
     def formula(self, module: NormModule, found: Recognition) -> Callable[..., Tensor]:
-        return GatedNorm(self.activation, self.gate_first, self.promotes)
+        return functools.partial(_gated_norm, self)
 
     def small_copy(self, module: NormModule) -> nn.Module:
         return probe_copy(module, {"weight": noise(_width_of(module))})
@@ -242,24 +226,3 @@ class GatedRMSNormSwap(LeafSwap):
         narrow = (x.bfloat16() for x in self.probe_inputs(module))
         super().probe(module, upstream)
         compare_forwards(self.small_copy(module), upstream, forward_with(self), *narrow)
-
-
-@dataclass(frozen=True)
-class LayerNormSwap(_NormSwap):
-    kernel = "layer_norm"
-
-    # Nemotron's returns the autocast dtype.
-    follows_autocast: bool = False
-
-    def formula(self, module: NormModule, found: Recognition) -> Norm:
-        names, hooked = ("weight", "bias"), found.reader.is_hooked(module)
-        return Norm(
-            layer_norm,
-            names,
-            self.zero_centered,
-            self.follows_autocast,
-            self.promotes,
-            hooked,
-            self.widens,
-            _with_amax(found, True),
-        )

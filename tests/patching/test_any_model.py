@@ -84,6 +84,20 @@ def test_adapters_on_a_layer_that_makes_gate_and_up_are_fused():
     assert not [str(entry) for entry in report(model).left]
 
 
+@pytest.mark.parametrize("weight", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16], ids=str)
+def test_t5s_layer_norm_is_an_rms_norm_that_returns_its_weights_dtype(given, weight):
+    config = transformers.T5Config(d_model=64, d_ff=64, num_layers=1, num_heads=2, vocab_size=64)
+    model = transformers.T5ForConditionalGeneration(config).to(DEVICE, weight)
+    norm, x = model.encoder.final_layer_norm, (torch.randn(5, 64, device=DEVICE) + 1).to(given)
+    torch.nn.init.normal_(norm.weight)
+    expected = norm(x)
+    apply_kernels(model)
+    with launches() as launched:
+        torch.testing.assert_close(norm(x), expected)
+    assert launched == {"norm_forward": 1} and "rms_norm" in running(model)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(
     huggingface_hub.constants.HF_HUB_OFFLINE, reason="downloads GPT-2; set KERNELGRAFT_TEST_DOWNLOADS=1"
@@ -175,6 +189,17 @@ def test_the_flash_kernel_takes_other_attentions_by_document(model_type, setting
     apply_kernels(model)
     assert_same_step(model, uneven_rows(), autocast=torch.bfloat16)
     assert dropped(model)
+
+
+def test_layers_that_reuse_keys_and_values_are_probed_as_they_are():
+    settings = FORMS["RoPE for one tensor"][1] | {"layer_types": ["sliding_attention", "full_attention"] * 3}
+    reasons = []
+    for shared in (0, 2):
+        model = build("gemma4_text", layers=6, num_kv_shared_layers=shared, **settings)
+        apply_kernels(model)
+        model(**uneven_rows())
+        reasons.append([(entry.code, entry.reason) for entry in report(model).step])
+    assert reasons[0] == reasons[1] and "KeyError" not in str(reasons)
 
 
 def test_the_proof_leaves_the_random_state_alone():

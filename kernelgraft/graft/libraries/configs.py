@@ -1,4 +1,4 @@
-"""Transformers' configs, made small. Kinds of layer, head sizes, epsilons, clamps and RoPE stay."""
+"""Shrink a Transformers config, but keep its kinds of layer, head sizes, epsilons, clamps and RoPE."""
 
 import copy
 import math
@@ -71,17 +71,16 @@ def _keep_one_layer_of_each_kind(config: Any) -> None:
     }
     step, named = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", None) or ()
     is_dense = [layer in named or (layer + 1) % step != 0 for layer in range(count)]
-    kinds = list(
-        zip(
-            is_dense,
-            *(value for name, value in lists.items() if "type" in name or "layer" in name),
-            strict=True,
-        )
-    )
+    # Gemma's last layers reuse the keys and values of earlier ones.
+    reuses_kv = [layer >= count - getattr(config, "num_kv_shared_layers", 0) for layer in range(count)]
+    types = [value for name, value in lists.items() if "type" in name or "layer" in name]
+    kinds = list(zip(is_dense, reuses_kv, *types, strict=True))
     # The second layer stays too, so that a gradient always passes from one to another.
     kept = sorted({*map(kinds.index, kinds), min(1, count - 1)})
     for name, value in lists.items():
         vars(config)[name] = [value[layer] for layer in kept]
+    if any(reuses_kv):
+        config.num_kv_shared_layers = sum(reuses_kv[layer] for layer in kept)
     if hasattr(config, "decoder_sparse_step"):
         config.decoder_sparse_step = 1
         config.mlp_only_layers = [place for place, layer in enumerate(kept) if is_dense[layer]]
@@ -97,7 +96,7 @@ def _keep_one_layer_of_each_kind(config: Any) -> None:
 
 
 def _narrow(text: Any) -> None:
-    """Fewer heads of the same size."""
+    """Narrow the model by keeping fewer heads of the same size."""
     width, heads = text.hidden_size, getattr(text, "num_attention_heads", None) or 0
     follows_heads = heads and vars(text).get("head_dim") in (None, width // heads) and width % heads == 0
     narrow = min(heads, HEADS) * (width // heads) if follows_heads else min(width, WIDTH)
@@ -118,7 +117,7 @@ def _narrow(text: Any) -> None:
 
 
 def _fit_mamba_heads(text: Any) -> None:
-    """Mamba-2's heads must fill its inner width."""
+    """Resize Mamba-2's heads so that they fill its inner width."""
     settings = vars(text)
     for count, size, factor in MAMBA_HEADS:
         if all(type(settings.get(name)) is int for name in (count, size, factor)):
