@@ -33,7 +33,7 @@ from kernelgraft.kernels.runtime.device import kernel_device
 from kernelgraft.kernels.runtime.launch import uncounted
 from kernelgraft.patching.report import Report
 from kernelgraft.patching.table import NothingToSwap
-from kernelgraft.swaps.attention.rope_form import NOTHING_ROTATED
+from kernelgraft.swaps.attention.rope_convention import NOTHING_ROTATED
 from kernelgraft.swaps.mlp import ONE_BY_ONE
 
 from .census_configs import config_of

@@ -1,4 +1,4 @@
-"""Hear of each Transformers model as it is made, whatever its class and whenever that was defined.
+"""Call a listener for each Transformers model that is built, whenever its class was defined.
 
 `PreTrainedModel.__new__` wraps a class's `__init__` just before its first use. Wrapping it as the class is
 defined would not do, since Transformers' class decorators look up the file that `__init__` comes from.
@@ -40,38 +40,14 @@ def _replace(cls: type, name: str, wrapper: Any) -> None:
     setattr(cls, name, wrapper)
 
 
-def _building(make: Callable[[], Any], model_in: Callable[[Any], nn.Module]) -> Any:
-    """Models that are made meanwhile, by `make` or by the listener, are parts of this one."""
-    nested, _thread.building = _thread.building, True
-    try:
-        made = make()
-        if _listener is not None and not nested:
-            _listener.finished(model_in(made))
-        return made
-    finally:
-        _thread.building = nested
-
-
 @contextlib.contextmanager
-def unheard() -> Iterator[None]:
-    """For a model that we build for ourselves."""
+def unheard() -> Iterator[bool]:
+    """Models that are built in the block never count as finished. Yields whether it is the outermost."""
     nested, _thread.building = _thread.building, True
     try:
-        yield
+        yield not nested
     finally:
         _thread.building = nested
-
-
-def _initialise(model: nn.Module, cls: Any, own: Any, args: Any, kwargs: Any) -> None:
-    def make() -> None:
-        if own is None:
-            super(cls, model).__init__(*args, **kwargs)
-        else:
-            own(model, *args, **kwargs)
-        if _listener is not None:
-            _listener.initialised(model, cls)
-
-    _building(make, lambda _: model)
 
 
 def _wrap_init(cls: Any) -> None:
@@ -82,7 +58,15 @@ def _wrap_init(cls: Any) -> None:
 
     @functools.wraps(cls.__init__)
     def __init__(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        _initialise(self, cls, own, args, kwargs)
+        with unheard() as outermost:
+            if own is None:
+                super(cls, self).__init__(*args, **kwargs)
+            else:
+                own(self, *args, **kwargs)
+            if _listener is not None:
+                _listener.initialised(self, cls)
+                if outermost:
+                    _listener.finished(self)
 
     setattr(__init__, _WRAPS, cls)
     _replace(cls, "__init__", __init__)
@@ -90,7 +74,7 @@ def _wrap_init(cls: Any) -> None:
 
 @functools.cache
 def _wrap_new(base: Any) -> None:
-    """For good: once a class has had a `__new__`, CPython cannot go back to `object`'s."""
+    """Install `__new__` permanently: once a class has had one, CPython cannot restore `object`'s."""
 
     def __new__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _listener is not None:
@@ -104,22 +88,23 @@ def _wrap_new(base: Any) -> None:
 
 
 def _wrap_loading(base: Any) -> None:
-    """Loading goes on after `__init__`: a quantiser replaces modules, and the weights arrive."""
+    """Wrap `from_pretrained`, in which a quantizer replaces modules and weights load after `__init__`."""
     load = inspect.getattr_static(base, "from_pretrained")
 
     @functools.wraps(base.from_pretrained)
     def from_pretrained(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _building(
-            functools.partial(load.__get__(None, cls), *args, **kwargs),
-            # With `output_loading_info`, the model comes first.
-            lambda loaded: loaded[0] if isinstance(loaded, tuple) else loaded,
-        )
+        with unheard() as outermost:
+            loaded = load.__get__(None, cls)(*args, **kwargs)
+            if _listener is not None and outermost:
+                # With `output_loading_info`, the model comes first.
+                _listener.finished(loaded[0] if isinstance(loaded, tuple) else loaded)
+        return loaded
 
     _replace(base, "from_pretrained", classmethod(from_pretrained))
 
 
 def listen(base: type, listener: Listener) -> None:
-    """`base` is `PreTrainedModel`."""
+    """Start calling `listener` for the subclasses of `base`, which is `PreTrainedModel`."""
     global _listener
     if _listener is None:
         _wrap_new(base)

@@ -1,8 +1,9 @@
-"""The guard: everything that a recognition read, and whether it still reads the same.
+"""The guard: it records what a swap read from a module, and checks at each call that nothing has changed.
 
-A recogniser reads modules only through a `Reader`, so nothing that it relied on goes unwatched.
+A swap reads modules only through a `Reader`, so nothing that it relies on goes unchecked.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -29,28 +30,28 @@ _OURS = ("kernelgraft.",)
 
 
 class Reader:
-    """Reads and remembers nothing. The report uses one, and so does Dynamo, which has guards of its own."""
+    """Reads without recording. The report uses one, and so does Dynamo, which has guards of its own."""
 
     def attribute(self, owner: Any, name: str) -> Any:
         """None if there is none. A list or a dict is watched with its contents."""
         return getattr(owner, name, None)
 
-    def result(self, function: Callable[[], T]) -> T:
-        return function()
+    def entry(self, table: dict[str, Any], name: str) -> Any:
+        return table.get(name)
+
+    def result(self, function: Callable[..., T], *args: Any) -> T:
+        """`function(*args)`. A guard holds the modules among `args` weakly."""
+        return function(*args)
 
     def child(self, module: nn.Module, name: str) -> Any:
-        return children_of(module).get(name)
+        return self.entry(children_of(module), name)
 
     def children(self, module: nn.Module) -> dict[str, Any]:
         return self.attribute(module, CHILDREN)
 
     def own(self, child: nn.Module, name: str) -> Any:
         """What is set on the instance. Not for the recognised module, which would then refer to itself."""
-        return child.__dict__.get(name)
-
-    def has_own(self, module: nn.Module, name: str) -> bool:
-        """A slower `own`, for a module that the recognised one must not keep alive."""
-        return name in module.__dict__
+        return self.entry(child.__dict__, name)
 
     def kind(self, table: dict[str, Any], name: str) -> tuple[type, torch.dtype | None]:
         """The type and dtype of an entry. The entry itself is not watched, and is read at each call."""
@@ -69,7 +70,7 @@ class Reader:
 
 
 def _weakly(owner: Any) -> Any:
-    """A module holds its guard, and a cycle would keep its weights alive after `del`."""
+    """A weak proxy for a module. It holds its guard, and a cycle would keep its weights alive."""
     return weakref.proxy(owner) if isinstance(owner, nn.Module) else owner
 
 
@@ -101,11 +102,11 @@ class _Reads:
 
 
 class Guard(Reader):
-    """Remembers every read. Repeating a hundred of them takes microseconds."""
+    """Records every read. Repeating a hundred of them takes microseconds."""
 
     def __init__(self) -> None:
         self._attributes, self._entries = _Reads(getattr), _Reads(dict.get)  # type: ignore[arg-type]
-        self._results: dict[Callable[[], Any], Any] = {}
+        self._results: dict[tuple[Any, ...], tuple[Callable[[], Any], Any]] = {}
         self._kinds_seen: set[tuple[int, str]] = set()
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
@@ -115,18 +116,12 @@ class Guard(Reader):
     def attribute(self, owner: Any, name: str) -> Any:
         return self._attributes.add(owner, name)
 
-    def result(self, function: Callable[[], T]) -> T:
-        return self._results.setdefault(function, function())
+    def entry(self, table: dict[str, Any], name: str) -> Any:
+        return self._entries.add(table, name)
 
-    def child(self, module: nn.Module, name: str) -> Any:
-        return self._entries.add(children_of(module), name)
-
-    def own(self, child: nn.Module, name: str) -> Any:
-        return self._entries.add(vars(child), name)
-
-    def has_own(self, module: nn.Module, name: str) -> bool:
-        held = _weakly(module)
-        return self.result(lambda: name in held.__dict__)
+    def result(self, function: Callable[..., T], *args: Any) -> T:
+        repeat = functools.partial(function, *map(_weakly, args))
+        return self._results.setdefault((function, *map(id, args)), (repeat, function(*args)))[1]
 
     def kind(self, table: dict[str, Any], name: str) -> tuple[type, torch.dtype | None]:
         kind = super().kind(table, name)
@@ -149,7 +144,7 @@ class Guard(Reader):
             for reads in (self._attributes, self._entries):
                 if list(map(reads.read, reads.owners, reads.names, _NONE)) != reads.values:
                     return False
-            for function, value in self._results.items():
+            for function, value in self._results.values():
                 if function() != value:
                     return False
         except (ReferenceError, RuntimeError, ValueError):
@@ -159,7 +154,7 @@ class Guard(Reader):
 
 
 class Watched(Generic[T]):
-    """A finding about many modules, behind a guard that only the calls which need the finding pay for."""
+    """A cached result about many modules. Only the calls that need it pay for checking its guard."""
 
     def __init__(self, find: Callable[[nn.Module, Reader], T]) -> None:
         self._find = find
@@ -167,7 +162,7 @@ class Watched(Generic[T]):
         self._found: T | Unsupported
 
     def expired(self) -> bool:
-        """Whether there was a finding that no longer holds. It is then forgotten."""
+        """Whether the cached result no longer holds. It is then dropped."""
         if self._guard is None or self._guard.holds():
             return False
         self._guard = None
@@ -175,7 +170,7 @@ class Watched(Generic[T]):
         return True
 
     def last(self, module: nn.Module) -> T:
-        """The finding, unchecked, or a new one if there is none. May raise `Unsupported`."""
+        """The cached result, unchecked, or a new one if there is none. May raise `Unsupported`."""
         if self._guard is None:
             guard = Guard()
             try:

@@ -1,4 +1,4 @@
-"""Changing a forward by interception: a linear layer is called with another function in place of its matmul.
+"""Change a forward by interception: a linear layer is called with another function in place of its matmul.
 
 The call makes sharding and offloading hooks fire, so the function gets the whole weight on the right device.
 """

@@ -1,4 +1,4 @@
-"""Changing a forward by a proxy: it runs on an object that finds other things under a few names."""
+"""Change a forward by a proxy: it runs on an object that finds other things under a few names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +42,18 @@ class Proxy:
     def forward(self) -> Any:
         """Transformers looks for it on the type, to checkpoint only the outermost forward, which is ours."""
         return self._module.forward
+
+
+class Factor:
+    """Stands for f(x) until it is multiplied, so that `times(x, other)` can fuse the two. Other uses fail."""
+
+    def __init__(self, times: Callable[..., Any], x: Any) -> None:
+        self.times, self.x = times, x
+
+    def __mul__(self, other: Any) -> Any:
+        return self.times(self.x, other)
+
+    __rmul__ = __mul__
 
 
 def real_module(module: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..graft.classes import upstream_class
 from ..graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale, small_linear
-from ..graft.proxy import Proxy
+from ..graft.proxy import Factor, Proxy
 from ..graft.recognition import Recognition, forward_with
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, Swap
@@ -22,7 +22,7 @@ from ..kernels.runtime.recompute import recomputed
 from .children import linear_children
 from .gating import SILU, Gating, plain_gating
 from .leaf import LeafSwap
-from .mlp import GatedMLPSwap, gated_name
+from .mlp import GatedMLPSwap
 
 
 def _relu_squared(module: nn.Module, x: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def _relu_squared(module: nn.Module, x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class ReLUSquaredSwap(LeafSwap):
-    """Keeps the input's dtype. Under autocast upstream returns float32, which the next matmul casts back."""
+    """ReLU², in the input's dtype. Under autocast upstream returns float32, which the next matmul undoes."""
 
     switch = "activation"
     kernel = "relu_squared"
@@ -40,21 +40,9 @@ class ReLUSquaredSwap(LeafSwap):
         return _relu_squared
 
 
-class _Factor:
-    """Stands for an activated gate until the forward multiplies it. Any other use is an error."""
-
-    def __init__(self, times: Callable[[Any], Tensor]) -> None:
-        self._times = times
-
-    def __mul__(self, up: Any) -> Tensor:
-        return self._times(up)
-
-    __rmul__ = __mul__
-
-
 @dataclass(eq=False)
-class OwnActivation:
-    """Runs the forward with our activation, whose output is made again in the backward pass."""
+class RecomputedActivation:
+    """Runs the forward with our activation, whose output is recomputed in the backward pass."""
 
     gating: Gating
     name: str
@@ -75,17 +63,14 @@ class OwnActivation:
             note_fallback(ActivationSwap.kernel, fallback)
             return child(inputs[0]) * inputs[1] if self.gated else child(*inputs)
 
-        def defer(gate: Tensor) -> _Factor:
-            return _Factor(functools.partial(finish, gate))
-
-        own = {self.name: Proxy(child, defer if self.gated else finish)}
+        own = {self.name: Proxy(child, functools.partial(Factor, finish) if self.gated else finish)}
         with contextlib.ExitStack() as blocks:
             return inner(Proxy(module, **own), *args, **kwargs)
 
 
 @dataclass(frozen=True)
 class ActivationSwap(Swap):
-    """For an MLP with no gate, and for a gated one that does more than `GatedMLPSwap` knows."""
+    """Replaces only the activation: in an MLP with no gate, or one that does more than `GatedMLPSwap`."""
 
     switch = GatedMLPSwap.switch
     kernel = GatedMLPSwap.kernel
@@ -96,7 +81,7 @@ class ActivationSwap(Swap):
 
     @property
     def name(self) -> str:
-        return gated_name(self.gating) if self.gated else self.gating.function
+        return self.gating.gated_name if self.gated else self.gating.function
 
     def variants(self, module: nn.Module) -> Iterator[Swap]:
         layers = len(linear_children(module))
@@ -106,17 +91,17 @@ class ActivationSwap(Swap):
         if gating.child is not None:
             yield ActivationSwap(gating, gated=layers > 2)
 
-    def recognise(self, module: nn.Module, found: Recognition) -> OwnActivation:
+    def recognise(self, module: nn.Module, found: Recognition) -> RecomputedActivation:
         self.gating.check(module, found.reader)
         assert self.gating.child is not None
-        return OwnActivation(self.gating, self.gating.child, self.gated)
+        return RecomputedActivation(self.gating, self.gating.child, self.gated)
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        """Without a gate, the forward gets a tensor for a tensor, and may do anything with it."""
-        self.gating.probe_child(module)
+        """Compare the activation, and if it is gated the forward too, which must only multiply it."""
+        self.gating.compare_activation(module)
         if self.gated:
             children: dict[str, nn.Module] = {name: nn.Identity() for name, _ in module.named_children()}
             children |= {name: small_linear(WIDTH, WIDTH) for name in linear_children(module)}
-            small = probe_copy(module, children=children | self.gating.twin_children(module))
+            small = probe_copy(module, children=children | self.gating.probe_children(module))
             small.training = False
             compare_forwards(small, upstream, forward_with(self), rows_of_every_scale(WIDTH))

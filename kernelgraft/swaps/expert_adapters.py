@@ -24,7 +24,7 @@ from ..graft.records import note_fallback
 from ..graft.swap import Forward, Part, Swap
 from ..kernels.runtime.torch_private import COMPILED_CALL
 from .experts import AdaptedWeight, ExpertsSwap, holds_experts, parameter_names
-from .linear.adapters import Adapted
+from .linear.adapters import WithChildren
 
 
 def _children_with_experts(module: nn.Module, reader: Reader) -> dict[str, nn.Module]:
@@ -131,7 +131,7 @@ class ExpertAdaptersSwap(Swap):
             if name not in names_in(inspect.unwrap(upstream_class(module).forward).__code__):
                 raise quiet(Code.FORMULA, "its forward leaves the call of its experts to other code")
             calls[name] = Proxy(child, _recognise(child, found.reader))
-        return Adapted(calls) if calls else None
+        return WithChildren(calls) if calls else None
 
 
 # By the wrapper's methods, and which way round it has its factors.

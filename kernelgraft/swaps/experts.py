@@ -1,8 +1,6 @@
 """The swap for a block of experts. It takes the place of `grouped_mm` in Transformers' experts interface."""
 
 import copy
-import functools
-import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -35,7 +33,7 @@ REPLACED = ("grouped_mm", "auto")
 
 
 def parameter_names(module: ExpertsModule) -> list[str]:
-    """The two matrices, and then any biases."""
+    """The names of the two weights, and then of any biases."""
     names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
     return [*names, *(f"{name}_bias" for name in names)] if module.has_bias else names
 
@@ -75,18 +73,9 @@ def _is_on_slow_dots(module: ExpertsModule) -> bool:
     return has_slow_dots((module.down_proj if weight is None else weight).device)
 
 
-def _check_hardware(module: ExpertsModule, reader: Reader) -> None:
-    """Watched, since a model is often patched before it is moved. The module holds the guard that watches."""
-    held: Any = module if torch.compiler.is_compiling() else weakref.proxy(module)
-    if reader.result(functools.partial(_is_on_slow_dots, held)):
-        raise Unsupported(
-            Code.HARDWARE, SLOW_DOTS, Severity.WARNING, advice="pass experts=False to silence this"
-        )
-
-
 @dataclass(frozen=True)
 class ExpertsSwap(Swap):
-    """Experts without a gate call their own activation."""
+    """Runs all experts in grouped matmuls. Those without a gate call their own activation."""
 
     switch = "experts"
     kernel = "grouped experts"
@@ -124,7 +113,11 @@ class ExpertsSwap(Swap):
             raise Unsupported(Code.IMPLEMENTATION, f"the model was set to experts_implementation={chosen!r}")
         if reader.attribute(module, "has_post_expert_norm"):
             raise Unsupported(Code.MODULE, "its experts have a norm")
-        _check_hardware(module, reader)
+        # Through the guard, since a model is often patched before it is moved.
+        if reader.result(_is_on_slow_dots, module):
+            raise Unsupported(
+                Code.HARDWARE, SLOW_DOTS, Severity.WARNING, "pass experts=False to silence this"
+            )
         if self.gating is not None:
             self.gating.check(module, reader)
 
@@ -185,9 +178,9 @@ class ExpertsSwap(Swap):
             {name: probe_copy(child) for name, child in module.named_children() if name == "act_fn"},
         )
         if self.gating is not None:
-            self.gating.probe_child(module)
+            self.gating.compare_activation(module)
             self.gating.check_reads_no_other_setting(module, getattr(type(module), "_apply_gate", None))
-            vars(small).update(self.gating.twin_settings())
+            vars(small).update(self.gating.probe_settings())
         config = SimpleNamespace(**{CHOICE: "grouped_mm"})
         vars(small).update(config=config, num_experts=3)
         choices = torch.tensor([[0, 2], [1, 0], [2, 1], [2, 0]])

@@ -57,7 +57,12 @@ class Gating:
     slope: str | None = None
     packing: str = HALVES
 
+    @property
+    def gated_name(self) -> str:
+        return "swiglu" if self.function == "silu" else "geglu"
+
     def check(self, module: nn.Module, reader: Reader) -> None:
+        """Raise if the activation is no longer the one that was probed."""
         if self.child is not None:
             child = reader.child(module, self.child)
             if _function_of(child, reader) != self.function:
@@ -78,8 +83,8 @@ class Gating:
         slope, shift = (None, None) if self.slope is None else (float(getattr(module, self.slope)), 1.0)
         return Activation(self.function, None if limit is None else float(limit), slope, shift, self.packing)
 
-    def probe_child(self, module: nn.Module) -> None:
-        """The two GELUs differ by less than a probe of the whole module tolerates."""
+    def compare_activation(self, module: nn.Module) -> None:
+        """Probe the activation alone, in float64: the two GELUs are too close for a module's probe."""
         if self.child is not None:
             x = torch.cat((torch.linspace(-6, 6, 49), torch.tensor([-90.0, 90.0]))).double()
             theirs = probe_copy(getattr(module, self.child)).forward(x.clone())
@@ -87,16 +92,16 @@ class Gating:
                 raise Unsupported(Code.FORMULA, "its activation computes another formula than the kernel")
 
     def check_reads_no_other_setting(self, module: nn.Module, formula: Any) -> None:
-        """A probe sees one value of each, such as a dropout of zero, and nothing would see it change."""
+        """Raise if `formula` reads another attribute, such as a dropout rate. A probe sees only one value."""
         settings = {name for name in vars(module) if not name.startswith("_")} - {self.limit, self.slope}
         code = getattr(inspect.unwrap(formula), "__code__", None)
         if code is not None and (read := settings & names_in(code)):
             raise Unsupported(Code.FORMULA, f"its formula depends on {', '.join(sorted(read))}")
 
-    def twin_children(self, module: nn.Module) -> dict[str, nn.Module]:
+    def probe_children(self, module: nn.Module) -> dict[str, nn.Module]:
         return {} if self.child is None else {self.child: probe_copy(getattr(module, self.child))}
 
-    def twin_settings(self) -> dict[str, float]:
+    def probe_settings(self) -> dict[str, float]:
         pairs = (self.limit, _PROBED["limit"]), (self.slope, _PROBED["alpha"])
         return {name: value for name, value in pairs if name is not None}
 
@@ -111,7 +116,7 @@ def plain_gating(module: nn.Module, packing: str = HALVES) -> Gating:
 
 
 def gatings_of(module: nn.Module, packing: str = HALVES) -> Iterator[Gating]:
-    """The forms to try. A module may have a limit or a slope that its forward ignores."""
+    """The variants to probe. A module may have a limit or a slope that its forward ignores."""
     plain = plain_gating(module, packing)
     limits, slopes = ([*(name for name in vars(module) if name.endswith(end)), None] for end in _PROBED)
     for limit, slope in itertools.product(limits, slopes):

@@ -20,7 +20,7 @@ from ..kernels.runtime.recompute import recomputed
 from ..kernels.runtime.torch_private import children_of
 from .gating import SILU, Gating, activation_child, gatings_of
 from .leaf import LeafSwap
-from .linear.layers import Layers, one_by_one, recognise_layers
+from .linear.layers import Layers, recognise_layers, single_layer
 
 NAMES = ("gate_proj", "up_proj", "down_proj")
 ONE_BY_ONE = "the grouping of its layers, as {}"
@@ -39,7 +39,7 @@ class MLP:
 
     def __call__(self, module: nn.Module, x: Tensor) -> Tensor:
         how = self.gating.read(module)
-        if self.layers is not None and self.layers.pay() and has_kernels(x.device):
+        if self.layers is not None and self.layers.gains() and has_kernels(x.device):
             operands = self.layers.read(x, GatedMLPSwap.kernel)
             if operands is not None:
                 rows, (gate, *up, down), fp8 = operands
@@ -53,10 +53,6 @@ class MLP:
             return self.down(hidden)
 
 
-def gated_name(gating: Gating) -> str:
-    return "swiglu" if gating.function == "silu" else "geglu"
-
-
 @dataclass(frozen=True)
 class GatedMLPSwap(LeafSwap):
     switch = "activation"
@@ -68,7 +64,7 @@ class GatedMLPSwap(LeafSwap):
 
     @property
     def name(self) -> str:
-        return gated_name(self.gating)
+        return self.gating.gated_name
 
     def variants(self, module: nn.Module) -> Iterator[Swap]:
         others = [name for name in children_of(module) if name != activation_child(module)]
@@ -87,18 +83,18 @@ class GatedMLPSwap(LeafSwap):
         except Unsupported as fallback:
             found.leave(self, quiet(fallback.code, ONE_BY_ONE.format(fallback.reason)))
             layers = None
-        *first, down = (one_by_one(module, name, found) for name in self.names)
+        *first, down = (single_layer(module, name, found) for name in self.names)
         return MLP(layers, first, down, self.gating)
 
     def small_copy(self, module: nn.Module) -> nn.Module:
         *first, down = self.names
         children = {name: small_linear(WIDTH, 2 * WIDTH // len(first)) for name in first}
-        children |= {down: small_linear(WIDTH, WIDTH), **self.gating.twin_children(module)}
+        children |= {down: small_linear(WIDTH, WIDTH), **self.gating.probe_children(module)}
         small = probe_copy(module, children=children)
-        vars(small).update(self.gating.twin_settings())
+        vars(small).update(self.gating.probe_settings())
         return small
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        self.gating.probe_child(module)
+        self.gating.compare_activation(module)
         super().probe(module, upstream)
         self.gating.check_reads_no_other_setting(module, upstream)

@@ -89,7 +89,7 @@ def _only_matmuls_read(norm: nn.Module, reader: Reader) -> bool:
     if any(reader.is_hooked(module, blind) or has_own_forward(module, reader) for module in readers):
         return False
     upstreams = all(_runs_upstreams_forward(module, reader) for module in (layer, *blocks))
-    return upstreams and not reader.has_own(layer, "forward")
+    return upstreams and not reader.result(lambda held: "forward" in held.__dict__, layer)
 
 
 def _width_of(norm: NormModule) -> int:

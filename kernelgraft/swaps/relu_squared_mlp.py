@@ -46,7 +46,7 @@ class ReLUSquaredMLP:
             return False
         dtype, layers = autocast_dtype(x) or x.dtype, self.layers
         if layers.fp8 and fp8_limits.has_hardware(x.device) and fp8_limits.has_enough_rows(x):
-            return dtype != torch.float16 and layers.pay()
+            return dtype != torch.float16 and layers.gains()
         return not (layers.adapted or layers.quantised) and epilogue.gains(x, dtype, self.width)
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from kernelgraft.swaps.norm import LayerNormSwap
 OPS = [
     (LLAMA, "norm.rms_norm", "rms_norm"),
     (LLAMA, "mlp.activate", "swiglu"),
-    (LLAMA, "attention.rope_form.rope", "rope"),
+    (LLAMA, "attention.rope_convention.rope", "rope"),
     (LLAMA, "loss.fused.linear_cross_entropy", "linear_cross_entropy"),
     (NEMOTRON, "norm.layer_norm", "layer_norm"),
     (NEMOTRON, "activation.relu_squared", "relu_squared"),
@@ -27,7 +27,7 @@ OPS = [
     (QWEN3_NEXT, "mixers.conv.causal_conv1d", "gated_delta_rule"),
     (QWEN3_NEXT, "mixers.delta_rule.gated_delta_rule", "gated_delta_rule"),
     (QWEN3_NEXT, "experts.gated_experts", "expert"),
-    (DEEPSEEK_V4, "attention.rope_form.rope", "rope"),
+    (DEEPSEEK_V4, "attention.rope_convention.rope", "rope"),
     (DEEPSEEK_V4, "attention.sinks.sink_attention", "sink_attention"),
     (DEEPSEEK_V4, "mhc.site.enter", "mhc"),
     (DEEPSEEK_V4, "mhc.layer.close_site", "mhc_post_residual"),

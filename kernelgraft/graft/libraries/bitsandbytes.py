@@ -27,12 +27,12 @@ def is_4bit_weight(tensor: Any) -> bool:
 
 
 def state_of(weight: Any) -> Any:
-    """Its scales and its shape. None for any other tensor, and until it has been quantised."""
+    """A 4-bit weight's scales and shape. None for any other tensor, and until it has been quantised."""
     return weight.quant_state if is_4bit_weight(weight) else None
 
 
 def codes_of(weight: Tensor) -> Tensor:
-    """As a plain tensor, whose every method does not pass through Python."""
+    """The packed codes as a plain tensor, whose methods do not pass through Python."""
     with without_subclass_dispatch():
         return weight.detach()
 
@@ -43,7 +43,7 @@ def tables_of(module: nn.Module) -> list[dict[str, Any]]:
     return [] if state is None else [vars(own) for own in (state, state.state2) if own is not None]
 
 
-def _form(parameters: dict[str, Any]) -> tuple[Any, ...] | None:
+def _format_of(parameters: dict[str, Any]) -> tuple[Any, ...] | None:
     state = state_of(parameters.get("weight"))
     if state is None:
         return None
@@ -58,7 +58,7 @@ def check_layer(layer: nn.Module, multiple: int, reader: Reader) -> None:
     """Raise unless the weight is a matrix in the usual packing, in blocks that `multiple` divides."""
     if not is_stock(reader.attribute(reader.attribute(layer, "__class__"), "forward"), MODULES):
         raise quiet(Code.REPLACED, "the forward of bitsandbytes' layer has been replaced")
-    form = reader.result(functools.partial(_form, parameters_of(layer)))
+    form = reader.result(_format_of, parameters_of(layer))
     if form is None:
         raise quiet(Code.WEIGHT_FORMAT, "a 4-bit weight is sharded, or not quantised yet")
     kind, shape, block, scales, repacked, _ = form
@@ -76,7 +76,7 @@ def check_layer(layer: nn.Module, multiple: int, reader: Reader) -> None:
 
 @functools.cache
 def levels(kind: str, device: torch.device) -> Tensor:
-    """What each code stands for. We ask, since its kernels have constants of their own for each device."""
+    """The value of each code, read from bitsandbytes, whose kernels have other constants on each device."""
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
     pairs = (torch.arange(_SMALLEST_BLOCK // 2, device=device) % 8 * 0x22 + 1).to(torch.uint8)
@@ -86,7 +86,7 @@ def levels(kind: str, device: torch.device) -> Tensor:
 
 
 def small_layer(kind: str, coded_scales: bool) -> nn.Module:
-    """For a probe, with random weights."""
+    """A 4-bit layer with random weights, for a probe."""
     from bitsandbytes.nn import Linear4bit
 
     return Linear4bit(2 * _SMALLEST_BLOCK, 5, True, torch.float32, coded_scales, kind).to("cpu")

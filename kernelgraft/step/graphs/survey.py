@@ -17,7 +17,7 @@ from ...graft.recognition import Recognition
 from ...graft.records import RECORDS, SWITCHED_OFF, Record
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import parameters_of, tree_leaves, without_subclass_dispatch
-from ...swaps.attention.rope_form import NOTHING_ROTATED
+from ...swaps.attention.rope_convention import NOTHING_ROTATED
 from ...swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
 from ...swaps.experts import holds_experts
 from ...swaps.linear.four_bit import compute_dtype_of

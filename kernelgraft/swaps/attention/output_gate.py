@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
+from ...graft.proxy import Factor
 from ...graft.rebind import rebind
 from ...graft.recognition import forward_with
 from ...graft.records import note_fallback
@@ -18,18 +19,12 @@ from ...graft.swap import Forward, Swap
 from ...kernels import sigmoid_gate
 
 
-class _Gate:
-    """A sigmoid that waits to be multiplied. Any other use fails, which the probe finds out."""
-
-    def __init__(self, logits: Tensor) -> None:
-        self.logits = logits
-
-    def __rmul__(self, x: Tensor) -> Tensor:
-        fallback = unsupported_tensor(x, self.logits)
-        if fallback is None:
-            return sigmoid_gate(x, self.logits)
-        note_fallback(OutputGateSwap.kernel, fallback)
-        return x * self.logits.sigmoid()
+def _gate(logits: Tensor, x: Tensor) -> Tensor:
+    fallback = unsupported_tensor(x, logits)
+    if fallback is None:
+        return sigmoid_gate(x, logits)
+    note_fallback(OutputGateSwap.kernel, fallback)
+    return x * logits.sigmoid()
 
 
 def _with_sigmoid(upstream: Forward, sigmoid: Callable[[Tensor], Any]) -> Forward:
@@ -45,7 +40,7 @@ class OutputGateSwap(Swap):
     compiles = False
 
     def rebound(self, forward: Forward) -> Forward:
-        return _with_sigmoid(forward, _Gate)
+        return _with_sigmoid(forward, functools.partial(Factor, _gate))
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         children = {name: small_linear(WIDTH, WIDTH) for name in ("k_proj", "v_proj", "o_proj")}

@@ -1,4 +1,4 @@
-"""The swap that makes attention's queries, keys and values in one autograd function."""
+"""The swap that computes attention's queries, keys and values in one autograd function."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -45,10 +45,8 @@ class _Outputs:
             self.x, operands = x, self.layers.read(x, ProjectionsSwap.kernel)
             # Nothing tells whether an inference tensor has changed in place.
             if operands is not None and not x.is_inference():
-                self.waiting, self.version = (
-                    dict(zip(NAMES, linear_group(*operands), strict=True)),
-                    version_of(x),
-                )
+                self.waiting = dict(zip(NAMES, linear_group(*operands), strict=True))
+                self.version = version_of(x)
         if name in self.waiting and x is self.x and version_of(x) == self.version:
             return self.waiting.pop(name)
         return alone(x)
@@ -62,7 +60,7 @@ class Projections:
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         children = dict(self.children)
-        if self.layers.pay():
+        if self.layers.gains():
             outputs = _Outputs(self.layers)
             for name in NAMES:
                 children[name] = Proxy(

@@ -18,7 +18,7 @@ from ...graft.proxy import Proxy
 from ...graft.rebind import functions_reached, helper_of, names_in, rebind
 from ...graft.swap import Forward, Swap
 from ..children import linear_children
-from .rope_form import KERNEL, NOTHING_ROTATED, Form, Helper
+from .rope_convention import KERNEL, NOTHING_ROTATED, Convention, RopeHelper
 
 _HELPER = re.compile(r"apply_\w*(rotary|rope)\w*")
 
@@ -39,25 +39,28 @@ class RopeSwap(Swap):
     switch = "rope"
     kernel = KERNEL
 
-    forms: tuple[tuple[str, Form], ...] = ()
+    conventions: tuple[tuple[str, Convention], ...] = ()
 
     def variants(self, module: nn.Module) -> Iterator[Swap]:
         forward = upstream_class(module).forward
         names = rope_helpers(forward) or ["apply_rotary_pos_emb"]
-        yield RopeSwap(tuple((name, Helper(helper_of(forward, name)).form()) for name in names))
+        yield RopeSwap(tuple((name, RopeHelper(helper_of(forward, name)).convention()) for name in names))
 
     def rebound(self, forward: Forward) -> Forward:
-        ours = {name: Helper(helper_of(forward, name)).replacement(form) for name, form in self.forms}
+        ours = {
+            name: RopeHelper(helper_of(forward, name)).replacement(convention)
+            for name, convention in self.conventions
+        }
         return rebind(forward, ours)[0]
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        """Finding each helper's form has compared it already."""
+        """Raise if the layer has no RoPE. `variants` has compared the helpers already."""
         settings = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
-        if settings.get("partial_rotary_factor") == 0 or self._passes_its_helpers_by(module, upstream):
+        if settings.get("partial_rotary_factor") == 0 or self._never_rotates(module, upstream):
             raise quiet(Code.MODULE, NOTHING_ROTATED)
 
-    def _passes_its_helpers_by(self, attention: nn.Module, upstream: Forward) -> bool:
-        """As a layer without positions does. The forward runs on shapes alone, if it can."""
+    def _never_rotates(self, attention: nn.Module, upstream: Forward) -> bool:
+        """Whether the forward skips its helpers, as in a NoPE layer. It runs on `meta` tensors, if it can."""
         if "position_embeddings" not in inspect.signature(upstream).parameters:
             return False
         small = probe_copy(
@@ -67,7 +70,7 @@ class RopeSwap(Swap):
             name: functools.partial(_shape_only, outputs)
             for name, outputs in linear_children(attention).items()
         }
-        stopping = rebind(upstream, {name: _stop for name, _ in self.forms})[0]
+        stopping = rebind(upstream, {name: _stop for name, _ in self.conventions})[0]
         x = torch.empty(1, 4, WIDTH, device="meta")
         try:
             stopping(Proxy(small, **layers), x, position_embeddings=(x, x), attention_mask=None)

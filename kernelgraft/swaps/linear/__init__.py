@@ -1,1 +1,1 @@
-"""Linear layers, whose products are made without calling their modules."""
+"""Linear layers, whose matmuls run without calling their modules."""

@@ -1,6 +1,6 @@
 """The swap that fuses PEFT's LoRA layers. It sits on their parent, so PEFT may come before or after us."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,11 @@ from ...graft.swap import Forward, Part, Swap
 from ...kernels.runtime.device import SLOW_DOTS, has_slow_dots
 from ..attention.interface import interface_in, with_own_interface
 from ..experts import holds_experts
-from .layers import LORA, fuse_layer
+from .layers import LORA, fuse_layer, fused_children
 
 
 @dataclass(eq=False)
-class Adapted:
+class WithChildren:
     """Runs the forward on a proxy whose linear children run on our kernels."""
 
     children: Mapping[str, Callable[..., Tensor]]
@@ -46,39 +46,42 @@ class LinearChildrenSwap(Swap):
     def rebound(self, forward: Forward) -> Forward:
         return with_own_interface(forward)
 
-    def is_served(self, found: Recognition) -> bool:
-        """The outermost of these swaps stands in for every child that any of them would."""
-        return any(isinstance(swap, LinearChildrenSwap) for swap, _ in found.parts)
+    def layers(self, module: nn.Module, reader: Reader) -> Sequence[str]:
+        """The names of the children that it fuses, each on its own."""
+        return ()
 
-
-def _is_adapted_layer(child: nn.Module, reader: Reader) -> bool:
-    """Adapted experts have a swap of their own."""
-    return peft.is_lora(child) and not holds_experts(child, reader)
+    def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
+        names, fallbacks = self.layers(module, found.reader), []
+        for name in names:
+            try:
+                fuse_layer(module, name, found)
+            except Unsupported as fallback:
+                found.leave(self, fallback)
+                fallbacks.append(fallback.copy())
+        if fallbacks and len(fallbacks) == len(names):
+            raise fallbacks.pop()
+        # The outermost of these swaps makes the proxies for them all.
+        if not names or any(part and isinstance(swap, LinearChildrenSwap) for swap, part in found.parts):
+            return None
+        children = fused_children(module, found)
+        return WithChildren(children) if children else None
 
 
 @dataclass(frozen=True)
 class AdaptersSwap(LinearChildrenSwap):
-    """A module's innermost swap. A group or an MLP outside it runs its own layers, adapters included."""
+    """Fuses LoRA. It is the innermost swap: a group or an MLP outside it fuses its own layers' adapters."""
 
     switch = "lora"
     kernel = LORA
 
+    def layers(self, module: nn.Module, reader: Reader) -> Sequence[str]:
+        # Adapted experts have a swap of their own.
+        children = reader.children(module).items()
+        return [name for name, child in children if peft.is_lora(child) and not holds_experts(child, reader)]
+
     def has_work(self, module: nn.Module) -> bool:
-        return any(_is_adapted_layer(child, Reader()) for child in module.children())
+        return bool(self.layers(module, Reader()))
 
     def detail(self, module: nn.Module) -> str:
         is_slow = any(map(has_slow_dots, {parameter.device for parameter in module.parameters()}))
         return f"with PyTorch's matmuls, as {SLOW_DOTS}" if is_slow else ""
-
-    def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
-        calls, fallbacks = {}, []
-        for name, child in found.reader.children(module).items():
-            if _is_adapted_layer(child, found.reader):
-                try:
-                    calls[name] = fuse_layer(module, name, found)
-                except Unsupported as fallback:
-                    found.leave(self, fallback)
-                    fallbacks.append(fallback.copy())
-        if fallbacks and not calls:
-            raise fallbacks.pop()
-        return Adapted(calls) if calls and not self.is_served(found) else None

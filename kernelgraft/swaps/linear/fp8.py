@@ -7,11 +7,10 @@ from torch import nn
 
 from ...graft.classes import swaps_of
 from ...graft.fallbacks import Code, Unsupported, quiet
-from ...graft.recognition import Recognition
-from ...graft.swap import Part, Swap
-from .adapters import Adapted, LinearChildrenSwap
-from .fp8_limits import FP8, NO_HARDWARE, chosen_layers, has_hardware, widths_of
-from .layers import fuse_layer, fused_children
+from ...graft.guard import Reader
+from ...graft.swap import Swap
+from .adapters import LinearChildrenSwap
+from .fp8_limits import FP8, NO_HARDWARE, candidates_in, chosen_layers, has_hardware
 
 
 @dataclass(frozen=True)
@@ -31,23 +30,10 @@ class FP8Swap(LinearChildrenSwap):
             yield FP8Swap(reason=fallback.reason)
 
     def has_work(self, module: nn.Module) -> bool:
-        is_on = any(isinstance(swap, FP8Swap) for swap in swaps_of(module))
-        return is_on and any(
-            widths_of(child) for name, child in module.named_children() if "router" not in name
-        )
+        return any(isinstance(swap, FP8Swap) for swap in swaps_of(module)) and bool(candidates_in(module))
 
-    def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
-        fallbacks = []
-        for name in self.names:
-            try:
-                fuse_layer(module, name, found)
-            except Unsupported as fallback:
-                found.leave(self, fallback)
-                fallbacks.append(fallback.copy())
-        if fallbacks and len(fallbacks) == len(self.names):
-            raise fallbacks.pop()
-        children = {} if self.is_served(found) else fused_children(module, found)
-        return Adapted(children) if children else None
+    def layers(self, module: nn.Module, reader: Reader) -> tuple[str, ...]:
+        return self.names
 
     def bypass(self, module: nn.Module) -> Unsupported | None:
         if self.reason:

@@ -1,6 +1,7 @@
-"""Where fp8 gains. The products must outweigh the casts of the rows, and those of the weight."""
+"""Where fp8 gains. The matmuls must outweigh the casts of the rows, and those of the weight."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ def has_enough_rows(x: Tensor) -> bool:
 
 
 def may_be_cast(x: Tensor) -> bool:
-    """For a norm's output. One with more dimensions holds attention's heads."""
+    """Whether a norm's output may be cast to fp8. One with four dimensions holds attention's heads."""
     return (
         1 < x.ndim < 4
         and x.shape[-1] >= LIMITS.width
@@ -48,22 +49,23 @@ def may_be_cast(x: Tensor) -> bool:
     )
 
 
-def widths_of(child: nn.Module | None) -> tuple[int, ...]:
-    """Empty unless it is a linear layer."""
-    widths = getattr(child, "in_features", None), getattr(child, "out_features", None)
-    return tuple(width for width in widths if width) if all(widths) else ()
+def _widths_of(child: nn.Module) -> tuple[Any, Any]:
+    return getattr(child, "in_features", None), getattr(child, "out_features", None)
 
 
-def is_aligned(child: nn.Module) -> bool:
-    return not any(width % MULTIPLE for width in widths_of(child))
+def is_aligned(layer: nn.Module) -> bool:
+    return not any(width % MULTIPLE for width in _widths_of(layer))
+
+
+def candidates_in(module: nn.Module) -> dict[str, nn.Module]:
+    """The linear children, but for a router, whose choice a rounding would change."""
+    children = module.named_children()
+    return {name: child for name, child in children if all(_widths_of(child)) and "router" not in name}
 
 
 def chosen_layers(module: nn.Module) -> tuple[str, ...]:
     """The names of the children that gain. Raises `Unsupported` if there is none."""
-    layers = {
-        name: child for name, child in module.named_children() if widths_of(child) and "router" not in name
-    }
-    sizes = {name: widths_of(child) for name, child in layers.items() if is_aligned(child)}
+    sizes = {name: _widths_of(child) for name, child in candidates_in(module).items() if is_aligned(child)}
     if not sizes:
         raise quiet(Code.SIZE, f"fp8 takes only widths that {MULTIPLE} divides")
     sizes = {name: widths for name, widths in sizes.items() if min(widths) >= LIMITS.width}

@@ -1,4 +1,4 @@
-"""Recognise linear layers that nobody watches, whose products may be made without calling them."""
+"""Find the linear layers that have no hooks, so that their matmuls can run without calling them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -65,7 +65,7 @@ class Layer:
 
 
 class Operands(NamedTuple):
-    # In the products' dtype.
+    # In the matmuls' dtype.
     x: Tensor
     layers: list[Linear]
     fp8: bool
@@ -82,15 +82,15 @@ class Layers:
     quantised: bool
     fp8: bool
 
-    def pay(self) -> bool:
-        """Plain layers gain only in the backward pass, and bitsandbytes has its own kernels for inference."""
+    def gains(self) -> bool:
+        """Whether fusing helps now. Plain layers gain only in backward, and 4-bit ones only in training."""
         if self.quantised:
             # Reentrant checkpointing runs its first pass in an autograd function.
             return torch.is_grad_enabled() or in_autograd_function()
         return self.adapted or self.fp8 or torch.is_grad_enabled()
 
     def read(self, x: Any, kernel: str) -> Operands | None:
-        """None, counted under `kernel`, if `x` will not do."""
+        """The operands of one call. If the kernels cannot take `x`: None, and a fallback of `kernel`."""
         if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES or x.ndim < 2:
             note_fallback(kernel, quiet(Code.ARGUMENT, "its input is no ordinary tensor of rows"))
             return None
@@ -128,7 +128,7 @@ def _check_stock(module: nn.Module, cls: type[nn.Module], reader: Reader) -> Non
 
 
 def _dtypes_of(linear: nn.Module, reader: Reader) -> tuple[torch.dtype | None, ...]:
-    """Of a stock layer's weight, and of its bias if it has one."""
+    """The dtypes of a stock layer's weight, and of its bias if it has one."""
     _check_stock(linear, nn.Linear, reader)
     kinds = [reader.parameter_kind(linear, name) for name in ("weight", "bias")]
     if kinds[1][0] is type(None) and "bias" in parameters_of(linear):
@@ -199,10 +199,8 @@ def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition
         reason = "a layer's group has a width that fp8 does not take"
         found.leave(next(swap for swap in found.swaps if swap.kernel == FP8), quiet(Code.SIZE, reason))
         fp8 = False
-    adapted, quantised = (
-        any(layer.adapter for layer in layers),
-        any(layer.weight_of is not Dense for layer in layers),
-    )
+    adapted = any(layer.adapter for layer in layers)
+    quantised = any(layer.weight_of is not Dense for layer in layers)
     return Layers(layers, None if others else dtype, adapted, quantised, fp8)
 
 
@@ -212,19 +210,19 @@ def _call_fused(layers: Layers, child: nn.Module, *args: Any, **kwargs: Any) -> 
         note_fallback(
             kernel, quiet(Code.ARGUMENT, "a linear layer was called with other arguments than usual")
         )
-    elif layers.pay() and (operands := layers.read(args[0], kernel)):
+    elif layers.gains() and (operands := layers.read(args[0], kernel)):
         return linear_group(*operands)[0]
     return child(*args, **kwargs)
 
 
 def fuse_layer(module: nn.Module, name: str, found: Recognition) -> Callable[..., Tensor]:
-    """What stands for a child with adapters, or in fp8. Raises `Unsupported` if it must be called itself."""
+    """A proxy that fuses a child's adapter, or runs it in fp8. Raises `Unsupported` if it must be called."""
     layers, child = recognise_layers(module, [name], found), found.reader.child(module, name)
     gains = layers.adapted or layers.fp8
     return Proxy(child, functools.partial(_call_fused, layers, child)) if gains else child
 
 
-def one_by_one(module: nn.Module, name: str, found: Recognition) -> Callable[..., Tensor]:
+def single_layer(module: nn.Module, name: str, found: Recognition) -> Callable[..., Tensor]:
     """What to call for a child outside a group. The `lora` and `fp8` switches report why it is not fused."""
     child = found.reader.child(module, name)
     try:
@@ -236,7 +234,9 @@ def one_by_one(module: nn.Module, name: str, found: Recognition) -> Callable[...
 def fused_children(module: nn.Module, found: Recognition) -> dict[str, Callable[..., Tensor]]:
     """The proxies for those children that need one."""
     children = found.reader.children(module).items()
-    return {name: call for name, child in children if (call := one_by_one(module, name, found)) is not child}
+    return {
+        name: call for name, child in children if (call := single_layer(module, name, found)) is not child
+    }
 
 
 # By PEFT's forward.

@@ -26,7 +26,7 @@ from ...graft.records import note_fallback
 from ...graft.swap import Forward, Swap
 from ...kernels.ops.mhc import reference
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, close_site
-from .site import call_site, is_private
+from .site import call_site, is_fusable
 
 SITES = ("attn_hc", "ffn_hc")
 SUBLAYERS = ("self_attn", "mlp")
@@ -54,8 +54,8 @@ class _Mixing:
         self.site: OpenSite | None = None
         self.output: Tensor | None = None
 
-    def open(self, module: nn.Module, private: bool, placeholder: Tensor) -> tuple[Tensor, ...]:
-        collapsed, site = call_site(module, self.close(placeholder), self.transposed, private)
+    def open(self, module: nn.Module, fusable: bool, placeholder: Tensor) -> tuple[Tensor, ...]:
+        collapsed, site = call_site(module, self.close(placeholder), self.transposed, fusable)
         self.site = site
         coefficients = (site.post,) if site.res is None else (site.post, site.res)
         return *(_without_tokens(tensor) for tensor in coefficients), collapsed
@@ -83,7 +83,7 @@ class _Mixing:
 class HyperLayer:
     transposed: bool
     # For each of `SITES`.
-    private: tuple[bool, ...]
+    fusable: tuple[bool, ...]
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         streams = args[0] if args else kwargs[STREAMS]
@@ -96,9 +96,9 @@ class HyperLayer:
         kwargs.pop(STREAMS, None)
         mixing, children = _Mixing(streams, self.transposed), {}
         # Dynamo cannot carry a bound method across a graph break.
-        for name, private in zip(SITES, self.private, strict=True):
+        for name, fusable in zip(SITES, self.fusable, strict=True):
             site = getattr(module, name)
-            children[name] = Proxy(site, functools.partial(_Mixing.open, mixing, site, private))
+            children[name] = Proxy(site, functools.partial(_Mixing.open, mixing, site, fusable))
         for name in SUBLAYERS:
             sublayer = getattr(module, name)
             children[name] = Proxy(sublayer, functools.partial(_Mixing.run_sublayer, mixing, sublayer))
@@ -134,8 +134,8 @@ class HyperLayerSwap(Swap):
     transposed: bool = True
 
     def recognise(self, module: nn.Module, found: Recognition) -> HyperLayer:
-        private = [is_private(found.reader.child(module, name), found.reader) for name in SITES]
-        return HyperLayer(self.transposed, tuple(private))
+        fusable = [is_fusable(found.reader.child(module, name), found.reader) for name in SITES]
+        return HyperLayer(self.transposed, tuple(fusable))
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         children: dict[str, nn.Module] = {name: _ProbeSite(self.has_res) for name in SITES}

@@ -60,7 +60,7 @@ class OpeningSite:
 
 @dataclass(frozen=True)
 class HyperHeadSwap(LeafSwap):
-    """The final collapse, which has pre alone."""
+    """The final collapse of the streams, which has only the pre coefficients."""
 
     switch = "mhc"
     kernel = "mhc_pre_aggregate"
@@ -117,16 +117,16 @@ class HyperConnectionSwap(HyperHeadSwap):
         return OpeningSite(site, Leaf(self.kernel, self.inputs, site))
 
 
-def is_private(site: nn.Module, reader: Reader) -> bool:
-    """Whether `site` is ours, and nobody else can see or change its results. Only then is it linked."""
+def is_fusable(site: nn.Module, reader: Reader) -> bool:
+    """Whether `site` is ours, and no hook can see or change its results, so that its layer may fuse it."""
     reader.attribute(site, "__class__")
     ours = any(isinstance(swap, HyperConnectionSwap) for swap in swaps_of(site))
     return ours and not reader.is_hooked(site, besides=SHARDING) and not has_own_forward(site, reader)
 
 
-def call_site(site: nn.Module, streams: Tensor, transposed: bool, private: bool) -> tuple[Tensor, OpenSite]:
-    """Call a hyper-connection module, whatever has become of it: the sub-layer's input, and the site."""
-    result = site(streams, **{_OPEN: transposed}) if private else site(streams)
+def call_site(site: nn.Module, streams: Tensor, transposed: bool, fusable: bool) -> tuple[Tensor, OpenSite]:
+    """Call a hyper-connection module, patched or not. Returns the sub-layer's input, and the site."""
+    result = site(streams, **{_OPEN: transposed}) if fusable else site(streams)
     if isinstance(result[-1], OpenSite):
         return result
     post, *res, collapsed = result

@@ -21,7 +21,7 @@ def convolve(
     activation: str | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """`x` is a view [batch, channels, tokens] of the projection, perhaps after tokens from a cache."""
+    """The causal convolution of `x`: [batch, channels, tokens], of which the first may be from a cache."""
     x, starts, silu = x.mT, kwargs.get(STARTS), activation is not None
     if starts is not None and starts.shape[1] != x.shape[1]:
         starts = F.pad(starts, (x.shape[1] - starts.shape[1], 0))
@@ -33,7 +33,7 @@ def convolve(
 
 
 def convolve_next(fall_back: FallBack, x: Tensor, earlier: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """While decoding: also moves `earlier`, the cache's window, along."""
+    """The convolution while decoding. It also updates `earlier`, the cache's window."""
     tokens, kept = torch.cat((earlier.mT, x.mT), 1).mT, earlier.shape[2]
     earlier.copy_(tokens[..., -kept:])
     return convolve(fall_back, tokens, *args, **kwargs)[..., kept:].to(x.dtype)

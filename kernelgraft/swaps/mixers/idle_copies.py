@@ -1,4 +1,4 @@
-"""Spare a mixer the copies that it makes for tokens that are not there.
+"""Avoid the copies that a mixer makes when it splits off zero tokens.
 
 For speculative decoding, upstream splits a call's last tokens off each input, and joins their outputs on
 again. Every other call has no such tokens, and still copies the output, and the gradient of each input.
@@ -35,7 +35,7 @@ class _Torch:
 
 
 def without_idle_copies(forward: Forward) -> dict[str, Any]:
-    """What to rebind in `forward` for that."""
+    """The names to rebind in `forward`, so that it makes no such copies."""
     try:
         return {"torch": _Torch()} if helper_of(forward, "torch") is torch else {}
     except Unsupported:

@@ -55,7 +55,7 @@ def _log_decay(module: ForgetGateModule, x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class ForgetGateSwap(LeafSwap):
-    """Upstream makes the decay in five passes over a float32 tensor as large as the keys, and saves three."""
+    """Computes the decay in one kernel. Upstream takes five float32 passes, and saves three results."""
 
     switch = "linear_attention"
     kernel = "forget gate"

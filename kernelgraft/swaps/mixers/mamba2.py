@@ -38,7 +38,7 @@ def scan(
     return_final_states: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """The output keeps the dtype of `x`. Upstream's is float32, and is rounded after the norm."""
+    """The chunked scan, in the dtype of `x`. Upstream's is float32, and is rounded after the norm."""
     tensors, starts = (x, dt, A, B, C, D, dt_bias, initial_states), starts_among(kwargs, x)
     fallback = unsupported_tensor(*tensors)
     if fallback is None:
@@ -66,9 +66,9 @@ def scan_next(
     z: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """While decoding: one token, which also moves `state` along. Upstream puts no limits on this step.
+    """The scan of one token while decoding, which updates `state`. Upstream does not clamp its `dt`.
 
-    It expands each head's values along the head's channels, so the first channel has them all.
+    Upstream expands each head's values along the head's channels, so the first channel has them all.
     """
     y, moved = scan(
         fall_back, x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None],
@@ -80,7 +80,7 @@ def scan_next(
 
 
 def _decline(*args: Any, **kwargs: Any) -> None:
-    """No result from the helper for the whole layer makes the forward take its steps one by one."""
+    """Replaces the helper for the whole layer. On None, the forward calls the other helpers in turn."""
 
 
 def has_inline_scan(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""The ways in which a model's RoPE helper can differ, and our kernel called in each."""
+"""The conventions that a model's RoPE helper may follow, and how our kernel is called for each."""
 
 import inspect
 import itertools
@@ -27,7 +27,7 @@ ELEMENTS, PAIRS, PAIRS_TWICE = "elements", "pairs", "pairs twice"
 
 
 @dataclass(frozen=True)
-class Form:
+class Convention:
     pairing: str = HALVES
     tables: str = ELEMENTS
     # Whether shorter tables rotate a head's end, and not its start.
@@ -77,8 +77,8 @@ class Form:
         )  # fmt: skip
 
 
-class Helper:
-    """One of upstream's functions. It takes one or two tensors, and then the tables."""
+class RopeHelper:
+    """Upstream's RoPE function. It takes one or two tensors, and then the tables."""
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self.original = original
@@ -93,7 +93,7 @@ class Helper:
             )
         self.known = {*self.rotated, *self.tables, HEADS_DIM}
 
-    def replacement(self, form: Form) -> Callable[..., Any]:
+    def replacement(self, convention: Convention) -> Callable[..., Any]:
         original, names, defaults, known = self.original, self.names, self.defaults, self.known
         rotated_names, is_complex = self.rotated, self.tables == (COMPLEX,)
 
@@ -101,8 +101,8 @@ class Helper:
             given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
             rotated = [given[name] for name in rotated_names if given[name] is not None]
             cos, sin = (given[COMPLEX].real, given[COMPLEX].imag) if is_complex else (given[COS], given[SIN])
-            heads_dim = given.get(HEADS_DIM, form.heads_dim) % 4
-            fallback = form.fallback(rotated, cos, sin, heads_dim)
+            heads_dim = given.get(HEADS_DIM, convention.heads_dim) % 4
+            fallback = convention.fallback(rotated, cos, sin, heads_dim)
             for name in given:
                 if name not in known and (name not in defaults or given[name] is not defaults[name]):
                     fallback = Unsupported(Code.ARGUMENT, f"RoPE was given the unknown argument {name}")
@@ -111,7 +111,7 @@ class Helper:
             if fallback is not None:
                 note_fallback(KERNEL, fallback)
                 return original(*args, **kwargs)
-            q, k = form.rotate(rotated, cos, sin, heads_dim)
+            q, k = convention.rotate(rotated, cos, sin, heads_dim)
             return q if k is None else (q, k)
 
         return rotate
@@ -127,7 +127,7 @@ class Helper:
         )
 
     def _calls(self, heads_dim: int, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
-        """With tables of each length that it can take. It is never given the others."""
+        """Probe inputs, with tables of each length that the helper accepts."""
         for width in (WIDTH, WIDTH // 2, WIDTH // 4):
             given = self._inputs(width, heads_dim, dtype)
             try:
@@ -136,14 +136,14 @@ class Helper:
                 continue
             yield given
 
-    def _compare(self, form: Form, calls: list[dict[str, Any]]) -> None:
-        ours = self.replacement(form)
+    def _compare(self, convention: Convention, calls: list[dict[str, Any]]) -> None:
+        ours = self.replacement(convention)
         for given in calls:
             leaves = [given[name] for name in self.rotated if given[name].dtype == torch.float32]
             compare(lambda: self.original(**given), lambda: ours(**given), leaves)  # noqa: B023
 
-    def form(self) -> Form:
-        """The form in which the kernel agrees with it. Raises `Unsupported` if there is none."""
+    def convention(self) -> Convention:
+        """The convention in which the kernel agrees with it. Raises `Unsupported` if there is none."""
         dims = [dim for dim in (1, 2) if next(self._calls(dim, torch.float32), None) is not None]
         if not dims:
             raise Unsupported(Code.FORMULA, "its RoPE helper takes tensors of other shapes than usual")
@@ -160,11 +160,11 @@ class Helper:
             (False, True),
             (False, True),
         ):
-            form = Form(pairing, tables, trailing, keeps_dtype, dims[0])
+            convention = Convention(pairing, tables, trailing, keeps_dtype, dims[0])
             try:
-                self._compare(form, calls)
+                self._compare(convention, calls)
             except Unsupported as fallback:
                 fallbacks.append(fallback.reason)
             else:
-                return form
+                return convention
         raise Unsupported(Code.FORMULA, fallbacks[0])
