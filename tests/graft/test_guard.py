@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, launches
-from support.guards import assert_alike, layer_of, steps_aside, warmed
+from support.guards import assert_alike, codes_left, codes_of_calls, layer_of, warmed, warns_of_a_fallback
 from support.models import DEEPSEEK_V4, LEADS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless
 from support.older import HOLDS_HELPERS
 from support.runs import gradients_of
@@ -62,7 +62,7 @@ def test_code_that_is_replaced_after_patching_runs_with_a_warning(owner, name, r
     model, plain = warmed(eager=True)
     with mock.patch.object(owner, name, replace(getattr(owner, name))):
         assert report(model).left
-        with steps_aside():
+        with warns_of_a_fallback():
             assert_alike(step(model), step(plain))
     assert not report(model).left
     with launches() as launched:
@@ -73,7 +73,7 @@ def test_code_that_is_replaced_after_patching_runs_with_a_warning(owner, name, r
 @pytest.mark.parametrize("on_the_class", [False, True])
 def test_a_replaced_activation(on_the_class):
     models = warmed()
-    with steps_aside():
+    with warns_of_a_fallback():
         results = []
         for model in models:
             activation = layer_of(model).mlp.act_fn
@@ -88,7 +88,7 @@ def test_a_replaced_method_and_a_replaced_experts_function(monkeypatch):
     monkeypatch.setattr(qwen.Qwen3NextRMSNorm, "_norm", doubled(qwen.Qwen3NextRMSNorm._norm))
     chosen = model.config._experts_implementation
     monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, chosen, doubled(ALL_EXPERTS_FUNCTIONS[chosen]))
-    with steps_aside() as caught:
+    with warns_of_a_fallback() as caught:
         assert_alike(step(model), step(plain))
     assert all(any(name in str(warning.message) for warning in caught) for name in ("_norm", chosen))
 
@@ -97,7 +97,7 @@ def test_patching_again_takes_up_a_replacement(monkeypatch):
     model, plain = warmed(eager=True)
     eager = llama.eager_attention_forward
     monkeypatch.setattr(llama, "eager_attention_forward", lambda s, q, *a, **k: eager(s, 2 * q, *a, **k))
-    with steps_aside():
+    with warns_of_a_fallback():
         model(**a_batch(1))
     assert verify(model, a_batch(1))
     apply_kernels(model, strict=True)
@@ -130,7 +130,7 @@ def test_a_keyword_that_a_wrapped_helper_reads_is_not_swallowed(helper, wrapped_
     monkeypatch.setattr(qwen, helper, reads_the_tree)
     model, plain = models or warmed(QWEN3_NEXT)
     batch = a_batch(1) | {"tree_scale": 3.0}
-    with steps_aside():
+    with warns_of_a_fallback():
         assert_alike(step(model, batch), step(plain, batch))
 
 
@@ -151,14 +151,15 @@ class DropConnect(nn.Module):
 
 @pytest.mark.parametrize("path", ["lm_head", "model.norm", "model.layers.0.mlp.up_proj"])
 def test_a_computed_weight_is_computed_once(path, recwarn):
-    results = []
-    for model in warmed():
+    results, models = [], warmed()
+    for model in models:
         parametrize.register_parametrization(model.get_submodule(path), "weight", dropped := DropConnect())
         dropped.calls = 0
         results.append(step(model))
         assert dropped.calls == 1
     assert_alike(*results)
-    assert any("parametrisation" in str(warning.message) for warning in recwarn) == (path == "lm_head")
+    assert any("kernelgraft" in str(warning.message) for warning in recwarn) == (path == "lm_head")
+    assert codes_of_calls(models[0], "fused_loss") == ({"weight_format": 1} if path == "lm_head" else {})
 
 
 def test_token_logprobs_of_a_parametrised_head():
@@ -288,7 +289,7 @@ def test_an_mlp_that_is_kept_outside_autocast_gets_float32():
 
 def test_a_model_that_rotates_nothing():
     model, plain = warmed(NEMOTRON, partial_rotary_factor=0.0)
-    assert [(entry.switch, entry.reason) for entry in report(model).left] == [("rope", "it rotates nothing")]
+    assert codes_left(model) == [("rope", "module")]
     assert_alike(step(model), step(plain))
 
 

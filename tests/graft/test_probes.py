@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, ON_GPU, launches
+from support.guards import warns_when_patching
 from support.models import DEEPSEEK_V4, LEADS, LLAMA, NEMOTRON, QWEN3_NEXT
 from support.steps import step
 from torch.utils._pytree import tree_map_only
@@ -44,9 +45,9 @@ def test_a_formula_that_is_one_percent_off_is_refused(row, path, kernel, monkeyp
 
     monkeypatch.setattr(f"{home}.{name}", off)
     model = row.build()
-    with pytest.warns(UserWarning, match="another formula"):
+    with warns_when_patching():
         apply_kernels(model)
-    assert any(kernel in entry.kernel for entry in report(model).left)
+    assert any(kernel in entry.kernel and entry.code == "formula" for entry in report(model).left)
 
 
 @pytest.mark.parametrize("row", LEADS, ids=repr)

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from support import DEVICE, launches
-from support.guards import assert_alike, layer_of, steps_aside, warmed
+from support.guards import assert_alike, layer_of, warmed, warns_of_a_fallback
 from support.models import DEEPSEEK_V4, LLAMA
 from support.runs import gradients_of
 from support.steps import a_batch, step
@@ -120,7 +120,7 @@ TRANSFORMS = {
 def test_a_transform_runs_upstreams_code_with_a_warning(transform):
     model, plain = warmed(lora={}, eager=True)
     inputs = torch.randn(2, 1, 6, 48, device=DEVICE)
-    with steps_aside():
+    with warns_of_a_fallback():
         found = TRANSFORMS[transform](Logits(model).eval(), *inputs)
     torch.testing.assert_close(found, TRANSFORMS[transform](Logits(plain).eval(), *inputs))
 

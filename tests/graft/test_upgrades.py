@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import launches
+from support.guards import codes_left, codes_of_calls, warns_of_a_fallback, warns_when_patching
 from support.models import LLAMA
 from support.steps import a_batch, assert_same_step
 from torch import nn
@@ -32,13 +33,13 @@ def unit(x, eps):
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
-def assert_left_alone(model, switch, reason):
-    with pytest.raises(RuntimeError, match=f"(?s)strict=True.*{reason}"):
+def assert_left_alone(model, switch, code):
+    with pytest.raises(RuntimeError, match="strict=True"):
         apply_kernels(model, strict=True)
     assert not report(model).swapped
-    with pytest.warns(UserWarning, match=reason):
+    with warns_when_patching():
         apply_kernels(model)
-    assert {entry.switch for entry in report(model).left} == {switch}
+    assert set(codes_left(model)) == {(switch, code)}
     assert_same_step(model)
 
 
@@ -55,7 +56,7 @@ def assert_left_alone(model, switch, reason):
 def test_a_look_alike_is_probed(formula):
     model = LLAMA.build(num_hidden_layers=1)
     model.model.norm = norm_with(formula).to(model.device)
-    assert_left_alone(model, "norm", "another formula")
+    assert_left_alone(model, "norm", "formula")
 
 
 def test_a_look_alike_with_the_same_formula_is_swapped():
@@ -72,7 +73,7 @@ def test_a_subclass_with_a_forward_of_its_own():
 
     model = LLAMA.build(num_hidden_layers=1)
     model.model.norm.__class__ = NoisyNorm
-    assert_left_alone(model, "norm", "overrides the forward")
+    assert_left_alone(model, "norm", "replaced")
 
 
 def test_a_renamed_sub_module_is_found(monkeypatch):
@@ -88,12 +89,12 @@ def test_a_renamed_sub_module_is_found(monkeypatch):
 
 
 def test_another_activation():
-    assert_left_alone(LLAMA.build(num_hidden_layers=1, hidden_act="mish"), "activation", "not SiLU")
+    assert_left_alone(LLAMA.build(num_hidden_layers=1, hidden_act="mish"), "activation", "module")
 
 
 def test_a_changed_rope(monkeypatch):
     monkeypatch.setattr(upstream, "rotate_half", lambda x: x.flip(-1))
-    assert_left_alone(LLAMA.build(num_hidden_layers=1), "rope", "another formula")
+    assert_left_alone(LLAMA.build(num_hidden_layers=1), "rope", "formula")
 
 
 def test_a_changed_loss(monkeypatch):
@@ -102,7 +103,7 @@ def test_a_changed_loss(monkeypatch):
         return upstream.CausalLMOutputWithPast(self.loss_function(logits, labels, logits.shape[-1]), logits)
 
     monkeypatch.setattr(upstream.LlamaForCausalLM, "forward", forward)
-    assert_left_alone(LLAMA.build(num_hidden_layers=1), "fused_loss", "changes the logits before the loss")
+    assert_left_alone(LLAMA.build(num_hidden_layers=1), "fused_loss", "loss")
 
 
 def test_an_unknown_keyword_reaches_attention():
@@ -122,11 +123,11 @@ def test_a_call_that_falls_back_warns_once_and_is_counted():
     model = LLAMA.build()
     apply_kernels(model)
     model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, args, output: output * 2)
-    with pytest.warns(UserWarning, match="its activation has a hook") as caught:
+    with warns_of_a_fallback() as caught:
         model(**a_batch())
         assert_same_step(model)
     assert len([warning for warning in caught if "kernelgraft" in str(warning.message)]) == 1
-    assert "2 calls fell back: its activation has a hook" in str(report(model))
+    assert codes_of_calls(model, "activation") == {"hook": 2} and "2 calls fell back" in str(report(model))
 
 
 def test_strict_raises_on_a_call_that_would_fall_back():

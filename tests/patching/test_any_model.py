@@ -122,7 +122,11 @@ def test_a_part_that_is_not_recognised_is_listed_without_a_warning_or_advice():
         apply_kernels(model)
         assert_same_step(model)
     (left,) = (entry for entry in report(model).left if entry.switch == "activation")
-    assert left.module_class == "GemmaMLP" and left.reason.endswith("not SiLU or GELU")
+    assert (
+        left.module_class == "GemmaMLP"
+        and left.code == "module"
+        and "turn this switch off" not in left.reason
+    )
 
 
 def test_strict_demands_every_proposed_part():

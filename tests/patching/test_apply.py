@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from accelerate.state import AcceleratorState
 from support import DEVICE, ON_GPU, launches
+from support.guards import codes_left, warns_when_patching
 from support.models import LLAMA, NEMOTRON, with_lora
 from support.steps import a_batch, assert_same_step, step
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -44,7 +45,7 @@ def test_a_switch_turns_off_its_kernel_alone(switch, kernel):
     model = LLAMA.build()
     patch = apply_kernels(model, strict=True, **{switch: False})
     assert set(LLAMA.forward) - set(forward_launches(model)) == {kernel}
-    assert [(entry.switch, entry.reason) for entry in report(model).left] == [(switch, "switched off")]
+    assert codes_left(model) == [(switch, "switched_off")]
     assert "left alone: switched off" in str(patch)
 
 
@@ -215,9 +216,9 @@ def test_undo_reaches_the_forward_that_mixed_precision_captured(accelerator):
 
 def test_a_forward_captured_before_patching_is_reported(accelerator):
     model = accelerator.prepare(LLAMA.build())
-    with pytest.warns(UserWarning, match="patch before `accelerator.prepare`"):
+    with warns_when_patching():
         apply_kernels(model)
-    assert [entry.switch for entry in report(model).left] == ["fused_loss"]
+    assert codes_left(model) == [("fused_loss", "patched_late")]
 
 
 def test_peft_may_wrap_after_patching():

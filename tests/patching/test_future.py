@@ -47,7 +47,7 @@ def swaps(model):
 
 
 def switched_off(model):
-    return {entry.switch for entry in report(model).left if entry.reason == "switched off"}
+    return {entry.switch for entry in report(model).left if entry.code == "switched_off"}
 
 
 def train_a_step(model):

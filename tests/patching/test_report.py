@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support import DEVICE, launches
-from support.guards import layer_of
+from support.guards import codes_left, layer_of, warns_when_patching
 from support.models import DEEPSEEK_V4, LLAMA, QWEN3_NEXT, Model, with_lora
 from support.steps import a_batch
 from torch import nn
@@ -31,10 +31,11 @@ def fates(entries):
     return {(entry.switch, entry.module_class) for entry in entries}
 
 
-def only_reason(model):
-    with pytest.warns(UserWarning, match="kernelgraft left kernels out"):
+def only_reason(model, code):
+    with warns_when_patching():
         apply_kernels(model)
-    (reason,) = {entry.reason for entry in report(model).left}
+    ((found, reason),) = {(entry.code, entry.reason) for entry in report(model).left}
+    assert found == code
     return reason
 
 
@@ -93,7 +94,7 @@ def test_a_float64_model_runs_no_kernel():
 def test_attention_dropout_is_known_before_the_first_step():
     model = DEEPSEEK_V4.build(**DEEPSEEK_V4.shallow, attention_dropout=0.1)
     apply_kernels(model, strict=True)
-    assert [entry.reason for entry in report(model).left] == ["it has attention dropout"]
+    assert codes_left(model) == [("attention", "argument")]
     assert not report(model.eval()).left
 
 
@@ -110,7 +111,7 @@ def test_the_config_may_choose_between_two_rope_helpers(interleaved):
         model(**a_batch(1))
     assert "rope" in launched and "rope" in {e.switch for e in report(model).swapped}
     reasons = {entry.switch: entry.reason for entry in report(model).left}
-    assert reasons["attention"] == "it has no q_proj to group with the other projections"
+    assert ("attention", "module") in codes_left(model) and "q_proj" in reasons["attention"]
 
 
 def test_a_norm_whose_epsilon_has_another_name():
@@ -124,21 +125,21 @@ def test_a_norm_whose_epsilon_has_another_name():
 
     model = llama()
     model.model.norm = LlamaRMSNorm()
-    reason = only_reason(model)
+    reason = only_reason(model, "formula")
     assert "eps" in reason and "turn this switch off" in reason and "AttributeError" not in reason
 
 
 def test_a_decoder_that_its_forward_does_not_find():
     model = llama()
     model.backbone = model._modules.pop("model")
-    assert "differ in having model" in only_reason(model)
+    assert "differ in having model" in only_reason(model, "formula")
 
 
 def test_experts_of_another_class():
     model = QWEN3_NEXT.build()
     for layer in model.model.layers:
         layer.mlp.experts = type("FP8Experts", (nn.Module,), {})()
-    assert "its experts are FP8Experts" in only_reason(model)
+    assert "FP8Experts" in only_reason(model, "module")
 
 
 def forward_from(package, model):
@@ -149,15 +150,15 @@ def forward_from(package, model):
 
 
 def test_a_forward_on_the_instance_is_traced_to_its_package():
-    assert only_reason(forward_from("someones.trainer", llama())).startswith("someones.trainer has set")
+    assert "someones.trainer" in only_reason(forward_from("someones.trainer", llama()), "replaced")
     apply_kernels(model := forward_from("trl.trainer.sft_trainer", llama()), strict=True)
-    assert [entry.reason[:21] for entry in report(model).left] == ["TRL computes the loss"]
+    assert codes_left(model) == [("fused_loss", "trl_head")]
 
 
 def test_a_forward_set_on_the_patched_class():
     apply_kernels(model := llama())
     type(model.model.norm).forward = lambda self, x: x
-    assert "replaced the forward of its patched class" in report(model).left[0].reason
+    assert codes_left(model) == [("norm", "replaced")] and "patched class" in str(report(model))
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -165,11 +166,8 @@ def test_what_is_left_to_the_compiler(in_place):
     apply_kernels(model := with_lora(llama()), strict=True)
     if in_place:
         layer_of(model).compile()
-    left = report(model if in_place else torch.compile(model)).left
-    assert {(entry.switch, entry.reason[:13]) for entry in left} == {
-        ("attention", "torch.compile"),
-        ("lora", "torch.compile"),
-    }
+    left = codes_left(model if in_place else torch.compile(model))
+    assert set(left) == {("attention", "compiled"), ("lora", "compiled")}
 
 
 def test_a_fallback_has_a_code_and_a_remedy():

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 from support import launches
-from support.guards import left_besides_linear_layers
+from support.guards import codes_left, left_besides_linear_layers
 from support.models import LEADS, LINEAR_LAYERS, LLAMA, slow_unless, with_lora
 from support.runs import LOSS_KERNELS, assert_same_runs, has_experts, llama_first, slow_leads
 from support.steps import a_batch, step
@@ -79,16 +79,16 @@ def test_an_adapter_trains_as_it_does_unpatched(row, adapter, patched_first):
 
 @either_order
 @llama_first
-def test_lora_on_the_head_trains_and_the_loss_steps_aside(row, patched_first):
+def test_lora_on_the_head_trains_and_the_loss_falls_back(row, patched_first):
     def adapt(model):
         return with_lora(model, r=2, target_modules=f"lm_head|{LINEAR_LAYERS}")
 
     def run(version):
-        with pytest.warns(match="not a plain Linear") if version.patched else contextlib.nullcontext():
+        with pytest.warns(match="kernelgraft") if version.patched else contextlib.nullcontext():
             model = adapted(version, row, adapt, patched_first, strict=False)
             results = step(model)
         assert [value.any() for name, value in results.items() if "lm_head.lora" in name] == [True, True]
-        assert not version.patched or [entry.switch for entry in report(model).left] == ["fused_loss"]
+        assert not version.patched or codes_left(model) == [("fused_loss", "head")]
         return results
 
     assert_same_runs(row, run, without=LOSS_KERNELS)

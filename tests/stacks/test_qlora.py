@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support import DEVICE, ON_GPU, launches
+from support.guards import codes_left
 from support.models import LLAMA, with_lora
 from support.quantised import in_4_bits
 from support.runs import Version, assert_same_runs, llama_first, outcome_of
@@ -30,10 +31,6 @@ def quantised(version, row=LLAMA, **options):
 def adapted(model, reentrant=False, **settings):
     prepared = peft.prepare_model_for_kbit_training(model, True, {"use_reentrant": reentrant})
     return with_lora(prepared, **settings).train()
-
-
-def left_under(model, switch):
-    return "\n".join(str(entry) for entry in report(model).left if entry.switch == switch)
 
 
 @llama_first
@@ -102,28 +99,28 @@ def test_a_merge_is_followed():
     torch.testing.assert_close(found, unpatched_copy(model)(**a_batch()).loss)
 
 
-def test_a_weight_that_was_repacked_for_the_cpu_steps_aside():
+def test_a_weight_that_was_repacked_for_the_cpu_falls_back():
     model = adapted(quantised(Version()))
     apply_kernels(model, strict=True)
     step(model)
     model.get_base_model().model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True
-    assert "repacked" in left_under(model, "lora")
+    assert ("lora", "weight_format") in codes_left(model)
 
 
-def test_blocks_that_span_rows_step_aside():
+def test_blocks_that_span_rows_fall_back():
     model = adapted(in_4_bits(LLAMA, LLAMA.build(**LLAMA.shallow, hidden_size=64, intermediate_size=80)))
     expected = step(model)
     apply_kernels(model, strict=True)
-    assert "no whole blocks of 64" in left_under(model, "lora")
+    assert ("lora", "weight_format") in codes_left(model) and "blocks of 64" in str(report(model))
     torch.testing.assert_close(step(model), expected)
 
 
-def test_another_quantised_layer_steps_aside():
+def test_another_quantised_layer_falls_back():
     model = LLAMA.build(**LLAMA.shallow)
     mlp = model.model.layers[0].mlp
     mlp.up_proj = bitsandbytes.nn.Linear8bitLt(*reversed(mlp.up_proj.weight.shape), False, False).to(DEVICE)
     apply_kernels(model, strict=True)
-    assert "bitsandbytes's Linear8bitLt" in left_under(model, "activation")
+    assert ("activation", "module") in codes_left(model) and "Linear8bitLt" in str(report(model))
 
 
 def test_a_replaced_forward_of_bitsandbytes_runs(monkeypatch):
@@ -133,7 +130,7 @@ def test_a_replaced_forward_of_bitsandbytes_runs(monkeypatch):
     monkeypatch.setattr(bitsandbytes.nn.Linear4bit, "forward", lambda self, x: 2 * stock(self, x))
     with launches() as launched:
         assert step(model)["loss"] != before
-    assert "dequantise" not in launched and "has been replaced" in left_under(model, "lora")
+    assert "dequantise" not in launched and ("lora", "replaced") in codes_left(model)
 
 
 def test_verify_and_a_copy():

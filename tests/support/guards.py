@@ -1,6 +1,7 @@
 """A patched model whose parts are already recognised, beside its unpatched copy."""
 
 import functools
+from collections import Counter
 
 import pytest
 
@@ -8,7 +9,8 @@ from kernelgraft import apply_kernels, report
 from support.models import LLAMA, with_lora
 from support.steps import a_batch, unpatched_copy
 
-steps_aside = functools.partial(pytest.warns, UserWarning, match="kernelgraft: .* cannot use its kernel")
+warns_of_a_fallback = functools.partial(pytest.warns, UserWarning, match="kernelgraft: .* cannot use its")
+warns_when_patching = functools.partial(pytest.warns, UserWarning, match="kernelgraft left kernels out")
 
 
 def warmed(row=LLAMA, lora=None, eager=False, switches=None, **changes):
@@ -31,6 +33,17 @@ def assert_alike(found, expected):
 
 def layer_of(model):
     return model.get_decoder().layers[0]
+
+
+def codes_left(model):
+    """The switch and the code of each kernel that is left out."""
+    return [(entry.switch, entry.code) for entry in report(model).left]
+
+
+def codes_of_calls(model, switch):
+    """How many calls fell back under `switch`, by code."""
+    found = report(model)
+    return sum((e.fallback_codes for e in found.swapped + found.left if e.switch == switch), Counter())
 
 
 def left_besides_linear_layers(model):

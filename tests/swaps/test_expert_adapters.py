@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft.tuners.lora.layer import ParamWrapper
 from support import DEVICE, launches
-from support.guards import assert_alike
+from support.guards import assert_alike, warns_of_a_fallback
 from support.models import DEEPSEEK_V4, GPT_OSS, LIKE_LLAMA, NEMOTRON_H, QWEN3_NEXT, slow_unless, with_lora
 from support.steps import a_batch, assert_same_step, step, unpatched_copy
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -148,10 +148,10 @@ def replaced_forward(model):
 
 
 CHANGES = {
-    "merged": (lambda model: model.merge_adapter(), "merged"),
-    "disabled": (lambda model: model.base_model.disable_adapter_layers(), "disabled"),
-    "several": (several_adapters, "several adapters"),
-    "foreign": (foreign_wrapper, "Doubling"),
+    "merged": (lambda model: model.merge_adapter(), "adapter"),
+    "disabled": (lambda model: model.base_model.disable_adapter_layers(), "adapter"),
+    "several": (several_adapters, "adapter"),
+    "foreign": (foreign_wrapper, "adapter"),
     "hook on the wrapper": (lambda model: doubling_hook(wrapper_of(model)), "hook"),
     "hook on the inner wrapper": (lambda model: doubling_hook(wrapper_of(model).base_layer), "hook"),
     "hook on the experts": (lambda model: doubling_hook(wrapper_of(model).get_base_layer()), "hook"),
@@ -169,10 +169,10 @@ def outputs_of_the_block(model):
     return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
-def assert_left_to_peft(model, plain, reason):
+def assert_left_to_peft(model, plain, code):
     assert_alike(outputs_of_the_block(model), outputs_of_the_block(plain))
     entry = entry_of(model)
-    assert reason in entry.reason and entry.fallbacks == {entry.reason: 1}
+    assert entry.code == code and entry.fallback_codes == {code: 1}
 
 
 def warmed():
@@ -185,11 +185,11 @@ def warmed():
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_after_a_change_peft_runs_and_the_report_says_why(name):
-    (change, reason), (model, plain) = CHANGES[name], warmed()
+    (change, code), (model, plain) = CHANGES[name], warmed()
     change(model)
     change(plain)
     with launches() as launched:
-        assert_left_to_peft(model, plain, reason)
+        assert_left_to_peft(model, plain, code)
     assert launched["experts_collect"] == 2
 
 
@@ -203,7 +203,7 @@ def test_a_changed_formula_of_pefts_runs(monkeypatch):
         return (2 * result[0], *result[1:]) if isinstance(result, tuple) else 2 * result
 
     monkeypatch.setattr(ParamWrapper, name, doubled)
-    assert_left_to_peft(model, plain, "another formula")
+    assert_left_to_peft(model, plain, "formula")
 
 
 def test_a_new_scale_is_followed():
@@ -216,14 +216,15 @@ def test_a_new_scale_is_followed():
 
 def test_experts_that_are_left_alone_keep_their_adapters():
     model = adapted(switches={"experts": False})
-    assert_left_to_peft(model, unpatched_copy(model), "do not run on our kernels")
+    assert_left_to_peft(model, unpatched_copy(model), "module")
 
     model, plain = warmed()
     apply_kernels(model, strict=False)
     for each in (model, plain):
         each.set_experts_implementation("eager")
     with pytest.warns(UserWarning, match="experts_implementation='eager'"):
-        assert_left_to_peft(model, plain, "experts_implementation='eager'")
+        assert_left_to_peft(model, plain, "module")
+    assert "experts_implementation='eager'" in entry_of(model).reason
 
 
 def test_a_call_that_the_kernels_refuse_keeps_its_adapters(monkeypatch):
@@ -233,15 +234,15 @@ def test_a_call_that_the_kernels_refuse_keeps_its_adapters(monkeypatch):
     chosen = model.config._experts_implementation
     stock = ALL_EXPERTS_FUNCTIONS[chosen]
     monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, chosen, lambda *args: 2 * stock(*args))
-    with pytest.warns(UserWarning, match="was replaced after patching"):
+    with warns_of_a_fallback():
         assert_alike(outputs_of_the_block(model), outputs_of_the_block(plain))
-    assert list(entry_of(model).fallbacks.values()) == [1]
+    assert entry_of(model).fallback_codes == {"replaced": 1}
 
 
 def test_an_adapter_on_a_bias_is_left_to_peft():
     model = adapted(GPT_OSS, [*BOTH, "experts.down_proj_bias"])
     assert_alike(step(model), step(unpatched_copy(model)))
-    assert "down_proj_bias has an adapter" in entry_of(model).reason
+    assert entry_of(model).code == "adapter" and "down_proj_bias" in entry_of(model).reason
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
 import pytest
 import torch
 from support import DEVICE, launches, short_name
+from support.guards import codes_left
 from support.models import DEEPSEEK_V4, GPT_OSS, NEMOTRON_H
 from support.steps import assert_same_step
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from kernelgraft import apply_kernels, report
+from kernelgraft import apply_kernels
 
 
 def a_model(**changes):
@@ -26,7 +27,7 @@ def test_an_implementation_that_the_user_chose_is_kept():
     with pytest.warns(UserWarning, match="experts_implementation='eager'"), launches() as launched:
         assert_same_step(model)
     assert "experts_collect" not in launched
-    assert [entry.switch for entry in report(model).left] == ["experts"]
+    assert codes_left(model) == [("experts", "implementation")]
 
 
 @pytest.mark.parametrize("activation", ["relu2", "gelu"])

@@ -9,6 +9,7 @@ import torch
 from support import DEVICE, launches
 from support.accuracy import ALLOWANCE, relative_error
 from support.fp8 import fp8_anywhere, plain_fp8_products  # noqa: F401
+from support.guards import codes_left, codes_of_calls
 from support.models import LEADS, LLAMA, NEMOTRON, slow_unless, with_lora
 from support.steps import a_batch, assert_bit_identical, step, unpatched_copy
 from support.training import arguments, logged_losses, make_trainer
@@ -30,12 +31,7 @@ def in_fp8(row=LLAMA, lora=False, **changes):
     return model
 
 
-def said(model):
-    found = report(model)
-    return "\n".join(str(entry) for entry in (*found.swapped, *found.left) if entry.switch == "fp8")
-
-
-def products_of(model, **options):
+def matmuls_of(model, **options):
     with launches() as launched:
         step(model, **options)
     return launched["fp8_matmul"]
@@ -76,7 +72,8 @@ def test_only_the_layers_run_in_fp8_and_norms_and_activations_take_the_amax(row,
     assert launched["fp8_matmul"] == 3 * layers
     # Attention's output, and the gradients of q, k, v and of both blocks' outputs.
     assert launched["amax"] == layers + passes
-    assert said(model).count("-> fp8 matmuls") == 2 and "left alone" not in said(model)
+    assert [entry.switch for entry in report(model).swapped].count("fp8") == 2
+    assert "fp8" not in dict(codes_left(model))
 
 
 @anywhere
@@ -86,46 +83,47 @@ def test_it_is_off_by_default_and_can_be_turned_off_again():
     expected = step(model)
     assert "fp8" not in str(report(model))
     with apply_kernels(model, fp8=True):
-        assert products_of(model)
+        assert matmuls_of(model)
     assert_bit_identical(step(model), expected)
 
 
 def test_small_layers_stay_in_16_bits():
     model = in_fp8()
-    assert said(model).count("too small to gain") == 2 and not products_of(model)
+    assert codes_left(model).count(("fp8", "size")) == 2 and not matmuls_of(model)
 
 
 @pytest.mark.skipif(has_fp8_matmul(torch.device(DEVICE)), reason="this GPU has fp8")
 def test_other_hardware_stays_in_16_bits(monkeypatch):
     monkeypatch.setattr(fp8_limits, "LIMITS", dataclasses.replace(fp8_limits.NO_LIMITS, needs_hardware=True))
     model = in_fp8()
-    assert said(model).count("sm_89 or later") == 2 and not products_of(model)
+    assert codes_left(model).count(("fp8", "hardware")) == 2 and not matmuls_of(model)
 
 
 def test_few_tokens_stay_in_16_bits(monkeypatch):
     monkeypatch.setattr(fp8_limits, "LIMITS", dataclasses.replace(fp8_limits.NO_LIMITS, rows=1000))
     model = in_fp8()
-    assert not products_of(model) and "fell back: fp8 gains nothing below 1,000 tokens" in said(model)
+    assert not matmuls_of(model) and set(codes_of_calls(model, "fp8")) == {"size"}
+    assert "1,000 tokens" in str(report(model))
 
 
 @anywhere
 def test_widths_that_16_does_not_divide_stay_in_16_bits():
     model = in_fp8(intermediate_size=100)
-    assert products_of(model) == 3 * 4 and "widths that 16 divides" in said(model)
+    assert matmuls_of(model) == 3 * 4 and ("fp8", "size") in codes_left(model)
 
 
 @anywhere
 def test_a_hooked_layer_is_called():
     model, calls = in_fp8(), []
     model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: calls.append(1))
-    assert products_of(model) == 3 * 6 and calls == [1] and "has a hook" in said(model)
+    assert matmuls_of(model) == 3 * 6 and calls == [1] and ("fp8", "hook") in codes_left(model)
 
 
 @anywhere
 def test_the_report_says_that_compiled_layers_stay_in_16_bits():
     model = in_fp8()
     model.model.layers[0].compile(backend="eager")
-    assert said(model).count("under torch.compile the layers stay in 16 bits") == 2 and not products_of(model)
+    assert codes_left(model).count(("fp8", "compiled")) == 2 and not matmuls_of(model)
 
 
 def _load(model):
@@ -180,7 +178,7 @@ def test_the_trainer_flag_trains_and_saves_a_plain_checkpoint(tmp_path):
 def test_verify_judges_the_ops_in_fp8_and_the_whole_model_without(lora):
     model = in_fp8(lora=lora)
     verdict = verify(model, a_batch())
-    assert verdict and "checked without fp8" in repr(verdict) and products_of(model)
+    assert verdict and "checked without fp8" in repr(verdict) and matmuls_of(model)
     with mock.patch.object(fp8, "matmul", lambda y, *args: (casts.matmul(y, *args), y.mul_(1.25))):
         verdict = verify(model, a_batch())
     assert (verdict.ok, verdict.module.rpartition(".")[2]) == (False, "self_attn")

@@ -145,7 +145,7 @@ def test_it_works_the_same_where_another_package_has_taken_over_the_helpers(monk
 
 @pytest.mark.skipif(not HOLDS_HELPERS, reason="in this Transformers, the helpers are global")
 @pytest.mark.parametrize("change", ["helper", "hook", "forward"])
-def test_a_layer_that_holds_its_helpers_steps_aside_for_others(change):
+def test_a_layer_that_holds_its_helpers_falls_back_for_others(change):
     model, calls = QWEN3_NEXT.build(), []
     expected, mixer = step(model), model.model.layers[0].linear_attn
     apply_kernels(model, strict=True)

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig
 from peft.tuners.lora import Linear
 from support import DEVICE, launches
+from support.guards import codes_of_calls
 from support.models import LEADS, LLAMA, NEMOTRON, with_lora
 from support.runs import assert_same_runs
 from support.steps import a_batch, assert_bit_identical, assert_same_step, step, unpatched_copy
@@ -29,13 +30,6 @@ def fused_steps(model):
     return tuple(sum(node.name() == name for node in seen) for name in (GROUP, MLP))
 
 
-def reasons(model):
-    found = report(model)
-    return [
-        reason for entry in found.swapped + found.left if entry.switch == "lora" for reason in entry.fallbacks
-    ]
-
-
 def adapted_llama(**options):
     model = with_lora(LLAMA.build(**LLAMA.shallow), **options)
     apply_kernels(model, strict=True)
@@ -49,7 +43,7 @@ def test_adapters_added_after_the_patch_are_fused(row):
     model = with_lora(model)
     assert fused_steps(model)[0] > 1
     assert "fused LoRA" in str(report(model))
-    assert not reasons(model)
+    assert not codes_of_calls(model, "lora")
     assert_same_step(model)
 
 
@@ -97,7 +91,7 @@ def test_float32_adapters_with_dropout_on_bf16_weights(autocast):
             # A flattened batch would draw other masks.
             results = step(version.patch(model, unpad=False), autocast=autocast)
         assert launched["lora_down"] == (4 if version.patched and autocast else 0)
-        assert not version.patched or not reasons(model)
+        assert not version.patched or not codes_of_calls(model, "lora")
         return results
 
     assert_same_runs(LLAMA, run, torch.bfloat16)
@@ -117,10 +111,10 @@ def hook_on(path):
 
 
 @pytest.mark.parametrize(
-    ("options", "change", "reason"),
+    ("options", "change", "code"),
     [
-        ({"use_dora": True}, None, "variant of LoRA"),
-        ({}, second_adapter, "several adapters"),
+        ({"use_dora": True}, None, "adapter"),
+        ({}, second_adapter, "adapter"),
         ({}, hook_on("q_proj"), "hook"),
         ({}, hook_on("q_proj.base_layer"), "hook"),
         ({}, hook_on("o_proj.lora_B.default"), "hook"),
@@ -129,17 +123,17 @@ def hook_on(path):
     ],
     ids=["dora", "two-adapters", "layer-hook", "base-hook", "adapter-hook", "dropout-hook", "other-dtype"],
 )
-def test_anything_else_goes_through_peft(options, change, reason):
+def test_anything_else_goes_through_peft(options, change, code):
     model = adapted_llama(**options)
     if change is not None:
         change(model)
-    if reason is None:
+    if code is None:
         with pytest.raises(RuntimeError, match="dtype"):
             step(model)
-        assert "another dtype" in reasons(model)[0]
+        assert set(codes_of_calls(model, "lora")) == {"dtype"}
     else:
         assert_same_step(model)
-        assert {reason in found for found in reasons(model)} == {True}
+        assert set(codes_of_calls(model, "lora")) == {code}
 
 
 def test_a_changed_formula_in_peft_is_noticed(monkeypatch):
@@ -147,7 +141,7 @@ def test_a_changed_formula_in_peft_is_noticed(monkeypatch):
     monkeypatch.setattr(Linear, "forward", lambda self, x: forward(self, x) + 0.01)
     model = adapted_llama()
     assert_same_step(model)
-    assert "another formula" in reasons(model)[0]
+    assert set(codes_of_calls(model, "lora")) == {"formula"}
 
 
 def test_a_replaced_linear_function_is_still_called(monkeypatch):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support import DEVICE, ON_GPU, launches
+from support.guards import codes_left
 from support.models import DEEPSEEK_V4, GLM5_NEXT, HY_V4, HY_V4_VL, HYPER_MODELS, LLAMA, with_lora
 from support.steps import Expected, a_batch, assert_same_step, step, unpatched_copy
 from transformers import AutoModel
@@ -96,8 +97,9 @@ def test_a_layer_that_mixes_differently_is_left_alone(monkeypatch):
     layer = type(model.model.layers[0])
     original = layer.forward
     monkeypatch.setattr(layer, "forward", lambda *args, **kwargs: original(*args, **kwargs).flip(2))
-    with pytest.warns(UserWarning, match="DecoderLayer x1 left alone: it computes another formula"):
+    with pytest.warns(UserWarning, match="DecoderLayer x1 left alone"):
         apply_kernels(model)
+    assert codes_left(model) == [("mhc", "formula")]
     assert_same_step(model)
 
 

@@ -11,6 +11,7 @@ from support import DEVICE, ON_GPU, launches
 from support.documents import LENGTHS, SeparatelyUnlessPatched, packed_batch
 from support.faults import one_percent_off
 from support.graphs import dropped, report_on
+from support.guards import codes_left, warns_of_a_fallback, warns_when_patching
 from support.models import (
     BAMBA,
     FALCON_H1,
@@ -303,9 +304,9 @@ def test_a_helper_that_is_replaced_later_runs_and_a_strict_program_goes_on(row, 
     source = sys.modules[type(mixers_of(model)[0]).__module__]
     theirs = source.causal_conv1d_fn
     monkeypatch.setattr(source, "causal_conv1d_fn", lambda *a, **k: calls.append(1) or theirs(*a, **k))
-    with pytest.warns(UserWarning, match="was replaced after patching"):
+    with warns_of_a_fallback():
         found = step(model, right_padded())
-    assert calls and not dropped(model)
+    assert calls and not dropped(model) and ("linear_attention", "replaced") in codes_left(model)
     Expected(model, right_padded()).assert_met_in(found)
 
 
@@ -315,8 +316,9 @@ def test_a_mixer_that_we_cannot_take_does_not_stop_a_strict_program(row):
     model = row.build()
     mixer = next(module for module in model.modules() if hasattr(module, "conv1d"))
     mixer.activation = "relu"
-    with pytest.warns(UserWarning, match="not SiLU"):
+    with warns_when_patching():
         apply_kernels(model, strict=True)
+    assert codes_left(model) == [("linear_attention", "module")]
     assert_same_step(model)
 
 
@@ -339,8 +341,7 @@ def test_a_formula_that_is_one_percent_off_is_refused(row, path, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         apply_kernels(model, strict=True)
-    (left,) = report(model).left
-    assert left.switch == "linear_attention" and "another formula" in left.reason
+    assert codes_left(model) == [("linear_attention", "formula")]
 
 
 class Ops(TorchDispatchMode):
@@ -379,7 +380,7 @@ def test_a_compiled_layer(row):
 def test_an_older_mamba_layer_stays_and_the_report_says_what_to_do(row):
     model = row.build(use_cache=False)
     apply_kernels(model, strict=True)
-    assert "upgrade to Transformers 5.17" in str(report(model))
+    assert ("linear_attention", "library_version") in codes_left(model) and "5.17" in str(report(model))
     with launches() as launched:
         assert_same_step(model, right_padded())
     assert "norm_backward" in launched and not dropped(model)

@@ -38,4 +38,4 @@ def test_dropout_stays_upstreams():
     model = patched(attention_dropout=0.3)
     torch.testing.assert_close(step(model), step(unpatched_copy(model)))
     (entry,) = (entry for entry in report(model).left if entry.switch == "attention")
-    assert entry.fallbacks == {"it has attention dropout": 1}
+    assert entry.fallback_codes == {"argument": 1} and "dropout" in entry.reason
