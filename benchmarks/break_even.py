@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 import kernelgraft
-from kernelgraft.graft.records import record_of
 from kernelgraft.step.graphs import threshold
+from kernelgraft.step.state import state_of
 
 from .jobs import LORA
 from .models import LLAMA_1B, LLAMA_8B, random_model, with_lora
@@ -55,7 +55,7 @@ def _sweep(name: str, adapted: bool, checkpointed: bool, cuda_graphs: bool) -> t
         model = with_lora(model, **LORA)
     kernelgraft.apply_kernels(model, cuda_graphs=cuda_graphs)
     times = [_step_ms(model, rows) for rows in counts]
-    if cuda_graphs and record_of(decoder).tally["replayed"] < TIMED * len(counts):
+    if cuda_graphs and state_of(decoder).total("replayed") < TIMED * len(counts):
         raise SystemExit(f"error: some steps were not replayed\n{kernelgraft.report(model)}")
     return sum(p.numel() for p in decoder.layers[0].parameters()), times
 

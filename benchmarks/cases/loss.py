@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernelgraft import kernels
 from kernelgraft.graft.libraries.trl import HeadCall
-from kernelgraft.kernels.ops.loss.autograd import Foresight
+from kernelgraft.kernels.ops.loss.autograd import Speculation
 from kernelgraft.swaps.loss.trl_head import scores_for
 
 from ..case import MATMULS, OURS, OpCase, against_size, beside_eager, liger, peer, random
@@ -59,8 +59,8 @@ def under_trl(trainer: str, tokens: int, hidden: int, vocabulary: int, frozen: b
         logprobs = head(HeadCall(x, weight, None, target, 1.0, 32768, None, 1.0, outputs))[0]
         return logprobs if trainer == "DPO" else logprobs.mean()
 
-    foresight = Foresight()
-    heads = {OURS: lambda call: scores_for(call, foresight), "TRL": trls_head}
+    speculation = Speculation()
+    heads = {OURS: lambda call: scores_for(call, speculation), "TRL": trls_head}
     return OpCase(
         f"TRL head {trainer} {tokens}x{hidden}x{vocabulary}{' frozen head' * frozen}",
         loss(tokens, hidden, vocabulary, frozen).inputs,

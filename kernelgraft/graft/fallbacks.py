@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from ..kernels.runtime.device import KERNEL_DTYPES
+from ..tracking.tensor import Tracked
 
 
 class Code(str, enum.Enum):
@@ -148,7 +149,9 @@ def unsupported_tensor(*tensors: Tensor | None) -> Unsupported | None:
         if tensor is None:
             continue
         if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
-            return Unsupported(Code.ARGUMENT, f"it was given a {type(tensor).__name__}")
+            # A module after the decoder gets the tracked outputs, which follow PyTorch's own ops.
+            severity = Severity.QUIET if isinstance(tensor, Tracked) else Severity.ERROR
+            return Unsupported(Code.ARGUMENT, f"it was given a {type(tensor).__name__}", severity)
         if tensor.dtype not in KERNEL_DTYPES:
             return Unsupported(Code.DTYPE, f"it was given {tensor.dtype}")
     return None

@@ -6,6 +6,7 @@ sharded or quantised.
 
 import contextlib
 import re
+import statistics
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -146,6 +147,21 @@ def _setting(value: Any) -> tuple[Any, ...]:
     if type(value) in (tuple, list, set):
         return type(value), *map(_setting, value)
     return type(value), value if type(value) in (bool, int, float, str) else id(value)
+
+
+def agree(expected: Sequence[Tensor | None], actual: Sequence[Tensor | None], tolerance: float = 0.0) -> bool:
+    """Whether two runs gave the same tensors, each within the larger of the two tolerances."""
+    if [getattr(x, "shape", None) for x in expected] != [getattr(x, "shape", None) for x in actual]:
+        return False
+    sizes, gaps, tolerance = [], [], max(tolerance, TOLERANCE)
+    for want, got in zip(expected, actual, strict=True):
+        if want is not None and got is not None:
+            want, got = (x.detach().float().nan_to_num(0, 0, 0) for x in (want, got))
+            sizes.append(float(want.norm()))
+            gaps.append(float((got - want).norm()))
+    # A gradient that cancels to nearly nothing is all rounding.
+    floor = statistics.median(sizes) * tolerance
+    return all(gap <= tolerance * max(size, floor) for gap, size in zip(gaps, sizes, strict=True))
 
 
 def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequence[Tensor] = ()) -> None:

@@ -159,6 +159,12 @@ class _Kept:
         """A copy of the module is recognised anew."""
 
 
+def parts_of(module: nn.Module) -> list[Part | None]:
+    """Those that its last call ran."""
+    kept = vars(module).get(KEPT)
+    return [] if kept is None else [part for _, part in kept.found.parts]
+
+
 def forward_with(swap: Swap) -> Forward:
     """For a probe: a forward that runs `swap` alone, on a module of any class, and keeps nothing on it."""
 

@@ -1,10 +1,12 @@
 """What happened to each module. It is kept beside the model, so that no copy or pickle carries it."""
 
+import copy
 import threading
 import warnings
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,17 +22,13 @@ class Record:
     left_because: dict[str, Unsupported] = field(default_factory=dict)
     # By kernel, code and reason: the calls that went to upstream's code.
     fallbacks: Counter[tuple[str, Code, str]] = field(default_factory=Counter)
-    # By kernel: what happened while it ran, after which it runs no more.
-    ended: dict[str, Unsupported] = field(default_factory=dict)
-    # What the swaps count for the report.
-    tally: Counter[str] = field(default_factory=Counter)
+    # For a decoder: its `StepState`.
+    step: Any = None
     parent: "weakref.ref[nn.Module] | None" = None
     strict: bool = False
 
     def copy(self) -> "Record":
-        return replace(
-            self, fallbacks=self.fallbacks.copy(), ended=self.ended.copy(), tally=self.tally.copy()
-        )
+        return replace(self, fallbacks=self.fallbacks.copy(), step=copy.copy(self.step))
 
 
 RECORDS: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionary()

@@ -49,6 +49,10 @@ class Swap(abc.ABC):
 
     # When patching
 
+    def configured(self, switches: Mapping[str, Any]) -> "Swap | None":
+        """This swap as the user's switches have it. None if it is switched off."""
+        return self if switches[self.switch] else None
+
     def variants(self, module: Any) -> "Iterable[Swap]":
         """The forms to try on `module`, in order. The first to pass its probe wins. Raises `Unsupported`."""
         return (self,)

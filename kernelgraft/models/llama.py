@@ -27,7 +27,7 @@ def like_llama(prefix: str, experts: bool = False) -> tuple[Rule, ...]:
         Rule(f"{prefix}Attention", RopeSwap()),
         Rule(f"{prefix}Attention", ProjectionsSwap()),
         Rule(f"{prefix}ForCausalLM", FusedLossSwap()),
-        *step_rules(f"{prefix}Model", f"{prefix}Attention", f"{prefix}ForCausalLM"),
+        *step_rules(f"{prefix}Model", f"{prefix}Attention"),
     )
 
 

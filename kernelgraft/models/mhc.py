@@ -36,7 +36,7 @@ DEEPSEEK_V4 = (
     Rule("DeepseekV4Indexer", RopeSwap(), optional=True),
     Rule("DeepseekV4Attention", SinkAttentionSwap()),
     Rule("DeepseekV4ForCausalLM", FusedLossSwap()),
-    *step_rules("DeepseekV4Model", "DeepseekV4Attention", "DeepseekV4ForCausalLM", pads_attention=True),
+    *step_rules("DeepseekV4Model", "DeepseekV4Attention", pads_attention=True),
 )
 
 # Its text model has no RoPE, and its final collapse is a mean, which is one kernel already.
@@ -53,9 +53,7 @@ GLM5_NEXT = (
     Rule("Glm5NextTextMLP", GatedMLPSwap()),
     Rule("Glm5NextTextExperts", ExpertsSwap()),
     Rule("Glm5NextForConditionalGeneration", FusedLossSwap()),
-    *step_rules(
-        "Glm5NextTextModel", "Glm5NextTextAttention", "Glm5NextForConditionalGeneration", pads_attention=True
-    ),
+    *step_rules("Glm5NextTextModel", "Glm5NextTextAttention", pads_attention=True),
 )
 
 
@@ -70,7 +68,7 @@ def hy_v4(prefix: str, decoder: str, head: str) -> tuple[Rule, ...]:
         Rule(f"{prefix}Attention", RopeSwap()),
         Rule(f"{prefix}Indexer", RopeSwap(), optional=True),
         Rule(f"{prefix}{head}", FusedLossSwap()),
-        *step_rules(f"{prefix}{decoder}", f"{prefix}Attention", f"{prefix}{head}", pads_attention=True),
+        *step_rules(f"{prefix}{decoder}", f"{prefix}Attention", pads_attention=True),
     )
 
 

@@ -23,7 +23,7 @@ NEMOTRON = (
     Rule(ATTENTION, RopeSwap()),
     Rule(ATTENTION, ProjectionsSwap()),
     Rule("NemotronForCausalLM", FusedLossSwap()),
-    *step_rules("NemotronModel", "NemotronAttention", "NemotronForCausalLM"),
+    *step_rules("NemotronModel", "NemotronAttention"),
 )
 NEMOTRON_H = (
     Rule("NemotronHRMSNorm", RMSNormSwap()),
@@ -35,7 +35,7 @@ NEMOTRON_H = (
     Rule("NemotronHExperts", ExpertsSwap()),
     Rule("NemotronHAttention", ProjectionsSwap(), optional=True),
     Rule("NemotronHForCausalLM", FusedLossSwap()),
-    *step_rules("NemotronHModel", "NemotronHAttention", "NemotronHForCausalLM"),
+    *step_rules("NemotronHModel", "NemotronHAttention"),
 )
 
 register(Architecture("nemotron", "nemotron", NEMOTRON), Architecture("nemotron_h", "nemotron", NEMOTRON_H))

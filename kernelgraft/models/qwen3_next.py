@@ -33,7 +33,7 @@ def like_qwen3_next(prefix: str, decoder: str = "TextModel") -> tuple[Rule, ...]
         Rule(f"{prefix}Attention", RopeSwap(), optional=True),
         Rule(f"{prefix}Attention", ProjectionsSwap(), optional=True),
         Rule(heads, FusedLossSwap()),
-        *step_rules(f"{prefix}{decoder}", f"{prefix}Attention", heads),
+        *step_rules(f"{prefix}{decoder}", f"{prefix}Attention"),
     )
 
 

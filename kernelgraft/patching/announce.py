@@ -1,6 +1,6 @@
-"""Show the report to a user who has no line of code in which to print it.
+"""Show the report and the summary to a user who has no line of code in which to print them.
 
-It waits for the first step of an optimizer, by when the model has its device, its adapters and its sharding.
+The report waits for an optimizer's first step, by when the model has its device, adapters and sharding.
 """
 
 import atexit
@@ -17,6 +17,7 @@ from torch import distributed, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .report import report
+from .summary import Summary
 from .table import NothingToSwap
 
 logger = logging.getLogger("kernelgraft")
@@ -31,6 +32,7 @@ class _Waiting:
 
 _waiting: list[_Waiting] = []
 _shown: set[str] = set()
+_summaries: list[Summary] = []
 
 
 def show(text: str) -> None:
@@ -68,17 +70,32 @@ def _show_waiting(*_: Any) -> None:
     # A reference or reward model would only repeat or bury the report of the one that learns.
     learning = [(model, text) for model, text in alive if model.training]
     for model, when_built in learning or alive or found:
+        if model is not None:
+            _summaries.append(Summary(model))
         text = when_built if model is None else _described(model)
         if text not in _shown:
             _shown.add(text)
             show(text)
 
 
+def _show_at_exit() -> None:
+    _show_waiting()
+    for text in filter(None, map(str, _summaries)):
+        show(text)
+
+
 @functools.cache
 def _install() -> None:
     # A hook on the model would travel with its copies, and stand in the kernels' way.
     register_optimizer_step_post_hook(_show_waiting)
-    atexit.register(_show_waiting)
+    atexit.register(_show_at_exit)
+
+
+def show_summary(model: nn.Module) -> None:
+    """It stands for those that the end of the process would show."""
+    _summaries.clear()
+    if text := str(Summary(model)):
+        show(text)
 
 
 def at_the_first_step(model: nn.Module) -> None:

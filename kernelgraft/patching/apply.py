@@ -1,7 +1,6 @@
 """Patch one model, and take the patch back."""
 
 import abc
-import dataclasses
 import functools
 import warnings
 import weakref
@@ -15,7 +14,7 @@ from ..graft.fallbacks import Code, Severity, Unsupported
 from ..graft.libraries import hub
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
-from ..step.decoder import ActivationBudgetSwap
+from ..step.packing.outputs import preserve_outputs_of
 from .matching import matched_modules
 from .peers import hidden_by, taken_by_liger
 from .report import FLOAT64, report
@@ -61,6 +60,7 @@ class Snapshot:
 
 
 def unpatch(model: nn.Module) -> None:
+    preserve_outputs_of(model)
     # A fresh walk also finds the copies that PEFT has made of patched modules since.
     for module in model.modules():
         if swaps_of(module):
@@ -130,7 +130,9 @@ def _warn_or_raise(model: nn.Module, off: frozenset[str], strict: bool) -> None:
 
 def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
     """Bring `model` to the state that the switches ask for, whatever its state was."""
-    matches, off, has_table = matched_modules(model), switches.off, bool(architectures_in(model))
+    matches, has_table = matched_modules(model), bool(architectures_in(model))
+    off = frozenset(name for name, value in switches.items() if not value)
+    preserve_outputs_of(model)
     # Strict programs have run with a table, and without what is proposed beside it.
     demands_proposed = strict and not has_table
     before = Snapshot(model)
@@ -154,19 +156,18 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
             record, chosen = Record(parent=parents.get(module), strict=strict and demanded), list[Swap]()
             for rule in matching:
                 kernel = rule.swap.kernel
-                choice = SWITCHED_OFF if rule.swap.switch in off else kept.get(kernel) or choose(module, rule)
+                is_on = rule.swap.configured(switches) is not None
+                choice = (kept.get(kernel) or choose(module, rule)) if is_on else SWITCHED_OFF
                 if isinstance(choice, Unsupported):
                     is_news = demands_proposed or not rule.proposed
                     record.left_because[kernel] = choice if is_news else choice.with_severity(Severity.QUIET)
-                elif isinstance(choice, ActivationBudgetSwap):
-                    chosen.append(dataclasses.replace(choice, gib=switches.budget_gib))
                 else:
-                    chosen.append(choice)
+                    chosen.append(choice.configured(switches) or choice)
             if not tuple(chosen) == current == swaps_of(module):
                 set_class(module, make_class(upstream_class(module), tuple(chosen)))
             elif module in RECORDS:
                 old = RECORDS[module]
-                record.fallbacks, record.ended, record.tally = old.fallbacks, old.ended, old.tally
+                record.fallbacks, record.step = old.fallbacks, old.step
             RECORDS[module] = record
             refresh(module)
         if not has_table:

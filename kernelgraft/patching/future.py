@@ -95,7 +95,7 @@ class FuturePatch(Patch):
     def __str__(self) -> str:
         if self._family not in _requests:
             return f"kernelgraft no longer patches new {self._family} models"
-        on = ", ".join(name for name in SWITCHES if name not in _requests[self._family][0].off)
+        on = ", ".join(name for name in SWITCHES if _requests[self._family][0][name])
         return (
             f"kernelgraft patches every {self._family} model built from now on "
             f"(switches on: {on or 'none'}). `kernelgraft.report(model)` describes one."

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ..graft.fallbacks import Code, Unsupported
 from ..graft.records import note_fallback
-from ..step.scored import Scored, scoring
 from ..swaps.loss.fused import PER_TOKEN, FusedLossSwap, TokenLosses, fused_loss_of, next_tokens
 from ..swaps.loss.head import keeping_precision
 from ..swaps.mixers.documents import document_starts
@@ -122,8 +121,7 @@ def token_logprobs(
     own = slice(-labels.shape[1], None)
     request = TokenLosses(float(temperature), ("entropy",) if return_entropy else ())
     if _will_fuse(model):
-        with scoring(Scored(labels)):
-            returned = model(**inputs, labels=labels, **{PER_TOKEN: request}).loss
+        returned = model(**inputs, labels=labels, **{PER_TOKEN: request}).loss
         if request.values is None or returned.shape != request.values.shape:
             raise RuntimeError(
                 f"token_logprobs: {type(model).__name__} does not pass on the keywords or the loss of the "
@@ -131,8 +129,7 @@ def token_logprobs(
             )
         values = keeping_precision(request.values, returned)[..., own]
     else:
-        with scoring(Scored(labels)):
-            logits = getattr(model(**inputs), "logits", None)
+        logits = getattr(model(**inputs), "logits", None)
         if logits is None or logits.ndim != 3 or logits.shape[1] < labels.shape[1]:
             raise ValueError(
                 f"token_logprobs: {type(model).__name__} gives no per-token logits; use a causal-LM model"

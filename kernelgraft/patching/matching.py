@@ -15,7 +15,7 @@ from ..swaps.mixers.mamba2 import Mamba2Swap, has_inline_scan
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import LayerNormSwap, RMSNormSwap
 from ..swaps.relu_squared_mlp import ReLUSquaredMLPSwap, is_relu_squared_mlp
-from .proposals import FOR_A_HEAD, proposals
+from .proposals import proposals
 from .table import ADDED, ARCHITECTURES, NothingToSwap, Rule, architectures_in, model_types_of
 
 # Beside the modules whose linear layers we group, these have their adapters fused.
@@ -80,15 +80,15 @@ def _walk(
 def _offered(path: str, module: nn.Module, scope: _Scope, tabled: list[Rule]) -> Iterator[Rule]:
     for rule in tabled:
         # A wrapper that makes the loss from the logits of the model inside it has the one fused loss.
-        is_second_loss = scope.under_a_head and isinstance(rule.swap, tuple(map(type, FOR_A_HEAD)))
+        is_second_loss = scope.under_a_head and isinstance(rule.swap, FusedLossSwap)
         if rule.matches(path, module) and not is_second_loss:
             yield rule
     if scope.has_table or scope.in_tower:
         return
     swaps = list(proposals(path, module, pads_attention=not scope.has_sdpa)) if scope.in_text_model else []
-    if not scope.under_a_head and has_language_head(module):
-        # Whoever named a model's parts and left out its loss may read the logits after the backward pass.
-        swaps += [swap for swap in FOR_A_HEAD if not (scope.is_added and isinstance(swap, FusedLossSwap))]
+    # Whoever named a model's parts and left out its loss may read the logits after the optimizer's step.
+    if not scope.under_a_head and not scope.is_added and has_language_head(module):
+        swaps.append(FusedLossSwap())
     for swap in swaps:
         yield Rule(upstream_class(module).__name__, swap, proposed=True)
 

@@ -9,9 +9,8 @@ from torch import nn
 from ..graft.classes import upstream_class
 from ..graft.swap import Swap
 from ..kernels.runtime.torch_private import children_of, parameters_of
-from ..step.decoder import ActivationBudgetSwap, GraphsSwap, UnpadSwap
-from ..step.modules import LAYERS, has_attention
-from ..step.scored import LabelsSwap
+from ..step.decoder import DecoderSwap
+from ..step.modules import LAYERS
 from ..swaps.activation import ActivationSwap, ReLUSquaredSwap
 from ..swaps.attention.documents import DocumentAttentionSwap, PaddedAttentionSwap
 from ..swaps.attention.projections import ProjectionsSwap, has_projections
@@ -19,13 +18,11 @@ from ..swaps.attention.rope import RopeSwap, rope_helpers
 from ..swaps.children import linear_children
 from ..swaps.experts import ExpertsSwap
 from ..swaps.gating import activation_child
-from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mixers.documents import BACKBONE, DocumentsSwap, PassBoundariesSwap
 from ..swaps.mixers.kda import ForgetGateSwap, KDASwap
 from ..swaps.mixers.mamba2 import Mamba2Swap
 from ..swaps.norm import GatedRMSNormSwap, LayerNormSwap, RMSNormSwap
 
-FOR_A_HEAD: tuple[Swap, ...] = FusedLossSwap(), LabelsSwap()
 _NORM = re.compile("(?<!Group)(?<!Batch)(?<!Instance)Norm")
 _MLP = re.compile("MLP|Mlp|FeedForward|FFN")
 
@@ -70,9 +67,7 @@ def proposals(path: str, module: nn.Module, pads_attention: bool) -> Iterator[Sw
         if isinstance(children.get(LAYERS), nn.ModuleList):
             if any(map(_for_a_mixer, module.modules())):
                 yield DocumentsSwap()
-                # Mamba-2 has no SDPA only because it has no attention.
-                pads_attention = pads_attention and has_attention(module)
-            yield from (UnpadSwap(pads_attention=pads_attention), GraphsSwap(), ActivationBudgetSwap())
+            yield DecoderSwap()
         elif BACKBONE in children and any(map(_for_a_mixer, module.modules())):
             yield PassBoundariesSwap(BACKBONE)
     elif swaps := _for_a_mixer(module):

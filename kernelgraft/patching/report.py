@@ -16,9 +16,13 @@ from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import Swap
 from ..kernels.runtime.device import INTERPRETED, has_kernels
 from ..kernels.runtime.torch_private import is_compiled
+from ..step.decoder import DecoderSwap
+from ..step.report import switch_reports
+from ..step.state import KERNELS
 from ..swaps.loss.fused import FusedLossSwap
 from .matching import matched_modules, rules_for
 from .peers import hidden_by, notes_on_peers
+from .summary import Summary
 from .table import FP8, STEP_SWITCHES, SWITCHES, Rule
 
 NOT_PATCHED = Unsupported(Code.NOT_PATCHED, "not patched")
@@ -67,6 +71,8 @@ class Report:
     notes: tuple[str, ...] = ()
     # The switches that act on a whole step, whether they do or not. Without them, no kernel is lost.
     step: tuple[Entry, ...] = ()
+    # What the training steps so far have gained and lost. Empty before the first.
+    summary: str = ""
 
     def __str__(self) -> str:
         entries = sorted(
@@ -143,6 +149,13 @@ def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
             )
 
 
+def _count_fallbacks(entry: Entry, record: Record, kernel: str) -> None:
+    for (missed, code, reason), count in record.fallbacks.items():
+        if missed == kernel:
+            entry.fallbacks[reason] += count
+            entry.fallback_codes[code] += count
+
+
 def report(model: nn.Module) -> Report:
     """What runs in `model` now, what is left alone and why, and how many calls fell back."""
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
@@ -151,6 +164,15 @@ def report(model: nn.Module) -> Report:
     # A wrapper's loss stands for that of the language model inside it.
     served: set[str] = set()
     compiled = _compiled_modules(model)
+
+    def entry_for(
+        path: str, module: nn.Module, switch: str, kernel: str, why: Unsupported | None, detail: str
+    ) -> Entry:
+        key = switch, upstream_class(module).__name__, kernel, None if why is None else why.reason
+        new = Entry(*key, detail=detail) if why is None else Entry(*key, severity=why.severity, code=why.code)
+        entries.setdefault(key, new).modules.append(path)
+        return entries[key]
+
     for path, module, matching in matched_modules(model):
         found, record = recognise_now(module), RECORDS.get(module, Record())
         seen.update(rule.upstream for rule in matching)
@@ -158,27 +180,27 @@ def report(model: nn.Module) -> Report:
             served.add(FusedLossSwap.switch)
         chosen = {swap.kernel: swap for swap in swaps_of(module)}
         for swap in (rule.swap for rule in matching if rule.swap.has_work(module)):
+            if isinstance(swap, DecoderSwap):
+                fate = next(_fates(module, swap, found, module in compiled))
+                for switch, fallback, detail in switch_reports(module, chosen.get(swap.kernel), fate):  # type: ignore[arg-type]
+                    entry = entry_for(path, module, switch, KERNELS[switch], fallback, detail)
+                    _count_fallbacks(entry, record, KERNELS[switch])
+                continue
             own = []
             for fate in _fates(module, swap, found, module in compiled):
                 fallback = FLOAT64 if fate is None and dtypes == {torch.float64} else fate
-                reason, severity = (
-                    (None, Severity.QUIET) if fallback is None else (fallback.reason, fallback.severity)
+                if (
+                    fallback is not None
+                    and fallback.severity is Severity.ERROR
+                    and not swap.demanded_by_strict
+                ):
+                    fallback = fallback.with_severity(Severity.WARNING)
+                name, detail = (
+                    chosen.get(swap.kernel, swap).name,
+                    swap.detail(module) if fallback is None else "",
                 )
-                if severity is Severity.ERROR and not swap.demanded_by_strict:
-                    severity = Severity.WARNING
-                key = swap.switch, upstream_class(module).__name__, chosen.get(swap.kernel, swap).name, reason
-                detail = swap.detail(module) if reason is None else ""
-                own.append(
-                    entries.setdefault(
-                        key,
-                        Entry(*key, severity=severity, detail=detail, code=getattr(fallback, "code", None)),
-                    )
-                )
-                own[-1].modules.append(path)
-            for (kernel, code, reason), count in record.fallbacks.items():
-                if kernel == swap.kernel:
-                    own[0].fallbacks[reason] += count
-                    own[0].fallback_codes[code] += count
+                own.append(entry_for(path, module, swap.switch, name, fallback, detail))
+            _count_fallbacks(own[0], record, swap.kernel)
     off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF.reason}
     unseen = [r for r in rules_for(model) if r.upstream not in seen and r.swap.switch not in off | served]
     listed = [*entries.values(), *_absent(model, unseen)]
@@ -190,4 +212,5 @@ def report(model: nn.Module) -> Report:
         left=tuple(entry for entry in kernels if entry.reason is not None),
         notes=notes_on_peers(model),
         step=tuple(entry for entry in listed if entry.switch in STEP_SWITCHES),
+        summary=str(Summary(model)),
     )

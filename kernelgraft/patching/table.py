@@ -8,12 +8,11 @@ from typing import Any
 from torch import nn
 
 from ..graft.swap import Swap
-from ..step.decoder import ActivationBudgetSwap
+from ..step.state import BUDGET, KERNELS
 from ..swaps.linear.fp8 import FP8Swap
 
-# These two are off by default. The budget is the one switch that takes a number.
-BUDGET, FP8 = ActivationBudgetSwap.switch, FP8Swap.switch
-STEP_SWITCHES = ("unpad", "cuda_graphs", BUDGET)
+FP8 = FP8Swap.switch
+STEP_SWITCHES = tuple(KERNELS)
 SWITCHES = (
     "norm",
     "activation",
@@ -111,10 +110,8 @@ def architectures_in(model: nn.Module) -> list[Architecture]:
     return [ARCHITECTURES[name] for name in model_types if name in ARCHITECTURES]
 
 
-@dataclass(frozen=True)
-class Switches:
-    off: frozenset[str]
-    budget_gib: float
+# Every switch by name, with its value. The budget is the one that takes a number.
+Switches = Mapping[str, Any]
 
 
 def read_switches(given: Mapping[str, Any]) -> Switches:
@@ -128,5 +125,4 @@ def read_switches(given: Mapping[str, Any]) -> Switches:
         raise TypeError(f"{BUDGET} must be a number of GiB, but got {budget!r}")
     if budget is not None and (budget < 0 or math.isnan(budget)):
         raise ValueError(f"{BUDGET} must be zero or more GiB, but got {budget!r}")
-    off = frozenset(name for name, value in {BUDGET: None, FP8: False, **given}.items() if not value)
-    return Switches(off, float(budget or 0))
+    return {**dict.fromkeys(SWITCHES, True), FP8: False, **given, BUDGET: float(budget or 0)}

@@ -1,47 +1,32 @@
-"""One call of a decoder, and what any of the step's switches must know of it."""
+"""The facts of one call of a decoder."""
 
 import enum
+import functools
 import itertools
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..graft.fallbacks import Code, Severity, Unsupported, quiet
+from ..graft.fallbacks import Code, quiet
 from ..graft.libraries import transformers
-from ..graft.records import record_of
 from ..kernels.runtime.device import autocast_dtype, may_synchronize
+from ..kernels.runtime.torch_private import in_autograd_function, in_backward_pass, saved_tensor_hooks
+from .state import History, Mode, StepState, state_of
 
-LATE_CACHE = "late cache"
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask")
 
 
-def stop(decoder: nn.Module, kernel: str, doing: str, fallback: Unsupported) -> None:
-    """End `kernel` for this model, for good."""
-    ended = record_of(decoder).ended
-    if kernel not in ended:
-        ended[kernel] = quiet(fallback.code, fallback.reason)
-        if fallback.severity is not Severity.QUIET:
-            name = type(decoder).__name__
-            warnings.warn(f"kernelgraft stops {doing} in {name}, because {fallback.reason}.", stacklevel=1)
-
-
-def check_not_stopped(decoder: nn.Module, kernel: str) -> None:
-    if fallback := record_of(decoder).ended.get(kernel):
-        raise quiet(fallback.code, fallback.reason)
-
-
 def any_weight(module: nn.Module) -> Tensor:
-    """FSDP1 may list no parameter, and keep each as a plain attribute."""
+    """One of the module's weights, for its device and dtype. FSDP1 may keep them all as plain attributes."""
     weights = (vars(part).get("weight") for part in module.modules())
     return next(x for x in itertools.chain(module.parameters(), weights) if isinstance(x, Tensor))
 
 
 class Cache(enum.Enum):
     NONE = enum.auto()
-    # A training step makes one only because its config says so, and hardly anyone reads it.
+    # The call makes one only because the config says so, and hardly anyone reads it.
     BY_DEFAULT = enum.auto()
     WANTED = enum.auto()
 
@@ -53,6 +38,12 @@ class Call:
     given: dict[str, Any]
     # The tokens or their embeddings.
     inputs: Tensor
+    # The name of the cache among its arguments and outputs. Older Mamba models have one of their own.
+    cache_name: str | None
+
+    def __post_init__(self) -> None:
+        self.mode = Mode(self.decoder.training, torch.is_grad_enabled())
+        self.state: StepState = state_of(self.decoder)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -60,20 +51,26 @@ class Call:
 
     @property
     def trains(self) -> bool:
-        return self.decoder.training and torch.is_grad_enabled()
+        return all(self.mode)
 
     @property
+    def history(self) -> History:
+        return self.state.history(self.mode)
+
+    @functools.cached_property
     def weight(self) -> Tensor:
-        """Any one of the decoder's, for the device and dtype in which it runs."""
         return any_weight(self.decoder)
 
     @property
     def matmul_dtype(self) -> torch.dtype:
-        weight = self.weight
-        return autocast_dtype(weight) or weight.dtype
+        return autocast_dtype(self.weight) or self.weight.dtype
 
     def setting(self, name: str) -> Any:
         return transformers.setting(name, self.given, self.decoder.config)
+
+    @property
+    def records_outputs(self) -> bool:
+        return any(map(self.setting, transformers.RECORDED))
 
     @property
     def cache(self) -> Cache:
@@ -84,18 +81,36 @@ class Call:
             return Cache.NONE
         # Without a cache, upstream would begin to keep packed documents apart.
         may_be_packed = given.get("attention_mask") is None and given.get("position_ids") is not None
-        by_default = self.trains and given.get("use_cache") is None and not may_be_packed
-        was_read = LATE_CACHE in record_of(self.decoder).ended
-        return Cache.BY_DEFAULT if by_default and not was_read else Cache.WANTED
+        by_default = (
+            given.get("use_cache") is None
+            and (self.cache_name is not None or self.trains)
+            and not may_be_packed
+            and not self.history.read_cache
+        )
+        return Cache.BY_DEFAULT if by_default else Cache.WANTED
+
+    @property
+    def has_plain_input(self) -> bool:
+        return type(self.inputs) is Tensor and self.inputs.numel() > 0 and not self.inputs.is_meta
 
     def check_is_ordinary(self) -> None:
         """Raise unless the layers get only what we know, and nobody needs them to run as upstream's would."""
         if self.cache is Cache.WANTED:
-            raise quiet(Code.CACHE, "the call has a cache; pass use_cache=False")
+            raise quiet(Code.CACHE, "the call has a cache")
         for name, value in self.given.items():
             if value is not None and name not in _INPUTS and not transformers.is_usual_keyword(name):
                 raise quiet(Code.ARGUMENT, f"it was given {name}, which may depend on the batch's shape")
-        if not self.inputs.numel() or self.inputs.is_meta or type(self.inputs) is not Tensor:
+        if self.setting("output_attentions"):
+            raise quiet(Code.RECORDED_OUTPUTS, "its attention weights are asked for")
+        if self.records_outputs and self.history.hooked_outputs:
+            raise quiet(
+                Code.HOOK, "the program reads or changes the gradient of hidden states or router logits"
+            )
+        if not self.has_plain_input:
             raise quiet(Code.ARGUMENT, "its input is no ordinary tensor")
         if not may_synchronize(self.inputs):
             raise quiet(Code.TRACED, "someone is capturing a CUDA graph of the step")
+        # The recomputation must do what the first pass did, whatever has been read in between.
+        hooks = saved_tensor_hooks()
+        if in_backward_pass() or in_autograd_function() or (hooks is not None and hooks.notes is not None):
+            raise quiet(Code.CHECKPOINTING, "someone recomputes the whole decoder")

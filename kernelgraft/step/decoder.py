@@ -1,327 +1,235 @@
-"""The swaps of a decoder. Its forward runs on a proxy, whose layers are flattened, kept or replayed."""
+"""The swap of a decoder: for each call it makes a plan, runs that, and tracks the outputs."""
 
+import contextlib
+import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ..graft.classes import swaps_of
 from ..graft.code import UpstreamCode
 from ..graft.fallbacks import Code, Severity, Unsupported, quiet
-from ..graft.guard import Reader
+from ..graft.guard import Watched
 from ..graft.libraries import transformers
-from ..graft.probe import WIDTH, built_otherwise, noise, probe_copy, run_probe
-from ..graft.proxy import Proxy, real_module
-from ..graft.recognition import Recognition
-from ..graft.records import note_fallback, record_of
+from ..graft.probe import built_otherwise, run_probe
+from ..graft.proxy import real_module
+from ..graft.recognition import Recognition, parts_of
+from ..graft.records import note_fallback
 from ..graft.swap import Forward, Swap
 from ..kernels.runtime.torch_private import children_of, is_replica, under_dynamo
-from .call import Cache, Call, check_not_stopped, stop
-from .graphs import state as graphs
-from .graphs import survey as replayable
-from .graphs.replay import Abandoned, Replay
-from .graphs.state import Graphs
-from .memory import budget
-from .memory.budget import Budget, Spending
+from ..swaps.packed_batch import CannotPack
+from .call import Cache, Call
+from .graphs.replay import Abandoned
+from .graphs.state import Graphs, Phase
+from .memory.budget import Budget
 from .modules import LAYERS
-from .packing import probe as proof
-from .packing import unpad
-from .packing.layers import FlatBatch
-from .packing.masks import UnknownMask
-from .packing.unpad import JOINS_DOCUMENTS, Unpad
-
-T = TypeVar("T")
-TRIED, PROVEN = "tried", "proven"
-REPLICA = "DataParallel copies the model for each call; launch with torchrun or accelerate, to use DDP"
-_KERNELS = unpad.KERNEL, graphs.KERNEL, budget.KERNEL
-
-
-def _unless_hindered(kernel: str, counts: bool, decide: Callable[..., T], *args: Any) -> T | None:
-    try:
-        return decide(*args)
-    except Unsupported as fallback:
-        if counts:
-            note_fallback(kernel, fallback)
-        return None
+from .packing import probe
+from .packing.contents import Contents
+from .packing.outputs import Outputs
+from .packing.rerun import Rerun
+from .packing.tokens import Tokens
+from .packing.unpad import Unpad
+from .plan import Plan, Switches, plan_step
+from .run import run_pass
+from .state import BUDGET, GRAPHS, KERNELS, UNPAD, disable
 
 
-@dataclass
-class _Pass:
-    """What happens to the layers in one forward pass."""
+class _NotFinite(Exception):
+    """A packed pass must start again with its rows apart. In training, a NaN spoils all gradients anyway."""
 
-    flat: FlatBatch | None
-    spending: Spending | None
-    replay: Replay | None
-    # The layers that have attention, by index.
-    attending: set[int]
 
-    def call_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        recompute = transformers.is_checkpointed(layer)
-        if recompute and self.spending is not None:
-            recompute = not self.spending.keeps(index, layer, args, kwargs)
-        if self.replay is not None:
-            return self.replay.call_layer(index, recompute, args, kwargs)
-        if recompute:
-            return layer(*args, **kwargs)
-        with transformers.without_checkpointing(layer):
-            return layer(*args, **kwargs)
+def _run_padded(inner: Forward, module: Any, given: dict[str, Any]) -> Any:
+    return inner(module, **given | {"return_dict": True})
 
-    def run(self, inner: Forward, module: Any, given: dict[str, Any]) -> Any:
-        layers, own = [], {}
-        for index, layer in enumerate(getattr(module, LAYERS)):
-            call = functools.partial(self.call_layer, index, layer)
-            if self.flat is not None:
-                call = functools.partial(self.flat.call_layer, call, index in self.attending)
-            layers.append(Proxy(layer, call))
-        if self.flat is not None:
-            own["config"] = self.flat.masks.config()
-            if self.flat.masks.padding is not None:
-                given = given | {"attention_mask": self.flat.masks.padding}
-        output = inner(Proxy(module, **{LAYERS: layers}, **own), **given | {"return_dict": True})
-        if self.replay is not None:
-            self.replay.finish()
-        if self.flat is not None:
-            self.flat.pad_outputs(output)
-        return output
+
+def release_graphs(model: nn.Module) -> None:
+    """Give back the memory of its graphs, which `torch.cuda.empty_cache` cannot."""
+    for module in model.modules():
+        for part in parts_of(module):
+            if isinstance(part, Decoder) and part.switches.graphs is not None:
+                part.switches.graphs.release()
 
 
 class Decoder:
-    def __init__(self, swaps: list[Swap], parameters: tuple[str, ...]) -> None:
-        self.parameters, self.lock = parameters, threading.RLock()
-        self.needs_proof = not all(getattr(swap, "known", False) for swap in swaps)
-        self.unpad = next((Unpad(s.pads_attention) for s in swaps if isinstance(s, UnpadSwap)), None)
-        self.graphs = next((Graphs() for s in swaps if isinstance(s, GraphsSwap)), None)
-        self.budget = next((Budget(s.gib) for s in swaps if isinstance(s, ActivationBudgetSwap)), None)
+    def __init__(self, swap: "DecoderSwap", parameters: tuple[str, ...]) -> None:
+        self.swap, self.parameters, self.contents = swap, parameters, Watched(Contents)
+        self.cache_name = next((name for name in transformers.CACHE if name in parameters), None)
+        self.switches = Switches(
+            Unpad(self.contents) if swap.unpad else None,
+            Graphs() if swap.cuda_graphs else None,
+            Budget(swap.activation_budget) if swap.activation_budget else None,
+        )
+        # A pass borrows the layers' settings and parameters, so threads take turns.
+        self.lock = threading.RLock()
 
     def __call__(self, inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
         inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         # Upstream has the message for a call that makes no sense.
-        if (
-            under_dynamo()
-            or not isinstance(inputs, Tensor)
-            or inputs.ndim < 2
-            or len(given) < len(args) + len(kwargs)
-        ):
+        is_valid = isinstance(inputs, Tensor) and inputs.ndim > 1 and len(given) == len(args) + len(kwargs)
+        if under_dynamo() or not is_valid:
             return inner(module, *args, **kwargs)
-        call = Call(real_module(module), given, inputs)
+        call = Call(real_module(module), given, inputs, self.cache_name)  # type: ignore[arg-type]
         if is_replica(call.decoder):
-            for kernel in _KERNELS:
-                note_fallback(kernel, quiet(Code.DATA_PARALLEL, REPLICA))
+            for switch in self.swap.switches:
+                note_fallback(
+                    KERNELS[switch], quiet(Code.DATA_PARALLEL, "DataParallel copies it for each call")
+                )
             return inner(module, *args, **kwargs)
-        # A pass borrows the layers' settings and parameters, and the graphs' buffers.
         with self.lock:
-            try:
-                return self._call(call, inner, module, args, kwargs)
-            except UnknownMask as unknown:
-                if given.get("attention_mask") is None and not record_of(call.decoder).tally[JOINS_DOCUMENTS]:
-                    record_of(call.decoder).tally[JOINS_DOCUMENTS] = 1
-                else:
-                    stop(call.decoder, unpad.KERNEL, "dropping the padding", quiet(Code.MASK, str(unknown)))
-            return self._call(call, inner, module, args, kwargs)
+            self._prepare(call)
+            tokens = Tokens.of(call) if self.switches.unpad is not None else None
+            plan, output = self._plan_and_run(call, tokens, inner, module)
+            if output is None:
+                output = inner(module, *args, **kwargs)
+            elif call.setting("return_dict") is False:
+                output = output.to_tuple()
+            self._note(call, tokens, plan)
+        return output
 
-    def _call(self, call: Call, inner: Forward, module: Any, args: Any, kwargs: Any) -> Any:
-        given = call.given
-        if self.needs_proof and not self._is_proven(call):
-            return inner(module, *args, **kwargs)
-        plan = self._plan(call)
-        if plan.flat is None and plan.replay is None and plan.spending is None:
-            return inner(module, *args, **kwargs)
-        late = call.cache is Cache.BY_DEFAULT and not (plan.flat is None and plan.replay is None)
-        output = self._run(plan, inner, module, call, given | {"use_cache": False} if late else given)
-        if plan.flat is not None:
-            positions = call.shape[0] * call.shape[1]
-            record_of(call.decoder).tally.update(
-                positions=positions, dropped=positions - plan.flat.layout.real
+    def _prepare(self, call: Call) -> None:
+        if call.cache is not Cache.WANTED or call.trains:
+            self.contents.expired()
+            if not call.state.is_probed:
+                self._probe(call)
+        if self.switches.graphs is not None and call.trains:
+            self.switches.graphs.before_step(call)
+
+    def _probe(self, call: Call) -> None:
+        """Check on a small copy that the switches change nothing.
+
+        This runs at the first step, since no other model can be built while one is loading.
+        """
+        call.state.is_probed = True
+        layers = None if self.swap.known else run_probe(functools.partial(probe.check_layers, call.decoder))
+        check = probe.check_outputs_are_passed_on
+        if not self.swap.known:
+            check = functools.partial(probe.check_packing, DecoderSwap(known=True, cuda_graphs=False))  # type: ignore[assignment]
+        packing = layers or (run_probe(functools.partial(check, call.decoder)) if self.swap.unpad else None)
+        for switch, fallback in ((UNPAD, packing), (GRAPHS, layers), (BUDGET, layers)):
+            if fallback is not None:
+                disable(call.decoder, switch, fallback.with_severity(Severity.QUIET))
+
+    def _plan_and_run(
+        self, call: Call, tokens: Tokens | None, inner: Forward, module: Any
+    ) -> tuple[Plan, Any]:
+        """The plan that ran in the end, and its output, or None if upstream is to run as it was called."""
+        graphs, plan = self.switches.graphs, plan_step(call, tokens, self.switches)
+        while True:
+            if graphs is not None and not plan.replays:
+                graphs.make_room_for(call, plan.tokens)
+            if plan.changes_nothing and not self._watches_hooks(call, plan):
+                return plan, None
+            as_planned = functools.partial(run_pass, inner, module, packing=plan.packing)
+            rerun = Rerun(
+                call,
+                self.contents.last(call.decoder),
+                self.lock,
+                as_planned,
+                functools.partial(_run_padded, inner, module),
             )
-        if late:
-            # Importing Transformers takes seconds, which `import kernelgraft` must not.
-            from .packing.lazy_cache import with_late_cache
+            try:
+                return plan, self._run(call, plan, rerun, inner, module)
+            except _NotFinite:
+                plan, abandoned = dataclasses.replace(plan, packing=None), None
+            except CannotPack as cause:
+                assert plan.packing is not None
+                plan.packing.refuse(str(cause))
+                plan, abandoned = plan_step(call, tokens, self.switches), None
+            except Abandoned as cause:
+                abandoned = cause.fallback
+            # Outside the handler, whose traceback holds the graphs.
+            if graphs is not None and abandoned is not None:
+                graphs.abandon(call.decoder, abandoned, plan.tokens)
+                plan = dataclasses.replace(
+                    plan, replays=False, fallbacks=plan.fallbacks | {GRAPHS: abandoned}
+                )
+            rerun.restore_random_state()
 
-            output = with_late_cache(output, call, self.parameters)
-        return output.to_tuple() if call.setting("return_dict") is False else output
+    def _watches_hooks(self, call: Call, plan: Plan) -> bool:
+        """The first step shows whether the program hooks recorded outputs, which a replay would hide."""
+        graphs = self.switches.graphs
+        is_first = graphs is not None and graphs.phase is Phase.WARM_UP and graphs.memory is not None
+        return is_first and call.trains and call.records_outputs and GRAPHS not in plan.fallbacks
 
-    def _prove(self, decoder: nn.Module) -> None:
-        """Not while patching: a model may then be loading, and no other can be built."""
-        record = record_of(decoder)
-        record.tally[TRIED] = 1
-        if fallback := run_probe(functools.partial(proof.prove_layers_stand_alone, decoder)):
-            record.ended |= dict.fromkeys(_KERNELS, fallback.with_severity(Severity.QUIET))
-            return
-        record.tally[PROVEN] = 1
-        if self.unpad is not None:
-            pads = self.unpad.pads_attention
-            prove = functools.partial(proof.prove_documents_stay_apart, decoder, UnpadSwap(True, pads), pads)
-            if fallback := run_probe(prove):
-                record.ended[unpad.KERNEL] = fallback.with_severity(Severity.QUIET)
-
-    def _is_proven(self, call: Call) -> bool:
-        tally = record_of(call.decoder).tally
-        if not tally[TRIED] and call.cache is not Cache.WANTED:
-            self._prove(call.decoder)
-        return bool(tally[PROVEN])
-
-    def _plan(self, call: Call) -> _Pass:
-        trains, flat, spending, replay = call.trains, None, None, None
-        up_to = 0
-        if self.graphs is not None and trains and graphs.has_graphs(call.decoder):
-            up_to = _unless_hindered(graphs.KERNEL, True, self.graphs.replays_up_to, call) or 0
-        if self.unpad is not None:
-            counts = trains and call.given.get("attention_mask") is not None
-            flat = _unless_hindered(unpad.KERNEL, counts, self.unpad.flatten, call, up_to)
-        if self.budget is not None and trains:
-            spending = _unless_hindered(budget.KERNEL, True, self.budget.for_step, call.decoder)
-        if self.graphs is not None:
-            if up_to:
-                replay = _unless_hindered(graphs.KERNEL, True, self.graphs.begin, call, flat, up_to)
-            if replay is None:
-                self.graphs.make_room_for(call, _tokens(call, flat))
-            if trains:
-                self.graphs.note_step(_tokens(call, flat))
-        attending = (
-            set() if flat is None or self.unpad is None else self.unpad.mixers.last(call.decoder).attending
+    def _run(self, call: Call, plan: Plan, rerun: Rerun, inner: Forward, module: Any) -> Any:
+        graphs, budget, packing = self.switches.graphs, self.switches.budget, plan.packing
+        spending = budget.for_step(call.decoder) if budget is not None and plan.spends_budget else None
+        replay = graphs.begin(call, plan.shape) if graphs is not None and plan.replays else None
+        defers_cache = call.cache is Cache.BY_DEFAULT and (
+            plan.replays or (packing is not None and packing.packs)
         )
-        return _Pass(flat, spending, replay, attending)
+        given = call.given | {"use_cache": False} if defers_cache else call.given
+        with contextlib.nullcontext() if replay is None else replay.pool.exclusive():
+            output = run_pass(inner, module, given, packing, spending, replay)
+        if (
+            packing is not None
+            and packing.may_spread_nan
+            and not call.mode.has_gradients
+            and rerun.contents.can_rerun()
+            and not output[0].isfinite().all()
+        ):
+            raise _NotFinite
+        return Outputs(call, rerun, packing, plan.replays).track(output, defers_cache)
 
-    def _run(self, plan: _Pass, inner: Forward, module: Any, call: Call, given: dict[str, Any]) -> Any:
-        if plan.replay is None or self.graphs is None:
-            return plan.run(inner, module, given)
-        generator = plan.replay.recordings.pool.generator
-        random_state = generator.get_state()
-        try:
-            with plan.replay.recordings.pool.exclusive():
-                output = plan.run(inner, module, given)
-        except Abandoned as abandoned:
-            # Without its traceback, which holds the graphs.
-            cause = abandoned.with_traceback(None)
-            cause.__cause__ = cause.__context__ = None
-        else:
-            record_of(call.decoder).tally["replayed"] += 1
-            return output
-        plan.replay = None
-        self.graphs.abandon(call.decoder, cause, _tokens(call, plan.flat))
-        generator.set_state(random_state)
-        if plan.flat is not None:
-            plan.flat.begun = False
-        if plan.spending is not None and self.budget is not None:
-            plan.spending = self.budget.for_step(call.decoder)
-        return plan.run(inner, module, given)
-
-
-def _tokens(call: Call, flat: FlatBatch | None) -> int:
-    return call.shape[0] * call.shape[1] if flat is None else flat.size
+    def _note(self, call: Call, tokens: Tokens | None, plan: Plan) -> None:
+        history = call.state.histories[call.mode]
+        history.calls += 1
+        history.replayed += plan.replays
+        if tokens is not None:
+            history.positions += tokens.real.size
+            history.padding += tokens.padding
+            history.dropped += tokens.padding if plan.packing is not None and plan.packing.packs else 0
+        if not call.trains:
+            return
+        for switch, fallback in plan.fallbacks.items():
+            has_padding = call.given.get("attention_mask") is not None if tokens is None else tokens.padding
+            if switch != UNPAD or has_padding:
+                note_fallback(KERNELS[switch], fallback.with_severity(Severity.QUIET))
+        if self.switches.graphs is not None:
+            was_waiting = getattr(plan.fallbacks.get(GRAPHS), "code", None) is Code.BACK_OFF
+            self.switches.graphs.after_step(plan.tokens, plan.shape, was_waiting)
 
 
 @dataclass(frozen=True)
-class _DecoderSwap(Swap):
-    """The first of a decoder's swaps makes one part for them all."""
+class DecoderSwap(Swap):
+    """It serves the three switches that span the layers. `step/report.py` describes each."""
 
+    kernel = "whole steps"
     compiles = False
     displaces_hub = False
     demanded_by_strict = False
 
     # True if a table vouches for the decoder. Otherwise its first step tries the switches on a small one.
     known: bool = False
+    unpad: bool = True
+    cuda_graphs: bool = True
+    activation_budget: float = 0.0
+
+    @property
+    def switches(self) -> list[str]:
+        return [switch for switch in KERNELS if getattr(self, switch)]
+
+    @property
+    def switch(self) -> str:  # type: ignore[override]
+        return self.switches[0]
+
+    def configured(self, switches: Mapping[str, Any]) -> Swap | None:
+        swap = dataclasses.replace(self, **{switch: switches[switch] for switch in KERNELS})
+        return swap if swap.switches else None
 
     def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         """The forward runs as it is."""
 
-    def recognise(self, module: nn.Module, found: Recognition) -> Decoder | None:
-        swaps: list[Swap] = [swap for swap in found.swaps if isinstance(swap, _DecoderSwap)]
-        return Decoder(swaps, found.parameters) if swaps[0] is self else None
+    def recognise(self, module: nn.Module, found: Recognition) -> Decoder:
+        return Decoder(self, found.parameters)
 
     def fallback_for_call(self, fallback: Unsupported, module: nn.Module, given: Mapping[str, Any]) -> None:
         """What hinders a decoder hinders its layers, which warn of it."""
 
-    def check(self, module: nn.Module) -> None:
-        """Raise if no step would use this swap."""
-
-    def bypass(self, module: nn.Module) -> Unsupported | None:
-        try:
-            check_not_stopped(module, self.kernel)
-            self.check(module)
-        except Unsupported as fallback:
-            return fallback.copy()
-        return None
-
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if LAYERS not in children_of(module):
             raise built_otherwise(f"it has no {LAYERS}")
-
-
-class _Unchanged(nn.Module):
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return x
-
-
-@dataclass(frozen=True)
-class UnpadSwap(_DecoderSwap):
-    switch = "unpad"
-    kernel = unpad.KERNEL
-
-    pads_attention: bool = False
-
-    def check(self, module: nn.Module) -> None:
-        unpad.survey(module, Reader(), self.pads_attention)
-
-    def detail(self, module: nn.Module) -> str:
-        waits = not self.known and not record_of(module).tally[TRIED]
-        return "if a probe at the first step agrees" if waits else unpad.describe(module)
-
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
-        """The decoder must hand each layer the last one's output."""
-        super().probe(module, upstream)
-        if self.pads_attention or not self.known:
-            return
-        x, mask, calls = noise(2, 4, WIDTH), torch.ones(2, 4, dtype=torch.bool), []
-
-        def layer(*args: Any, **kwargs: Any) -> Tensor:
-            calls.append(len(args) == 1)
-            return args[0][:1] + 1
-
-        small = probe_copy(module, children={name: _Unchanged() for name in children_of(module)})
-        layers = [Proxy(real, layer) for real in getattr(module, LAYERS)]
-        plain = dict.fromkeys((*transformers.RECORDED, "use_cache"), False)
-        output = upstream(Proxy(small, **{LAYERS: layers}), inputs_embeds=x, attention_mask=mask, **plain)
-        if not (calls and all(calls) and torch.allclose(output[0], x[:1] + len(calls), atol=1e-3)):
-            raise Unsupported(Code.FORMULA, "it does more between its layers than to pass their outputs on")
-
-
-@dataclass(frozen=True)
-class GraphsSwap(_DecoderSwap):
-    switch = "cuda_graphs"
-    kernel = graphs.KERNEL
-
-    def has_work(self, module: nn.Module) -> bool:
-        return graphs.has_graphs(module)
-
-    def check(self, module: nn.Module) -> None:
-        replayable.survey(module, Reader())
-
-    def detail(self, module: nn.Module) -> str:
-        return graphs.describe(module)
-
-
-def _budget_of(module: nn.Module) -> float:
-    return sum(swap.gib for swap in swaps_of(module) if isinstance(swap, ActivationBudgetSwap))
-
-
-@dataclass(frozen=True)
-class ActivationBudgetSwap(_DecoderSwap):
-    switch = "activation_budget"
-    kernel = budget.KERNEL
-
-    gib: float = 0.0
-
-    def has_work(self, module: nn.Module) -> bool:
-        return bool(_budget_of(module))
-
-    def check(self, module: nn.Module) -> None:
-        budget.survey(module, Reader())
-
-    def detail(self, module: nn.Module) -> str:
-        return f"up to {_budget_of(module):g} GiB"

@@ -1,5 +1,6 @@
 """What the step's switches ask of the modules in a decoder. Everything is read through the guard."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, repeat
@@ -109,30 +110,46 @@ def check_is_stock_attention(attention: nn.Module, reader: Reader, known: tuple[
 
 
 class Places:
-    """Where some tensors are kept. It holds none of them, so a weight that is replaced is freed."""
+    """Where some values are kept. It holds none of them, so a weight that is replaced is freed."""
 
-    def __init__(self, tables: list[dict[str, Any]], keep: Callable[[Tensor], bool] = lambda x: True) -> None:
-        places = [
-            (table, name)
-            for table in tables
-            for name, x in table.items()
-            if isinstance(x, Tensor) and keep(x)
-        ]
+    def __init__(self, places: Sequence[tuple[dict[str, Any], str]]) -> None:
         self.tables, self.names = [table for table, _ in places], [name for _, name in places]
+
+    @classmethod
+    def of_tensors(cls, tables: list[dict[str, Any]]) -> "Places":
+        return cls([(table, name) for table in tables for name, x in table.items() if isinstance(x, Tensor)])
+
+    def where(self, keep: Callable[[Any], bool]) -> "Places":
+        return Places(
+            [place for place in zip(self.tables, self.names, strict=True) if keep(dict.get(*place))]
+        )
 
     def read(self) -> list[Any]:
         return list(map(dict.get, self.tables, self.names))
 
-    def write(self, tensors: Sequence[Tensor]) -> None:
-        for table, name, tensor in zip(self.tables, self.names, tensors, strict=True):
-            table[name] = tensor
+    def write(self, values: Sequence[Any]) -> None:
+        for table, name, value in zip(self.tables, self.names, values, strict=True):
+            table[name] = value
+
+    @contextlib.contextmanager
+    def aliased(
+        self, alias: Callable[[Tensor], Tensor] = lambda x: nn.Parameter(x.data)
+    ) -> Iterator[list[Tensor]]:
+        """Put in each place a parameter of the same memory, with no hooks and no gradient accumulator."""
+        parameters = self.read()
+        aliases = list(map(alias, parameters))
+        try:
+            self.write(aliases)
+            yield list(aliases)
+        finally:
+            self.write(parameters)
 
 
 def tensors_in(modules: list[nn.Module]) -> Places:
     tables = [
         (parameters_of(module), buffers_of(module), *bitsandbytes.tables_of(module)) for module in modules
     ]
-    return Places(list(chain.from_iterable(tables)))
+    return Places.of_tensors(list(chain.from_iterable(tables)))
 
 
 def _kinds(places: Places) -> list[Any]:

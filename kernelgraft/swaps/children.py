@@ -1,5 +1,7 @@
 """Children whose work a kernel does, so that they are never called, and parameters that a kernel saves."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from ..graft.classes import instance_forward, upstream_class
@@ -10,6 +12,11 @@ from ..graft.libraries import accelerate, deepspeed, fsdp, hub
 
 # Their hooks must fire, and need no result.
 SHARDING = (fsdp.HOOKS, deepspeed.HOOKS)
+
+
+def is_sharding_hook(hook: Any) -> bool:
+    """For a tensor's hook, which may be a partial of a method."""
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(SHARDING)
 
 
 def has_own_forward(child: nn.Module, reader: Reader) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import weakref
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,10 +12,11 @@ from transformers import Trainer, TrainerCallback
 from ..graft.classes import swaps_of
 from ..graft.libraries import trl
 from ..patching import future
-from ..patching.announce import show
+from ..patching.announce import show, show_summary
 from ..patching.apply import Patch, patch_model
 from ..patching.report import Report, report
 from ..patching.table import NothingToSwap, read_switches
+from ..step.decoder import release_graphs
 from ..swaps.loss.fused import loss_only
 from . import loss_filter, walks, with_trl
 from .first_batch import VERIFY, VerifyFirstBatch
@@ -43,19 +43,9 @@ def _patch(model: nn.Module, args: Any, **changes: bool) -> Patch | None:
 
 
 def _report_of(trainer: Trainer) -> Report:
-    """The model's report, with what only Trainer knows."""
+    """Under `torch_compile`, only the wrapper shows that the model is compiled."""
     model: Any = trainer.model_wrapped if trainer.args.torch_compile else trainer.model
-    found = report(model)
-    if trainer.label_smoother is None and trainer.compute_loss_func is None:
-        return found
-    reason = "Trainer computes the loss from the logits, for label_smoothing_factor or compute_loss_func"
-    losses = [entry for entry in found.swapped if entry.switch == "fused_loss"]
-    return replace(
-        found,
-        swapped=tuple(entry for entry in found.swapped if entry not in losses),
-        left=(*found.left, *(replace(entry, reason=reason) for entry in losses)),
-        step=tuple(replace(e, reason=e.reason or reason) if e.switch == "unpad" else e for e in found.step),
-    )
+    return report(model)
 
 
 class _AfterSetUp(TrainerCallback):
@@ -96,6 +86,13 @@ class _AfterSetUp(TrainerCallback):
             with contextlib.suppress(NothingToSwap):
                 _patch(model, args, **changes)
         self.show_report(trainer)
+
+    def on_train_end(self, *_: Any, **kwargs: Any) -> None:
+        trainer = self.trainer()
+        if trainer is not None and trainer.model is not None:
+            release_graphs(trainer.model)
+            if trainer.is_world_process_zero():
+                show_summary(trainer.model)
 
 
 def _running(method: Any, around: Any = contextlib.nullcontext) -> Any:

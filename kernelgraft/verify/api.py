@@ -15,7 +15,7 @@ from ..kernels.runtime.torch_private import is_compiled
 from ..patching.apply import Snapshot, patch_model
 from ..patching.report import FLOAT64, report
 from ..patching.table import read_switches
-from ..step.decoder import UnpadSwap
+from ..step.decoder import DecoderSwap
 from ..step.graphs.state import without_replay
 from ..swaps.linear.fp8 import FP8Swap
 from ..swaps.loss.fused import FusedLossSwap
@@ -76,7 +76,7 @@ def _comparisons(step: Step, swaps: Swaps, large: bool) -> Iterator[Comparison]:
     dropouts = [module for module in step.model.modules() if _drops_out(module)]
     if dropouts and any(step.batch.get(name) is not None for name in ("attention_mask", "position_ids")):
         # Dropout draws other masks on a flattened batch, so each of the two is compared without the other.
-        yield Comparison(step, swaps, (*without, UnpadSwap), in_both, (), large)
+        yield Comparison(step, swaps, (*without, DecoderSwap), in_both, (), large)
     else:
         dropouts = []
     yield Comparison(step, swaps, without, in_both, dropouts, large)

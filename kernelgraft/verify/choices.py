@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ..kernels.runtime.torch_private import function_mode_count, in_backward_pass
 from ..step.graphs.state import without_replay
 from ..step.packing.layers import running
-from ..swaps.attention.documents import Layout
+from ..swaps.packed_batch import PackedBatch
 
 Choices = dict[tuple[Any, ...], Tensor]
 
@@ -23,16 +23,16 @@ class _SameChoices(TorchFunctionMode):
         super().__init__()
         self.choices, self.path, self.calls = choices, path, 0
         # That of the last forward pass, which its recomputation needs too.
-        self.layout: Layout | None = None
+        self.batch: PackedBatch | None = None
 
     def _first_choices(self, own: Tensor, shape: torch.Size) -> Tensor:
         """The first pass's choices, which are kept for the padded batch. Routers have a row a token."""
-        layout = self.layout
-        if layout is None or shape[0] != len(layout.places):
+        batch = self.batch
+        if batch is None or shape[0] != batch.size:
             return self.choices.setdefault((self.path, self.calls, shape), own).clone()
-        key = self.path, self.calls, torch.Size((layout.rows * layout.width, *shape[1:]))
-        padded = layout.pad(own[None]).flatten(0, 1)
-        return self.choices.setdefault(key, padded)[layout.places]
+        key = self.path, self.calls, torch.Size((batch.rows * batch.width, *shape[1:]))
+        padded = batch.unpack(own[None]).flatten(0, 1)
+        return self.choices.setdefault(key, padded)[batch.indices]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -48,7 +48,7 @@ class _SameChoices(TorchFunctionMode):
     def start(self, *_: Any) -> None:
         self.calls = 0
         if not in_backward_pass():
-            self.layout = running.layout
+            self.batch = running.batch
         self.__enter__()
 
     def stop(self, *_: Any) -> None:

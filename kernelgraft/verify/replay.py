@@ -5,9 +5,8 @@ import math
 from torch import nn
 
 from ..graft.classes import swaps_of
-from ..graft.records import record_of
-from ..step.decoder import GraphsSwap
 from ..step.graphs.state import has_graphs
+from ..step.state import GRAPHS, state_of
 from .step import Step, Values, paths_in
 from .verdict import Difference, Part, distance
 
@@ -20,17 +19,17 @@ ACROSS = 2
 
 
 def decoders_with_graphs(model: nn.Module) -> list[nn.Module]:
-    patched = [m for m in model.modules() if any(isinstance(swap, GraphsSwap) for swap in swaps_of(m))]
+    patched = [m for m in model.modules() if any(getattr(swap, GRAPHS, False) for swap in swaps_of(m))]
     return list(filter(has_graphs, patched))
 
 
 def replayed_step(step: Step) -> Values | None:
     """The values of a replayed step, or None if training would not replay this batch either."""
-    tallies = [record_of(decoder).tally for decoder in decoders_with_graphs(step.model)]
-    before = sum(tally["replayed"] for tally in tallies)
-    for _ in range(TRIES if tallies else 0):
+    states = [state_of(decoder) for decoder in decoders_with_graphs(step.model)]
+    before = sum(state.total("replayed") for state in states)
+    for _ in range(TRIES if states else 0):
         values = step()
-        if sum(tally["replayed"] for tally in tallies) > before:
+        if sum(state.total("replayed") for state in states) > before:
             return values
         del values
     return None
@@ -48,4 +47,4 @@ def judge_replay(
             across = math.sqrt(max(error**2 - scale**2, 0.0))
             scales.append(Difference(f"the replay: the scale of {name}", scale, max(least, ACROSS * across)))
     path = paths_in(step.model)[decoders_with_graphs(step.model)[0]]
-    return Part(path, GraphsSwap.switch, tuple(errors), tuple(scales))
+    return Part(path, GRAPHS, tuple(errors), tuple(scales))

@@ -67,18 +67,9 @@ class Step:
         values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(self.randomized))
         return nn.Parameter(torch.empty_like(parameter).copy_(RANDOMIZED_STD * values))
 
-    @contextlib.contextmanager
-    def on_aliases(self) -> Iterator[None]:
-        tables = [parameters_of(module) for module in self.model.modules()]
-        places = Places(
-            tables, lambda parameter: self._aliases.get(id(parameter), parameter) is not parameter
-        )
-        parameters = places.read()
-        try:
-            places.write([self._aliases[id(parameter)] for parameter in parameters])
-            yield
-        finally:
-            places.write(parameters)
+    def on_aliases(self) -> contextlib.AbstractContextManager[object]:
+        places = Places.of_tensors([parameters_of(module) for module in self.model.modules()])
+        return places.where(lambda x: id(x) in self._aliases).aliased(lambda x: self._aliases[id(x)])
 
     def __call__(self, in_eval: Sequence[nn.Module] = ()) -> Values:
         """The loss and the scaled gradients. The `in_eval` modules run as in evaluation."""

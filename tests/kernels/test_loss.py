@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernelgraft import kernels
 from kernelgraft.kernels import linear_cross_entropy
-from kernelgraft.kernels.ops.loss.autograd import Foresight
+from kernelgraft.kernels.ops.loss.autograd import Speculation
 
 
 def ones(y, _):
@@ -225,14 +225,14 @@ def test_gradients_that_are_made_early_are_right_or_made_again(
     inputs = flat_inputs(7, dtype) | {"bias": Draw(dtype).leaf(40)}
     for name in ("weight", "bias"):
         inputs[name].requires_grad_(not frozen)
-    foresight = Foresight()
+    speculation = Speculation()
 
     def ours(**given):
-        return our_scores(**given, foresight=foresight)[:outputs]
+        return our_scores(**given, speculation=speculation)[:outputs]
 
     assert_accurate(ours, lambda **given: plain_scores(**given)[:outputs], inputs, gradient, roundings=2)
-    assert foresight.holds == holds
-    foresight.holds = True
+    assert speculation.holds == holds
+    speculation.holds = True
     for expected in (matmuls, matmuls if holds else matmuls // 2 + 1):
         with Calls() as calls:
             evaluate(ours, inputs, gradient)
@@ -241,6 +241,6 @@ def test_gradients_that_are_made_early_are_right_or_made_again(
 
 def test_early_gradients_serve_one_backward_pass_and_the_next_is_right_too():
     inputs = flat_inputs(7)
-    loss = our_scores(**inputs, foresight=Foresight())[0].mean()
+    loss = our_scores(**inputs, speculation=Speculation())[0].mean()
     leaves = inputs["x"], inputs["weight"]
     torch.testing.assert_close(*(torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)))

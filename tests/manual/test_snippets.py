@@ -3,6 +3,7 @@
 import contextlib
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support import DEVICE, ON_GPU
 from toolkit.builtin_text import builtin_tokenizer
 
 import kernelgraft
+from kernelgraft.patching.table import ARCHITECTURES
 
 ROOT = Path(__file__).parents[2]
 SNIPPETS = [
@@ -96,6 +98,7 @@ def _one_step_on_any_device(monkeypatch, tmp_path):
 def _later_models_stay_unpatched(monkeypatch):
     """A call with no model would otherwise patch the models of the tests that follow."""
     with contextlib.ExitStack() as undoing:
+        undoing.enter_context(mock.patch.dict(ARCHITECTURES))
 
         def undone_later(apply):
             def call(*model, **switches):

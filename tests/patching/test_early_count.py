@@ -68,10 +68,10 @@ def test_labels_whose_changes_leave_no_trace_are_counted_late(model, events):
     assert events == ["decoder", "count"]
 
 
-def test_a_count_for_another_ignore_index_is_not_used():
+def test_an_early_copy_serves_any_ignore_index():
     x, weight = torch.randn(4, 8, device=DEVICE), torch.randn(5, 8, device=DEVICE)
     target = torch.tensor([1, 1, 1, 2], device=DEVICE)
-    loss = api.linear_cross_entropy(x, weight, api.with_early_tally(target, 1), ignore_index=2)
+    loss = api.linear_cross_entropy(x, weight, api.with_early_copy(target), ignore_index=2)
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(x @ weight.T, target, ignore_index=2))
 
 

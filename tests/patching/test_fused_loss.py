@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
 from support import DEVICE, launches
@@ -9,7 +10,7 @@ from support.models import LLAMA, VOCABULARY, with_lora
 from support.steps import a_batch, assert_same_step, step, unpatched_copy
 
 from kernelgraft import apply_kernels, report
-from kernelgraft.swaps.loss.lazy_logits import HeadInputs
+from kernelgraft.swaps.loss.lazy_logits import Logits
 
 
 @pytest.fixture
@@ -67,12 +68,11 @@ def test_every_label_ignored(model, extra, expected):
 
 def test_looking_at_the_logits_does_not_compute_them(model):
     batch = a_batch()
-    with mock.patch.object(HeadInputs, "compute") as compute, torch.autocast(DEVICE, torch.bfloat16):
+    with mock.patch.object(Logits, "compute") as compute, torch.autocast(DEVICE, torch.bfloat16):
         output = model(**batch)
         logits = output.logits.float().to(output.loss.device)
         assert (logits.shape, logits.dtype) == ((*batch["labels"].shape, VOCABULARY), torch.float32)
         assert logits.requires_grad
-        assert "LazyLogits" in repr(output)
         output.loss.backward()
     compute.assert_not_called()
 
@@ -103,11 +103,30 @@ def test_logits_that_are_read_are_right_and_differentiable(model, objective):
     assert_same_step(model, objective=objective)
 
 
-def test_logits_cannot_be_read_after_backward(model):
-    output = model(**a_batch())
-    output.loss.backward()
-    with pytest.raises(RuntimeError, match=r"after the backward pass.*fused_loss=False"):
-        output.logits.argmax(-1)
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_logits_can_be_read_after_backward(model, retain_graph):
+    expected, output = unpatched_copy(model)(**a_batch()).logits, model(**a_batch())
+    output.loss.backward(retain_graph=retain_graph)
+    torch.testing.assert_close(output.logits, expected)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: torch.compile(model, backend="eager"),
+        lambda model: accelerate.cpu_offload(model, execution_device=DEVICE),
+    ],
+    ids=["compiled", "offloaded"],
+)
+def test_logits_that_are_no_tensor_can_be_read_too(model, wrap):
+    batch = a_batch() | {"use_cache": False}
+    expected, logits = unpatched_copy(model)(**batch).logits, wrap(model)(**batch).logits
+    torch.compiler.reset()
+    assert logits.shape == expected.shape
+    assert torch.equal(logits.argmax(-1), expected.argmax(-1))
+    torch.testing.assert_close(
+        torch.softmax(2 * logits[:, 1:] + 1, -1), torch.softmax(2 * expected[:, 1:], -1)
+    )
 
 
 def test_logits_read_before_backward_stay_readable(model):
@@ -130,15 +149,15 @@ def test_logits_are_never_stale_even_under_a_fused_optimizer(model):
     model(**a_batch()).loss.backward()
     output = model(**a_batch())
     torch.optim.AdamW(model.parameters(), fused=True).step()
-    with pytest.raises(RuntimeError, match="has changed since the forward pass"):
+    with pytest.raises(RuntimeError, match=r"has changed.*fused_loss=False"):
         output.logits.sum()
 
 
-def test_evaluation_and_calls_without_labels_return_ordinary_logits(model):
-    assert type(model(a_batch()["input_ids"]).logits) is torch.Tensor
-    with torch.no_grad():
-        assert type(model(**a_batch()).logits) is torch.Tensor
-    assert type(model.eval()(**a_batch()).logits) is torch.Tensor
+def test_generation_and_inference_mode_return_ordinary_logits(model):
+    tokens = a_batch()["input_ids"]
+    assert type(model.eval()(tokens, use_cache=True).logits) is torch.Tensor
+    with torch.inference_mode():
+        assert type(model(tokens, labels=tokens).logits) is torch.Tensor
 
 
 def hooked(model):
@@ -146,21 +165,15 @@ def hooked(model):
     return model
 
 
-def with_own_loss(model):
-    model.loss_function = lambda logits, **_: logits.square().mean()
-    return model
-
-
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         (hooked, "its head has a hook"),
-        (with_own_loss, "a custom loss function"),
         (lambda model: with_lora(model, target_modules=["lm_head"]), "not a plain Linear"),
     ],
-    ids=["hook", "loss-function", "lora"],
+    ids=["hook", "lora"],
 )
-def test_the_loss_steps_aside_and_says_why(model, change, reason):
+def test_the_loss_falls_back_and_says_why(model, change, reason):
     model = change(model)
     with pytest.warns(UserWarning, match=reason), launches() as launched:
         assert_same_step(model)

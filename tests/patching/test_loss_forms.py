@@ -1,7 +1,6 @@
 """The fused loss follows what other architectures do around their heads, or says why it cannot."""
 
 import copy
-import functools
 import inspect
 import warnings
 from unittest import mock
@@ -16,12 +15,9 @@ from support.steps import a_batch, assert_same_step, unpatched_copy
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from kernelgraft import apply_kernels, report, token_logprobs
-from kernelgraft.graft.probe import run_probe
 from kernelgraft.patching.table import SWITCHES
-from kernelgraft.step import scored
-from kernelgraft.step.scored import LabelsSwap
 from kernelgraft.swaps.loss.fused import has_language_head
-from kernelgraft.swaps.loss.lazy_logits import HeadInputs
+from kernelgraft.swaps.loss.lazy_logits import Logits
 
 TEXT = TINY | {"num_hidden_layers": 1}
 CLASSIC = {name: value for name, value in TEXT.items() if name not in ("head_dim", "num_key_value_heads")}
@@ -99,7 +95,7 @@ def test_the_loss_is_fused_and_no_logits_are_made(model_type):
     if "CrossEntropyLoss()" in inspect.getsource(type(model).forward):
         pytest.skip(f"in Transformers {transformers.__version__}, {model_type} has a loss of its own")
     model = with_fused_loss(model)
-    with mock.patch.object(HeadInputs, "compute", side_effect=AssertionError):
+    with mock.patch.object(Logits, "compute", side_effect=AssertionError):
         assert_fused(model)
 
 
@@ -112,6 +108,10 @@ def test_a_wrapper_with_an_image():
         loss = model(**batch).loss
     assert launched["cross_entropy"] == 1
     torch.testing.assert_close(loss, unpatched_copy(model)(**batch).loss)
+
+
+def full_rows():
+    return {name: value[:, :12] for name, value in a_batch().items()}
 
 
 class Reshaped(transformers.LlamaForCausalLM):
@@ -185,7 +185,7 @@ def test_a_head_that_is_sharded_follows_too():
     gather.__module__ = "torch.distributed.fsdp._fully_shard"
     model.lm_head.register_forward_pre_hook(gather)
     assert_fused(model)
-    with pytest.raises(RuntimeError, match="sharded or offloaded head"):
+    with pytest.raises(RuntimeError, match=r"the head is sharded.*fused_loss=False"):
         model(**a_batch()).logits / 2
 
 
@@ -209,7 +209,7 @@ UNFOLLOWED = {
     "add": lambda z: z + z.new_ones(z.shape[-1]).cumsum(0),
     "tanh": lambda z: z.tanh().tanh(),
     "mul": lambda z: z * -1,
-    "mul_": lambda z: z.mul_(2),
+    "add_": lambda z: z.add_(2),
     "__getitem__": lambda z: z[..., 1:],
 }
 
@@ -227,13 +227,12 @@ def test_a_change_that_begins_after_patching_runs_as_upstreams():
     assert "cross_entropy" not in launched
 
 
-def test_a_z_loss_is_refused_or_right():
-    assert "as for a z-loss" in reason_of(build("bamba", z_loss_coefficient=0.1))
+def test_a_z_loss_in_the_models_forward_is_fused_too():
     # Older releases cannot make a cache for it, since it has no Mamba layer.
-    model = with_fused_loss(build("bamba", use_cache=False))
-    model.z_loss_coefficient = 0.1
-    with pytest.warns(UserWarning, match="as for a z-loss"):
-        assert_same_step(model)
+    model = with_fused_loss(build("bamba", use_cache=False, z_loss_coefficient=0.1))
+    with launches() as launched:
+        assert_same_step(model, full_rows())
+    assert launched["cross_entropy"] >= 2
 
 
 def test_a_cross_entropy_of_the_models_own_is_refused():
@@ -260,33 +259,3 @@ def test_what_has_a_language_head():
         assert proposed(transformers.Kosmos2ForConditionalGeneration(transformers.Kosmos2Config())) == [
             "text_model"
         ]
-
-
-@pytest.mark.parametrize(
-    ("make", "known"),
-    [
-        (lambda: build("gemma2"), True),
-        (lambda: build("llama4"), True),
-        (lambda: build("bamba", z_loss_coefficient=0.1), False),
-        (lambda: build("t5gemma2"), False),
-        (lambda: build("bart"), False),
-        (lambda: reshaped(lambda z: z - z.mean(1, keepdim=True)), False),
-    ],
-    ids=["cap", "nested", "z-loss", "encoder-decoder", "unshifted", "mixes-positions"],
-)
-def test_scored_positions_are_claimed_only_for_the_shifted_loss(make, known):
-    model = make()
-    probes = [
-        functools.partial(swap.probe, model, type(model).forward) for swap in LabelsSwap().variants(model)
-    ]
-    assert (None in map(run_probe, probes)) == known
-
-
-def test_no_position_is_claimed_under_a_custom_loss():
-    model, claims = LLAMA.build(num_hidden_layers=1), []
-    apply_kernels(model, fused_loss=False)
-    model.model.register_forward_pre_hook(lambda *_: claims.append(scored.current.scored is not None))
-    model(**a_batch())
-    model.loss_function = lambda logits, **_: logits.square().mean()
-    model(**a_batch())
-    assert claims == [True, False]

@@ -92,17 +92,69 @@ def test_sft_and_its_metrics(row, tmp_path):
     assert_same_runs(row, run)
 
 
-@pytest.mark.parametrize("own_loss", [False, True])
-def test_the_padding_is_dropped_for_trls_loss_and_not_for_a_users(own_loss, tmp_path):
-    version = Version(patched=True)
-    model, settings = version.build(LLAMA), {"per_device_train_batch_size": 8, "max_steps": 1}
-    trainer = trl_trainer("SFT", version, model, records(8), tmp_path, settings)
-    if own_loss:
-        trainer.compute_loss = lambda model, batch, **_: model(
-            batch["input_ids"], batch["attention_mask"]
-        ).logits.mean()
-    trainer.train()
-    assert bool(dropped(model)) != own_loss
+def experimental_trainer(kind, version, model, rows, folder, settings, **more):
+    import datasets
+
+    module = importlib.import_module(f"trl.experimental.{kind.lower()}")
+    bases = kernelgraft.KernelgraftArguments, getattr(module, f"{kind}Config")
+    config, tokenizer = dataclasses.make_dataclass("Config", [], bases=bases), a_tokenizer()
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    return getattr(module, f"{kind}Trainer")(
+        model=model,
+        args=arguments(folder, kind=config, **version.settings(**settings)),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        **more,
+    )
+
+
+def uneven_pairs():
+    """One row in each batch is several times as long as the others."""
+    rows = preferences(16)
+    return [
+        row | {"rejected": row["rejected"] * 4} if index % 4 == 0 else row for index, row in enumerate(rows)
+    ]
+
+
+def orpo(version, folder, **settings):
+    model, settings = version.build(LLAMA), {"remove_unused_columns": False, **settings}
+    return experimental_trainer("ORPO", version, model, uneven_pairs(), folder, settings)
+
+
+def gkd(version, folder, **settings):
+    turns = [
+        zip(("user", "assistant"), (row["prompt"], row["rejected"]), strict=True) for row in uneven_pairs()
+    ]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
+    teacher, settings = version.build(LLAMA, initializer_range=0.2), {"lmbda": 0.0, **settings}
+    return experimental_trainer(
+        "GKD", version, version.build(LLAMA), rows, folder, settings, teacher_model=teacher
+    )
+
+
+def reward_model(version, folder, **settings):
+    model = version.build(LLAMA, auto=transformers.AutoModelForSequenceClassification, num_labels=1)
+    return trl_trainer("Reward", version, model, uneven_pairs(), folder, settings)
+
+
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+@pytest.mark.parametrize(
+    ("job", "metrics"), [(orpo, ("logits/chosen", "logits/rejected")), (gkd, ()), (reward_model, ())]
+)
+def test_a_trainer_with_a_loss_of_its_own(job, metrics, tmp_path, with_graphs):  # noqa: F811
+    """ORPO logs the mean of all its logits, so each of its steps adds a padded forward pass."""
+    settings = {"max_steps": 4, "per_device_train_batch_size": 16}
+    trainers = [
+        job(Version(patched, precision=with_graphs or torch.float32), tmp_path, **settings)
+        for patched in (False, True)
+    ]
+    expected, actual = (trained(trainer, *metrics) for trainer in trainers)
+    summary = kernelgraft.report(trainers[1].model).summary
+    assert "dropped 100% of the padding" in summary and "replayed 75% of 4 steps" in summary
+    for name, want in expected.items():
+        assert (actual[name] - want).norm() <= torch.finfo(
+            with_graphs or torch.float32
+        ).eps ** 0.5 * want.norm(), name
 
 
 @slow_leads
@@ -170,7 +222,7 @@ def saved(version, row, folder):
     return str(folder / str(version))
 
 
-@slow_leads
+@llama_first
 def test_dpo(row, tmp_path):
     rows = preferences(4)
 
@@ -249,14 +301,21 @@ def test_the_logits_are_made_once_where_that_can_be(kind, lora, settings, again,
         fill(x, weight, bias, target, scale, entropy_scale, losses, *others)
 
     def run(version):
-        # As on a GPU, TRL then gives the head only the tokens that count.
-        with mock.patch("trl.trainer.utils._use_triton", return_value=True):
-            return trained(a_job(kind, version, tmp_path, lora, **settings), "entropy", "mean_token_accuracy")
+        return trained(a_job(kind, version, tmp_path, lora, **settings), "entropy", "mean_token_accuracy")
 
     with mock.patch.object(autograd, "linear_cross_entropy_chunks", counting):
         assert_same_runs(LLAMA, run)
     assert "forward" in passes
     assert passes.count("backward") == again
+
+
+def test_only_the_unpadded_vocabulary_is_scored(tmp_path):
+    def run(version):
+        model = version.build(LLAMA, vocab_size=VOCABULARY + 29)
+        model.config.unpadded_vocab_size = VOCABULARY
+        return trained(trl_trainer("SFT", version, model, records(8), tmp_path), *SFT_METRICS)
+
+    assert_same_runs(LLAMA, run)
 
 
 def left_to_trl(trainer):
@@ -324,9 +383,8 @@ def test_an_undone_patch_gives_trl_its_head_back(tmp_path):
 
 
 def test_a_batch_without_a_label_gives_zero_gradients(tmp_path):
-    with mock.patch("trl.trainer.utils._use_triton", return_value=True):
-        trainer = a_job("SFT", Version(patched=True), tmp_path, max_steps=1)
-        trainer.train()
+    trainer = a_job("SFT", Version(patched=True), tmp_path, max_steps=1)
+    trainer.train()
     batch = a_batch()
     loss = trainer.model(
         **batch | {"labels": torch.full_like(batch["labels"], -100)}, fused_lm_head=True

@@ -16,7 +16,7 @@ import transformers
 from peft import prepare_model_for_kbit_training
 from support import DEVICE, ON_GPU, launches
 from support.fp8 import fp8_anywhere  # noqa: F401
-from support.graphs import ROOMY, decoder_of, dropped, replayed, report_on, state_of
+from support.graphs import ROOMY, codes_of, decoder_of, dropped, replayed, report_on, state_of
 from support.models import (
     DEEPSEEK_V3,
     DEEPSEEK_V4,
@@ -43,12 +43,16 @@ from support.training import arguments, logged_losses, make_trainer
 from torch.overrides import TorchFunctionMode
 
 import kernelgraft
+from kernelgraft.graft.recognition import parts_of
 from kernelgraft.graft.records import record_of
 from kernelgraft.kernels.runtime.device import reference_only
+from kernelgraft.step.call import Call
 from kernelgraft.step.graphs import capture, threshold
 from kernelgraft.step.graphs import layer as layer_graphs
 from kernelgraft.step.graphs import replay as recordings
 from kernelgraft.step.graphs import state as graphs
+from kernelgraft.step.packing.tokens import Tokens
+from kernelgraft.step.plan import plan_step
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 AUTOCAST = torch.bfloat16 if ON_GPU else None
@@ -107,6 +111,10 @@ def warmed_up(row=LLAMA, checkpointing=None, dropout=None, switches=None, **chan
     return model
 
 
+def never_replay(model):
+    state_of(model).pays = lambda *_: False
+
+
 def never_replaying(model):
     """A copy that flattens its batches to the same buckets, so that it rounds and drops out alike."""
     twin = copy.deepcopy(model)
@@ -116,7 +124,7 @@ def never_replaying(model):
             record_of(child).parent = weakref.ref(parent)
     train_step(twin)
     twin.zero_grad()
-    state_of(twin).begin = lambda *_: None
+    never_replay(twin)
     return twin
 
 
@@ -294,6 +302,46 @@ def test_router_logits_may_be_asked_for_in_some_steps_only():
     assert_same_as_without_graphs(recording(warmed_up(QWEN3_MOE, **ROUTERS_LOSS)), work, replays=5)
 
 
+@pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
+def test_hidden_states_are_recorded_in_a_replay(checkpointing):
+    def work(model):
+        losses = []
+        for seed in range(3):
+            batch = rows_of(20, 7, 13, seed=seed)
+            with torch.autocast(DEVICE, AUTOCAST, enabled=ON_GPU):
+                states = model(**batch, output_hidden_states=True).hidden_states
+            assert len(states) == 3
+            losses += [x[batch["attention_mask"].bool()].float().square().mean() for x in states]
+            sum(losses[-3:]).backward()
+        return losses
+
+    model = warmed_up(LLAMA, checkpointing, output_hidden_states=True)
+    assert_same_as_without_graphs(recording(model), work, replays=3)
+
+
+@pytest.mark.parametrize("lengths", [(20, 7, 13), (32, 32)], ids=["packed", "full rows"])
+@pytest.mark.parametrize("first", [0, 3], ids=["from the start", "once it is replayed"])
+def test_a_hook_on_router_logits_sees_and_changes_the_whole_gradient(lengths, first, monkeypatch):
+    monkeypatch.setitem(globals(), "AUTOCAST", None)
+
+    def work(model):
+        for turn in range(5):
+            model.zero_grad()
+            output = model(**rows_of(*lengths, seed=turn))
+            if turn >= first:
+                output.router_logits[0].register_hook(lambda gradient: gradient.tanh() * 3)
+                output.router_logits[1].retain_grad()
+            output.loss.backward()
+            if turn >= first:
+                yield {"retained": output.router_logits[1].grad, **taken_gradients(model)}
+
+    model = QWEN3_MOE.build(**ROUTERS_LOSS)
+    expected = list(work(model))
+    kernelgraft.apply_kernels(model)
+    torch.testing.assert_close(list(work(model)), expected, rtol=1e-3, atol=1e-4)
+    assert bool(replayed(model)) == bool(first) and "hook" in codes_of(model, "cuda_graphs")
+
+
 def with_adapted_experts(checkpointing, **switches):
     model = QWEN3_MOE.build(**ROUTERS_LOSS)
     if checkpointing:
@@ -318,7 +366,7 @@ def test_lora_on_experts(checkpointing):
 def test_experts_that_peft_adapts_are_not_replayed():
     model = with_adapted_experts(False, lora=False)
     train_step(model)
-    assert not replayed(model) and "left to PEFT" in report_on(model, "cuda_graphs")
+    assert not replayed(model) and "adapter" in codes_of(model, "cuda_graphs")
 
 
 @pytest.mark.gpu
@@ -385,7 +433,7 @@ def test_without_buckets_only_the_shape_of_most_steps_is_captured():
 
     model = warmed_up(switches={"unpad": False})
     assert_same_as_without_graphs(model, steps_of(20, 64, 22, 22, 21, 21, 22), replays=0)
-    assert "differ in shape" in report_on(model, "cuda_graphs")
+    assert "varying_shapes" in codes_of(model, "cuda_graphs")
     assert_same_as_without_graphs(model, steps_of(22, 22, 22, 9, 22), replays=2)
     steps_of(10, 11, 12, 13, 14)(model)
     assert state_of(model).recordings is None
@@ -459,7 +507,7 @@ def test_an_allocator_without_pools(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
     model = warmed_up()
     train_step(model)
-    assert not replayed(model) and "cudaMallocAsync" in report_on(model, "cuda_graphs")
+    assert not replayed(model) and "allocator" in codes_of(model, "cuda_graphs")
 
 
 def evaluate(model):
@@ -530,7 +578,7 @@ def start_checkpointing(model):
     # The decoder is recognised anew, and starts from its first step.
     train_step(model)
     if not replayed(model):
-        state_of(model).begin = lambda *_: None
+        never_replay(model)
 
 
 def run_without_the_adapter(model):
@@ -591,30 +639,23 @@ def selective_checkpointing(model):
     yield
 
 
-@contextlib.contextmanager
-def setting(model, name, value):
-    setattr(model.config, name, value)
-    yield
-
-
 @pytest.mark.parametrize(
-    ("hindrance", "reason"),
+    ("hindrance", "code"),
     [
-        (a_hook, "LlamaMLP in it has a hook"),
-        (lambda _: _Watching(), "a function mode"),
-        (lambda _: torch.autograd.graph.save_on_cpu(), "offloads"),
-        (selective_checkpointing, "selective"),
-        (lambda model: setting(model, "output_hidden_states", True), "output_hidden_states is on"),
+        (a_hook, "hook"),
+        (lambda _: _Watching(), "traced"),
+        (lambda _: torch.autograd.graph.save_on_cpu(), "checkpointing"),
+        (selective_checkpointing, "checkpointing"),
     ],
-    ids=["hook", "function mode", "offloading", "selective checkpointing", "recorded outputs"],
+    ids=["hook", "function mode", "offloading", "selective checkpointing"],
 )
-def test_the_layers_run_as_before_and_the_report_says_why(hindrance, reason):
+def test_the_layers_run_as_before_and_the_report_says_why(hindrance, code):
     model = warmed_up()
     train_step(model)
     with hindrance(model):
         assert train_step(model).isfinite()
     assert replayed(model) == 1
-    assert reason in report_on(model, "cuda_graphs")
+    assert codes_of(model, "cuda_graphs") == {code}
 
 
 @pytest.mark.parametrize("checkpointing", [None, slow_unless(False, "non-reentrant")])
@@ -632,7 +673,7 @@ def test_layers_with_a_recurrence(row, checkpointing):
 def test_a_cache_and_an_unrecognised_layer():
     model = warmed_up()
     train_step(model, rows_of(20, 7) | {"use_cache": True})
-    assert not replayed(model) and "has a cache" in report_on(model, "cuda_graphs")
+    assert not replayed(model) and "cache" in codes_of(model, "cuda_graphs")
     model = warmed_up(NEMOTRON_H, switches={"linear_attention": False})
     assert "left alone: it has a NemotronHMamba2Mixer" in report_on(model, "cuda_graphs")
 
@@ -645,7 +686,7 @@ def test_the_threshold_is_printed_and_holds(monkeypatch):
     monkeypatch.setitem(threshold.BREAK_EVEN, (False, False), tokens * weights / speed)
     assert f"up to {int(tokens)} tokens" in report_on(model, "cuda_graphs")
     train_step(model, rows_of(60, 50))
-    assert not replayed(model) and "more tokens than the threshold" in report_on(model, "cuda_graphs")
+    assert not replayed(model) and "large_batch" in codes_of(model, "cuda_graphs")
     train_step(model, rows_of(30, 20))
     assert replayed(model) == 1
 
@@ -654,7 +695,7 @@ def test_the_number_of_graphs_is_bounded(monkeypatch):
     monkeypatch.setattr(graphs, "MOST_SHAPES", 2)
     model = warmed_up()
     assert_same_as_without_graphs(model, three_buckets, replays=4)
-    assert "2 shapes of batch already" in report_on(model, "cuda_graphs")
+    assert "varying_shapes" in codes_of(model, "cuda_graphs")
 
 
 def failing_capture(monkeypatch, method, at_call, fault):
@@ -690,10 +731,10 @@ def test_a_failed_capture_ends_replay_and_not_the_job(method, fault, monkeypatch
     model = warmed_up(dropout=0.3)
     # Two calls check the first layer, and the fourth comes when another graph has been replayed or captured.
     failing_capture(monkeypatch, method, 4, fault)
-    with pytest.warns(UserWarning, match="stops replaying .* capturing a layer failed"):
+    with pytest.warns(UserWarning, match="stops using cuda_graphs .* capturing a layer failed"):
         assert_same_as_without_graphs(model, one_step, replays=0)
     assert all(loss.isfinite() for loss in three_buckets(model)) and not replayed(model)
-    assert "left alone: capturing a layer failed" in report_on(model, "cuda_graphs")
+    assert "capture_failed" in codes_of(model, "cuda_graphs")
 
 
 @pytest.mark.parametrize("method", ["forward", "backward"])
@@ -738,7 +779,7 @@ def test_a_layer_that_waits_for_the_gpu_is_not_captured():
     kernelgraft.apply_kernels(model, experts=False)
     for _ in range(2):
         train_step(model)
-    assert not replayed(model) and "wait for the GPU" in report_on(model, "cuda_graphs")
+    assert not replayed(model) and "host_sync" in codes_of(model, "cuda_graphs")
 
 
 def with_capacity(monkeypatch, capacity):
@@ -747,9 +788,9 @@ def with_capacity(monkeypatch, capacity):
 
 def test_nothing_is_captured_without_room_to_spare(monkeypatch):
     model = warmed_up()
-    with_capacity(monkeypatch, state_of(model).room.standing)
+    with_capacity(monkeypatch, state_of(model).memory.standing)
     assert_same_as_without_graphs(model, three_buckets, replays=0)
-    assert "no memory to spare" in report_on(model, "cuda_graphs")
+    assert "memory" in codes_of(model, "cuda_graphs")
 
 
 def test_a_long_batch_gets_the_pool_only_if_it_needs_it(monkeypatch):
@@ -757,7 +798,7 @@ def test_a_long_batch_gets_the_pool_only_if_it_needs_it(monkeypatch):
     train_step(model)
     state = state_of(model)
     state.threshold = 64 * (1 if ON_GPU else threshold.FLOAT32_COST)
-    with_capacity(monkeypatch, 8 * (state.room.standing + state.recordings.pool.bytes))
+    with_capacity(monkeypatch, 8 * (state.memory.standing + state.recordings.pool.bytes))
     train_step(model, rows_of(40, 40))
     assert state.recordings is not None
     # As wide as the next, but its layers never see the padding.
@@ -765,6 +806,32 @@ def test_a_long_batch_gets_the_pool_only_if_it_needs_it(monkeypatch):
     assert state.recordings is not None
     train_step(model, rows_of(*[50] * 20))
     assert state.recordings is None
+
+
+def test_the_phases():
+    model = LLAMA.build(num_hidden_layers=1)
+    kernelgraft.apply_kernels(model)
+    evaluate(model)
+    phases = [state_of(model).phase]
+    for action in (train_step, train_step, evaluate, train_step, evaluate, train_step):
+        action(model)
+        phases.append(state_of(model).phase)
+    names = "WARM_UP ACTIVE ACTIVE ACTIVE ACTIVE BACK_OFF ACTIVE"
+    assert [phase.name for phase in phases] == names.split()
+    assert codes_of(model, "cuda_graphs") == {"back_off"}
+
+
+def test_planning_changes_nothing():
+    model, batch = warmed_up(), rows_of(20, 7, 13)
+    train_step(model)
+    decoder, graphs = decoder_of(model), state_of(model)
+    (part,) = parts_of(decoder)
+    call = Call(decoder, {"attention_mask": batch["attention_mask"]}, batch["input_ids"], part.cache_name)
+    before = copy.deepcopy(call.state), dict(vars(graphs)), list(graphs.recent)
+    with torch.autocast(DEVICE, AUTOCAST, enabled=ON_GPU):
+        first, second = (plan_step(call, Tokens.of(call), part.switches) for _ in range(2))
+    assert (first.replays, first.tokens, first.shape) == (True, 64, second.shape)
+    assert (call.state, vars(graphs), list(graphs.recent)) == before
 
 
 def test_a_job_that_keeps_discarding_its_graphs_stops_capturing():

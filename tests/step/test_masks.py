@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from support import DEVICE
-from support.graphs import dropped, report_on
+from support.graphs import codes_of, dropped
 from support.models import GEMMA3, GPT_OSS, LIKE_LLAMA, LLAMA
 from support.steps import assert_same_step, right_padded, step, unpatched_copy
 from transformers import masking_utils
@@ -54,7 +54,7 @@ MASKS = {
 
 def assert_keeps_its_padding(model):
     assert_same_step(model, right_padded())
-    assert not dropped(model) and "mask" in report_on(model, "unpad")
+    assert not dropped(model) and codes_of(model, "unpad") == {"mask"}
 
 
 @pytest.mark.parametrize("patched_first", [False, True])

@@ -1,15 +1,10 @@
 """A padded batch runs on its real tokens, and gives the unpatched model's loss and gradients."""
 
-import copy
-import pickle
-import warnings
-
 import peft
 import pytest
 import torch
-import transformers
 from support import DEVICE, ON_GPU, launches
-from support.graphs import decoder_of, dropped, report_on
+from support.graphs import codes_of, decoder_of, dropped, report_on
 from support.models import (
     DEEPSEEK_V4,
     LEADS,
@@ -27,8 +22,7 @@ from support.training import arguments, logged_losses, make_trainer
 
 import kernelgraft
 from kernelgraft.kernels.runtime.device import reference_only
-from kernelgraft.step.packing import layers as flat_batch
-from kernelgraft.step.packing import unpad
+from kernelgraft.step.packing.tokens import Tokens
 
 MISTRAL, QWEN2, _, QWEN3_MOE = LIKE_LLAMA
 # It scales by the longest position, which in `right_padded` is a padded one.
@@ -121,23 +115,29 @@ def shifted_onto_padding():
     return batch | {"shift_labels": batch["input_ids"]}
 
 
+@pytest.mark.parametrize("batch", [scoring_from_padding, shifted_onto_padding])
+def test_a_label_that_is_predicted_from_padding_is_scored_and_the_padding_then_stays(batch):
+    model = patched()
+    assert_same_step(model, batch())
+    first = dropped(model)
+    assert_same_step(model, batch())
+    assert dropped(model) == first and codes_of(model, "unpad") == {"padding_read"}
+
+
 @pytest.mark.parametrize(
-    ("row", "batch", "reason"),
+    ("row", "batch", "code"),
     [
-        (MISTRAL, lambda: batch_of("111100000111111", "111110000000000"), "between its tokens"),
-        (LLAMA, scoring_from_padding, "predicted from a padded position"),
-        (LLAMA, shifted_onto_padding, "predicted from a padded position"),
-        (DEEPSEEK_V4, lambda: batch_of("0000011111", "1111111111"), "pad on the right"),
-        (LLAMA, lambda: right_padded() | {"use_cache": True}, "use_cache=False"),
-        (LLAMA, lambda: right_padded() | {"weights": torch.ones(3, 22)}, "given weights"),
+        (MISTRAL, lambda: batch_of("111100000111111", "111110000000000"), "padding_side"),
+        (DEEPSEEK_V4, lambda: batch_of("0000011111", "1111111111"), "padding_side"),
+        (LLAMA, lambda: right_padded() | {"use_cache": True}, "cache"),
+        (LLAMA, lambda: right_padded() | {"weights": torch.ones(3, 22)}, "argument"),
     ],
-    ids=["hole", "label", "shifted label", "left", "cache", "keyword"],
+    ids=["hole", "left", "cache", "keyword"],
 )
-def test_a_batch_that_needs_its_padding_keeps_it(row, batch, reason):
+def test_a_batch_that_needs_its_padding_keeps_it(row, batch, code):
     model = patched(row)
     assert_same_step(model, batch())
-    assert not dropped(model)
-    assert reason in said(model)
+    assert not dropped(model) and codes_of(model, "unpad") == {code}
 
 
 @pytest.mark.parametrize(
@@ -157,23 +157,6 @@ def test_settings_that_depend_on_the_layout(row, changes):
     assert dropped(model)
 
 
-@pytest.mark.parametrize("row", [QWEN3_MOE, DEEPSEEK_V4], ids=repr)
-def test_outputs_keep_their_shapes_and_are_finite(row):
-    model, batch = patched(row), right_padded()
-    asked = batch | {"output_hidden_states": True, "output_router_logits": True}
-    ours, theirs = model(**asked), unpatched_copy(model)(**asked)
-    assert list(ours) == list(theirs) and dropped(model)
-    real = batch["attention_mask"].bool()
-    for name in ("hidden_states", "router_logits", "logits"):
-        for got, want in zip(
-            *([out.logits.clone()] if name == "logits" else out[name] for out in (ours, theirs)), strict=True
-        ):
-            assert got.shape == want.shape and got.isfinite().all()
-            where = real.flatten() if name == "router_logits" else real
-            torch.testing.assert_close(got[where], want[where], rtol=1e-3, atol=1e-3)
-    assert len(model(**batch, return_dict=False)) == len(unpatched_copy(model)(**batch, return_dict=False))
-
-
 @pytest.mark.parametrize("row", [LLAMA, NEMOTRON, MISTRAL], ids=repr)
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_packed_batch_gets_no_dense_mask(row, rows, monkeypatch):
@@ -181,10 +164,8 @@ def test_a_packed_batch_gets_no_dense_mask(row, rows, monkeypatch):
     positions = torch.tensor([[*range(12), *range(5), 9], [*range(2, 20)]], device=DEVICE)[:rows]
     tokens = torch.randint(3, 100, positions.shape).to(DEVICE)
     batch = {"input_ids": tokens, "labels": tokens, "position_ids": positions, "use_cache": False}
-    original = flat_batch.documents_for
-    monkeypatch.setattr(
-        unpad, "documents_for", lambda lengths, *a: made.append(lengths) or original(lengths, *a)
-    )
+    lengths = Tokens.lengths
+    monkeypatch.setattr(Tokens, "lengths", lambda tokens: made.append(lengths(tokens)) or made[-1])
     assert_same_step(model, batch, autocast=AUTOCAST)
     assert made == [[12, 5, 1, 18][: 2 + rows]]
 
@@ -195,36 +176,6 @@ def test_documents_inside_padded_rows_stay_apart_in_linear_attention():
     assert kernelgraft.verify(model, batch)
     model(**batch)
     assert dropped(model)
-
-
-@pytest.mark.parametrize("reading", ["logits", "hidden_states"])
-def test_a_gradient_at_a_padded_position_warns_and_the_padding_then_stays(reading):
-    def objective(output):
-        return (
-            output.loss + (output.logits if reading == "logits" else output.hidden_states[1]).square().mean()
-        )
-
-    model, batch = patched(), right_padded() | {"output_hidden_states": True}
-    with pytest.warns(UserWarning, match="unpad=False"):
-        step(model, batch, objective)
-    assert_same_step(model, batch, objective)
-    assert dropped(model) == 30
-    kernelgraft.apply_kernels(model)
-    assert "left alone: a gradient reached a padded position" in said(model)
-
-
-def test_without_labels_every_position_may_be_read():
-    model, batch = patched(), right_padded()
-    del batch["labels"]
-    assert_same_step(model, batch, lambda output: output.logits.square().mean())
-    assert not dropped(model)
-    assert "no labels" in said(model)
-
-
-def test_a_classification_head_keeps_its_padding():
-    model = patched(auto=transformers.AutoModelForSequenceClassification)
-    assert_same_step(model, right_padded() | {"labels": torch.tensor([0, 1, 1], device=DEVICE)})
-    assert not dropped(model)
 
 
 @pytest.mark.parametrize("fused_loss", [True, False])
@@ -269,14 +220,14 @@ def replace_sdpa(_, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    ("change", "code"),
     [
-        (hook_on("layers.1"), "LlamaDecoderLayer in it has a hook"),
-        (hook_on("norm"), "LlamaRMSNorm in it has a hook"),
-        (wrap_the_mlp, "which we do not know"),
-        (add_a_softmax_over_tokens, "may mix tokens"),
-        (lambda model, _: model.set_attn_implementation("eager"), "attn_implementation='eager'"),
-        (replace_sdpa, "replaced its attention function"),
+        (hook_on("layers.1"), "hook"),
+        (hook_on("norm"), "hook"),
+        (wrap_the_mlp, "module"),
+        (add_a_softmax_over_tokens, "module"),
+        (lambda model, _: model.set_attn_implementation("eager"), "implementation"),
+        (replace_sdpa, "replaced"),
     ],
     ids=[
         "hook",
@@ -287,11 +238,11 @@ def replace_sdpa(_, monkeypatch):
         "replaced attention",
     ],
 )
-def test_whoever_comes_later_gets_the_padded_batch(change, reason, monkeypatch):
+def test_whoever_comes_later_gets_the_padded_batch(change, code, monkeypatch):
     model = patched()
     step(model, right_padded())
     change(model, monkeypatch)
-    assert reason in said(model)
+    assert codes_of(model, "unpad") == {code}
     assert_same_step(model, right_padded())
     assert dropped(model) == 30
 
@@ -311,6 +262,15 @@ def test_float32_layers_after_a_bfloat16_embedding():
         model(**right_padded()).loss, unpatched_copy(model)(**right_padded()).loss, rtol=2**-8, atol=0
     )
     assert dropped(model)
+
+
+def test_a_nan_stays_in_its_row_beside_a_recurrence():
+    model, batch = patched(QWEN3_NEXT), right_padded()
+    embeddings = model.get_input_embeddings()(batch.pop("input_ids")).detach()
+    embeddings[0, 0], batch["labels"][0] = torch.nan, -100
+    with torch.no_grad():
+        losses = [each(inputs_embeds=embeddings, **batch).loss for each in (model, unpatched_copy(model))]
+    torch.testing.assert_close(*losses)
 
 
 def test_the_switch():
@@ -390,26 +350,9 @@ def test_attention_dropout_acts_on_a_flattened_batch():
 def test_verify_allows_for_dropout_and_still_sees_a_wrong_layout(monkeypatch):
     model = patched(lora=True, attention_dropout=0.2)
     assert kernelgraft.verify(model, right_padded())
-    original = flat_batch.documents_for
-    monkeypatch.setattr(unpad, "documents_for", lambda lengths, *a: original([sum(lengths)], *a))
+    monkeypatch.setattr(Tokens, "lengths", lambda tokens: [int(tokens.real.sum())])
     verdict = kernelgraft.verify(model, right_padded())
     assert not verdict and verdict.switch == "unpad"
-
-
-def test_the_cache_that_a_training_step_makes_by_default_can_still_be_read():
-    model, batch = patched(), right_padded()
-    name = next(name for name in ("cache", "past_key_values") if name in unpatched_copy(model)(**batch))
-    expected, late = unpatched_copy(model)(**batch)[name], model(**batch)[name]
-    assert "not filled" in repr(late)
-    with pytest.warns(UserWarning, match="use_cache=True"):
-        copied = copy.copy(late)
-    assert type(copied) is type(expected)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for cache in (late, copied, model(**batch)[name]):
-            torch.testing.assert_close(cache.layers[1].keys, expected.layers[1].keys, rtol=1e-4, atol=1e-4)
-    assert dropped(model) == 30
-    assert pickle.loads(pickle.dumps(late)).get_seq_length() == 22
 
 
 @pytest.mark.gpu
@@ -425,4 +368,4 @@ def test_a_step_waits_for_the_gpu_once(row):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [warning.filename for warning in caught if "called a synchronizing" in str(warning.message)]
-    assert [name.rpartition("/")[2] for name in waits] == ["unpad.py"]
+    assert [name.rpartition("/")[2] for name in waits] == ["tokens.py"]

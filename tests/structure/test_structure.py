@@ -10,9 +10,28 @@ import kernelgraft
 
 ROOT = Path(kernelgraft.__file__).parent
 FILES = sorted(ROOT.rglob("*.py"))
-LAYERS = ("commands", "models", "trainer", "verify", "patching", "step", "swaps", "graft", "kernels")
+LAYERS = (
+    "commands",
+    "models",
+    "trainer",
+    "verify",
+    "patching",
+    "step",
+    "swaps",
+    "graft",
+    "tracking",
+    "kernels",
+)
 # Transformers', PEFT's and Python's own. A name that a class of ours sets is ours.
-NOT_PYTORCHS = {"_replace", "_asdict", "_fields", "_reconstructor", "_from_config", "_model_mapping"}
+NOT_PYTORCHS = {
+    "_replace",
+    "_asdict",
+    "_fields",
+    "_reconstructor",
+    "_from_config",
+    "_model_mapping",
+    "_attn_implementation",
+}
 
 
 def nodes(path, kind):
@@ -35,7 +54,9 @@ def is_private(name):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_down_the_layers(layer):
     above = tuple(f"kernelgraft.{name}." for name in LAYERS[: LAYERS.index(layer)])
-    above += ("transformers",) * (layer == "kernels") + ("kernelgraft.kernels.ops.",) * (layer == "graft")
+    above += ("transformers",) * (layer == "kernels") + ("kernelgraft.kernels.ops.",) * (
+        layer in ("graft", "tracking")
+    )
     # Stored pickles name this file, so it cannot move up to the trainer's.
     paths = [path for path in (ROOT / layer).rglob("*.py") if path != ROOT / "patching" / "arguments.py"]
     assert paths

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import kernelgraft
-from kernelgraft.graft.records import record_of
 from kernelgraft.kernels.runtime import device
 from kernelgraft.kernels.runtime.torch_private import without_any_autocast
 from kernelgraft.step.graphs import capture
 from kernelgraft.step.graphs import state as graphs
 from kernelgraft.step.packing import unpad
+from kernelgraft.step.state import state_of as step_state
 from kernelgraft.swaps.attention import interface
 from support import ON_GPU
 
@@ -81,7 +81,7 @@ class ImitatedPool:
                 x.fill_(torch.nan)
 
     @contextlib.contextmanager
-    def watching_for_waits(self):
+    def watching_for_syncs(self):
         with RecordedOps() as graph:
             waits = []
             yield waits
@@ -134,20 +134,27 @@ def decoder_of(model):
 
 
 def replayed(model):
-    return record_of(decoder_of(model)).tally["replayed"]
+    return step_state(decoder_of(model)).total("replayed")
 
 
 def dropped(model):
-    return record_of(decoder_of(model)).tally["dropped"]
+    return step_state(decoder_of(model)).total("dropped")
 
 
 def report_on(model, switch):
     return "\n".join(str(entry) for entry in kernelgraft.report(model).step if entry.switch == switch)
 
 
+def codes_of(model, switch):
+    """Why the switch does not act now, and why it did not in earlier steps."""
+    report = kernelgraft.report(model)
+    entries = [entry for entry in (*report.step, *report.swapped, *report.left) if entry.switch == switch]
+    return {code for entry in entries for code in (entry.code, *entry.fallback_codes) if code}
+
+
 def state_of(model):
     """The `Graphs` of the model's decoder."""
     parts = vars(decoder_of(model))["_kernelgraft_recognition"].found.parts
-    found = next(part.graphs for _, part in parts if hasattr(part, "graphs"))
+    found = next(part.switches.graphs for _, part in parts if hasattr(part, "switches"))
     assert isinstance(found, graphs.Graphs)
     return found

@@ -10,7 +10,7 @@ import torch
 from support import DEVICE, ON_GPU, launches
 from support.documents import LENGTHS, SeparatelyUnlessPatched, packed_batch
 from support.faults import one_percent_off
-from support.graphs import dropped, report_on
+from support.graphs import codes_of, dropped, report_on
 from support.guards import codes_left, warns_of_a_fallback, warns_when_patching
 from support.models import (
     BAMBA,
@@ -105,7 +105,7 @@ def test_padding_on_the_left(row):
 def test_padding_that_reaches_the_tokens_through_a_bias_stays():
     model = patched(NEMOTRON_H, use_bias=True)
     assert_same_step_on_kernels(NEMOTRON_H, model, left_padded())
-    assert not dropped(model) and "pad on the right" in report_on(model, "unpad")
+    assert not dropped(model) and codes_of(model, "unpad") == {"padding_side"}
 
 
 @pytest.mark.parametrize("row", [slow_unless(row is BAMBA, row) for row in ROWS], ids=repr)

@@ -118,11 +118,6 @@ def test_the_report_is_shown_again_if_something_has_changed_by_the_first_step(tm
     assert "LlamaAttention x1 left alone: a linear layer has a hook" in capsys.readouterr().err
 
 
-def test_the_report_knows_that_label_smoothing_needs_the_logits(tmp_path, capsys):
-    make_trainer(LLAMA.build(num_hidden_layers=1), arguments(tmp_path, label_smoothing_factor=0.1))
-    assert "LlamaForCausalLM x1 left alone: Trainer computes the loss" in capsys.readouterr().err
-
-
 def test_the_trainers_callbacks_can_be_pickled(tmp_path):
     callbacks = make_trainer(LLAMA.build(num_hidden_layers=1), arguments(tmp_path)).callback_handler.callbacks
     assert b"kernelgraft" not in pickle.dumps(callbacks)

@@ -16,6 +16,8 @@ _WRAPPER = "peft.tuners.lora.layer", "ParamWrapper"
 WRAPPER_METHODS = ("forward", "_activate_lora", "get_param", "get_delta_weight", "get_delta_factors")
 # The attributes behind `active_adapters`, `disable_adapters` and `merged`, which a guard reads faster.
 _STATE = ("_active_adapter", "_disable_adapters", "merged_adapters")
+# Those that `set_adapter` and `disable_adapter` set.
+SWITCHED = _STATE[:2]
 
 
 class LoRALayer(Protocol):

@@ -55,6 +55,11 @@ def random_rates(owner: Any) -> list[str]:
     return list(filter(_RANDOM.fullmatch, rates))
 
 
+def attention_of(config: Any) -> Any:
+    """The name of its attention's implementation."""
+    return config._attn_implementation
+
+
 def use_default_attention(config: Any) -> None:
     """SDPA where the model has it, and otherwise eager."""
     config._attn_implementation = None
@@ -76,10 +81,13 @@ def plain_checkpoint_options(settings: Mapping[str, Any]) -> dict[str, Any] | No
     return options if usual and function is torch.utils.checkpoint.checkpoint else None
 
 
-def checkpoints_without_gradients(layer: nn.Module) -> bool:
-    """Reentrant checkpointing runs the first pass so, and what is recorded in it then has no gradient."""
-    options = plain_checkpoint_options(vars(layer))
-    return options is not None and options.get("use_reentrant") is not False
+def is_reentrant(settings: Mapping[str, Any]) -> bool:
+    """Whether a layer has the kind of checkpointing that runs its first pass without gradients."""
+    function = settings.get(CHECKPOINT_FUNCTION)
+    return (
+        bool(settings.get(CHECKPOINTS))
+        and getattr(function, "keywords", {}).get("use_reentrant") is not False
+    )
 
 
 @functools.cache
@@ -91,18 +99,21 @@ def _collector() -> Any:
 
 def recorded() -> dict[str, list[Any]]:
     """By the output's name, the lists to which the hooks append during the running call of a model."""
-    return _collector().get() or {}
+    return {name: values for name, values in (_collector().get() or {}).items() if not name.startswith("_")}
 
 
 @contextlib.contextmanager
 def recording_apart() -> Iterator[dict[str, list[Any]]]:
     """What the hooks record in the block goes to the lists that this yields, and not to the model."""
-    own: dict[str, list[Any]] = {name: [] for name in recorded()}
-    token = _collector().set(own)
+    # What a hook records may depend on how much is there already.
+    before = recorded()
+    own = {**(_collector().get() or {}), **{name: list(values) for name, values in before.items()}}
+    token, new = _collector().set(own), dict[str, list[Any]]()
     try:
-        yield own
+        yield new
     finally:
         _collector().reset(token)
+        new |= {name: own[name][len(values) :] for name, values in before.items()}
 
 
 @contextlib.contextmanager

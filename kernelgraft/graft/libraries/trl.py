@@ -12,8 +12,7 @@ from ..fallbacks import Code, Unsupported
 from ..rebind import names_in, rebind
 
 OWN_HEAD = "TRL computes the loss with a chunked head of its own, which holds no logits either"
-_PASSING_CALLS_ON = ("kernelgraft.", "torch.", "transformers.", "peft.", "accelerate.", "deepspeed.")
-_FUNCTION = "_ChunkedLogProbFunction"
+_FUNCTION, _COMPACTS = "_ChunkedLogProbFunction", "_use_triton"
 # On our clone of its forward. Wrappers copy it.
 _REPLACEMENT = "_kernelgraft_head"
 
@@ -32,6 +31,8 @@ class HeadCall(NamedTuple):
     outputs: tuple[str, ...]
     support_ids: Tensor | None = None
     score_ids: Tensor | None = None
+    # Since TRL 1.21. Only so many rows of the weight are scored.
+    vocab_size: int | None = None
 
 
 class HeadOutput(NamedTuple):
@@ -56,10 +57,12 @@ class OwnHead:
         return self.namespace[_FUNCTION]
 
 
-def check_head_takes_what_we_know(function: Any) -> None:
+def count_of_arguments(function: Any) -> int:
+    """How many of `HeadCall`'s its head takes. Raises `Unsupported` if it takes any other."""
     names = tuple(inspect.signature(function.forward).parameters)[1:]
-    if names != HeadCall._fields:
+    if names not in (HeadCall._fields, HeadCall._fields[:-1]):
         raise Unsupported(Code.FORMULA, f"it takes {', '.join(names)}")
+    return len(names)
 
 
 def _is_trls(function: Any) -> bool:
@@ -88,7 +91,9 @@ def own_head_of(module: nn.Module) -> OwnHead | None:
 def replace_head(module: nn.Module, replacement: Any) -> None:
     """For this module alone."""
     forward = vars(module)["forward"].__func__
-    clone, _ = rebind(forward, {_FUNCTION: replacement}, helpers=False)
+    # With this, it hands its head only the tokens that count, on any device. Otherwise it reads the padding.
+    compacting = {name: lambda device: True for name in names_in(forward.__code__) & {_COMPACTS}}
+    clone, _ = rebind(forward, {_FUNCTION: replacement, **compacting}, helpers=False)
     vars(clone).update(vars(forward), **{_REPLACEMENT: replacement})
     module.forward = MethodType(clone, module)
 
@@ -124,20 +129,3 @@ def _is_of_its_classes(thing: object) -> bool:
 
 def is_trainer(trainer: object) -> bool:
     return _is_of_its_classes(trainer)
-
-
-def is_the_caller() -> bool:
-    """Whether one of its trainers made the model's call that is running. They score real tokens only."""
-    frame, found = inspect.currentframe(), False
-    while frame is not None:
-        home = frame.f_globals.get("__name__")
-        if home == nn.Module.__module__:
-            # TRL's own forward of the model may have been called by anyone.
-            found = False
-        elif home is not None and home.startswith("trl.trainer."):
-            found = True
-        # Our clones of upstream's functions have no home.
-        elif home is not None and not home.startswith(_PASSING_CALLS_ON):
-            break
-        frame = frame.f_back
-    return found

@@ -5,7 +5,6 @@ import functools
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -207,6 +206,15 @@ def may_synchronize(tensor: Tensor) -> bool:
     return kind not in KERNEL_DEVICES or not getattr(torch, kind).is_current_stream_capturing()
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    """The one from which dropout draws there."""
+    return (
+        torch.default_generator
+        if device.index is None
+        else torch.get_device_module(device).default_generators[device.index]
+    )
+
+
 class Later:
     """Starts a copy to the host. `get` waits for that copy alone, and not for what was queued after it."""
 
@@ -214,10 +222,10 @@ class Later:
         self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
         self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
-    def get(self) -> Any:
+    def get(self) -> Tensor:
         if self._done is not None:
             self._done.synchronize()
-        return self._copy.tolist()
+        return self._copy
 
 
 def has_graphs(device: torch.device) -> bool:

@@ -1,9 +1,10 @@
 """Every use of PyTorch's private API, each under a name that says what it is for."""
 
+import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +62,38 @@ def is_compiled(module: nn.Module) -> bool:
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 tensor_without_storage = Tensor._make_wrapper_subclass
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+without_python_dispatch = torch._C._DisableTorchDispatch
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which it is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an ATen op is written in other ops, and so never reaches a subclass outside inference mode."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+class DispatchState:
+    """The dispatcher's state where it was made. Inside a subclass's op, autograd and autocast are off."""
+
+    def __init__(self) -> None:
+        self.excluded = torch._C._dispatch_tls_local_exclude_set()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        included = torch._C._dispatch_tls_local_include_set()
+        with (
+            torch._C._ForceDispatchKeyGuard(included, self.excluded),
+            torch._C._EnableTorchFunction(),
+            forward_ad._set_fwd_grad_enabled(not torch.is_inference_mode_enabled()),
+        ):
+            yield
 
 
 def autocast_widens(op: str) -> bool:
@@ -97,13 +130,22 @@ scaled_matmul = torch._scaled_mm
 
 
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None, **options: Any
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int, window: int | None, **options: Any
 ) -> Tensor:
     """Causal, over [tokens, heads, size]. The public `varlen_attn` lacks dropout and grouped heads."""
     if window is not None:
         options |= {"window_size_left": window - 1, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward.default(
-        q, k, v, bounds, bounds, longest, longest, is_causal=True, return_debug_mask=False, **options
+        q,
+        k,
+        v,
+        cu_seqlens,
+        cu_seqlens,
+        max_seqlen,
+        max_seqlen,
+        is_causal=True,
+        return_debug_mask=False,
+        **options,
     )[0]
 
 

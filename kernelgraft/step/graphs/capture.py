@@ -16,7 +16,7 @@ from ...kernels.runtime.launch import launch_counts, uncounted
 from ...kernels.runtime.torch_private import leave_pool, without_any_autocast
 
 SEGMENT_BYTES = 2**28
-_WAIT = "called a synchronizing CUDA operation"
+_SYNC = "called a synchronizing CUDA operation"
 
 
 class Memory(NamedTuple):
@@ -149,20 +149,20 @@ class Pool:
             raise
 
     @contextlib.contextmanager
-    def watching_for_waits(self) -> Iterator[list[str]]:
-        """Yields a list that holds, after the block, each place at which the host waited for the GPU."""
-        waits: list[str] = []
+    def watching_for_syncs(self) -> Iterator[list[str]]:
+        """Yields a list that holds, after the block, the place of each host sync."""
+        syncs: list[str] = []
         before = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True) as caught:
-            warnings.filterwarnings("always", _WAIT)
+            warnings.filterwarnings("always", _SYNC)
             warnings.filterwarnings("ignore", "Synchronization debug mode")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                yield waits
+                yield syncs
             finally:
                 torch.cuda.set_sync_debug_mode(before)
         for warning in caught:
-            if str(warning.message).startswith(_WAIT):
-                waits.append(f"{warning.filename}:{warning.lineno}")
+            if str(warning.message).startswith(_SYNC):
+                syncs.append(f"{warning.filename}:{warning.lineno}")
             else:
                 warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)

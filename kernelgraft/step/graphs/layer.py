@@ -5,9 +5,8 @@ a replay, and outputs are copied out just after. A checkpointed layer's backward
 nothing lives between its graphs. Any other layer leaves its activations in the pool.
 """
 
-import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -62,23 +61,12 @@ def take_apart(value: Any) -> tuple[Tree, list[Tensor]]:
     return Tree(leaves, structure), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-@contextlib.contextmanager
-def _with_aliases(found: Replayable) -> Iterator[list[Tensor]]:
-    """A parameter's gradient accumulator belongs to the main stream, and would draw it into a capture."""
-    parameters = found.trainable.read()
-    aliases: list[Tensor] = [nn.Parameter(parameter.data) for parameter in parameters]
-    found.trainable.write(aliases)
-    try:
-        yield aliases
-    finally:
-        found.trainable.write(parameters)
-
-
 def _call(layer: nn.Module, tree: Tree, *tensors: Tensor) -> tuple[Any, dict[str, list[Any]]]:
     """No hook fires in a replay, so what Transformers' hooks record becomes a further output."""
     args, kwargs = tree.around(tensors)
     with transformers.without_checkpointing(layer), transformers.recording_apart() as recorded:
-        return layer(*args, **kwargs), recorded
+        output = layer(*args, **kwargs)
+    return output, recorded
 
 
 class DetachedRun:
@@ -86,7 +74,8 @@ class DetachedRun:
 
     def __init__(self, found: Replayable, tree: Tree, inputs: list[Tensor], recompute: bool) -> None:
         call = functools.partial(_call, found.layer, tree)
-        with _with_aliases(found) as aliases, without_cached_casts(inputs[0].device):
+        # A parameter's gradient accumulator belongs to the main stream, and would draw it into a capture.
+        with found.trainable.aliased() as aliases, without_cached_casts(inputs[0].device):
             if recompute:
                 # It stops recomputing at the last saved tensor. The random state is put back at each replay.
                 output = checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=False)
@@ -175,27 +164,38 @@ class LayerGraphs:
         ]
 
 
-class Tenant:
+class PoolOwner:
     """Which forward pass has its activations in the pool, and for how many layers from the first."""
 
-    step: object = None
-    layers = 0
+    def __init__(self) -> None:
+        self._pass: object = None
+        self._layers = 0
+
+    def claim(self, forward_pass: object, layers: int) -> None:
+        self._pass, self._layers = forward_pass, layers
+
+    def is_intact(self, forward_pass: object, index: int) -> bool:
+        return self._pass is forward_pass and index < self._layers
+
+    def release(self, forward_pass: object, index: int) -> None:
+        """A backward graph may overwrite what its own layer and the later ones left, or any other pass's."""
+        self.claim(forward_pass, min(self._layers, index) if self._pass is forward_pass else 0)
 
 
 class Replayed(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, graphs: LayerGraphs, tenant: Tenant, step: object, index: int, *tensors: Tensor
+        ctx: Any, graphs: LayerGraphs, owner: PoolOwner, step: object, index: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         """`tensors` are the inputs, and then the trainable parameters."""
         inputs, weights = tensors[: len(graphs.inputs)], graphs.found.tensors.read()
         ctx.save_for_backward(*inputs)
-        ctx.place, ctx.random_state = (tenant, step, index), graphs.pool.generator.get_state()
+        ctx.place, ctx.random_state = (owner, step, index), graphs.pool.generator.get_state()
         # The backward graph reads this memory, even if someone gives the parameters new data meanwhile.
         with without_subclass_dispatch():
             storages = list(map(Tensor.untyped_storage, weights))
             ctx.kept = graphs, Held(() if graphs.recompute else weights), storages
-        tenant.step, tenant.layers = step, index + 1
+        owner.claim(step, index + 1)
         outputs = graphs.forward(inputs)
         ctx.mark_non_differentiable(
             *(y for y, has in zip(outputs, graphs.differentiable, strict=True) if not has)
@@ -206,14 +206,14 @@ class Replayed(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("a layer under cuda_graphs")
         inputs = ctx.saved_tensors
-        (graphs, weights, _), (tenant, step, index) = ctx.kept, ctx.place
-        weights.get()
+        (graphs, weights, _), (owner, step, index) = ctx.kept, ctx.place
+        if weights.have_changed():
+            raise RuntimeError("a weight needed for the backward pass was modified by an in-place operation")
         wanted = [x for x, has in zip(incoming, graphs.differentiable, strict=True) if has]
         with graphs.pool.exclusive():
-            held = tenant.layers if tenant.step is step else 0
-            # A backward graph may overwrite what its own layer and the later ones left.
-            tenant.step, tenant.layers = step, min(held, index)
-            gradients = graphs.backward(inputs, wanted, ctx.random_state, intact=index < held)
+            intact = owner.is_intact(step, index)
+            owner.release(step, index)
+            gradients = graphs.backward(inputs, wanted, ctx.random_state, intact)
         if not graph_is_retained():
             ctx.kept = None
         return None, None, None, None, *gradients

@@ -10,7 +10,7 @@ USABLE_SHARE = 0.85
 OPTIMIZER_BYTES = 8
 
 
-class Room:
+class MemoryLimit:
     """Made at the first step, when the optimizer may have no state yet."""
 
     def __init__(self, decoder: nn.Module, allocated: int) -> None:

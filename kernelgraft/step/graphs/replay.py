@@ -5,13 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ...graft.fallbacks import Code, Severity, Unsupported
+from ...graft.fallbacks import Code, Severity, Unsupported, quiet
 from ...graft.libraries import transformers
 from ...kernels.runtime.torch_private import tree_map_only
+from ...swaps.packed_batch import CannotPack
+from ..memory.budget import Policy
 from ..memory.footprint import Footprints
 from .capture import Pool
-from .layer import LayerGraphs, Replayed, Tenant, Tree, signature_of, take_apart
-from .memory_limit import Room
+from .layer import LayerGraphs, PoolOwner, Replayed, Tree, signature_of, take_apart
+from .memory_limit import MemoryLimit
 from .survey import Replayable
 from .warm_up import check_replay, warm_up
 
@@ -19,26 +21,16 @@ from .warm_up import check_replay, warm_up
 class Abandoned(Exception):
     """The pass cannot go on with graphs, and must start again without."""
 
-
-class NoRoom(Abandoned):
-    pass
-
-
-class OtherInputs(Abandoned):
-    """A later layer was given something else than when this shape was captured."""
-
-
-class Failed(Abandoned):
     def __init__(self, fallback: Unsupported) -> None:
         super().__init__(fallback.reason)
         self.fallback = fallback
 
 
 class Recordings:
-    def __init__(self, layers: list[Replayable], pool: Pool, room: Room) -> None:
-        self.layers, self.pool, self.room = layers, pool, room
+    def __init__(self, layers: list[Replayable], pool: Pool, memory: MemoryLimit) -> None:
+        self.layers, self.pool, self.memory = layers, pool, memory
         self.by_shape: dict[Hashable, list[LayerGraphs]] = {}
-        self.tenant, self.footprints = Tenant(), Footprints()
+        self.owner, self.footprints = PoolOwner(), Footprints()
         # The kinds of layer, recomputed or not and by what they record, whose replay matched an ordinary run.
         self.trusted: set[Hashable] = set()
         self.passes = 0
@@ -48,13 +40,14 @@ class Replay:
     """One forward pass. It captures what it lacks."""
 
     def __init__(self, recordings: Recordings, shape: Hashable) -> None:
-        self.recordings, self.shape = recordings, shape
+        self.recordings, self.shape, self.pool = recordings, shape, recordings.pool
         self.captures = shape not in recordings.by_shape
         self.graphs = recordings.by_shape.get(shape, [])
         self.warm: set[Hashable] = set()
         self.token, self.calls = object(), 0
 
-    def call_layer(self, index: int, recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_layer(self, index: int, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recompute = policy is Policy.RECOMPUTE
         kwargs = {name: value for name, value in kwargs.items() if name not in transformers.FOR_THE_LOSS}
         tree, inputs = take_apart((args, kwargs))
         found, position = self.recordings.layers[index], self.calls
@@ -63,12 +56,14 @@ class Replay:
             self._guarded(self._capture, found, tree, inputs, recompute)
         graphs = self.graphs[position] if position < len(self.graphs) else None
         if graphs is None or graphs.found is not found or graphs.signature != signature_of(tree, recompute):
-            raise OtherInputs
-        place = self.recordings.tenant, self.token, position
+            raise Abandoned(
+                quiet(Code.VARYING_SHAPES, "a layer was given other arguments than at its capture")
+            )
+        place = self.recordings.owner, self.token, position
         outputs = Replayed.apply(graphs, *place, *inputs, *found.trainable.read())
         output, recorded = graphs.output_tree.around(outputs)
         for name, values in recorded.items():
-            if recompute and transformers.checkpoints_without_gradients(found.layer):
+            if recompute and found.is_reentrant:
                 values = tree_map_only(Tensor, Tensor.detach, values)
             for value in values:
                 transformers.recorded()[name].append(value)
@@ -86,12 +81,12 @@ class Replay:
         shared = self.recordings
         # The backward pass needs about half as much again as the activations.
         scratch = shared.footprints.of(found.layer, found.kind, *tree.around(inputs)) * 3 // 2
-        if not shared.room.allows_capture(shared.pool, scratch):
-            raise NoRoom
+        if not shared.memory.allows_capture(shared.pool, scratch):
+            raise quiet(Code.MEMORY, "the GPU has no memory to spare for graphs of this many tokens")
         form = found.kind, recompute, *transformers.recorded()
         if form not in shared.trusted:
             # The trial runs in the pool, over what an earlier pass has left for its backward pass.
-            shared.tenant.step = None
+            shared.owner.claim(None, 0)
             check_replay(shared.pool, found, tree, inputs, recompute, scratch)
             shared.trusted.add(form)
         elif found.kind not in self.warm:
@@ -104,13 +99,13 @@ class Replay:
         """Whatever goes wrong here ends replay. If the layer itself is at fault, it will fail again."""
         try:
             capture(*args)
-        except Abandoned:
+        except CannotPack:
             raise
         except Unsupported as fallback:
-            raise Failed(fallback.copy()) from fallback
+            raise Abandoned(fallback.copy()) from fallback
         except Exception as error:
             first_line = str(error).partition("\n")[0]
             cause = f"{type(error).__name__}: {first_line}"
-            raise Failed(
+            raise Abandoned(
                 Unsupported(Code.CAPTURE_FAILED, f"capturing a layer failed ({cause})", Severity.WARNING)
             ) from error

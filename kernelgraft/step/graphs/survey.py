@@ -46,6 +46,7 @@ class Replayable:
     trainable: Places
     # Every parameter and buffer, and the scales of 4-bit weights.
     tensors: Places
+    is_reentrant: bool
 
 
 def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
@@ -58,7 +59,9 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
         found = Recognition(graft, module, reader)
         fallbacks += [fallback for swap, fallback in found.fallbacks if swap.kernel != FP8]
     if fallbacks:
-        raise quiet(Code.FORMULA, f"a {name_of(module)} in it is left to Transformers: {fallbacks[0].reason}")
+        raise quiet(
+            fallbacks[0].code, f"a {name_of(module)} in it is left to Transformers: {fallbacks[0].reason}"
+        )
     if is_recurrent(module):
         return
     # As glm5_next's indexer in Transformers 5.17, where this method selects by a mask.
@@ -120,7 +123,7 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
         for module in modules:
             check_unwatched(module, reader)
             if accelerate.has_device_hook(module, reader):
-                raise quiet(Code.CHECKPOINTING, "its layers are offloaded, or spread over devices")
+                raise quiet(Code.HOOK, "its layers are offloaded, or spread over devices")
             check_known(
                 module, reader, (bitsandbytes.MODULES,) if bitsandbytes.is_4bit_layer(module) else STOCK
             )
@@ -130,8 +133,16 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
         options = reader.result(functools.partial(transformers.plain_checkpoint_options, vars(layer)))
         if reader.own(layer, transformers.CHECKPOINTS) and options is None:
             raise quiet(Code.CHECKPOINTING, "its checkpointing is selective, or offloads")
-        trainable = Places([parameters_of(module) for module in modules], lambda x: x.requires_grad)
-        found.append(Replayable(layer, number(kind_of(layer, reader)), trainable, tensors_in(modules)))
+        trainable = Places.of_tensors(list(map(parameters_of, modules))).where(lambda x: x.requires_grad)
+        found.append(
+            Replayable(
+                layer,
+                number(kind_of(layer, reader)),
+                trainable,
+                tensors_in(modules),
+                transformers.is_reentrant(vars(layer)),
+            )
+        )
         everything += modules
     # A new attribute may hide a method.
     reader.result(functools.partial(_sizes, [vars(module) for module in everything]))
@@ -148,9 +159,7 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
             "ZeRO sums the ranks' gradients in their order of arrival, which a replay changes",
         )
     if not reader.result(hardware.has_graph_pools):
-        raise quiet(
-            Code.ALLOCATOR, "the cudaMallocAsync allocator has no pools for graphs; use PyTorch's default one"
-        )
+        raise quiet(Code.ALLOCATOR, "the cudaMallocAsync allocator has no pools for graphs")
     reader.result(functools.partial(_addresses, tensors))
     return found
 

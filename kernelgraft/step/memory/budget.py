@@ -1,5 +1,6 @@
 """Spare checkpointed layers their recomputation, for as long as their activations fit a budget."""
 
+import enum
 import functools
 from collections.abc import Hashable
 from typing import Any
@@ -9,11 +10,22 @@ from torch import nn
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader, Watched
 from ...graft.libraries import transformers
+from ..call import Call
 from ..modules import check_unwatched, kind_of, layers_of, modules_in, watch_tensors
 from .footprint import Footprints
 
-KERNEL = "activations kept"
 GIB = 2**30
+
+
+class Policy(enum.Enum):
+    """What a layer does with its activations."""
+
+    KEEP = enum.auto()
+    RECOMPUTE = enum.auto()
+
+
+def default_policy(layer: nn.Module) -> Policy:
+    return Policy.RECOMPUTE if transformers.is_checkpointed(layer) else Policy.KEEP
 
 
 def survey(decoder: nn.Module, reader: Reader) -> list[Hashable]:
@@ -35,13 +47,15 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Hashable]:
 class Budget:
     def __init__(self, gib: float) -> None:
         self.bytes = gib * GIB
-        self.kinds = Watched(survey)
-        self.footprints = Footprints()
+        # What was measured lasts as long as the layers that it was measured on.
+        self.layers = Watched(lambda decoder, reader: (survey(decoder, reader), Footprints()))
+
+    def applies(self, call: Call) -> bool:
+        """True, or else it raises `Unsupported`."""
+        return bool(self.layers.current(call.decoder))
 
     def for_step(self, decoder: nn.Module) -> "Spending":
-        if self.kinds.expired():
-            self.footprints = Footprints()
-        return Spending(self.bytes, self.kinds.last(decoder), self.footprints)
+        return Spending(self.bytes, *self.layers.last(decoder))
 
 
 class Spending:
@@ -50,9 +64,11 @@ class Spending:
     def __init__(self, left: float, kinds: list[Hashable], footprints: Footprints) -> None:
         self.left, self.kinds, self.footprints = left, kinds, footprints
 
-    def keeps(self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def policy(self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Policy:
+        if default_policy(layer) is Policy.KEEP:
+            return Policy.KEEP
         needed = self.footprints.of(layer, self.kinds[index], args, kwargs)
         if needed > self.left:
-            return False
+            return Policy.RECOMPUTE
         self.left -= needed
-        return True
+        return Policy.KEEP

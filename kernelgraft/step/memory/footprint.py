@@ -13,7 +13,7 @@ from ...graft.libraries import bitsandbytes, transformers
 from ...kernels.runtime.device import autocast_dtype
 from ...kernels.runtime.launch import uncounted
 from ...kernels.runtime.torch_private import DispatchMode, tree_leaves
-from ..packing.layers import bucket
+from ..packing.unpad import bucket
 
 
 def _has_storage(x: Any) -> bool:

@@ -1,5 +1,6 @@
 """Give each document of a packed batch a row of its own, for a decoder whose attention cannot tell them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +13,16 @@ from ...graft.libraries import transformers
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Swap
 from ...kernels.runtime.device import may_synchronize
-from ...swaps.attention.documents import Layout
+from ...kernels.runtime.torch_private import tree_map_only
 from ...swaps.mixers.documents import document_starts
-from ..scored import Scored, scoring
-from .layers import BOUNDARIES, rearrange_outputs
+from ...swaps.packed_batch import PackedBatch
+from .layers import BOUNDARIES
 
 _INPUTS = ("input_ids", "inputs_embeds")
 
 
-def _layout_for(inputs: Tensor, given: dict[str, Any]) -> Layout | None:
-    """None unless some row has several documents."""
+def _as_packed(inputs: Tensor, given: dict[str, Any]) -> PackedBatch | None:
+    """The batch as the packed form of one with a row for each document. None if no row has several."""
     starts = document_starts(inputs, given, given.get("position_ids"))
     if starts is None or not starts[:, 1:].any():
         return None
@@ -30,7 +31,7 @@ def _layout_for(inputs: Tensor, given: dict[str, Any]) -> Layout | None:
     firsts, documents = starts.flatten().nonzero()[:, 0], starts.flatten().cumsum(0) - 1
     within = torch.arange(len(documents), device=inputs.device) - firsts[documents]
     width = int(within.max()) + 1
-    return Layout(documents * width + within, len(documents), len(firsts), width)
+    return PackedBatch(documents * width + within, len(documents), len(firsts), width)
 
 
 @dataclass(eq=False)
@@ -46,23 +47,27 @@ class DocumentRows:
             or transformers.setting("output_attentions", given, module.config)
             or not may_synchronize(given[names[0]])
         )
-        layout = None if keeps_its_shape else _layout_for(given[names[0]], given)
-        if layout is None:
+        batch = None if keeps_its_shape else _as_packed(given[names[0]], given)
+        if batch is None:
             return inner(module, *args, **kwargs)
 
         inputs = given[names[0]]
-        mask = layout.places.new_zeros(layout.rows * layout.width).index_fill_(0, layout.places, 1)
+        assert batch.indices is not None
+        mask = batch.indices.new_zeros(batch.rows * batch.width).index_fill_(0, batch.indices, 1)
         as_rows = {name: value for name, value in given.items() if name not in (*BOUNDARIES, "position_ids")}
-        as_rows[names[0]] = layout.pad(inputs.flatten(0, 1)[None])
-        as_rows |= {"attention_mask": mask.view(layout.rows, layout.width), "return_dict": True}
-        # Only the documents' own positions are read below, so the new padding may be dropped again.
-        with scoring(Scored(as_rows["attention_mask"], ignore_index=0, shifted=True)):
-            output = inner(module, **as_rows)
+        as_rows[names[0]] = batch.unpack(inputs.flatten(0, 1)[None])
+        as_rows |= {"attention_mask": mask.view(batch.rows, batch.width), "return_dict": True}
+        output = inner(module, **as_rows)
 
+        @functools.cache
         def packed(x: Tensor) -> Tensor:
-            return layout.flatten(x).squeeze(0).unflatten(0, inputs.shape[:2])
+            """Routers' logits have one dimension for all tokens."""
+            tokens = batch.pack(x.unflatten(0, (batch.rows, batch.width)) if x.ndim == 2 else x)[0]
+            return tokens if x.ndim == 2 else tokens.unflatten(0, inputs.shape[:2])
 
-        rearrange_outputs(output, packed, lambda x: x.index_select(0, layout.places))
+        for name in ("last_hidden_state", "hidden_states", "router_logits"):
+            if output.get(name) is not None:
+                output[name] = tree_map_only(Tensor, packed, output[name])
         return (
             output.to_tuple()
             if transformers.setting("return_dict", given, module.config) is False

@@ -1,157 +1,93 @@
-"""A batch as one row of its real tokens: what the layers get, and how their outputs get their shape back."""
+"""Give each layer its arguments for a packed batch."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
 from ...graft.swap import Forward
-from ...kernels.runtime.device import Later
-from ...kernels.runtime.plan import power_of_two
-from ...kernels.runtime.torch_private import after_backward_pass, tree_map_only
-from ...swaps.attention.documents import LAYOUT, Layout
-from ...swaps.attention.interface import Documents
-from ...swaps.mixers.documents import STARTS
+from ...kernels.runtime.torch_private import tree_map_only
+from ...swaps.packed_batch import BATCH, CannotPack, PackedBatch
 from .masks import Masks
+from .survey import Attention
+from .unpad import Packing
 
 # They describe the padded batch.
-BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", STARTS)
+BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", BATCH)
+_BY_TOKEN = ("input_ids", "position_embeddings", "position_ids")
 
 
 class _Running(threading.local):
-    layout: Layout | None = None
+    batch: PackedBatch | None = None
 
 
-# For `verify`, which gives a flattened batch the routing of the padded one.
+# For `verify`, which gives a packed batch the routing of the padded one.
 running = _Running()
 
 
-def bucket(count: int, least_step: int = 64) -> int:
-    """`count` rounded up to one of eight sizes in each doubling."""
-    step = max(least_step, 1 << max(count.bit_length() - 4, 0))
-    return -(-count // step) * step
+def _raise(reason: str) -> None:
+    raise CannotPack(reason)
 
 
-def documents_for(
-    lengths: list[int], size: int, device: torch.device, flash: bool, bucketed: bool
-) -> Documents:
-    """What is left of `size` is one more document."""
-    if not flash:
-        return Documents(None, 0, tuple(filter(None, (*lengths, size - sum(lengths)))))
-    slots, longest = len(lengths), max(lengths)
-    if bucketed:
-        # Every batch of a bucket should launch alike. Programs beyond a document's end are cheap.
-        slots = power_of_two(slots)
-        longest = min(size, power_of_two(max(longest, 4 * size // slots, size - sum(lengths))))
-    bounds = numpy.full(slots + 2, size, numpy.int32)
-    bounds[: len(lengths) + 1] = numpy.cumsum([0, *lengths])
-    return Documents(torch.from_numpy(bounds).to(device, non_blocking=True), longest)
+class PackedPass:
+    """One forward pass. `given` is what the decoder's forward gets."""
 
-
-def rearrange_outputs(
-    output: Any, of_states: Callable[[Tensor], Tensor], of_logits: Callable[[Tensor], Tensor]
-) -> None:
-    """A decoder's hidden states are [batch, tokens, ...], and its routers' logits [batch · tokens, ...]."""
-    last = output.last_hidden_state
-    output.last_hidden_state = moved = of_states(last)
-    if states := output.get("hidden_states"):
-        output.hidden_states = tree_map_only(Tensor, lambda x: moved if x is last else of_states(x), states)
-    if logits := output.get("router_logits"):
-        output.router_logits = tree_map_only(Tensor, of_logits, logits)
-
-
-class _Pad(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layout: Layout, on_stray: Callable[[], None]) -> Tensor:
-        ctx.layout, ctx.on_stray = layout, on_stray
-        # A view that a function returns may not be changed in place.
-        return layout.pad(x).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        layout, on_stray = ctx.layout, ctx.on_stray
-        if layout.real < layout.rows * layout.width:
-            # A NaN from an overflow elsewhere compares as false.
-            reached = torch.linalg.vector_norm(gradient.flatten(2), torch.inf, -1).flatten() > 0
-            stray = Later(reached.index_fill_(0, layout.places.to(gradient.device), False).any())
-            after_backward_pass(lambda: on_stray() if stray.get() else None)
-        flat = layout.flatten(gradient)
-        flat[:, layout.real :] = 0
-        return flat, None, None
-
-
-class FlatBatch:
-    """Without `documents`, attention pads its rows again, and so keeps its mask and positions."""
-
-    def __init__(
-        self,
-        layout: Layout,
-        documents: Documents | None,
-        starts: Tensor | None,
-        on_stray: Callable[[], None],
-        masks: Masks,
-    ) -> None:
-        self.layout, self.documents, self.starts, self.on_stray = layout, documents, starts, on_stray
-        self.masks = masks
-        self.begun = False
+    def __init__(self, packing: Packing, config: Any, given: dict[str, Any]) -> None:
+        self.packing, self.begun = packing, False
+        pads = not packing.packs or any(layer.attention is Attention.PADDED for layer in packing.layers)
+        inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+        mask = None if given.get("attention_mask") is None else given["attention_mask"].to(inputs.device)  # type: ignore[union-attr]
+        # A pass that only watches can go on with any mask.
+        refuse = _raise if packing.packs else packing.refuse
+        self.masks = Masks(config, mask, packing.tokens.has_documents, pads, refuse)
+        self.given = given if mask is None else given | {"attention_mask": self.masks.padding}
         # By the identity of a padded tensor, which is held so that no other takes it.
-        self._flattened: dict[int, tuple[Tensor, Tensor]] = {}
+        self._packed: dict[int, tuple[Tensor, Tensor]] = {}
 
-    @property
-    def size(self) -> int:
-        return len(self.layout.places)
-
-    def _flatten_once(self, x: Tensor) -> Tensor:
-        if id(x) not in self._flattened:
+    def _pack_once(self, batch: PackedBatch, x: Tensor) -> Tensor:
+        if id(x) not in self._packed:
             # M-RoPE's positions have their axes first.
             has_axes = x.ndim == 3 and not x.is_floating_point() and not x.is_complex()
-            flat = torch.stack(list(map(self.layout.flatten, x))) if has_axes else self.layout.flatten(x)
-            self._flattened[id(x)] = x, flat
-        return self._flattened[id(x)][1]
+            self._packed[id(x)] = x, torch.stack(list(map(batch.pack, x))) if has_axes else batch.pack(x)
+        return self._packed[id(x)][1]
 
-    def _for_mask(self, mask: Any) -> Any:
-        assert self.documents is not None
-        if self.masks.was_read(mask):
-            return self.documents._replace(window=self.masks.window_of(mask))
-        # A recurrence's mask says only where the padding was.
-        return None
+    def _for_mask(self, batch: PackedBatch, mask: Any) -> PackedBatch | None:
+        """A recurrence's own mask says only where the padding was."""
+        return batch.for_attention(self.masks.window_of(mask)) if self.masks.was_read(mask) else None
 
-    def _for_flat_layer(self, argument: Any) -> Any:
-        """For what a layer gets by position, as Zamba2's get their mask and the embeddings."""
-        if not isinstance(argument, Tensor):
-            return argument
-        is_mask = self.masks.was_read(argument) or not argument.is_floating_point()
-        return self._for_mask(argument) if is_mask else self._flatten_once(argument)
+    def _for_positional(self, batch: PackedBatch, x: Any) -> Any:
+        """Zamba2's layers get their mask and the embeddings by position."""
+        if not isinstance(x, Tensor):
+            return x
+        is_mask = self.masks.was_read(x) or not x.is_floating_point()
+        return self._for_mask(batch, x) if is_mask else self._pack_once(batch, x)
 
-    def call_layer(self, layer: Forward, attends: bool, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        names = [name for name in kwargs if name.endswith("mask")]
-        self.masks.check((args, [kwargs[name] for name in names]), attends and self.documents is not None)
+    def call_layer(self, layer: Forward, index: int, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        batch, needs = self.packing.batch, self.packing.layers[index]
+        masks = [name for name in kwargs if name.endswith("mask")]
+        is_ours = batch is not None and needs.attention is Attention.PACKED
+        self.masks.check((args, [kwargs[name] for name in masks]), needs_one=is_ours)
+        if batch is None:
+            return layer(hidden, *args, **kwargs)
         if not self.begun:
-            self.begun, hidden = True, self.layout.flatten(hidden)
-        by_token = ["input_ids"]
-        if self.documents is None:
-            kwargs[LAYOUT] = self.layout
+            self.begun, hidden = True, batch.pack(hidden)
+        if self.masks.builds:
+            # The model's own attention keeps its mask and positions.
+            by_token: tuple[str, ...] = _BY_TOKEN[:1]
+            kwargs[BATCH] = batch
         else:
-            by_token += ["position_embeddings", "position_ids"]
+            by_token = _BY_TOKEN
             kwargs = {name: value for name, value in kwargs.items() if name not in BOUNDARIES}
-            kwargs |= {name: self._for_mask(kwargs[name]) for name in names}
-            args = tuple(map(self._for_flat_layer, args))
-        if self.starts is not None:
-            kwargs[STARTS] = self.starts
+            kwargs |= {name: self._for_mask(batch, kwargs[name]) for name in masks}
+            args = tuple(self._for_positional(batch, x) for x in args)
+            if needs.has_recurrence:
+                kwargs[BATCH] = PackedBatch(starts=batch.starts)
         for name in by_token:
             if kwargs.get(name) is not None:
-                kwargs[name] = tree_map_only(Tensor, self._flatten_once, kwargs[name])
-        before, running.layout = running.layout, self.layout
+                kwargs[name] = tree_map_only(Tensor, lambda x: self._pack_once(batch, x), kwargs[name])
+        before, running.batch = running.batch, batch
         try:
             return layer(hidden, *args, **kwargs)
         finally:
-            running.layout = before
-
-    def _pad(self, x: Tensor) -> Tensor:
-        return _Pad.apply(x, self.layout, self.on_stray)
-
-    def pad_outputs(self, output: Any) -> None:
-        rearrange_outputs(output, self._pad, lambda x: self._pad(x[None]).flatten(0, 1))
+            running.batch = before

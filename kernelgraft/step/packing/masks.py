@@ -5,8 +5,7 @@ as a function, and the function's parts say which keys each query sees.
 """
 
 import functools
-import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,13 +14,13 @@ from torch import Tensor
 from ...graft.code import is_stock
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
+from ...graft.libraries import transformers
 from ...graft.proxy import Proxy
 from ...kernels.runtime.torch_private import tree_leaves
-from ...swaps.attention.interface import UnknownMask
+from ...swaps.packed_batch import CannotPack
 
 INTERFACE = "kernelgraft"
 _HOME = "transformers.masking_utils"
-CUSTOM = "its attention mask is not causal by document, with or without a window"
 
 
 def check_is_stock(implementation: str, reader: Reader) -> None:
@@ -35,8 +34,11 @@ def check_is_stock(implementation: str, reader: Reader) -> None:
 def _conditions(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """The name and the settings of each condition that a key must meet to be seen."""
     if not is_stock(function, _HOME):
-        raise UnknownMask(CUSTOM)
-    name, settings = function.__qualname__.partition(".")[0], dict(inspect.getclosurevars(function).nonlocals)
+        yield "someone's own", {}
+        return
+    name = function.__qualname__.partition(".")[0]
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    settings = {variable: cell.cell_contents for variable, cell in cells}
     if name == "and_masks":
         for part in settings["mask_functions"]:
             yield from _conditions(part)
@@ -47,34 +49,32 @@ def _conditions(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         yield name, settings
 
 
-def _window_of(function: Any, has_documents: bool) -> int | None:
-    conditions = list(_conditions(function))
-    needed = {"causal_mask_function", *["packed_sequence_mask_function"] * has_documents}
-    if {name for name, _ in conditions} - {"sliding_window_overlay"} != needed:
-        raise UnknownMask(CUSTOM)
-    return min(
-        (found["sliding_window"] for _, found in conditions if "sliding_window" in found), default=None
-    )
-
-
 class _Unbuilt(Tensor):
     """Takes a mask's place between the interface and the layers. Whoever computes with it is found out."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise UnknownMask("its attention mask is changed after Transformers has built it")
+        raise CannotPack("its attention mask is changed after Transformers has built it")
 
 
 class Masks:
-    """The masks of one forward pass. With `builds`, they are also built, for a model's own attention."""
+    """The masks of one forward pass. With `builds`, they are also built, for a model's own attention.
 
-    def __init__(self, config: Any, padding: Tensor | None, has_documents: bool, builds: bool) -> None:
-        from transformers import AttentionMaskInterface
+    `refuse` gets the reason for each that a packed batch cannot hold.
+    """
 
-        AttentionMaskInterface.register(INTERFACE, _interface)
+    def __init__(
+        self,
+        config: Any,
+        padding: Tensor | None,
+        has_documents: bool,
+        builds: bool,
+        refuse: Callable[[str], None],
+    ) -> None:
+        _register()
         # In this dtype, Transformers hands it on unchanged.
         self.padding = None if padding is None else padding.bool()
-        self.real_config, self.has_documents, self.builds = config, has_documents, builds
+        self.real_config, self.has_documents, self.builds, self.refuse = config, has_documents, builds, refuse
         self._windows: dict[int, tuple[Any, int | None]] = {}
 
     def config(self) -> Any:
@@ -83,15 +83,19 @@ class Masks:
     def read(self, **request: Any) -> Any:
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-        window = _window_of(request["mask_function"], self.has_documents)
+        conditions = list(_conditions(request["mask_function"]))
+        needed = {"causal_mask_function", *["packed_sequence_mask_function"] * self.has_documents}
+        if {name for name, _ in conditions} - {"sliding_window_overlay"} != needed:
+            self.refuse("its attention mask is not causal by document, with or without a window")
         if request["attention_mask"] is not self.padding:
-            raise UnknownMask("its attention mask is not built from the call's")
+            self.refuse("its attention mask is not built from the call's")
         if self.builds:
-            build = ALL_MASK_ATTENTION_FUNCTIONS[getattr(self.real_config, "_attn_implementation")]  # noqa: B009
+            build = ALL_MASK_ATTENTION_FUNCTIONS[transformers.attention_of(self.real_config)]
             mask = build(**request | {"config": self.real_config})
         else:
             mask = torch.empty(0).as_subclass(_Unbuilt)
-        self._windows[id(mask)] = mask, window
+        windows = [settings["sliding_window"] for _, settings in conditions if "sliding_window" in settings]
+        self._windows[id(mask)] = mask, min(windows, default=None)
         return mask
 
     def was_read(self, mask: Any) -> bool:
@@ -101,11 +105,18 @@ class Masks:
         return self._windows[id(mask)][1]
 
     def check(self, arguments: Any, needs_one: bool) -> None:
-        """Raise if a layer's arguments hold a mask that was not read, or none where it `needs_one`."""
+        """Refuse a layer's arguments if they hold a mask that was not read, or none where it `needs_one`."""
         tensors = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
         others = [x for x in tensors if not self.was_read(x)]
         if any(x.ndim == 4 for x in others) or (needs_one and len(others) == len(tensors)):
-            raise UnknownMask("its attention mask is not built by Transformers' own functions")
+            self.refuse("its attention mask is not built by Transformers' own functions")
+
+
+@functools.cache
+def _register() -> None:
+    from transformers import AttentionMaskInterface
+
+    AttentionMaskInterface.register(INTERFACE, _interface)
 
 
 def _interface(*, config: Any, **request: Any) -> Any:

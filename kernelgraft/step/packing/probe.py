@@ -6,7 +6,7 @@ Everything here raises `Unsupported`.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,14 +17,16 @@ from ...graft.classes import patched_class, set_class, swaps_of, upstream_class
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import configs, transformers
-from ...graft.probe import TOLERANCE
+from ...graft.probe import WIDTH, agree, noise, probe_copy
+from ...graft.proxy import Proxy
 from ...graft.rebind import names_in
 from ...graft.records import record_of
 from ...graft.swap import Swap
+from ...kernels.runtime.torch_private import children_of
+from ...swaps.attention.documents import DocumentAttentionSwap, PaddedAttentionSwap
 from ...swaps.mixers.documents import has_recurrence
 from ..modules import LAYERS, check_attention_is_one_of, has_attention, name_of
-from ..scored import Scored, scoring
-from .unpad import JOINS_DOCUMENTS
+from ..state import TRAINING, state_of
 
 _MASKS = {"full_attention", "sliding_attention", "attention"}
 # Layers of these types are as good, where they hold a mixer of ours.
@@ -78,8 +80,8 @@ def _check_layer_call(
         raise quiet(Code.MODULE, "its layers do not take one hidden state and return one")
 
 
-def prove_layers_stand_alone(decoder: Any) -> None:
-    """Every switch calls the layers itself, and a replay runs no Python that could change what they share."""
+def check_layers(decoder: Any) -> None:
+    """Check that the layers share only tensors. A replay runs no Python that could change anything else."""
     if getattr(decoder.config, "layerdrop", 0) or getattr(decoder, "layerdrop", 0):
         raise quiet(Code.MODULE, "it skips layers at random")
     small, check = _small_decoder(decoder), functools.partial(_check_layer_call, has_recurrence(decoder))
@@ -110,12 +112,39 @@ def _give_swaps(
         set_class(module, patched_class(cls, swaps))
 
 
-def _agree(flattened: Tensor, expected: Tensor) -> bool:
-    return bool(((flattened - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all())
+class _Unchanged(nn.Module):
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return x
 
 
-def prove_documents_stay_apart(decoder: Any, unpad: Swap, pads_attention: bool) -> None:
-    """The real tokens alone must give a padded batch's outputs. `unpad` is the swap that needs no proof."""
+def _has(kind: type[Swap], decoder: nn.Module) -> bool:
+    return any(isinstance(swap, kind) for module in decoder.modules() for swap in swaps_of(module))
+
+
+def check_outputs_are_passed_on(decoder: Any) -> None:
+    """For a decoder with a table: check that it hands each layer the last one's output, and no more."""
+    if not _has(DocumentAttentionSwap, decoder):
+        return
+    x, calls = noise(2, 4, WIDTH), []
+
+    def layer(*args: Any, **kwargs: Any) -> Tensor:
+        calls.append(len(args) == 1)
+        return args[0][:1] + 1
+
+    small = probe_copy(decoder, children={name: _Unchanged() for name in children_of(decoder)})
+    layers = [Proxy(real, layer) for real in getattr(decoder, LAYERS)]
+    plain = dict.fromkeys((*transformers.RECORDED, "use_cache"), False)
+    mask = torch.ones(x.shape[:2], dtype=torch.bool)
+    output = type(small).forward(
+        Proxy(small, **{LAYERS: layers}), inputs_embeds=x, attention_mask=mask, **plain
+    )
+    if not (calls and all(calls) and agree([x[:1] + len(calls)], [output[0]])):
+        raise quiet(Code.FORMULA, "it does more between its layers than to pass their outputs on")
+
+
+def check_packing(swap: Swap, decoder: Any) -> None:
+    """Check that the real tokens alone give a padded batch's outputs. `swap` packs without asking."""
+    pads_attention = _has(PaddedAttentionSwap, decoder)
     if has_attention(decoder) or not has_recurrence(decoder):
         check_attention_is_one_of(("eager" if pads_attention else "sdpa",), decoder, Reader())
     _check_what_a_small_model_hides(decoder)
@@ -124,26 +153,27 @@ def prove_documents_stay_apart(decoder: Any, unpad: Swap, pads_attention: bool) 
     real = torch.stack([(start <= places) & (places < end) for start, end in spans])
     tokens = _tokens(len(spans))
 
-    def padded() -> Tensor:
-        with scoring(Scored(torch.where(real, 0, -100), shifted=True)):
-            return small(input_ids=tokens, attention_mask=real.long(), use_cache=False)[0][real]
+    def padded() -> Sequence[Tensor]:
+        return small(input_ids=tokens, attention_mask=real.long(), use_cache=False)[0][real].unbind()
 
-    def packed() -> Tensor:
-        return small(input_ids=tokens[:1], position_ids=places[None] % _DOCUMENT, use_cache=False)[0]
+    def packed() -> Sequence[Tensor]:
+        return small(input_ids=tokens[:1], position_ids=places[None] % _DOCUMENT, use_cache=False)[0][
+            0
+        ].unbind()
 
-    _give_swaps(small, decoder, lambda swap: swap.baseline())
+    _give_swaps(small, decoder, lambda own: own.baseline())
     expected_padded, expected_packed = padded(), packed()
-    _give_swaps(small, decoder, lambda swap: swap if swap.keeps_documents_apart else swap.baseline(), unpad)
+    _give_swaps(small, decoder, lambda own: own if own.keeps_documents_apart else own.baseline(), swap)
+    state = state_of(small)
+    # This probe stands for that one, and the copy is on one rank alone.
+    state.is_probed = state.histories[TRAINING].ignored_padding = True
     try:
-        flattened = padded()
+        actual = padded()
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise quiet(Code.MODULE, f"a small {name_of(decoder)} fails without its padding ({error})") from None
-    record = record_of(small)
-    if not record.tally["dropped"]:
-        raise quiet(
-            Code.MODULE, next((reason for *_, reason in record.fallbacks), "a small copy kept its padding")
-        )
-    if not _agree(flattened, expected_padded):
+    if not state.total("dropped"):
+        default = "", Code.MODULE, "a small copy kept its padding"
+        raise quiet(*next(iter(record_of(small).fallbacks), default)[1:])
+    if not agree(expected_padded, actual):
         raise quiet(Code.FORMULA, f"a small {name_of(decoder)} gives other outputs without its padding")
-    joins = not _agree(packed(), expected_packed) or record.tally[JOINS_DOCUMENTS]
-    record_of(decoder).tally[JOINS_DOCUMENTS] = joins
+    state_of(decoder).joins_documents = not agree(expected_packed, packed()) or state.joins_documents

@@ -1,44 +1,19 @@
-"""The two ways in which attention takes a flattened batch: by document, or with its rows padded again."""
+"""The two ways in which attention takes a packed batch: by document, or with its rows padded again."""
 
 import inspect
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part, Swap
+from ..packed_batch import BATCH
 from .interface import interface_in, with_own_interface
 
-LAYOUT = "_kernelgraft_layout"
 HIDDEN = "hidden_states"
-
-
-class Layout(NamedTuple):
-    """Where the tokens of a flattened batch lie in the padded one."""
-
-    # The first `real` are the batch's tokens. The others fill the row up to a bucket, and repeat a token.
-    places: Tensor
-    real: int
-    rows: int
-    width: int
-
-    def flatten(self, x: Tensor) -> Tensor:
-        """[rows or 1, width, ...] to [1, tokens, ...]."""
-        places = self.places.to(x.device)
-        return x.flatten(0, 1).index_select(0, places if len(x) == self.rows else places % self.width)[None]
-
-    def pad(self, x: Tensor) -> Tensor:
-        """[1, tokens, ...] to [rows, width, ...].
-
-        The padding repeats the first token. A loss that reads it, such as a square, has no gradient at zero,
-        and would go unnoticed.
-        """
-        padded = x.detach()[0, :1].expand(self.rows * self.width, *x.shape[2:]).clone()
-        padded.index_copy_(0, self.places[: self.real].to(x.device), x.squeeze(0)[: self.real])
-        return padded.unflatten(0, (self.rows, self.width))
 
 
 @dataclass(frozen=True)
@@ -68,19 +43,19 @@ class DocumentAttentionSwap(UnpadHelperSwap):
 
 
 def _on_padded_rows(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    layout = kwargs.pop(LAYOUT, None)
-    if layout is None:
+    batch = kwargs.pop(BATCH, None)
+    if batch is None or batch.indices is None:
         return inner(module, *args, **kwargs)
     hidden = args[0] if args else kwargs.pop(HIDDEN)
-    output, *others = inner(module, layout.pad(hidden), *args[1:], **kwargs)
-    return layout.flatten(output), *others
+    output, *others = inner(module, batch.unpack(hidden), *args[1:], **kwargs)
+    return batch.pack(output), *others
 
 
 @dataclass(frozen=True)
 class PaddedAttentionSwap(UnpadHelperSwap):
     kernel = "attention on padded rows"
     keeps_documents_apart = True
-    own_keywords = (LAYOUT,)
+    own_keywords = (BATCH,)
 
     def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         """The forward runs as it is."""

@@ -2,7 +2,7 @@
 
 import copy
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,23 +15,9 @@ from ...graft.rebind import helper_of, rebind
 from ...graft.swap import Forward
 from ...kernels.runtime.device import FLASH_DTYPES, autocast_dtype
 from ...kernels.runtime.torch_private import flash_attention
+from ..packed_batch import CannotPack, PackedBatch
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
-
-
-class UnknownMask(Exception):
-    """The pass cannot go on with a flattened batch, and must start again with the padded one."""
-
-
-class Documents(NamedTuple):
-    """Stands for the causal mask of one row that holds several documents."""
-
-    # For the flash kernel: where each begins and the last ends, and a bound on their lengths.
-    bounds: Tensor | None
-    longest: int
-    # For plain attention.
-    lengths: tuple[int, ...] = ()
-    window: int | None = None
 
 
 def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any) -> Tensor:
@@ -46,31 +32,31 @@ def _attend_by_document(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    attention_mask: Documents,
+    attention_mask: PackedBatch,
     dropout: float = 0.0,
     scaling: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
     options = {"dropout_p": dropout, "scale": scaling}
-    bounds, longest, lengths, sliding_window = attention_mask
+    cu_seqlens, lengths, window = attention_mask.cu_seqlens, attention_mask.lengths, attention_mask.window
     for name, value in others.items():
         if value is not None and value is not (name == "is_causal") and name in transformers.read_by_sdpa():
-            raise UnknownMask(f"its attention function is given {name}")
-    if bounds is not None:
+            raise CannotPack(f"its attention function is given {name}")
+    if cu_seqlens is not None:
         dtype, size, value_size = autocast_dtype(q) or q.dtype, q.shape[3], v.shape[3]
         if dtype in FLASH_DTYPES and value_size <= size:
             q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
             # Latent attention has narrower values, and the kernel takes one size.
             v = v if value_size == size else F.pad(v, (0, size - value_size))
-            y = flash_attention(q, k, v, bounds, longest, sliding_window, **options)[None]
+            y = flash_attention(q, k, v, cu_seqlens, attention_mask.max_seqlen, window, **options)[None]
             return y if value_size == size else y[..., :value_size].contiguous(), None
         # This layer's dtype or values are wider than those by which the kernel was chosen.
-        lengths = tuple(filter(None, bounds.diff().tolist()))
+        lengths = tuple(filter(None, cu_seqlens.diff().tolist()))
     # With grouped heads, PyTorch would fall to its slowest kernel.
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     pieces = zip(*(x.split(list(lengths), 2) for x in (q, k, v)), strict=True)
-    outputs = [_attend_plainly(q, k, v, sliding_window, **options).transpose(1, 2) for q, k, v in pieces]
+    outputs = [_attend_plainly(q, k, v, window, **options).transpose(1, 2) for q, k, v in pieces]
     return torch.cat(outputs, 1), None
 
 
@@ -82,7 +68,7 @@ def interface_in(forward: Forward) -> Any:
 
 
 def with_own_interface(forward: Forward) -> Forward:
-    """A clone that takes `Documents` for a mask. Anyone's implementation gets the module, not a proxy."""
+    """A clone that takes a `PackedBatch` for a mask. Anyone's implementation gets the module, not a proxy."""
     shared = interface_in(forward)
     if not hasattr(shared, "get_interface") or isinstance(vars(shared).get("get_interface"), FunctionType):
         return forward
@@ -91,7 +77,7 @@ def with_own_interface(forward: Forward) -> Forward:
         theirs = shared.get_interface(*args, **kwargs)
 
         def attend(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if type(args[3] if len(args) > 3 else kwargs.get("attention_mask")) is Documents:
+            if type(args[3] if len(args) > 3 else kwargs.get("attention_mask")) is PackedBatch:
                 return _attend_by_document(*args, **kwargs)
             return theirs(real_module(module), *args, **kwargs)
 

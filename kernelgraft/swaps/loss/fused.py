@@ -1,7 +1,7 @@
 """The fused loss, without a copy of upstream's forward.
 
-That forward runs on a proxy for `self`, whose head returns lazy logits and whose loss function calls the
-real head with its matmul turned into the fused loss.
+That forward runs on a proxy for `self`, whose head returns lazy logits. Its loss function calls the real
+head, with the matmul turned into the fused loss. Without labels, the program's own loss finds the fused op.
 """
 
 import contextlib
@@ -12,12 +12,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.classes import MARK, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
-from ...graft.fallbacks import Code, Severity, Unsupported, quiet
-from ...graft.libraries import trl
+from ...graft.fallbacks import Code, Unsupported, quiet
+from ...graft.libraries import fsdp, transformers, trl
 from ...graft.probe import compare
 from ...graft.proxy import Proxy
 from ...graft.rebind import names_in
@@ -25,20 +26,25 @@ from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
 from ...graft.swap import Forward, Swap
 from ...kernels import linear_cross_entropy
-from ...kernels.ops.loss.api import can_tally_early, token_scores, with_early_tally
+from ...kernels.ops.loss.api import can_copy_early, on_host, token_scores, with_early_copy
 from ...kernels.ops.loss.reference import Options, Scores, scores_of
-from ...kernels.runtime.torch_private import children_of, version_of
+from ...kernels.runtime.device import may_synchronize
+from ...kernels.runtime.torch_private import children_of, is_replica, under_dynamo, version_of
+from ...tracking.tensor import exact_values, with_placeholders
 from ..children import keeping_values
 from ..modules import CausalLM
-from .form import Form
+from .deferred import KEEP_IT, DeferredHead, State
 from .head import Head, path_to_head, recognise_head
-from .lazy_logits import LazyLogits, UnreadableLogits
-from .probe_model import KEEP_IT, ProbeModel
+from .lazy_logits import lazy_logits, view_of
+from .lowering import through_logits
+from .probe_model import ProbeModel
+from .proxy_logits import ProxyLogits
+from .transform import Transform
 from .trl_head import fallback_under_trl
 
 _LOSS_ONLY = f"{MARK}_loss_only"
 PER_TOKEN = "_kernelgraft_per_token"
-WITHOUT_LABELS = "it was called without labels"
+WITHOUT_LABELS = "it was called without labels, and its logits cannot be made later"
 _INLINE_LOSSES = {"CrossEntropyLoss", "cross_entropy"}
 
 
@@ -70,7 +76,7 @@ def fused_loss_of(module: nn.Module) -> "FusedLossSwap | None":
 
 @contextlib.contextmanager
 def loss_only(model: nn.Module) -> Iterator[None]:
-    """Fuse the loss in evaluation too, for a caller that will not read the logits."""
+    """Fuse the loss in evaluation even where the logits cannot be read later, for a caller that will not."""
     owners = [module for module in model.modules() if fused_loss_of(module) is not None]
     for module in owners:
         vars(module)[_LOSS_ONLY] = True
@@ -93,9 +99,11 @@ class TokenLosses:
         """In one tensor, so that every gradient passes the hooks which wrappers put on a model's loss."""
         return torch.stack([scores.loss, *(getattr(scores, name) for name in self.wanted)])
 
-    def from_head(self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, form: Form) -> Tensor:
-        form = form.times(1 / self.temperature)
-        options = Options(logit_scale=form.scale, softcap=form.softcap)
+    def from_head(
+        self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, transform: Transform
+    ) -> Tensor:
+        transform = transform.times(1 / self.temperature)
+        options = Options(logit_scale=transform.scale, softcap=transform.softcap)
         return self._stacked(token_scores(x, weight, target, bias, options, self.wanted))
 
     def from_logits(self, logits: Tensor, target: Tensor) -> Tensor:
@@ -108,17 +116,17 @@ def next_tokens(labels: Tensor, ignore_index: int) -> Tensor:
 
 
 class _EarlyTargets:
-    """The targets, made before the decoder runs, so that their count is ready when the loss needs it."""
+    """The targets, made before the decoder runs, so that they are on the host when the loss needs it."""
 
     def __init__(self, source: Tensor, shifted: bool, ignore_index: int) -> None:
         self.source, self.state = source, (version_of(source), shifted, ignore_index)
-        self.rows = with_early_tally(source if shifted else next_tokens(source, ignore_index), ignore_index)
+        self.rows = with_early_copy(source if shifted else next_tokens(source, ignore_index))
 
     @classmethod
     def start(cls, labels: Any, shift_labels: Any, ignore_index: Any) -> "_EarlyTargets | None":
         source = labels if shift_labels is None else shift_labels
         # A change to an inference tensor leaves no trace.
-        if not can_tally_early(source) or source.is_inference() or type(ignore_index) is not int:
+        if not can_copy_early(source) or source.is_inference() or type(ignore_index) is not int:
             return None
         return cls(source, shift_labels is not None, ignore_index)
 
@@ -126,99 +134,101 @@ class _EarlyTargets:
         return source is self.source and (version_of(source), shifted, ignore_index) == self.state
 
 
-class _HeadCall:
-    """A call of the head that was put off. It is the `Origin` of the logits that stand for its result."""
-
-    def __init__(self, head: Head, hidden: Tensor) -> None:
-        self.head: Any = head
-        self.hidden: Any = hidden
-        self.is_open, self.fused, self.left = True, False, False
-
-    def close(self) -> None:
-        """The logits outlive the forward, and must keep neither the model nor its graph alive."""
-        self.is_open, self.head, self.hidden = False, None, None
-
-    def shape(self, form: Form) -> tuple[int, ...]:
-        entries = self.head.linear.out_features
-        return (*self.hidden.shape[:-1], min(entries, form.entries or entries))
-
-    def logits(self, form: Form, dtype: torch.dtype | None = None) -> Any:
-        return self.head.lazy_logits(self.hidden, self, form, dtype)
-
-    def leave(self, fallback: Unsupported) -> None:
-        """Say once why the logits are made after all."""
-        if not self.left:
-            self.left = True
-            note_fallback(FusedLossSwap.kernel, fallback)
-
-    def note_read(self, method: str) -> None:
-        if self.is_open and self.fused:
-            reason = f"its forward reads the logits beside the loss ({method}), as for a z-loss"
-            self.leave(Unsupported(Code.LOSS, reason, Severity.WARNING, KEEP_IT))
-        elif self.is_open:
-            reason = f"its forward changes the logits before the loss ({method}), beyond a scale and a cap"
-            self.leave(Unsupported(Code.LOSS, reason, advice=KEEP_IT))
+def _unmade(logits: Any) -> tuple[DeferredHead, Transform] | None:
+    """What `logits` stand for, if they are all of a running call's, and have not been made."""
+    if isinstance(logits, ProxyLogits):
+        return (logits.head, logits.transform) if logits.made is None and logits.head.is_running else None
+    view = view_of(logits)
+    if view is None or view.logits.log_sign or view.dim != view.logits.rows.ndim:
+        return None
+    head, rows = view.logits.head, view.logits.rows.flatten()
+    is_whole = torch.equal(rows, torch.arange(head.hidden.shape[:-1].numel(), device="cpu"))
+    return (head, view.logits.transform) if is_whole and head.is_running else None
 
 
-def _is_unread(logits: Any) -> bool:
-    if isinstance(logits, LazyLogits):
-        return logits.computed is None and logits.origin.is_open
-    return isinstance(logits, UnreadableLogits) and logits.origin.is_open
+def _hidden_for(head: DeferredHead, target: Tensor, ignore_index: int) -> Tensor:
+    """The head's input as a plain tensor, exact wherever a target counts."""
+    unknown = None if torch.compiler.is_compiling() else head.unknown_rows()
+    if (
+        unknown is not None
+        and len(unknown) == len(target)
+        and (unknown & (on_host(target) != ignore_index)).any()
+    ):
+        return exact_values(head.hidden)
+    return with_placeholders(head.hidden)
 
 
-class _Call:
+class _Forward:
     """One forward pass: the head and the loss function that upstream's forward finds."""
 
     def __init__(
-        self, model: CausalLM, part: "FusedLoss", per_token: TokenLosses | None, early: _EarlyTargets | None
+        self,
+        model: CausalLM,
+        part: "FusedLoss",
+        fuses: bool,
+        per_token: TokenLosses | None,
+        early: _EarlyTargets | None,
     ) -> None:
-        self.model, self.per_token, self.early = model, per_token, early
+        self.model, self.fuses, self.per_token, self.early = model, fuses, per_token, early
         self.head, self.shifts = part.head, part.shifts
-        self.head_calls: list[_HeadCall] = []
+        self.deferred: list[DeferredHead] = []
 
     def proxy(self) -> Proxy:
         # Dynamo cannot carry a bound method across a graph break.
-        own = self.head.replaced_by(partial(_Call.defer, self))
-        return Proxy(self.model, loss_function=partial(_Call.loss_function, self), **own)
+        own: dict[str, Any] = self.head.replaced_by(partial(_Forward.defer, self))
+        if self.fuses:
+            own["loss_function"] = partial(_Forward.loss_function, self)
+        return Proxy(self.model, **own)
 
     def defer(self, hidden: Tensor) -> Any:
-        self.head_calls.append(_HeadCall(self.head, hidden))
-        return self.head_calls[-1].logits(Form())
+        # Beside a training loss, hardly anyone looks at the logits. Otherwise they are what the call is for.
+        head = DeferredHead(self.head, hidden, self.fuses, not (self.fuses and _trains(self.model)))
+        self.deferred.append(head)
+        if torch.compiler.is_compiling() or not head.snapshots:
+            return ProxyLogits(head, Transform(), head.dtype, head.hidden.device)
+        return lazy_logits(head)
 
     def close(self) -> None:
-        accounted_for = False
-        for head_call in self.head_calls:
-            accounted_for = accounted_for or head_call.fused or head_call.left
-            head_call.close()
-        if not accounted_for:
+        is_unused = self.fuses
+        for head in self.deferred:
+            is_unused = is_unused and head.state is State.PENDING
+            head.close()
+        if is_unused:
             reason = "its forward does not give its head's logits to loss_function"
             note_fallback(FusedLossSwap.kernel, Unsupported(Code.LOSS, reason, advice=KEEP_IT))
 
     def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
-        """The fused loss and True, or real logits and False. `target` is flat."""
-        if not _is_unread(logits):
-            return logits, False
-        origin, form = logits.origin, logits.form
+        """The fused loss and True, or else the logits and False. `target` is flat."""
+        if (unmade := _unmade(logits)) is None:
+            return logits.make("the loss") if isinstance(logits, ProxyLogits) else logits, False
+        head, transform = unmade
+        per_token, ignore_index = self.per_token, options.get("ignore_index", -100)
 
         def matmul(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             x, rows = hidden.flatten(0, -2), target.to(hidden.device)
             # Per-token losses make the logits again in the backward pass.
-            if self.per_token is not None and not self.head.sharded:
+            if per_token is not None and not self.head.sharded:
                 weight = keeping_values(weight)
-            weight, bias = form.rows_of(weight, bias)
-            if self.per_token is not None:
-                return self.per_token.from_head(x, weight, rows, bias, form)
-            shaping = {"logit_scale": form.scale, "softcap": form.softcap}
+            weight, bias = transform.rows_of(weight, bias)
+            if per_token is not None:
+                return per_token.from_head(x, weight, rows, bias, transform)
+            shaping: dict[str, Any] = {"logit_scale": transform.scale, "softcap": transform.softcap}
             return linear_cross_entropy(x, weight, rows, bias, **shaping, **options)
 
-        result, fallback = self.head.call(origin.hidden, matmul)
+        def from_logits(z: Tensor) -> Tensor:
+            rows, divisor = target.to(z.device), options["divisor"]
+            total = F.cross_entropy(
+                z.float().flatten(0, -2), rows, ignore_index=ignore_index, reduction="sum"
+            )
+            return total / ((rows != ignore_index).sum() if divisor is None else divisor)
+
+        result, fallback = self.head.call(_hidden_for(head, target, ignore_index), matmul)
         if fallback is not None:
-            origin.leave(fallback)
-            return form.of(result), False
-        origin.fused = True
-        if isinstance(logits, LazyLogits) and result.requires_grad:
-            result.register_hook(logits.inputs.expire)
-        return result, True
+            head.fall_back(fallback)
+            return transform.of(result), False
+        head.state = State.FUSED
+        is_hookable = per_token is None and not isinstance(logits, ProxyLogits)
+        return through_logits(result, logits, from_logits) if is_hookable else result, True
 
     def _flat_targets(self, source: Tensor, shifted: bool, ignore_index: int) -> Tensor:
         early = None if torch.compiler.is_compiling() else self.early
@@ -261,8 +271,25 @@ def _has_dimensions(count: Any) -> bool:
     return isinstance(count, Tensor) and count.ndim > 0
 
 
+def _trains(model: nn.Module) -> bool:
+    return model.training and torch.is_grad_enabled()
+
+
 def _wants_only_the_loss(model: nn.Module) -> bool:
-    return (model.training and torch.is_grad_enabled()) or _LOSS_ONLY in model.__dict__
+    return _trains(model) or _LOSS_ONLY in model.__dict__
+
+
+def _may_stay_lazy(model: nn.Module, head: Head, kwargs: Mapping[str, Any]) -> bool:
+    """Whether the logits can be made whenever they are read, and the call is no step of `generate`."""
+    if under_dynamo() or torch.is_inference_mode_enabled() or is_replica(model):
+        return False
+    if kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in transformers.CACHE):
+        return _trains(model) and _is_at_hand(head)
+    return _is_at_hand(head)
+
+
+def _is_at_hand(head: Head) -> bool:
+    return head.is_readable() and not fsdp.gathers(head.linear) and may_synchronize(head.linear.weight)
 
 
 def _loss_name(shifts: bool) -> str:
@@ -286,20 +313,24 @@ class FusedLoss:
     def __call__(self, inner: Forward, model: CausalLM, /, *args: Any, **kwargs: Any) -> Any:
         per_token = kwargs.pop(PER_TOKEN, None)
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
-        if per_token is None:
-            if not _wants_only_the_loss(model):
-                return inner(model, *args, **kwargs)
-            fallback = quiet(Code.LOSS, WITHOUT_LABELS) if labels is None else custom_loss(model, self.shifts)
-            if fallback is not None:
-                note_fallback(FusedLossSwap.kernel, fallback)
-                return inner(model, *args, **kwargs)
+        is_lazy = per_token is None and _may_stay_lazy(model, self.head, kwargs)
+        fuses = per_token is not None or (labels is not None and (is_lazy or _wants_only_the_loss(model)))
+        fallback = custom_loss(model, self.shifts) if fuses and per_token is None else None
+        if not is_lazy and (fallback or not fuses):
+            if _wants_only_the_loss(model):
+                note_fallback(
+                    FusedLossSwap.kernel,
+                    fallback or quiet(Code.COMPILED if under_dynamo() else Code.SHARDED, WITHOUT_LABELS),
+                )
+            return inner(model, *args, **kwargs)
+        fuses = fuses and fallback is None
         early = None
-        if not torch.compiler.is_compiling():
+        if fuses and not torch.compiler.is_compiling():
             shift_labels = kwargs.get("shift_labels") if self.shifts else labels
             early = _EarlyTargets.start(labels, shift_labels, kwargs.get("ignore_index", -100))
-        call = _Call(model, self, per_token, early)
-        output = inner(call.proxy(), *args, **kwargs)
-        call.close()
+        forward = _Forward(model, self, fuses, per_token, early)
+        output = inner(forward.proxy(), *args, **kwargs)
+        forward.close()
         return output
 
 
@@ -330,10 +361,14 @@ class FusedLossSwap(Swap):
     ) -> Unsupported | None:
         if not _wants_only_the_loss(module):
             return None
-        return quiet(Code.LOSS, WITHOUT_LABELS) if given.get("labels") is None else fallback
+        return (
+            quiet(fallback.code, f"its logits are made whole, since {fallback.cause}")
+            if given.get("labels") is None
+            else fallback
+        )
 
     def bypass(self, module: CausalLM) -> Unsupported | None:
-        return fallback_under_trl(module) if trl.has_own_head(module) else custom_loss(module, self.shifts)
+        return fallback_under_trl(module) if trl.has_own_head(module) else None
 
     def detail(self, module: CausalLM) -> str:
         return "in the place of TRL's chunked head" if trl.has_own_head(module) else ""

@@ -19,8 +19,6 @@ from ...graft.proxy import Proxy
 from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import STOCK_LINEAR, children_of
 from ..children import SHARDING, has_own_forward
-from .form import Form
-from .lazy_logits import Origin, UnreadableLogits, lazy_linear
 
 # BERT's is the deepest: `cls.predictions.decoder`.
 MOST_STEPS_TO_HEAD = 3
@@ -57,15 +55,10 @@ class Head:
             own = {self.path[depth]: Proxy(holder, forward, **own)}
         return own
 
-    def lazy_logits(self, hidden: Tensor, origin: Origin, form: Form, dtype: torch.dtype | None) -> Any:
-        if torch.compiler.is_compiling():
-            return UnreadableLogits("they cannot be made later under torch.compile", origin, form)
+    def is_readable(self) -> bool:
+        """Whether its weight can be read without a call of the module."""
         weight = self.linear.weight
-        if self.sharded or unsupported_tensor(hidden, weight) or weight.is_meta:
-            return UnreadableLogits(
-                "they cannot be made later from a sharded or offloaded head", origin, form
-            )
-        return lazy_linear(hidden.to(weight.device), weight, self.linear.bias, origin, form, dtype)
+        return not (self.sharded or unsupported_tensor(weight) or weight.is_meta)
 
     def call(self, hidden: Tensor, matmul: Matmul) -> tuple[Tensor, Unsupported | None]:
         """The result of `matmul` and None, or else the logits and why `matmul` could not run."""

@@ -1,296 +1,292 @@
-"""What a model returns as `logits` when the fused loss never made them."""
+"""Logits as rows of the hidden state and a head. They are made when an op needs them, for real tokens only.
 
-from collections.abc import Callable
-from typing import Any, NoReturn, Protocol
+Views, casts, a scale, a soft cap, `log_softmax` and a choice of rows leave them unmade. Autograd records each
+of those as usual, so a gradient that reaches the logits also reaches the model.
+"""
+
+import dataclasses
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.runtime.device import autocast_dtype, without_autocast
 from ...kernels.runtime.launch import refuse_double_backward
-from ...kernels.runtime.recompute import Held
-from ...kernels.runtime.rows import widened
 from ...kernels.runtime.torch_private import (
-    in_autograd_function,
-    tensor_without_storage,
+    graph_is_retained,
+    in_backward_pass,
+    schema_of,
     tree_map_only,
-    version_of,
     without_subclass_dispatch,
 )
-from .form import Form
+from ...tracking.buffers import Buffer, Geometry, Recipe, storage_of
+from ...tracking.rules import indexed_dims, on_host
+from ...tracking.tensor import Tracked, exact_values, flags_of, operand, with_placeholders
+from ..children import is_sharding_hook
+from .deferred import DeferredHead
+from .transform import Transform
 
-ADVICE = "Patch the model with fused_loss=False to keep its logits, or call it without labels."
-
-
-class LogitsUnavailable(RuntimeError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"kernelgraft's fused loss did not keep the logits, and {reason}. {ADVICE}")
-
-
-class _MissingAttribute(LogitsUnavailable, AttributeError):
-    """Also an AttributeError, so that libraries can look through a model's outputs with `hasattr`."""
+aten = torch.ops.aten
 
 
-class Origin(Protocol):
-    """The head's call. While the forward that made it runs, its logits follow what a `Form` can express."""
+@dataclass(frozen=True, eq=False)
+class Logits:
+    """What a lazy tensor holds."""
 
-    is_open: bool
-
-    def shape(self, form: Form) -> tuple[int, ...]: ...
-
-    def logits(self, form: Form, dtype: torch.dtype | None = None) -> Any: ...
-
-    def note_read(self, method: str) -> None: ...
-
-
-class UnreadableLogits:
-    """Stands for logits that cannot be made later. It is no tensor, since Dynamo cannot build a subclass."""
-
-    def __init__(self, reason: str, origin: Origin, form: Form) -> None:
-        self.reason, self.origin, self.form = reason, origin, form
-
-    def __repr__(self) -> str:
-        return f"<logits not kept: {self.reason}>"
-
-    def _same(self, *args: Any, **kwargs: Any) -> "UnreadableLogits":
-        return self
-
-    # Upstream and Accelerate cast and move every output.
-    to = float = contiguous = _same
-
-    def _then(self, method: str, *args: Any) -> "UnreadableLogits":
-        form = self.form.then(method, args) if self.origin.is_open else None
-        if form is None:
-            raise LogitsUnavailable(self.reason)
-        return UnreadableLogits(self.reason, self.origin, form)
-
-    def __mul__(self, factor: Any) -> "UnreadableLogits":
-        return self._then("mul", factor)
-
-    def __truediv__(self, divisor: Any) -> "UnreadableLogits":
-        return self._then("div", divisor)
-
-    def __getitem__(self, index: Any) -> "UnreadableLogits":
-        return self._then("__getitem__", index)
-
-    def tanh(self) -> "UnreadableLogits":
-        return self._then("tanh")
-
-    __rmul__ = mul = multiply = __mul__
-    div = divide = true_divide = __truediv__
+    head: DeferredHead
+    # On the host, in the shape of the tensor without its vocabulary: which token each row belongs to.
+    rows: Tensor
+    transform: Transform
+    dtype: torch.dtype
+    device: torch.device
+    # 1 after `log_softmax`, and -1 if that has been negated.
+    log_sign: int = 0
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        if not self.origin.is_open:
-            raise _MissingAttribute(self.reason)
-        return self.origin.shape(self.form)
+    def entries(self) -> int:
+        return min(self.head.entries, self.transform.entries or self.head.entries)
 
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
+    def hidden_rows(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        return hidden.flatten(0, -2).index_select(0, rows.flatten().to(hidden.device, non_blocking=True))
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise LogitsUnavailable(self.reason)
+    def compute(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        self.head.check_unchanged()
+        z = self.head.logits_of(self.hidden_rows(hidden, rows), self.transform, self.dtype)
+        z = z.log_softmax(-1) if self.log_sign else z
+        return (z.neg_() if self.log_sign < 0 else z).to(self.device)
 
-    __setitem__ = __iter__ = __len__ = __array__ = __neg__ = __matmul__ = __pow__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __rtruediv__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    def unknown(self) -> Tensor | None:
+        """In the shape of `rows`."""
+        unknown = self.head.unknown_rows()
+        return unknown[self.rows] if unknown is not None and unknown[self.rows].any() else None
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or name in ("reason", "origin", "form"):
-            raise AttributeError(name)
-        raise _MissingAttribute(self.reason)
+
+def spread(values: Tensor, known: Tensor) -> Tensor:
+    """From the rows of the `known` tokens to those of all. The others repeat one, and so are as finite."""
+    if not len(values):
+        return values.new_zeros((len(known), *values.shape[1:])) + values.sum(0)
+    return values.index_select(0, (known.cumsum(0) - 1).clamp_(min=0).to(values.device, non_blocking=True))
+
+
+class LogitsBuffer(Buffer):
+    """It has one run of elements for each row."""
+
+    def __init__(self, logits: Logits) -> None:
+        super().__init__(torch.empty(logits.rows.numel() * logits.entries, dtype=logits.dtype, device="meta"))
+        self.device, self.width, self.is_made = logits.device, logits.entries, False
+        # The op that is running, for the report.
+        self.reader = "an op"
+        self.describe(logits)
+
+    def describe(self, logits: Logits) -> None:
+        self.logits, unknown = logits, logits.unknown()
+        self.unknown = None if unknown is None else unknown.flatten()
+        self.recipe = self._own_recipe = None
+        if unknown is not None:
+            self._own_recipe = Recipe(
+                lambda hidden: [storage_of(logits.compute(hidden, logits.rows))],
+                (operand(logits.head.hidden),),
+            )
+            self.wait_for(self._own_recipe)
+        # The per-token losses that were last gathered from it, which a sum over the vocabulary can use again.
+        self.gathered: Any = None
+
+    def _follow_hidden_state(self) -> None:
+        """Once that is exact, a gradient may reach any row, through a tensor that never read this one."""
+        if (
+            self.recipe is not None
+            and self.recipe is self._own_recipe
+            and flags_of(self.logits.head.hidden) is None
+        ):
+            self.make_exact() if self.is_made else self.describe(self.logits)
+
+    def flags(self, geometry: Geometry) -> Tensor | None:
+        self._follow_hidden_state()
+        return super().flags(geometry)
+
+    def view(self, geometry: Geometry) -> Tensor:
+        self._follow_hidden_state()
+        if not self.is_made:
+            logits, known = self.logits, None if self.unknown is None else ~self.unknown
+            with torch.no_grad():
+                rows = logits.rows if known is None else logits.rows.flatten()[known]
+                values = logits.compute(with_placeholders(logits.head.hidden), rows)
+                self._take(storage_of(values if known is None else spread(values, known)))
+        return super().view(geometry)
+
+    def fill(self, values: Tensor) -> None:
+        if self.is_made:
+            super().fill(values)
+        else:
+            self._take(values)
+            self.unknown = self.recipe = None
+
+    def _take(self, values: Tensor) -> None:
+        self.values, self.is_made = values, True
+        if not in_backward_pass():
+            self.logits.head.note_read(self.reader)
+
+
+class View(NamedTuple):
+    """A lazy tensor that is still unmade, and that has the vocabulary in dimension `dim`."""
+
+    logits: Logits
+    dim: int
+
+    def is_vocabulary(self, dim: Any) -> bool:
+        dims = [dim] if isinstance(dim, int) else list(dim or ())
+        return len(dims) == 1 and dims[0] in (self.dim, self.dim - self.logits.rows.ndim - 1)
+
+    def changed(self, **changes: Any) -> "LazyLogits":
+        logits = dataclasses.replace(self.logits, **changes)
+        shape, strides = list(logits.rows.shape), list[int]()
+        strides += [logits.entries * math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        shape.insert(self.dim, logits.entries)
+        strides.insert(self.dim, 1)
+        return LazyLogits(LogitsBuffer(logits), Geometry(shape, strides))
+
+
+def view_of(x: Any) -> View | None:
+    """None if `x` has been made, or holds no whole rows."""
+    if not isinstance(x, LazyLogits) or x.buffer.is_made:
+        return None
+    with without_subclass_dispatch():
+        geometry, whole = Geometry.of(x), x.buffer.logits
+    runs = geometry.in_runs(x.buffer.width)
+    inner = (
+        [] if runs is None else [dim for dim, size in enumerate(runs.shape) if size != geometry.shape[dim]]
+    )
+    if runs is None or len(inner) != 1 or geometry.strides[inner[0]] != 1 or geometry.offset % x.buffer.width:
+        return None
+    entries = geometry.shape[inner[0]]
+    if whole.log_sign and entries != whole.entries:
+        return None
+    rows = whole.rows.contiguous().view(-1).clone().as_strided(*runs).squeeze(inner[0])
+    transform = whole.transform if entries == whole.entries else whole.transform._replace(entries=entries)
+    return View(dataclasses.replace(whole, rows=rows, transform=transform), inner[0])
+
+
+def _follow(name: str, x: "LazyLogits", view: View, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The op's result, if that can stay unmade."""
+    logits, is_last = view.logits, view.dim == view.logits.rows.ndim
+    if name in ("_to_copy", "clone"):
+        dtype, device = kwargs.get("dtype") or x.dtype, kwargs.get("device") or x.device
+        keeps_layout = is_last or kwargs.get("memory_format") in (None, torch.preserve_format)
+        leaves_device = device.type == "cpu" and not x.is_cpu
+        return (
+            view.changed(dtype=dtype, device=device)
+            if dtype.is_floating_point and keeps_layout and not leaves_device
+            else None
+        )
+    if (
+        name == "index"
+        and view.dim not in (dims := indexed_dims(args[0]))
+        and is_last
+        and max(dims) < view.dim
+    ):
+        return View(
+            logits,
+            (rows := logits.rows[on_host([exact_values(i) if i is not None else i for i in args[0]])]).ndim,
+        ).changed(rows=rows)
+    if logits.log_sign:
+        return view.changed(log_sign=-logits.log_sign) if name == "neg" else None
+    if name == "_log_softmax" and view.is_vocabulary(args[0]):
+        return view.changed(log_sign=1, dtype=torch.float32 if args[1] else x.dtype)
+    transform = None if kwargs else logits.transform.then(name.removesuffix("_"), args)
+    if transform is None:
+        return None
+    if not name.endswith("_"):
+        return view.changed(transform=transform)
+    if x.numel() != len(x.buffer.values):
+        return None
+    x.buffer.describe(dataclasses.replace(x.buffer.logits, transform=transform))
+    return x
+
+
+class LazyLogits(Tracked):
+    buffer: LogitsBuffer
+
+    def __init__(self, buffer: LogitsBuffer, geometry: Geometry) -> None:
+        buffer.logits.head.tensors.append(weakref.ref(self))
+
+    def view_type(self) -> type[Tracked]:
+        return LazyLogits
+
+    def note_hook(self, hook: Any) -> None:
+        self.buffer.logits.head.is_hooked |= not is_sharding_hook(hook)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], cls) and not kwargs:
-            return args[0]._then(func.__name__, *args[1:])
-        tree_map_only(cls, cls._refuse, (args, kwargs))
-        raise LogitsUnavailable("they cannot be made later")
-
-
-class HeadInputs:
-    """The head's input and parameters, for as long as they still give the forward pass's logits."""
-
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, form: Form) -> None:
-        self.form = form
-        self.shape = (*hidden.shape[:-1], len(weight))
-        self.dtype = autocast_dtype(hidden) or hidden.dtype
-        self.device = hidden.device
-        self.tensors = [t for t in (hidden.detach(), weight, bias) if t is not None]
-        self.held = Held([tensor for tensor in self.tensors if not tensor.is_inference()])
-        # Fused optimizers do not bump versions, so one value per vocabulary entry is remembered as well.
-        self.samples = [sample.clone() for sample in self._samples()]
-
-    def _samples(self) -> list[Tensor]:
-        return [parameter.detach().view(len(parameter), -1)[:, 0] for parameter in self.tensors[1:]]
-
-    def expire(self, _gradient: Tensor | None = None) -> None:
-        self.tensors, self.samples, self.held = [], [], Held([])
-
-    def compute(self, dtype: torch.dtype) -> Tensor:
-        if not self.tensors:
-            raise LogitsUnavailable("they cannot be made after the backward pass")
-        if any(tensor.untyped_storage().size() == 0 and tensor.numel() for tensor in self.tensors):
-            raise LogitsUnavailable("the head's weight has been sharded again")
-        pairs = zip(self._samples(), self.samples, strict=True)
-        unchanged = all(
-            now.device == then.device and torch.allclose(now.to(then.dtype), then, 0, 0, equal_nan=True)
-            for now, then in pairs
-        )
-        if self.held.have_changed() or not unchanged:
-            raise LogitsUnavailable("the head's weight or input has changed since the forward pass")
-        with torch.no_grad(), without_autocast(self.tensors[0]):
-            return self.form.of(F.linear(*(tensor.to(self.dtype) for tensor in self.tensors)).to(dtype))
-
-
-_METADATA_METHODS = {
-    "__len__", "__hash__", "dim", "element_size", "get_device", "is_complex", "is_floating_point",
-    "ndimension", "nelement", "numel", "register_hook", "retain_grad", "size",
-}  # fmt: skip
-_VALUE_PROPERTIES = {"T", "mT", "H", "mH", "data", "real", "imag", "__cuda_array_interface__"}
-
-
-class LazyLogits(Tensor):
-    """A tensor whose values are computed when they are first read.
-
-    It has a real `grad_fn`, so a gradient reaches the model even through a user's own autograd function.
-    """
-
-    inputs: HeadInputs
-    origin: Origin
-    computed: Tensor | None
-
-    @staticmethod
-    def __new__(cls, inputs: HeadInputs, origin: Origin, dtype: torch.dtype) -> "LazyLogits":  # type: ignore[no-untyped-def]
-        lazy = tensor_without_storage(cls, inputs.shape, dtype=dtype, device=inputs.device)
-        lazy.inputs, lazy.origin, lazy.computed = inputs, origin, None
-        return lazy
-
-    @property
-    def form(self) -> Form:
-        return self.inputs.form
-
-    def read(self, method: str) -> Tensor:
-        if self.computed is None:
-            self.origin.note_read(method)
-            with torch.inference_mode(False), torch.enable_grad():
-                self.computed = _Read.apply(self)
-        if in_autograd_function() and self.requires_grad and version_of(self.computed):
-            raise LogitsUnavailable("an autograd function would miss the in-place change made to them")
-        return self.computed
-
-    def _lazy_cast(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """Accelerate casts and moves every output, and DDP clones it in an autograd function.
-
-        Neither counts as reading it. Anyone else clones it in order to keep it.
-        """
-        unread = name in ("float", "to", "contiguous") or (name == "clone" and in_autograd_function())
-        if self.computed is not None or not unread or kwargs.get("copy"):
-            return None
-        sample = torch.empty(0, dtype=self.dtype, device=self.device)
-        result = getattr(sample, name)(*args, **kwargs)
-        if result.device != self.device or not result.is_floating_point():
-            return None
-        return self if result is sample else _Cast.apply(self, result.dtype)
-
-    def _lazy_step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """Only for the model's own forward: a user may keep the result beyond the backward pass."""
-        follows = self.origin.is_open and self.computed is None and not kwargs
-        form = self.form.then(name, args) if follows else None
-        return None if form is None else self.origin.logits(form, self.dtype)
+        if func in LOWERINGS and (result := LOWERINGS[func](*args, **kwargs or {})) is not None:
+            return result
+        return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        is_getter = name == "__get__" and getattr(func.__self__, "__name__", "") not in _VALUE_PROPERTIES  # type: ignore[attr-defined]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name = op.overloadpacket.__name__
+
+        def prepared(x: LazyLogits) -> Tensor:
+            """A small part is made alone."""
+            is_part = (
+                not op.is_view and not schema_of(op).is_mutable and 2 * x.numel() <= len(x.buffer.values)
+            )
+            part = view.changed() if is_part and (view := view_of(x)) is not None else x
+            part.buffer.reader = name
+            if name != "_to_copy" and not x.buffer.logits.head.is_running and not in_backward_pass():
+                # Accelerate casts every output. Any other use shows that the program cares for them.
+                x.buffer.logits.head.outlive_step()
+            return part
+
         with without_subclass_dispatch():
-            if is_getter or name in _METADATA_METHODS:
-                return func(*args, **kwargs)
-            if args and isinstance(args[0], cls):
-                for follow in (args[0]._lazy_cast, args[0]._lazy_step):
-                    if (lazy := follow(name, args[1:], kwargs)) is not None:
-                        return lazy
-            args, kwargs = tree_map_only(cls, lambda lazy: lazy.read(name), (args, kwargs))
-        return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached from C++ callers. Autograd has already recorded the call against the lazy tensor."""
-
-        def values(lazy: LazyLogits) -> Tensor:
-            return lazy.inputs.compute(lazy.dtype) if lazy.computed is None else lazy.computed
-
-        args, kwargs = tree_map_only(cls, values, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        if self.computed is not None:
-            return repr(self.computed)
-        return f"LazyLogits(shape={tuple(self.shape)}, dtype={self.dtype})"
+            view = None if op.is_view or not args else view_of(args[0])
+            result = None if view is None else _follow(name, args[0], view, args[1:], kwargs or {})
+            args = tree_map_only(LazyLogits, prepared, args)
+        return super().__torch_dispatch__(op, types, args, kwargs) if result is None else result
 
 
-class _Defer(torch.autograd.Function):
+# By function: what computes its result without the logits, or returns None. `lowering.py` fills this.
+LOWERINGS: dict[Any, Any] = {}
+
+
+class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin, form: Form, dtype: Any
-    ) -> Tensor:
+    def forward(ctx: Any, head: DeferredHead, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
-        # An alias keeps its values if the weight's `.data` is replaced before the backward pass.
-        capped_bias = None if bias is None or form.softcap is None else bias.detach()
-        ctx.save_for_backward(hidden, weight.detach(), capped_bias)
-        inputs = HeadInputs(hidden, weight, bias, form)
-        ctx.form, ctx.dtype = form, inputs.dtype
-        return LazyLogits(inputs, origin, dtype or inputs.dtype)
+        # Not saved for backward: an offloader would read every position.
+        ctx.head, shape = head, hidden.shape[:-1]
+        rows = torch.arange(math.prod(shape), device="cpu").view(shape)
+        return View(Logits(head, rows, Transform(), head.dtype, hidden.device), len(shape)).changed()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        head: DeferredHead = ctx.head
+        if not graph_is_retained():
+            ctx.head = None
         if gradient is None:
-            return (None,) * 6
+            return None, None, None, None
         refuse_double_backward("the fused loss's lazy logits")
-        hidden, weight, bias = (None if x is None else x.to(ctx.dtype) for x in ctx.saved_tensors)
-        assert hidden is not None and weight is not None
-        scale, softcap, _ = ctx.form
-        if softcap is not None:
-            with without_autocast(hidden):
-                squashed = widened(F.linear(hidden, weight, bias)).mul_(scale / softcap).tanh_()
-            gradient = squashed.square_().neg_().add_(1).mul_(gradient)
-        gradient = (gradient if scale == 1 else gradient * scale).to(ctx.dtype)
-        rows = gradient.flatten(0, -2)
+        if head is None:
+            raise RuntimeError("the graph of these logits has been freed; pass retain_graph=True to keep it")
+        head.check_unchanged()
+        x, dz = (
+            with_placeholders(head.hidden).flatten(0, -2),
+            exact_values(gradient).flatten(0, -2).to(head.dtype),
+        )
+        unknown, dx = head.unknown_rows(), None
+        known = None if unknown is None else (~unknown).nonzero()[:, 0].to(x.device, non_blocking=True)
+        rows, dz = (x, dz) if known is None else (x[known], dz[known])
+        if ctx.needs_input_grad[1]:
+            dx = dz @ head.weights()[0].to(head.dtype)
+            dx = dx if known is None else dx.new_zeros(x.shape).index_copy_(0, known, dx)
         return (
-            gradient @ weight if ctx.needs_input_grad[0] else None,
-            rows.T @ hidden.flatten(0, -2) if ctx.needs_input_grad[1] else None,
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
-            *(None,) * 3,
+            None,
+            None if dx is None else dx.view(head.hidden.shape),
+            dz.T @ rows.to(head.dtype) if ctx.needs_input_grad[2] else None,
+            dz.sum(0) if ctx.needs_input_grad[3] else None,
         )
 
 
-class _Cast(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, lazy: LazyLogits, dtype: torch.dtype) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return LazyLogits(lazy.inputs, lazy.origin, dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient, None
-
-
-class _Read(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, lazy: LazyLogits) -> Tensor:
-        # Detached, so that it does not count as a view made inside this function and may be edited in place.
-        return lazy.inputs.compute(lazy.dtype).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-def lazy_linear(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin, form: Form, dtype: torch.dtype | None
-) -> LazyLogits:
-    return _Defer.apply(hidden, *form.rows_of(weight, bias), origin, form, dtype)
+def lazy_logits(head: DeferredHead) -> LazyLogits:
+    return _Head.apply(head, head.hidden, *head.weights(differentiable=True))

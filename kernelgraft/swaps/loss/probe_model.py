@@ -12,9 +12,9 @@ from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.proxy import Proxy
 from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import children_of
+from .deferred import KEEP_IT
 from .head import path_to_head
 
-KEEP_IT = "pass fused_loss=False to keep Transformers' loss without this notice"
 # A float32 sum over a real vocabulary is off by as much as a probe tolerates.
 VOCABULARY = WIDTH
 

@@ -17,10 +17,10 @@ from ...graft.libraries import trl
 from ...graft.probe import WIDTH, compare, noise, run_probe
 from ...graft.records import note_fallback
 from ...kernels.ops.loss.api import OP, token_scores
-from ...kernels.ops.loss.autograd import Foresight
+from ...kernels.ops.loss.autograd import Speculation
 from ...kernels.ops.loss.reference import Options
 from ...kernels.runtime.device import autocast_dtype, has_kernels
-from .form import Form
+from .transform import Transform
 
 # Our names for the outputs that we make. The log-probabilities always come first.
 _SCORES = {"entropy": "entropy", "mean_logits": "mean_logit", "is_top1": "is_top"}
@@ -32,26 +32,46 @@ def _declined(reason: str) -> Unsupported:
     return quiet(Code.TRL_HEAD, f"{trl.OWN_HEAD}; ours does not take its place, since {reason}")
 
 
-def scores_for(call: trl.HeadCall, foresight: Foresight | None = None) -> tuple[Tensor | None, ...]:
+def scores_for(call: trl.HeadCall, speculation: Speculation | None = None) -> tuple[Tensor | None, ...]:
     """What TRL's function returns."""
-    form = Form(call.logit_scale, call.final_logit_softcapping).times(1 / call.temperature)
-    options = Options(logit_scale=form.scale, softcap=form.softcap)
+    transform = Transform(call.logit_scale, call.final_logit_softcapping).times(1 / call.temperature)
+    options = Options(logit_scale=transform.scale, softcap=transform.softcap)
     if not call.weight.requires_grad:
         options = options._replace(chunk_size=FROZEN_CHUNK)
+    if call.vocab_size is not None:
+        call = call._replace(
+            weight=call.weight[: call.vocab_size],
+            bias=None if call.bias is None else call.bias[: call.vocab_size],
+        )
     wanted = tuple(ours for theirs, ours in _SCORES.items() if theirs in call.outputs)
-    scores = token_scores(call.hidden, call.weight, call.targets, call.bias, options, wanted, foresight)
+    scores = token_scores(call.hidden, call.weight, call.targets, call.bias, options, wanted, speculation)
     is_top = None if scores.is_top is None else scores.is_top.bool()
     return trl.HeadOutput(-scores.loss, scores.entropy, None, scores.mean_logit, is_top, None)
 
 
 def _probe(function: Any) -> None:
-    trl.check_head_takes_what_we_know(function)
+    taken = trl.count_of_arguments(function)
     hidden, weight, bias = leaves = [x.requires_grad_() for x in (noise(6, 4), noise(WIDTH, 4), noise(WIDTH))]
-    likeliest = torch.nn.functional.linear(hidden, weight, bias).argmax(-1)
-    targets = (likeliest + torch.arange(6) % 2) % WIDTH
-    for temperature, softcap, scale, outputs in ((1.0, None, 1.0, ()), (0.7, 3.0, 0.5, tuple(_SCORES))):
-        call = trl.HeadCall(hidden, weight, bias, targets, temperature, WIDTH // 2, softcap, scale, outputs)
-        theirs, ours = function.apply(*call), scores_for(call)
+    likeliest = torch.nn.functional.linear(hidden, weight, bias)[:, : WIDTH - 3].argmax(-1)
+    targets = (likeliest + torch.arange(6) % 2) % (WIDTH - 3)
+    for temperature, softcap, scale, outputs, entries in (
+        (1.0, None, 1.0, (), None),
+        (0.7, 3.0, 0.5, tuple(_SCORES), WIDTH - 3),
+    ):
+        call = trl.HeadCall(
+            hidden,
+            weight,
+            bias,
+            targets,
+            temperature,
+            WIDTH // 2,
+            softcap,
+            scale,
+            outputs,
+            vocab_size=entries,
+        )
+        call = call if taken == len(call) else call._replace(vocab_size=None)
+        theirs, ours = function.apply(*call[:taken]), scores_for(call)
         if [getattr(y, "dtype", None) for y in theirs] != [getattr(y, "dtype", None) for y in ours]:
             raise Unsupported(Code.FORMULA, "it has other outputs than the kernel")
         compare(_in_float32(theirs), _in_float32(ours), leaves)
@@ -66,7 +86,7 @@ class OurHead:
 
     def __init__(self, model: nn.Module, theirs: trl.OwnHead, is_wanted: Callable[[], bool]) -> None:
         self.model, self.theirs, self.is_wanted = weakref.ref(model), theirs, is_wanted
-        self.foresight, self.probed = Foresight(), theirs.function
+        self.speculation, self.probed = Speculation(), theirs.function
         self.refusal = run_probe(lambda: _probe(self.probed))
 
     def fallback(self) -> Unsupported | None:
@@ -105,7 +125,7 @@ class OurHead:
         if not torch.compiler.is_compiling():
             fallback = self.fallback() or self._fallback_for(trl.HeadCall(*args))
             if fallback is None:
-                return scores_for(trl.HeadCall(*args), self.foresight)
+                return scores_for(trl.HeadCall(*args), self.speculation)
             if (model := self.model()) is not None and self.is_wanted():
                 note_fallback(OP, fallback, model)
         return self.theirs.function.apply(*args)

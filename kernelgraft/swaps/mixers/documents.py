@@ -18,10 +18,11 @@ from ...graft.proxy import Proxy
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part, Swap
 from ..children import has_own_forward
+from ..packed_batch import BATCH, PackedBatch
 
-# By this keyword, the decoder tells its mixers and their helpers what `document_starts` has found.
+# By this keyword, a mixer tells its helpers what `document_starts` has found.
 STARTS = "_kernelgraft_starts"
-BOUNDARIES = ("cu_seq_lens_q", "seq_idx", STARTS)
+BOUNDARIES = ("cu_seq_lens_q", "seq_idx", BATCH)
 MIXER, BACKBONE = "linear_attn", "backbone"
 
 
@@ -57,9 +58,11 @@ def document_starts(
 ) -> Tensor | None:
     """For `x` of shape [batch, tokens, ...]: True at each document's first token, if anything tells."""
     batch, tokens = x.shape[:2]
-    lengths, documents, starts = (arguments.get(name) for name in BOUNDARIES)
-    if tokens == 1 or starts is not None:
-        return None if starts is None else starts.to(x.device)
+    lengths, documents, packed = (arguments.get(name) for name in BOUNDARIES)
+    if tokens == 1:
+        return None
+    if packed is not None:
+        return packed.starts.to(x.device)
     if lengths is not None and batch == 1:
         starts = x.new_zeros(tokens + 1, dtype=torch.bool)
         return starts.index_fill_(0, lengths[1:].to(x.device, torch.int64), True)[None, :tokens]
@@ -113,7 +116,7 @@ class _TellStarts:
         if isinstance(x, Tensor) and x.ndim > 1:
             starts = _starts_in_call(x, given, module.config if self.has_attention else None)
             if starts is not None:
-                kwargs[STARTS] = starts
+                kwargs[BATCH] = PackedBatch(starts=starts)
         return inner(module, *args, **kwargs)
 
 
@@ -178,7 +181,7 @@ class PassBoundariesSwap(DocumentsSwap):
         if self.child == BACKBONE:
             return functools.partial(_passing_on, BACKBONE, (*BOUNDARIES, "position_ids"))
         needed = _takes_boundaries(found.reader.child(module, MIXER), found.reader)
-        return functools.partial(_passing_on, MIXER, (STARTS,)) if needed else None
+        return functools.partial(_passing_on, MIXER, (BATCH,)) if needed else None
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         super().probe(

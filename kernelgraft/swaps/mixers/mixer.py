@@ -18,7 +18,7 @@ from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
 from ...graft.swap import Forward, Part, Swap
 from ...kernels.ops.conv.api import MAX_TAPS
-from ..attention.documents import LAYOUT
+from ..packed_batch import BATCH, PackedBatch
 from .baseline import SeparateDocumentsSwap
 from .documents import STARTS, by_name, document_starts
 from .idle_copies import without_idle_copies
@@ -29,8 +29,9 @@ PROBE_TAPS = 3
 def with_starts(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Tells the helpers where the documents begin."""
     x, named = by_name(args, kwargs)
-    if kwargs.pop(LAYOUT, None) is not None:
-        # The batch is flattened, but the other arguments still describe the padded one, for attention.
+    batch = kwargs.pop(BATCH, None)
+    if batch is not None and batch.indices is not None:
+        # The batch is packed, but the other arguments still describe the padded one, for attention.
         args = args[:2]
         kwargs["attention_mask"] = None
     kwargs[STARTS] = document_starts(x, named)
@@ -42,7 +43,7 @@ class MixerSwap(Swap):
     switch = "linear_attention"
     keeps_documents_apart = True
     is_recurrent = True
-    own_keywords: ClassVar[tuple[str, ...]] = (STARTS,)
+    own_keywords: ClassVar[tuple[str, ...]] = (BATCH,)
     # By upstream's names. Each takes `fall_back` first, and then upstream's arguments.
     helpers: ClassVar[Mapping[str, Forward]]
 
@@ -82,7 +83,7 @@ class MixerSwap(Swap):
 
     def probe(self, module: Any, upstream: Forward) -> None:
         forwards = forward_with(self.baseline()), forward_with(self)
-        packed: dict[str, Any] = {STARTS: torch.arange(8)[None] % 4 == 0}
+        packed: dict[str, Any] = {BATCH: PackedBatch(starts=torch.arange(8)[None] % 4 == 0)}
         x, mask = noise(1, 8, WIDTH), torch.tensor([[1] * 7 + [0]])
         compare_forwards(self.small_copy(module), *forwards, x, attention_mask=mask, **packed)
 

@@ -104,9 +104,9 @@ def plain_loss(
     return losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
 
 
-def our_scores(x, weight, target, bias=None, foresight=None, **options):
+def our_scores(x, weight, target, bias=None, speculation=None, **options):
     wanted = ("entropy", "mean_logit", "is_top")
-    return tuple(token_scores(x, weight, target, bias, Options(chunk_size=8, **options), wanted, foresight))
+    return tuple(token_scores(x, weight, target, bias, Options(chunk_size=8, **options), wanted, speculation))
 
 
 def plain_scores(x, weight, target, bias=None, logit_scale=1.0, softcap=None):

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from ...runtime.device import Later, autocast_dtype, may_synchronize, uses_kernels
 from ...runtime.rows import check_shape
 from ...runtime.torch_private import assert_on_device
-from .autograd import Foresight, LinearCrossEntropyFunction, TokenScoresFunction
+from .autograd import LinearCrossEntropyFunction, Speculation, TokenScoresFunction
 from .reference import Options, Scores, reference
 
 OP = "linear_cross_entropy"
 TARGET_DTYPES = (torch.int64, torch.int32)
-_TALLY = "_kernelgraft_tally"
+_COPY = "_kernelgraft_copy"
 
 # Gathering costs two copies of x and leaves ragged chunks, so a few ignored tokens are cheaper kept.
 MIN_DROPPED_SHARE = 1 / 64
@@ -46,26 +46,22 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, optio
         raise ValueError(f"{OP}: chunk_size must be positive, but got {options.chunk_size}")
 
 
-class _Tally:
-    """How many targets count, and their range, on the way to the host."""
+def with_early_copy(target: Tensor, device: torch.device | None = None) -> Tensor:
+    """A flat copy of `target` on `device`, whose values reach the host without making the loss wait.
 
-    def __init__(self, target: Tensor, counted: Tensor, ignore_index: int) -> None:
-        self.ignore_index = ignore_index
-        # An ignored target becomes 0, which every vocabulary has.
-        self.numbers = Later(torch.stack((counted.sum(), *(target * counted).aminmax())))
-
-
-def with_early_tally(target: Tensor, ignore_index: int) -> Tensor:
-    """A flat copy of `target` whose counting starts now, so that the loss need not empty the device's queue.
-
-    The copy is for `linear_cross_entropy` alone, and must not be changed.
+    The copy is for this op alone, and must not be changed.
     """
     rows = target.flatten().to(torch.int64, copy=True)
-    setattr(rows, _TALLY, _Tally(rows, rows != ignore_index, ignore_index))
-    return rows
+    moved = rows.to(device or rows.device, non_blocking=True)
+    setattr(moved, _COPY, Later(rows.detach()))
+    return moved
 
 
-def can_tally_early(target: object) -> TypeGuard[Tensor]:
+def on_host(target: Tensor) -> Tensor:
+    return (getattr(target, _COPY, None) or Later(target)).get().flatten()
+
+
+def can_copy_early(target: object) -> TypeGuard[Tensor]:
     return (
         type(target) is Tensor
         and may_synchronize(target)
@@ -81,7 +77,7 @@ def _rows_to_keep(
 ) -> Tensor | None:
     """Check the targets' range, and list the rows that count if dropping the others pays.
 
-    This is the loss's one wait for the device. Where that is not allowed, the device does the check.
+    This is the loss's one host sync. Where that is not allowed, the device does the check.
     `target` is `given`, flat and in int64.
     """
 
@@ -91,10 +87,9 @@ def _rows_to_keep(
     if target.is_meta or not may_synchronize(target) or len(target) == 0:
         assert_on_device(~unknown().any(), f"{OP}: a target is outside the vocabulary")
         return None
-    tally = getattr(given, _TALLY, None)
-    if tally is None or tally.ignore_index != ignore_index:
-        tally = _Tally(target, counted, ignore_index)
-    n_counted, lowest, highest = tally.numbers.get()
+    values = on_host(given).numpy()
+    values = values[values != ignore_index]
+    n_counted, lowest, highest = len(values), values.min(initial=0), values.max(initial=0)
     if lowest < 0 or highest >= vocabulary:
         raise IndexError(f"{OP}: target {target[unknown()][0]} is outside the vocabulary of {vocabulary}")
     if n_counted >= len(target) * (1 - MIN_DROPPED_SHARE):
@@ -121,7 +116,7 @@ def token_scores(
     bias: Tensor | None,
     options: Options,
     wanted: tuple[str, ...] = (),
-    foresight: Foresight | None = None,
+    speculation: Speculation | None = None,
 ) -> Scores:
     """Each token's loss, and the `wanted` fields of `Scores`, in the shape of `target`."""
     _check(x, weight, bias, target, options)
@@ -129,8 +124,8 @@ def token_scores(
     rows, flat, counted, kept = _counted_rows(x, target, options.ignore_index, weight.shape[0])
     if launches:
         rows = rows.to(autocast_dtype(rows) or rows.dtype)
-        foresight = foresight if torch.is_grad_enabled() else None
-        made = TokenScoresFunction.apply(rows, weight, bias, flat, options, wanted, foresight)
+        speculation = speculation if torch.is_grad_enabled() else None
+        made = TokenScoresFunction.apply(rows, weight, bias, flat, options, wanted, speculation)
         scores = Scores(**dict(zip(("loss", *wanted), made, strict=True)))
     else:
         scores = reference(rows, weight, bias, flat, options, wanted)

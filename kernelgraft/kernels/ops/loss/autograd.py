@@ -1,7 +1,7 @@
 """When the loss's gradients are made.
 
 A summed loss makes them in the forward pass, while the logits exist, and only scales them in backward: three
-matmuls. Per-token losses, and a second backward pass, make the logits again: four. With `Foresight`,
+matmuls. Per-token losses, and a second backward pass, make the logits again: four. With `Speculation`,
 per-token losses take three as well.
 """
 
@@ -120,11 +120,11 @@ class LinearCrossEntropyFunction(OpFunction):
 
 
 @dataclass
-class Foresight:
-    """A bet that the gradients of per-token losses can be made in the forward pass, and scaled afterwards.
+class Speculation:
+    """Make the gradients of per-token losses in the forward pass, and only scale them in the backward pass.
 
-    It is won if the entropy gets no gradient, and if the head is frozen or every loss gets the same one,
-    which takes a wait for the device to see. A lost bet costs time alone, and is not made again.
+    That works if the entropy gets no gradient, and if the head is frozen or every loss gets the same one,
+    which takes a host sync to see. Otherwise they are made again, and later calls do not speculate.
     """
 
     holds: bool = True
@@ -165,20 +165,26 @@ class TokenScoresFunction(OpFunction):
         target: Tensor,
         options: Options,
         wanted: tuple[str, ...],
-        foresight: Foresight | None,
+        speculation: Speculation | None,
     ) -> tuple[Tensor, ...]:
         needed = (x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
         scale = None
         gradients: Gradients = (None, None, None)
         # Small probabilities would underflow in float16, whose loss scale arrives only in backward.
-        if foresight is not None and foresight.holds and any(needed) and len(x) and x.dtype != torch.float16:
+        if (
+            speculation is not None
+            and speculation.holds
+            and any(needed)
+            and len(x)
+            and x.dtype != torch.float16
+        ):
             scale = x.new_ones((), dtype=torch.float32)
             gradients = _empty_gradients(x, weight, needed, wide=False)
         made = {name: x.new_empty(x.shape[0], dtype=torch.float32) for name in ("loss", *wanted)}
         _fill((x, weight, bias, target), options, Scores(**made), gradients, scale)
 
         ctx.save_for_backward(x, weight, bias, target)
-        ctx.options, ctx.needed, ctx.wanted, ctx.foresight = options, needed, wanted, foresight
+        ctx.options, ctx.needed, ctx.wanted, ctx.speculation = options, needed, wanted, speculation
         ctx.gradients = None if scale is None else gradients
         ctx.materialize_grads = False
         if constant := [y for name, y in made.items() if name not in ("loss", "entropy")]:
@@ -199,7 +205,7 @@ class TokenScoresFunction(OpFunction):
             gradients = _scaled(ctx.gradients, dloss) if dentropy is None else None
             ctx.gradients = None
             if gradients is None:
-                ctx.foresight.holds = False
+                ctx.speculation.holds = False
         if gradients is None:
             gradients = _empty_gradients(x, weight, ctx.needed, wide=False)
             _fill((x, weight, bias, target), ctx.options, Scores(), gradients, dloss, dentropy)

@@ -42,6 +42,7 @@ def cross_entropy_kernel(
     n_rows: tl.tensor, ignore_index: tl.tensor,
     smoothing: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
     VOCABULARY: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    LOG_SUM_EXP: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
@@ -51,9 +52,10 @@ def cross_entropy_kernel(
         target = tl.load(target_ptr + rows, mask=in_range, other=0)
         counted = in_range & (target != ignore_index)
         known = (target >= 0) & (target < VOCABULARY)
-        raw_chosen = load(row_ptr + target, counted & known)
+        picks = counted & known & (not LOG_SUM_EXP)
+        raw_chosen = load(row_ptr + target, picks)
         chosen = _shaped(raw_chosen, logit_scale, softcap)
-        hit = tl.where(counted & known, target, -1).to(tl.int32)
+        hit = tl.where(picks, target, -1).to(tl.int32)
 
         # An online softmax: `sum_exp` is the sum of exp(logit − maximum) so far.
         maximum = tl.full((ROWS, 1), float("-inf"), tl.float32)
@@ -167,6 +169,7 @@ def cross_entropy_in_place(
     logit_scale: float,
     softcap: float | None,
     z_loss: float,
+    log_sum_exp: bool = False,
 ) -> None:
     """Write each row's scores; given a `scale` per row, also replace the logits by their scaled gradient.
 
@@ -180,6 +183,7 @@ def cross_entropy_in_place(
         entropy_scale, n_rows, ignore_index, smoothing or None, None if logit_scale == 1 else logit_scale,
         softcap, z_loss or None,
         VOCABULARY=vocabulary, PADDED=logits.stride(0), ROWS=plan.rows, BLOCK=plan.block,
+        LOG_SUM_EXP=log_sum_exp,
     )  # fmt: skip
 
 

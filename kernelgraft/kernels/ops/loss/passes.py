@@ -33,6 +33,7 @@ def linear_cross_entropy_chunks(
     softcap: float | None,
     z_loss: float,
     chunk_size: int,
+    log_sum_exp: bool,
 ) -> None:
     """Fill whichever outputs are given.
 
@@ -76,6 +77,7 @@ def linear_cross_entropy_chunks(
                 logit_scale=logit_scale,
                 softcap=softcap,
                 z_loss=z_loss,
+                log_sum_exp=log_sum_exp,
             )
             if dx is not None:
                 matmul_into(dx[rows], logits, weight)

@@ -17,6 +17,8 @@ class Options(NamedTuple):
     softcap: float | None = None
     z_loss: float = 0.0
     chunk_size: int = 2048
+    # Whether a token's loss is the log-sum-exp of its logits alone, whatever its target.
+    log_sum_exp: bool = False
 
 
 class Scores(NamedTuple):
@@ -45,6 +47,8 @@ def scores_of(logits: Tensor, target: Tensor, options: Options, wanted: tuple[st
     losses = F.cross_entropy(
         logits, target, ignore_index=options.ignore_index, reduction="none", label_smoothing=options.smoothing
     )
+    if options.log_sum_exp:
+        losses = logits.logsumexp(-1) * counted
     if options.z_loss:
         losses = losses + options.z_loss * logits.logsumexp(-1).square() * counted
     entropy = None

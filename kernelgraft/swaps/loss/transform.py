@@ -23,23 +23,23 @@ def _leading_entries(index: Any) -> int | None:
     return part.stop if plain and isinstance(part.stop, int) and part.stop > 0 else None
 
 
-class Form(NamedTuple):
+class Transform(NamedTuple):
     """softcap · tanh(scale · z / softcap), or scale · z without a cap, for the head's first `entries`."""
 
     scale: float = 1.0
     softcap: float | None = None
     entries: int | None = None
 
-    def times(self, factor: float) -> "Form":
+    def times(self, factor: float) -> "Transform":
         scale = self.scale * factor
         # Dividing by a cap and multiplying again should leave no scale for the kernel to apply.
         scale = 1.0 if abs(scale - 1) < 1e-12 else scale
-        return Form(scale, None if self.softcap is None else self.softcap * factor, self.entries)
+        return Transform(scale, None if self.softcap is None else self.softcap * factor, self.entries)
 
-    def then(self, method: str, args: tuple[Any, ...]) -> "Form | None":
-        """The form after this method of a tensor, if there is one."""
+    def then(self, method: str, args: tuple[Any, ...]) -> "Transform | None":
+        """The transform after this method of a tensor, if there is one."""
         if method == "tanh" and not args and self.softcap is None:
-            return Form(self.scale, 1.0, self.entries)
+            return Transform(self.scale, 1.0, self.entries)
         if len(args) != 1:
             return None
         if method in _TIMES + _OVER and _is_factor(args[0]):
@@ -47,7 +47,7 @@ class Form(NamedTuple):
         entries = _leading_entries(args[0]) if method == "__getitem__" else None
         if entries is None:
             return None
-        return Form(self.scale, self.softcap, min(entries, self.entries or entries))
+        return Transform(self.scale, self.softcap, min(entries, self.entries or entries))
 
     def rows_of(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self.entries is None:

@@ -1,0 +1,53 @@
+"""What a second run of a decoder must know of its modules, found once for each state of the module tree."""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ...graft.guard import Reader
+from ...graft.libraries import deepspeed, fsdp, peft, transformers
+from ...kernels.runtime.torch_private import children_of, parameters_of, without_subclass_dispatch
+from ..modules import Places, layers_of
+
+
+class Contents:
+    """It holds the modules' tables, and not the decoder."""
+
+    def __init__(self, decoder: nn.Module, reader: Reader) -> None:
+        modules = list(decoder.modules())
+        for module in filter(children_of, modules):
+            reader.children(module)
+        self._tables = list(map(vars, modules[1:]))
+        self._layers = list(map(vars, layers_of(decoder, reader)))
+        self.parameters = Places.of_tensors(list(map(parameters_of, modules)))
+        # What a program may switch between a call and a read of its outputs.
+        names = "training", *peft.SWITCHED
+        self.modes = Places([(own, name) for own in self._tables for name in names if name in own])
+
+    def trainable(self) -> list[Any]:
+        with without_subclass_dispatch():
+            return [x for x in self.parameters.read() if x is not None and x.requires_grad]
+
+    def devices(self) -> set[torch.device]:
+        with without_subclass_dispatch():
+            return {x.device for x in self.parameters.read() if x is not None}
+
+    def is_reentrant(self) -> bool:
+        """Whether checkpointing accumulates gradients in backward passes of its own."""
+        return any(map(transformers.is_reentrant, self._layers))
+
+    def can_rerun(self) -> bool:
+        """Whether one rank may run the decoder once more. No collective and no reducer must notice."""
+        if not dist.is_available() or not dist.is_initialized():
+            return True
+        if any(map(dict.get, self._tables, itertools.repeat(fsdp.MANAGED))) or self.is_reentrant():
+            return False
+        parameters = self.parameters.read()
+        return not (
+            any(map(fsdp.is_sharded, set(map(type, parameters))))
+            or any(map(deepspeed.manages, parameters[:1]))
+            or any(map(deepspeed.reduces_in_order_of_arrival, self.trainable()[:1]))
+        )

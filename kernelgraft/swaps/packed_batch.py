@@ -1,0 +1,59 @@
+"""The one carrier of document boundaries, for attention, recurrences, convolutions and routers."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+# The keyword by which a decoder hands it to its layers. Our attention gets it in place of its mask.
+BATCH = "_kernelgraft_batch"
+
+
+class PackedBatch(NamedTuple):
+    """A batch as one row of its real tokens, or, with `starts` alone, the documents in a batch's own rows.
+
+    Each layer gets only the fields that it reads, since its CUDA graphs serve one value of every number.
+    """
+
+    # For each packed token, its index in the flattened padded batch. The first `real` are the batch's
+    # tokens. The others fill the row up to a bucket, and repeat a token.
+    indices: Tensor | None = None
+    real: int = 0
+    rows: int = 0
+    width: int = 0
+    # For the flash kernel: where each document begins and the last ends, and a bound on their lengths.
+    cu_seqlens: Tensor | None = None
+    max_seqlen: int = 0
+    # For attention on each document alone.
+    lengths: tuple[int, ...] = ()
+    window: int | None = None
+    # For a recurrence and its convolution: true at each document's first token.
+    starts: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self._indices)
+
+    @property
+    def _indices(self) -> Tensor:
+        assert self.indices is not None, "this batch keeps its shape"
+        return self.indices
+
+    def pack(self, x: Tensor) -> Tensor:
+        """[rows or 1, width, ...] to [1, tokens, ...]."""
+        indices = self._indices.to(x.device)
+        return x.flatten(0, 1).index_select(0, indices if len(x) == self.rows else indices % self.width)[None]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        """[1, tokens, ...] to [rows, width, ...]. The padding repeats the first token, to be as finite."""
+        padded = x.detach()[0, :1].expand(self.rows * self.width, *x.shape[2:]).clone()
+        padded.index_copy_(0, self._indices[: self.real].to(x.device), x.squeeze(0)[: self.real])
+        return padded.unflatten(0, (self.rows, self.width))
+
+    def for_attention(self, window: int | None) -> "PackedBatch":
+        return PackedBatch(
+            cu_seqlens=self.cu_seqlens, max_seqlen=self.max_seqlen, lengths=self.lengths, window=window
+        )
+
+
+class CannotPack(Exception):
+    """A pass has met a mask that a packed batch cannot hold, and must start again with the padded one."""
