@@ -41,13 +41,13 @@ def _replace(cls: type, name: str, wrapper: Any) -> None:
 
 
 @contextlib.contextmanager
-def unheard() -> Iterator[bool]:
-    """Models that are built in the block never count as finished. Yields whether it is the outermost."""
-    nested, _thread.building = _thread.building, True
+def nested() -> Iterator[bool]:
+    """Models built in the block count as parts of another. Yields whether the block is the outermost."""
+    outer, _thread.building = _thread.building, True
     try:
-        yield not nested
+        yield not outer
     finally:
-        _thread.building = nested
+        _thread.building = outer
 
 
 def _wrap_init(cls: Any) -> None:
@@ -58,7 +58,7 @@ def _wrap_init(cls: Any) -> None:
 
     @functools.wraps(cls.__init__)
     def __init__(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        with unheard() as outermost:
+        with nested() as outermost:
             if own is None:
                 super(cls, self).__init__(*args, **kwargs)
             else:
@@ -93,7 +93,7 @@ def _wrap_loading(base: Any) -> None:
 
     @functools.wraps(base.from_pretrained)
     def from_pretrained(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with unheard() as outermost:
+        with nested() as outermost:
             loaded = load.__get__(None, cls)(*args, **kwargs)
             if _listener is not None and outermost:
                 # With `output_loading_info`, the model comes first.

@@ -5,11 +5,12 @@ sharded or quantised.
 """
 
 import contextlib
+import functools
 import re
 import statistics
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,18 +26,20 @@ from ..kernels.runtime.torch_private import (
     without_dispatch_modes,
 )
 from .classes import upstream_class
-from .fallbacks import Code, Unsupported
+from .fallbacks import Code, Unsupported, quiet
 from .libraries import accelerate
 from .recognition import KEPT
 from .records import running
 from .swap import Forward
 
+T = TypeVar("T")
 WIDTH = 16
 
 # Float32 formulas that agree differ by about 1e-6; a changed formula differs by far more.
 TOLERANCE = 1e-4
 
 _ADDED_BY_OTHERS = (*accelerate.ATTRIBUTES, COMPILED_CALL, KEPT)
+_checked: dict[Hashable, Unsupported | None] = {}
 
 
 @contextlib.contextmanager
@@ -56,7 +59,8 @@ def isolated() -> Iterator[None]:
         yield
 
 
-def built_otherwise(how: str) -> Unsupported:
+def other_formula(how: str) -> Unsupported:
+    """The fallback for a module that is not built as the kernel's formula is."""
     return Unsupported(
         Code.FORMULA,
         how,
@@ -76,11 +80,39 @@ def run_probe(probe: Callable[[], None]) -> Unsupported | None:
         # A small copy has only the parts of our formula, so either side may have asked for the attribute.
         missing = isinstance(error, AttributeError) and re.search(r"has no attribute '(\w+)'", str(error))
         if missing:
-            return built_otherwise(f"it and the kernel's formula differ in having {missing[1]}")
-        return built_otherwise(f"its forward fails on a small copy ({type(error).__name__}: {error})")
+            return other_formula(f"it and the kernel's formula differ in having {missing[1]}")
+        return other_formula(f"its forward fails on a small copy ({type(error).__name__}: {error})")
     finally:
         running.module = outer
     return None
+
+
+def check_once(key: Hashable, what: str, run: Callable[[], tuple[list[Tensor], list[Tensor]]]) -> None:
+    """Raise unless another library's layer agrees with ours. `run` returns both results, once for each `key`.
+
+    It saves no tensor, since a checkpointed layer may be the first to ask.
+    """
+
+    @torch.no_grad()
+    def probe() -> None:
+        if not agree(*run()):
+            raise Unsupported(Code.FORMULA, "it computes another formula than the fused one")
+
+    if key not in _checked:
+        _checked[key] = run_probe(probe)
+    if fallback := _checked[key]:
+        raise quiet(Code.FORMULA, f"{what} was probed, and {fallback.cause}")
+
+
+def first_accepted(candidates: Iterable[T], probe: Callable[[T], None]) -> T:
+    """The first candidate that passes `probe`. If none does, raises the first one's fallback."""
+    fallbacks = []
+    for candidate in candidates:
+        fallback = run_probe(functools.partial(probe, candidate))
+        if fallback is None:
+            return candidate
+        fallbacks.append(fallback)
+    raise fallbacks[0] if fallbacks else other_formula("it has no form that we know")
 
 
 def noise(*shape: int) -> Tensor:
@@ -94,7 +126,7 @@ def rows_of_every_scale(*shape: int) -> Tensor:
 
 
 def bare(cls: type[nn.Module], parameters: Mapping[str, Tensor | None]) -> nn.Module:
-    # No constructor and no `register_parameter`: while a model loads, both may be redirected.
+    """A module made without its constructor or `register_parameter`, which a loader may have redirected."""
     module = object.__new__(cls)
     nn.Module.__init__(module)
     for name, value in parameters.items():
@@ -102,8 +134,9 @@ def bare(cls: type[nn.Module], parameters: Mapping[str, Tensor | None]) -> nn.Mo
     return module
 
 
-def small_linear(inputs: int, outputs: int) -> nn.Module:
-    linear = bare(nn.Linear, {"weight": noise(outputs, inputs) / inputs**0.5, "bias": noise(outputs) / 10})
+def small_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Module:
+    weight = noise(outputs, inputs) / inputs**0.5
+    linear = bare(nn.Linear, {"weight": weight, "bias": noise(outputs) / 10 if bias else None})
     vars(linear).update(in_features=inputs, out_features=outputs)
     return linear
 
@@ -112,22 +145,24 @@ def probe_copy(
     module: nn.Module,
     parameters: Mapping[str, Tensor] | None = None,
     children: Mapping[str, nn.Module] | None = None,
+    **settings: Any,
 ) -> nn.Module:
-    """A hook-free module of upstream's class with the settings of `module` and only the given parts."""
+    """A hook-free module of upstream's class with only the given parts. Other settings are `module`'s."""
     for name in (*(parameters or ()), *(children or ())):
         if not hasattr(module, name):
-            raise built_otherwise(f"it has no {name}")
+            raise other_formula(f"it has no {name}")
     absent = {name: None for name, value in parameters_of(module).items() if value is None}
     small = bare(upstream_class(module), {**(parameters or {}), **absent})
     for name, value in vars(module).items():
         if name not in vars(small) and name not in _ADDED_BY_OTHERS and name not in parameters_of(small):
             vars(small)[name] = value
     children_of(small).update(children or {})
+    vars(small).update(settings)
     return small
 
 
-def likeness(module: nn.Module) -> tuple[Any, ...]:
-    """Equal for modules that no probe can tell apart: they differ at most in the values of their weights."""
+def fingerprint(module: nn.Module) -> tuple[Any, ...]:
+    """A cache key for probes. It is equal for modules that differ at most in the values of their weights."""
     return tuple(
         (
             path,

@@ -1,14 +1,14 @@
-"""Changing a forward by rebinding: a clone of it finds our helper, in a copy of its globals or closure."""
+"""Change a forward by rebinding: a clone of it finds our helper, in a copy of its globals or closure."""
 
 import inspect
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from .fallbacks import Code, Unsupported
 from .libraries.hub import function_in
-from .swap import Forward
+
+Forward = Callable[..., Any]
 
 
 def names_in(code: CodeType) -> set[str]:
@@ -25,21 +25,6 @@ def wrapped_functions(function: FunctionType) -> dict[int, FunctionType]:
     return found
 
 
-def functions_reached(function: Any, stop_at: re.Pattern[str]) -> set[FunctionType]:
-    """`function`, those that it wraps, and the helpers of its own file that they name, but for `stop_at`."""
-    found: set[FunctionType] = set()
-    waiting = [function]
-    while waiting:
-        function = waiting.pop()
-        if isinstance(function, FunctionType) and function not in found:
-            found.add(function)
-            names = names_in(function.__code__) & function.__globals__.keys()
-            helpers = [function_in(function.__globals__[n]) for n in names if not stop_at.fullmatch(n)]
-            waiting += [each for each in helpers if getattr(each, "__module__", None) == function.__module__]
-            waiting += wrapped_functions(function).values()
-    return found
-
-
 def plain_function(helper: Any) -> Any:
     """A helper's own PyTorch code, beneath the decorators that may send its calls to another package."""
     return inspect.unwrap(function_in(helper))
@@ -47,12 +32,12 @@ def plain_function(helper: Any) -> Any:
 
 def _clone(
     function: FunctionType,
-    replacements: Mapping[str, Any],
-    originals: dict[str, Any],
+    is_replaced: Callable[[str], Any],
+    replace: Callable[[str, Any], Any],
     helpers: bool,
     path: tuple[Any, ...] = (),
 ) -> FunctionType:
-    """`function` itself if it never reaches a replaced name."""
+    """A clone that finds `replace(name, value)` under the replaced names, or `function` if it uses none."""
     if function in path:
         return function
     path = (*path, function)
@@ -60,18 +45,18 @@ def _clone(
     changed = {}
     for name in names_in(function.__code__) & namespace.keys():
         value = function_in(namespace[name])
-        if name in replacements:
-            originals[name], changed[name] = namespace[name], replacements[name]
+        if is_replaced(name):
+            changed[name] = replace(name, namespace[name])
         elif helpers and isinstance(value, FunctionType) and value.__module__ == function.__module__:
-            helper = _clone(value, replacements, originals, helpers, path)
+            helper = _clone(value, is_replaced, replace, helpers, path)
             if helper is not value:
                 changed[name] = helper
     cells = list(function.__closure__ or ())
     for position, name in enumerate(function.__code__.co_freevars):
-        if name in replacements:
-            originals[name], cells[position] = cells[position].cell_contents, CellType(replacements[name])
+        if is_replaced(name):
+            cells[position] = CellType(replace(name, cells[position].cell_contents))
     for position, inner in wrapped_functions(function).items():
-        cloned = _clone(inner, replacements, originals, helpers, path)
+        cloned = _clone(inner, is_replaced, replace, helpers, path)
         if cloned is not inner:
             cells[position] = CellType(cloned)
     if not changed and all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
@@ -89,22 +74,26 @@ def _clone(
     return clone
 
 
-def rebind(
-    forward: Forward, replacements: Mapping[str, Any], helpers: bool = True
-) -> tuple[Forward, dict[str, Any]]:
-    """A `forward` that finds `replacements` under their names, and what those names held before.
-
-    With `helpers`, so do the functions of its own module that it calls.
-    """
-    originals: dict[str, Any] = {}
+def helpers_in(forward: Forward, is_wanted: Callable[[str], Any], helpers: bool = True) -> dict[str, Any]:
+    """What `forward` finds under the wanted names, itself or through the helpers of its own file."""
+    found: dict[str, Any] = {}
     if isinstance(forward, FunctionType):
-        forward = _clone(forward, replacements, originals, helpers)
-    missing = replacements.keys() - originals.keys()
-    if missing:
-        raise Unsupported(Code.FORMULA, f"its forward does not call {', '.join(sorted(missing))}")
-    return forward, originals
+        _clone(forward, is_wanted, found.setdefault, helpers)
+    return found
 
 
-def helper_of(forward: Forward, name: str) -> Any:
-    """What `forward` finds under `name`."""
-    return rebind(forward, {name: None})[1][name]
+def helper_of(forward: Forward, name: str, helpers: bool = True) -> Any:
+    """What `forward` finds under `name`. Raises `Unsupported` if it does not use that name."""
+    if found := helpers_in(forward, name.__eq__, helpers):
+        return found[name]
+    raise Unsupported(Code.FORMULA, f"its forward does not call {name}")
+
+
+def rebind(forward: Any, replacements: Mapping[str, Any], helpers: bool = True) -> Forward:
+    """A clone of `forward` that finds `replacements` under their names, all of which it must use.
+
+    With `helpers`, so do the functions of its own file that it calls.
+    """
+    for name in replacements:
+        helper_of(forward, name, helpers)
+    return _clone(forward, replacements.__contains__, lambda name, _: replacements[name], helpers)

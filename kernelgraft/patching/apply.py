@@ -93,16 +93,13 @@ def _choose_variant(module: nn.Module, rule: Rule) -> Swap | Unsupported:
     for cls in upstream.__mro__[: upstream.__mro__.index(named)]:
         if "forward" in vars(cls) and getattr(cls.forward, "__wrapped__", None) is not named.forward:  # type: ignore[attr-defined]
             return Unsupported(Code.REPLACED, f"it overrides the forward of {named.__name__}")
-    variants: list[Swap] = []
-    if fallback := probe.run_probe(lambda: variants.extend(rule.swap.variants(module))):
-        return fallback
-    fallbacks = []
-    for variant in variants:
-        fallback = probe.run_probe(functools.partial(variant.probe, module, upstream.forward))
-        if fallback is None:
-            return variant
-        fallbacks.append(fallback)
-    return fallbacks[0] if fallbacks else probe.built_otherwise("it has no form that we know")
+    chosen: list[Swap] = []
+
+    def choose() -> None:
+        variants = list(rule.swap.variants(module))
+        chosen.append(probe.first_accepted(variants, lambda swap: swap.probe(module, upstream.forward)))
+
+    return probe.run_probe(choose) or chosen[0]
 
 
 def _check_something_is_swapped(model: nn.Module) -> None:
@@ -142,7 +139,7 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
 
     def choose(module: nn.Module, rule: Rule) -> Swap | Unsupported:
         # Layers are mostly alike, and a probe takes milliseconds.
-        key = rule, probe.likeness(module)
+        key = rule, probe.fingerprint(module)
         if key not in probed:
             probed[key] = _choose_variant(module, rule)
         return probed[key]

@@ -14,7 +14,7 @@ from ..graft.code import UpstreamCode
 from ..graft.fallbacks import Code, Severity, Unsupported, quiet
 from ..graft.guard import Watched
 from ..graft.libraries import transformers
-from ..graft.probe import built_otherwise, run_probe
+from ..graft.probe import other_formula, run_probe
 from ..graft.proxy import real_module
 from ..graft.recognition import Recognition, parts_of
 from ..graft.records import note_fallback
@@ -232,4 +232,4 @@ class DecoderSwap(Swap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if LAYERS not in children_of(module):
-            raise built_otherwise(f"it has no {LAYERS}")
+            raise other_formula(f"it has no {LAYERS}")

@@ -22,7 +22,7 @@ from ..kernels.runtime.torch_private import (
     parameters_of,
     without_subclass_dispatch,
 )
-from ..swaps.children import SHARDING, has_own_forward
+from ..swaps.children import SHARDING, interception
 
 LAYERS = "layers"
 # Where the modules that we know are written. Beside these, anything may mix tokens or keep state.
@@ -69,14 +69,15 @@ def check_unwatched(module: nn.Module, reader: Reader, sharding_is_fine: bool = 
     """Raise if someone else's code would see this module's calls."""
     if reader.own(module, COMPILED_CALL) is not None or is_compiled(module):
         raise quiet(Code.COMPILED, "torch.compile runs its layers")
-    if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
+    code = interception(module, reader, (*SHARDING, transformers.HOOKS))
+    if code is Code.HOOK:
         raise quiet(Code.HOOK, f"a {name_of(module)} in it has a hook")
     # An FSDP unit may be larger than a layer, and have its hooks further out.
     if not sharding_is_fine and (
         reader.is_hooked(module, besides=(transformers.HOOKS,)) or reader.own(module, fsdp.MANAGED)
     ):
         raise quiet(Code.SHARDED, "its layers are sharded")
-    if has_own_forward(module, reader):
+    if code is Code.REPLACED:
         raise quiet(Code.REPLACED, f"a {name_of(module)} in it has had its forward replaced")
 
 

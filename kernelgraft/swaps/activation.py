@@ -102,6 +102,5 @@ class ActivationSwap(Swap):
         if self.gated:
             children: dict[str, nn.Module] = {name: nn.Identity() for name, _ in module.named_children()}
             children |= {name: small_linear(WIDTH, WIDTH) for name in linear_children(module)}
-            small = probe_copy(module, children=children | self.gating.probe_children(module))
-            small.training = False
+            small = probe_copy(module, children=children | self.gating.probe_children(module), training=False)
             compare_forwards(small, upstream, forward_with(self), rows_of_every_scale(WIDTH))

@@ -19,33 +19,35 @@ def is_sharding_hook(hook: Any) -> bool:
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(SHARDING)
 
 
-def has_own_forward(child: nn.Module, reader: Reader) -> bool:
-    """Whether someone has set a forward on the instance, other than a device hook or a Hub kernel."""
-    forwards = [reader.own(child, name) for name in accelerate.FORWARDS]
-    return forwards[0] is not None and instance_forward(child) is not None and not hub.has_kernel(child)
+def interception(module: nn.Module, reader: Reader, besides: tuple[str, ...] = ()) -> Code | None:
+    """`HOOK` if a call of `module` fires a hook, `REPLACED` if its instance has a forward, and else None.
 
-
-def has_stock_forward(child: nn.Module, reader: Reader) -> bool:
-    """Whether the child's class has the forward that was written with it."""
-    reader.attribute(child, "__class__")
-    cls = upstream_class(child)
-    return is_stock(reader.attribute(cls, "forward"), cls.__module__)
+    `besides` names packages whose hooks read no result. With it, device hooks and Hub kernels pass too.
+    """
+    if reader.is_hooked(module, besides):
+        return Code.HOOK
+    if reader.own(module, "forward") is None:
+        return None
+    reader.own(module, accelerate.FORWARDS[1])
+    if instance_forward(module) is not None and not hub.has_kernel(module):
+        return Code.REPLACED
+    return None if besides else Code.HOOK
 
 
 def check_skippable(child: nn.Module, what: str, reader: Reader) -> None:
     """Raise if someone would notice that `child` is not called."""
-    if reader.is_hooked(child, besides=SHARDING):
-        raise Unsupported(Code.HOOK, f"its {what} has a hook")
-    if has_own_forward(child, reader) or not has_stock_forward(child, reader):
-        raise Unsupported(
-            Code.REPLACED,
-            f"its {what}'s forward has been replaced, and the replacement runs",
-            Severity.WARNING,
-        )
+    code = interception(child, reader, SHARDING)
+    if code is Code.HOOK:
+        raise Unsupported(code, f"its {what} has a hook")
+    reader.attribute(child, "__class__")
+    cls = upstream_class(child)
+    if code or not is_stock(reader.attribute(cls, "forward"), cls.__module__):
+        reason = f"its {what}'s forward has been replaced, and the replacement runs"
+        raise Unsupported(Code.REPLACED, reason, Severity.WARNING)
 
 
 def linear_children(module: nn.Module) -> dict[str, int]:
-    """Their outputs' widths, by name. Adapted and quantised layers count, and GPT-2's, which say `nf`."""
+    """The output width of each linear child. Adapted and quantized layers count, and GPT-2's `Conv1D`."""
     widths = {
         name: getattr(child, "out_features", getattr(child, "nf", None))
         for name, child in module.named_children()

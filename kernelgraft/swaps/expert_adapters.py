@@ -23,6 +23,7 @@ from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, Part, Swap
 from ..kernels.runtime.torch_private import COMPILED_CALL
+from .children import interception
 from .experts import AdaptedWeight, ExpertsSwap, holds_experts, parameter_names
 from .linear.adapters import WithChildren
 
@@ -84,7 +85,7 @@ def _recognise(child: nn.Module, reader: Reader) -> AdaptedExperts:
     wrappers, experts = peft.wrappers_around(child, reader)
     for module in (*wrappers, experts):
         replaced = [reader.own(module, name) for name in (*peft.WRAPPER_METHODS, COMPILED_CALL)]
-        if reader.is_hooked(module) or any(each is not None for each in replaced):
+        if interception(module, reader) or any(each is not None for each in replaced):
             raise quiet(
                 Code.HOOK,
                 "its experts or their adapters have a hook, or are sharded or offloaded on their own",
@@ -134,20 +135,13 @@ class ExpertAdaptersSwap(Swap):
         return WithChildren(calls) if calls else None
 
 
-# By the wrapper's methods, and which way round it has its factors.
-_probed: dict[tuple[Any, ...], Unsupported | None] = {}
-
-
 def _check_peft(wrapper: Any, reader: Reader) -> None:
     cls = type(wrapper)
     if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
         raise quiet(Code.REPLACED, "the forward of PEFT's wrapper has been replaced")
     a_is_last = peft.a_is_last(wrapper, reader)
     key = a_is_last, *(reader.attribute(cls, name) for name in peft.WRAPPER_METHODS)
-    if key not in _probed:
-        _probed[key] = probe.run_probe(functools.partial(_compare_with_peft, wrapper, a_is_last))
-    if fallback := _probed[key]:
-        raise quiet(Code.FORMULA, f"PEFT's wrapper was probed, and {fallback.cause}")
+    probe.check_once(key, "PEFT's wrapper", functools.partial(_both_results, wrapper, a_is_last))
 
 
 class _ShowsItsWeight(nn.Module):
@@ -157,19 +151,12 @@ class _ShowsItsWeight(nn.Module):
         return x * self.weight
 
 
-# This may run inside a checkpointed layer, which must see no saved tensor.
-@torch.no_grad()
-def _compare_with_peft(wrapper: nn.Module, a_is_last: bool) -> None:
+def _both_results(wrapper: nn.Module, a_is_last: bool) -> tuple[list[Tensor], list[Tensor]]:
     experts, rank, inputs, outputs = 3, 2, 8, 5
-    a, b = (
-        probe.bare(nn.Linear, {"weight": probe.noise(*shape), "bias": None})
-        for shape in ((experts * rank, inputs), (outputs, experts * rank))
+    weight = probe.noise(experts, outputs, inputs) if a_is_last else probe.noise(experts, inputs, outputs)
+    base, widths = probe.bare(_ShowsItsWeight, {"weight": weight}), (inputs, experts * rank, outputs)
+    small, adapter = peft.small_layer(
+        wrapper, base, widths, nn.Identity(), parameter_name="weight", num_experts=experts
     )
-    stacked = peft.StackedAdapter(peft.Adapter("probe", a, b, nn.Identity(), 0.7), experts, a_is_last)
-    delta = stacked.adapter.scale * torch.matmul(*stacked.factors())
-    weight = probe.noise(*delta.shape)
-    children, settings = peft.probe_parts(probe.bare(_ShowsItsWeight, {"weight": weight}), stacked.adapter)
-    small = probe.probe_copy(wrapper, children=children)
-    vars(small).update(settings, parameter_name="weight", num_experts=experts)
-    if not torch.allclose(small.forward(torch.ones(())), weight + delta, probe.TOLERANCE, probe.TOLERANCE):
-        raise Unsupported(Code.FORMULA, "it computes another formula than the fused one")
+    delta = adapter.scale * torch.matmul(*peft.StackedAdapter(adapter, experts, a_is_last).factors())
+    return [small.forward(torch.ones(())) - weight], [delta]

@@ -165,7 +165,7 @@ class ExpertsSwap(Swap):
         own = copy.deepcopy(shared)
         for name in REPLACED:
             own[name] = experts
-        return rebind(forward, {INTERFACE: own})[0]
+        return rebind(forward, {INTERFACE: own})
 
     def probe(self, module: ExpertsModule, upstream: Forward) -> None:
         outputs = WIDTH * (1 + module.has_gate)

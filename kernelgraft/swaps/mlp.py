@@ -90,9 +90,7 @@ class GatedMLPSwap(LeafSwap):
         *first, down = self.names
         children = {name: small_linear(WIDTH, 2 * WIDTH // len(first)) for name in first}
         children |= {down: small_linear(WIDTH, WIDTH), **self.gating.probe_children(module)}
-        small = probe_copy(module, children=children)
-        vars(small).update(self.gating.probe_settings())
-        return small
+        return probe_copy(module, None, children, **self.gating.probe_settings())
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         self.gating.compare_activation(module)

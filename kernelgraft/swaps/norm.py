@@ -27,7 +27,7 @@ from ..kernels.ops.norm.api import norm_with_amax
 from ..kernels.runtime.device import autocast_dtype, has_kernels
 from ..kernels.runtime.recompute import with_recipe
 from ..kernels.runtime.torch_private import autocast_widens, children_of, parameters_of
-from .children import SHARDING, has_own_forward, keeping_values
+from .children import SHARDING, interception, keeping_values
 from .leaf import LeafSwap
 from .linear.fp8_limits import FP8, may_be_cast
 from .modules import NormModule
@@ -84,9 +84,7 @@ def _only_matmuls_read(norm: nn.Module, reader: Reader) -> bool:
         return False
     blocks = [reader.attribute(layer, name) for name, child in layer.named_children() if children_of(child)]
     children = [child for block in blocks for child in reader.children(block).values() if child is not None]
-    readers = [*blocks, *children]
-    blind = (*SHARDING, transformers.HOOKS)
-    if any(reader.is_hooked(module, blind) or has_own_forward(module, reader) for module in readers):
+    if any(interception(module, reader, (*SHARDING, transformers.HOOKS)) for module in (*blocks, *children)):
         return False
     upstreams = all(_runs_upstreams_forward(module, reader) for module in (layer, *blocks))
     return upstreams and not reader.result(lambda held: "forward" in held.__dict__, layer)

@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama as upstream
 
 from kernelgraft import apply_kernels, report
 from kernelgraft.graft.fallbacks import Unsupported
-from kernelgraft.graft.rebind import rebind
+from kernelgraft.graft.rebind import helper_of, rebind
 from kernelgraft.swaps.mlp import GatedMLPSwap
 
 
@@ -155,8 +155,8 @@ def forward():
 
 
 def test_rebinding_reaches_through_decorators_and_helpers_and_changes_no_original():
-    rebound, originals = rebind(forward, {"helper": lambda: "ours"})
-    assert (rebound(), forward(), originals) == ("ours", "upstream", {"helper": helper})
+    rebound = rebind(forward, {"helper": lambda: "ours"})
+    assert (rebound(), forward(), helper_of(forward, "helper")) == ("ours", "upstream", helper)
     with pytest.raises(Unsupported, match="does not call absent"):
         rebind(forward, {"absent": None})
 

@@ -1,11 +1,13 @@
 """PEFT's LoRA layers, and the copies that its `modules_to_save` makes. Neither is ever changed."""
 
-from typing import Any, NamedTuple, Protocol, cast
+import itertools
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
 from ..fallbacks import Code, quiet
 from ..guard import Reader
+from ..probe import probe_copy, small_linear
 
 # Where the classes of LoRA's layers are defined, and those of `modules_to_save`.
 LORA_MODULES, SAVED_MODULES = "peft.tuners.lora.", "peft.utils.other"
@@ -18,12 +20,6 @@ WRAPPER_METHODS = ("forward", "_activate_lora", "get_param", "get_delta_weight",
 _STATE = ("_active_adapter", "_disable_adapters", "merged_adapters")
 # Those that `set_adapter` and `disable_adapter` set.
 SWITCHED = _STATE[:2]
-
-
-class LoRALayer(Protocol):
-    active_adapters: list[str]
-    disable_adapters: bool
-    merged: bool
 
 
 class Adapter(NamedTuple):
@@ -59,23 +55,19 @@ def _watch_state(layer: Any, reader: Reader, names: tuple[str, ...]) -> None:
             raise quiet(Code.LIBRARY_VERSION, f"this release of PEFT has no {name}; please report that")
 
 
-def active_adapter(layer: Any, reader: Reader) -> tuple[nn.Module, Adapter | None]:
-    """The base layer, and the one plain adapter that PEFT would apply now, if any."""
-    return _active_adapter(layer, reader, _LAYERS)
-
-
-def _active_adapter(
-    layer: Any, reader: Reader, known: tuple[tuple[str, str], ...]
+def active_adapter(
+    layer: Any, reader: Reader, known: tuple[tuple[str, str], ...] = _LAYERS
 ) -> tuple[nn.Module, Adapter | None]:
-    cls, state = reader.attribute(layer, "__class__"), cast(LoRALayer, layer)
+    """The base layer, and the one plain adapter that PEFT would apply now, if any."""
+    cls = reader.attribute(layer, "__class__")
     if (cls.__module__, cls.__name__) not in known:
         raise quiet(Code.ADAPTER, f"its adapters are on a {cls.__name__} layer, which PEFT computes")
     _watch_state(layer, reader, _STATE)
     base, lora_as = reader.child(layer, "base_layer"), reader.children(reader.child(layer, "lora_A"))
-    names = [name for name in state.active_adapters if name in lora_as]
-    if state.disable_adapters and state.merged:
+    names = [name for name in layer.active_adapters if name in lora_as]
+    if layer.disable_adapters and layer.merged:
         raise quiet(Code.ADAPTER, "PEFT has to unmerge its disabled adapters")
-    if not names or state.disable_adapters or state.merged:
+    if not names or layer.disable_adapters or layer.merged:
         return base, None
     if len(names) > 1:
         raise quiet(Code.ADAPTER, "several adapters are active; only one at a time is fused")
@@ -101,13 +93,13 @@ def wrappers_around(module: Any, reader: Reader) -> tuple[list[nn.Module], Any]:
 
 
 def a_is_last(wrapper: Any, reader: Reader) -> bool:
-    """Before 0.19 it never is. Since then, it is unless the experts' weights are transposed."""
+    """Whether A reads the last dimension: from PEFT 0.19 on, unless the experts' weights are transposed."""
     return bool(reader.attribute(wrapper, "_did_swap_in_out_features"))
 
 
 def stacked_adapter(wrapper: Any, reader: Reader) -> tuple[str, StackedAdapter | None]:
     """The name of the parameter, and the one plain adapter that PEFT would add to it now, if any."""
-    _, adapter = _active_adapter(wrapper, reader, (_WRAPPER,))
+    _, adapter = active_adapter(wrapper, reader, (_WRAPPER,))
     _watch_state(wrapper, reader, ("parameter_name", "num_experts"))
     if adapter is None:
         return wrapper.parameter_name, None
@@ -116,16 +108,17 @@ def stacked_adapter(wrapper: Any, reader: Reader) -> tuple[str, StackedAdapter |
     return wrapper.parameter_name, StackedAdapter(adapter, wrapper.num_experts, a_is_last(wrapper, reader))
 
 
-def probe_parts(base: nn.Module, adapter: Adapter) -> tuple[dict[str, nn.Module], dict[str, Any]]:
-    """The children and the settings with which a small copy of PEFT's layer applies `adapter` to `base`."""
-    parts = {"lora_A": adapter.a, "lora_B": adapter.b, "lora_dropout": adapter.dropout}
+def small_layer(
+    layer: nn.Module, base: nn.Module, widths: tuple[int, int, int], dropout: nn.Module, **settings: Any
+) -> tuple[nn.Module, Adapter]:
+    """For a probe: a copy of PEFT's `layer` around `base`, and its adapter. `widths` are in, rank and out."""
+    a, b = (small_linear(*pair, bias=False) for pair in itertools.pairwise(widths))
+    adapter = Adapter("probe", a, b, dropout, 0.7)
+    parts = {"lora_A": a, "lora_B": b, "lora_dropout": dropout}
     children = {part: nn.ModuleDict({adapter.name: child}) for part, child in parts.items()}
-    state = dict(zip(_STATE, ([adapter.name], False, []), strict=True))
-    return {"base_layer": base, **children}, {
-        "scaling": {adapter.name: adapter.scale},
-        "lora_variant": {},
-        **state,
-    }
+    settings |= dict(zip(_STATE, ([adapter.name], False, []), strict=True))
+    settings |= {"scaling": {adapter.name: adapter.scale}, "lora_variant": {}}
+    return probe_copy(layer, children={"base_layer": base, **children}, **settings), adapter
 
 
 def called_copy(module: Any, reader: Reader) -> Any:

@@ -93,7 +93,7 @@ def replace_head(module: nn.Module, replacement: Any) -> None:
     forward = vars(module)["forward"].__func__
     # With this, it hands its head only the tokens that count, on any device. Otherwise it reads the padding.
     compacting = {name: lambda device: True for name in names_in(forward.__code__) & {_COMPACTS}}
-    clone, _ = rebind(forward, {_FUNCTION: replacement, **compacting}, helpers=False)
+    clone = rebind(forward, {_FUNCTION: replacement, **compacting}, helpers=False)
     vars(clone).update(vars(forward), **{_REPLACEMENT: replacement})
     module.forward = MethodType(clone, module)
 

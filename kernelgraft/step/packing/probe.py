@@ -45,7 +45,7 @@ def _small_decoder(decoder: Any) -> nn.Module:
         config = configs.shrunken_config(decoder.config)
         vars(config).update(dict.fromkeys(transformers.random_rates(config), 0.0))
         transformers.use_default_attention(config)
-        with construction.unheard():
+        with construction.nested():
             small = configs.small_model(upstream_class(decoder), config).train()
     except Exception as error:
         raise quiet(

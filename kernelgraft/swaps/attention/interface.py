@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...graft.fallbacks import Unsupported
 from ...graft.libraries import transformers
 from ...graft.proxy import real_module
-from ...graft.rebind import helper_of, rebind
+from ...graft.rebind import helpers_in, rebind
 from ...graft.swap import Forward
 from ...kernels.runtime.device import FLASH_DTYPES, autocast_dtype
 from ...kernels.runtime.torch_private import flash_attention
@@ -61,10 +60,7 @@ def _attend_by_document(
 
 
 def interface_in(forward: Forward) -> Any:
-    try:
-        return helper_of(forward, INTERFACE)
-    except Unsupported:
-        return None
+    return helpers_in(forward, INTERFACE.__eq__).get(INTERFACE)
 
 
 def with_own_interface(forward: Forward) -> Forward:
@@ -85,4 +81,4 @@ def with_own_interface(forward: Forward) -> Forward:
 
     own = copy.copy(shared)
     own.get_interface = get_interface
-    return rebind(forward, {INTERFACE: own})[0]
+    return rebind(forward, {INTERFACE: own})

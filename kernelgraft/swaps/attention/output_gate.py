@@ -30,7 +30,7 @@ def _gate(logits: Tensor, x: Tensor) -> Tensor:
 def _with_sigmoid(upstream: Forward, sigmoid: Callable[[Tensor], Any]) -> Forward:
     changed = ModuleType("torch")
     vars(changed).update(sigmoid=sigmoid, __getattr__=functools.partial(getattr, torch))
-    return rebind(upstream, {"torch": changed}, helpers=False)[0]
+    return rebind(upstream, {"torch": changed}, helpers=False)
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
 from ...graft.fallbacks import Code, quiet
-from ...graft.libraries.hub import function_in
 from ...graft.probe import WIDTH, probe_copy
 from ...graft.proxy import Proxy
-from ...graft.rebind import functions_reached, helper_of, names_in, rebind
+from ...graft.rebind import helper_of, helpers_in, rebind
 from ...graft.swap import Forward, Swap
 from ..children import linear_children
 from .rope_convention import KERNEL, NOTHING_ROTATED, Convention, RopeHelper
@@ -25,13 +24,8 @@ _HELPER = re.compile(r"apply_\w*(rotary|rope)\w*")
 
 def rope_helpers(forward: Forward) -> list[str]:
     """The names under which `forward` calls a RoPE. Its config may choose between two."""
-    names = {
-        name
-        for function in functions_reached(forward, stop_at=_HELPER)
-        for name in names_in(function.__code__) & function.__globals__.keys()
-        if _HELPER.fullmatch(name) and callable(function_in(function.__globals__[name]))
-    }
-    return sorted(names)
+    found = helpers_in(forward, _HELPER.fullmatch)
+    return sorted(name for name, helper in found.items() if callable(helper))
 
 
 @dataclass(frozen=True)
@@ -51,7 +45,7 @@ class RopeSwap(Swap):
             name: RopeHelper(helper_of(forward, name)).replacement(convention)
             for name, convention in self.conventions
         }
-        return rebind(forward, ours)[0]
+        return rebind(forward, ours)
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         """Raise if the layer has no RoPE. `variants` has compared the helpers already."""
@@ -70,7 +64,7 @@ class RopeSwap(Swap):
             name: functools.partial(_shape_only, outputs)
             for name, outputs in linear_children(attention).items()
         }
-        stopping = rebind(upstream, {name: _stop for name, _ in self.conventions})[0]
+        stopping = rebind(upstream, {name: _stop for name, _ in self.conventions})
         x = torch.empty(1, 4, WIDTH, device="meta")
         try:
             stopping(Proxy(small, **layers), x, position_embeddings=(x, x), attention_mask=None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...graft.fallbacks import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.libraries.hub import function_in
-from ...graft.probe import WIDTH, compare, noise
+from ...graft.probe import WIDTH, compare, first_accepted, noise
 from ...graft.records import note_fallback
 from ...kernels import rope
 from ...kernels.runtime.device import autocast_dtype
@@ -153,18 +153,11 @@ class RopeHelper:
             for dim in dims
             for call in self._calls(dim, dtype)
         ]
-        fallbacks = []
-        for pairing, tables, trailing, keeps_dtype in itertools.product(
+        options = itertools.product(
             (HALVES, NEIGHBOURS, NEIGHBOURS_TO_HALVES),
             (ELEMENTS, PAIRS_TWICE, PAIRS),
             (False, True),
             (False, True),
-        ):
-            convention = Convention(pairing, tables, trailing, keeps_dtype, dims[0])
-            try:
-                self._compare(convention, calls)
-            except Unsupported as fallback:
-                fallbacks.append(fallback.reason)
-            else:
-                return convention
-        raise Unsupported(Code.FORMULA, fallbacks[0])
+        )
+        conventions = (Convention(*option, dims[0]) for option in options)
+        return first_accepted(conventions, lambda convention: self._compare(convention, calls))

@@ -74,7 +74,7 @@ class SinkAttentionSwap(Swap):
         code.add(upstream)
 
     def rebound(self, forward: Forward) -> Forward:
-        return rebind(forward, {EAGER: _replacement(helper_of(forward, EAGER))})[0]
+        return rebind(forward, {EAGER: _replacement(helper_of(forward, EAGER))})
 
     def recognise(self, module: SinkAttentionModule, found: Recognition) -> None:
         reader = found.reader
@@ -88,8 +88,7 @@ class SinkAttentionSwap(Swap):
 
     def probe(self, module: SinkAttentionModule, upstream: Forward) -> None:
         eager, heads = helper_of(upstream, EAGER), 3
-        small = probe_copy(module, {"sinks": noise(heads)})
-        vars(small).update(num_key_value_groups=heads, config=None)
+        small = probe_copy(module, {"sinks": noise(heads)}, num_key_value_groups=heads, config=None)
         mask = torch.where(noise(2, 1, 4, 6) > 0, torch.finfo(torch.float32).min, noise(2, 1, 4, 6))
 
         def output_of(attend: Forward) -> Forward:

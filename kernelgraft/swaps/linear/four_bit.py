@@ -4,16 +4,12 @@ import itertools
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...graft import probe
-from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes
 from ...kernels.ops.linear.four_bit import WORD, CodedScales, FourBit
-
-# By bitsandbytes' forward.
-_probed: dict[Any, Unsupported | None] = {}
 
 
 def weight_of(parameter: Any) -> FourBit:
@@ -27,20 +23,15 @@ def weight_of(parameter: Any) -> FourBit:
 def compute_dtype_of(layer: nn.Module, reader: Reader) -> torch.dtype | None:
     """Raises `Unsupported` unless `weight_of` can read the layer's weight."""
     bitsandbytes.check_layer(layer, WORD, reader)
-    forward = type(layer).forward
-    if forward not in _probed:
-        _probed[forward] = probe.run_probe(_compare_with_bitsandbytes)
-    if fallback := _probed[forward]:
-        raise quiet(Code.FORMULA, f"bitsandbytes' layer was probed, and {fallback.reason}")
+    probe.check_once(type(layer).forward, "bitsandbytes' layer", _both_results)
     return reader.own(layer, "compute_dtype")
 
 
-# This may run inside a checkpointed layer, which must see no saved tensor.
-@torch.no_grad()
-def _compare_with_bitsandbytes() -> None:
+def _both_results() -> tuple[list[Tensor], list[Tensor]]:
+    theirs, ours = [], []
     for kind, coded_scales in itertools.product(bitsandbytes.KINDS, (False, True)):
         layer: Any = bitsandbytes.small_layer(kind, coded_scales)
         x = probe.noise(4, layer.in_features)
-        ours = torch.addmm(layer.bias, x, weight_of(layer.weight).reference().t())
-        if not torch.allclose(ours, layer.forward(x), probe.TOLERANCE, probe.TOLERANCE):
-            raise Unsupported(Code.FORMULA, "it computes another formula than the fused one")
+        ours.append(torch.addmm(layer.bias, x, weight_of(layer.weight).reference().t()))
+        theirs.append(layer.forward(x))
+    return theirs, ours

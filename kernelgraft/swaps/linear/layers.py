@@ -29,6 +29,7 @@ from ...kernels.runtime.torch_private import (
     ops_are_replayed,
     parameters_of,
 )
+from ..children import interception
 from . import four_bit, fp8_limits
 from .fp8_limits import FP8
 
@@ -110,9 +111,9 @@ class Layers:
         return Operands(rows, [layer.read(dtype is not None) for layer in self.layers], fp8)
 
 
-def _check_unwatched(module: nn.Module, reader: Reader) -> None:
-    if reader.is_hooked(module) or reader.own(module, "forward") is not None:
-        raise quiet(Code.HOOK, "a linear layer has a hook, or is sharded or offloaded on its own")
+def _check_not_intercepted(module: nn.Module, reader: Reader) -> None:
+    if code := interception(module, reader):
+        raise quiet(code, "a linear layer is hooked or wrapped, or is sharded or offloaded on its own")
 
 
 def _check_stock(module: nn.Module, cls: type[nn.Module], reader: Reader) -> None:
@@ -124,7 +125,7 @@ def _check_stock(module: nn.Module, cls: type[nn.Module], reader: Reader) -> Non
         )
     if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
         raise quiet(Code.REPLACED, f"{cls.__name__}.forward has been replaced")
-    _check_unwatched(module, reader)
+    _check_not_intercepted(module, reader)
 
 
 def _dtypes_of(linear: nn.Module, reader: Reader) -> tuple[torch.dtype | None, ...]:
@@ -143,7 +144,7 @@ def _dtypes_of(linear: nn.Module, reader: Reader) -> tuple[torch.dtype | None, .
 def _base_of(linear: nn.Module, reader: Reader) -> tuple[Layer, set[torch.dtype | None]]:
     if not bitsandbytes.is_4bit_layer(linear):
         return Layer(linear), set(_dtypes_of(linear, reader))
-    _check_unwatched(linear, reader)
+    _check_not_intercepted(linear, reader)
     return Layer(linear, weight_of=four_bit.weight_of), {four_bit.compute_dtype_of(linear, reader)}
 
 
@@ -165,7 +166,7 @@ def _recognise_layer(child: nn.Module, found: Recognition) -> tuple[Layer, set[t
     if not any(swap.kernel == LORA for swap in found.swaps):
         raise quiet(Code.SWITCHED_OFF, "it has adapters, and the lora switch is off")
     base, adapter = peft.active_adapter(child, reader)
-    _check_unwatched(child, reader)
+    _check_not_intercepted(child, reader)
     layer, dtypes = _base_of(base, reader)
     _check_peft(child, reader)
     if adapter is None:
@@ -239,34 +240,15 @@ def fused_children(module: nn.Module, found: Recognition) -> dict[str, Callable[
     }
 
 
-# By PEFT's forward.
-_probed: dict[Any, Unsupported | None] = {}
-
-
 def _check_peft(layer: nn.Module, reader: Reader) -> None:
+    def both_results() -> tuple[list[Tensor], list[Tensor]]:
+        base, dropout, x = probe.small_linear(8, 5), nn.Dropout(0.4), probe.noise(4, 8)
+        small, adapter = peft.small_layer(layer, base, (8, 3, 5), dropout)
+        with torch.random.fork_rng(devices=[]):
+            theirs = small.forward(x)
+        return [theirs], list(linear_group(x, [Layer(base, adapter, dropout.p).read(autocast=False)]))
+
     forward = reader.attribute(type(layer), "forward")
-    if forward not in _probed:
-        _probed[forward] = probe.run_probe(functools.partial(_compare_with_peft, layer))
-    if fallback := _probed[forward]:
-        raise quiet(Code.FORMULA, f"PEFT's layer was probed, and {fallback.reason}")
+    probe.check_once(forward, "PEFT's layer", both_results)
     if not is_stock(forward, type(layer).__module__):
         raise quiet(Code.REPLACED, "the forward of PEFT's layer has been replaced")
-
-
-# This may run inside a checkpointed layer, which must see no saved tensor.
-@torch.no_grad()
-def _compare_with_peft(layer: nn.Module) -> None:
-    a, b = (
-        probe.bare(nn.Linear, {"weight": probe.noise(*shape), "bias": None}) for shape in ((3, 8), (5, 3))
-    )
-    base, dropout = probe.small_linear(8, 5), nn.Dropout(0.4)
-    adapter = peft.Adapter("probe", a, b, dropout, 0.7)
-    children, settings = peft.probe_parts(base, adapter)
-    small, x = probe.probe_copy(layer, children=children), probe.noise(4, 8)
-    vars(small).update(settings)
-    torch.default_generator.manual_seed(0)
-    theirs = small.forward(x)
-    torch.default_generator.manual_seed(0)
-    (ours,) = linear_group(x, [Layer(base, adapter, dropout.p).read(autocast=False)])
-    if not torch.allclose(ours, theirs, probe.TOLERANCE, probe.TOLERANCE):
-        raise Unsupported(Code.FORMULA, "it computes another formula than the fused one")

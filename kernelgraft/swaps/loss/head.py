@@ -18,7 +18,7 @@ from ...graft.libraries import deepspeed, fsdp, peft, tensor_parallel
 from ...graft.proxy import Proxy
 from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import STOCK_LINEAR, children_of
-from ..children import SHARDING, has_own_forward
+from ..children import SHARDING, interception
 
 # BERT's is the deepest: `cls.predictions.decoder`.
 MOST_STEPS_TO_HEAD = 3
@@ -107,7 +107,7 @@ def recognise_head(model: nn.Module, reader: Reader) -> Head:
     holders, head = [], reader.child(model, path[0])
     for depth in range(1, len(path)):
         # Its forward runs on a proxy, so nobody would see the call.
-        if reader.is_hooked(head) or reader.own(head, "forward") is not None:
+        if interception(head, reader):
             raise Unsupported(
                 Code.HOOK,
                 f"its head lies inside {'.'.join(path[:depth])}, which has a hook or a forward of its own",
@@ -119,9 +119,10 @@ def recognise_head(model: nn.Module, reader: Reader) -> Head:
         cls = own_class(linear)
         raise Unsupported(Code.HEAD, f"its head is a {cls.__module__}.{cls.__name__}, not a plain Linear")
     for module in (head, linear):
-        if reader.is_hooked(module, besides=SHARDING):
+        code = interception(module, reader, SHARDING)
+        if code is Code.HOOK:
             raise Unsupported(Code.HOOK, "its head has a hook")
-        if has_own_forward(module, reader):
+        if code is Code.REPLACED:
             if tensor_parallel.has_wrapped(instance_forward(module)):
                 raise Unsupported(Code.SHARDED, "its head is split by tensor parallelism")
             raise Unsupported(Code.REPLACED, "its head's forward has been replaced")

@@ -14,7 +14,7 @@ from ...graft.swap import Forward, Part
 from ...kernels.ops.mhc.reference import Settings, part_sizes
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, enter, open_site
 from ...kernels.runtime.torch_private import parameters_of
-from ..children import SHARDING, check_skippable, has_own_forward, keeping_values
+from ..children import SHARDING, check_skippable, interception, keeping_values
 from ..leaf import Leaf, LeafSwap
 from ..modules import SiteModule
 from ..norm import epsilon_of
@@ -121,7 +121,7 @@ def is_fusable(site: nn.Module, reader: Reader) -> bool:
     """Whether `site` is ours, and no hook can see or change its results, so that its layer may fuse it."""
     reader.attribute(site, "__class__")
     ours = any(isinstance(swap, HyperConnectionSwap) for swap in swaps_of(site))
-    return ours and not reader.is_hooked(site, besides=SHARDING) and not has_own_forward(site, reader)
+    return ours and not interception(site, reader, SHARDING)
 
 
 def call_site(site: nn.Module, streams: Tensor, transposed: bool, fusable: bool) -> tuple[Tensor, OpenSite]:

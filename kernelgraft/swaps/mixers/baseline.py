@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...graft.rebind import plain_function, rebind
+from ...graft.rebind import helper_of, plain_function, rebind
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part, Swap
 from .documents import BOUNDARIES, by_name, document_starts
@@ -37,8 +37,7 @@ class SeparateDocumentsSwap(Swap):
     helpers: tuple[str, ...] = ()
 
     def rebound(self, forward: Forward) -> Forward:
-        helpers = rebind(forward, dict.fromkeys(self.helpers))[1]
-        return rebind(forward, {name: plain_function(helper) for name, helper in helpers.items()})[0]
+        return rebind(forward, {name: plain_function(helper_of(forward, name)) for name in self.helpers})
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part:
         return each_document_alone

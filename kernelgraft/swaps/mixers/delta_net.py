@@ -17,6 +17,7 @@ from ...graft.rebind import names_in
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part, Swap
 from ...kernels.runtime.torch_private import children_of
+from ..children import interception
 from ..modules import DeltaNetModule
 from .baseline import SeparateDocumentsSwap, each_document_alone
 from .conv import CONVOLUTIONS, convolve, convolve_next
@@ -143,7 +144,7 @@ class HeldDeltaNetSwap(DeltaNetSwap):
                 raise Unsupported(Code.REPLACED, f"someone has replaced its {name}", Severity.WARNING)
         # Upstream may call this layer, and we only read its weights.
         filters = reader.child(module, "conv1d")
-        if type(filters) is not nn.Conv1d or reader.is_hooked(filters) or reader.own(filters, "forward"):
+        if type(filters) is not nn.Conv1d or interception(filters, reader):
             raise Unsupported(
                 Code.HOOK, "its convolution is wrapped, hooked, sharded or offloaded", Severity.WARNING
             )

@@ -17,7 +17,7 @@ from ...graft.guard import Reader
 from ...graft.proxy import Proxy
 from ...graft.recognition import Recognition
 from ...graft.swap import Forward, Part, Swap
-from ..children import has_own_forward
+from ..children import SHARDING, interception
 from ..packed_batch import BATCH, PackedBatch
 
 # By this keyword, a mixer tells its helpers what `document_starts` has found.
@@ -159,7 +159,7 @@ def _takes_boundaries(mixer: nn.Module | None, reader: Reader) -> bool:
     """Whether a part of ours takes the keywords that upstream's own forward would refuse."""
     graft = None if mixer is None or not reader.attribute(mixer, "__class__") else graft_of(mixer)
     swaps = [] if graft is None else [swap for swap in graft.swaps if "seq_idx" in swap.own_keywords]
-    if mixer is None or graft is None or not swaps or has_own_forward(mixer, reader):
+    if mixer is None or graft is None or not swaps or interception(mixer, reader, SHARDING) is Code.REPLACED:
         return False
     return Recognition(graft, mixer, reader, torch.compiler.is_compiling(), swaps[0]).runs(swaps[0])
 

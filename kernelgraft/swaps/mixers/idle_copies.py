@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graft.fallbacks import Unsupported
-from ...graft.rebind import helper_of
+from ...graft.rebind import helpers_in
 from ...graft.swap import Forward
 
 
@@ -36,7 +35,4 @@ class _Torch:
 
 def without_idle_copies(forward: Forward) -> dict[str, Any]:
     """The names to rebind in `forward`, so that it makes no such copies."""
-    try:
-        return {"torch": _Torch()} if helper_of(forward, "torch") is torch else {}
-    except Unsupported:
-        return {}
+    return {"torch": _Torch()} if helpers_in(forward, "torch".__eq__).get("torch") is torch else {}

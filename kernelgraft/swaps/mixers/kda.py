@@ -40,8 +40,7 @@ class KDASwap(MixerSwap):
         children = {name: small_linear(WIDTH, count) for name, count in outputs.items()}
         children |= {"g_b_proj": small_linear(SIZE, width), "o_proj": small_linear(width, WIDTH)}
         children |= {"conv1d": small_filters(3 * width), "forget_gate": _ProbeGate(), "o_norm": ProbeNorm()}
-        small = probe_copy(module, children=children)
-        vars(small).update(num_heads=HEADS, head_dim=SIZE, qkv_dim=width)
+        small = probe_copy(module, children=children, num_heads=HEADS, head_dim=SIZE, qkv_dim=width)
         vars(small).update(conv_dim=3 * width, conv_kernel_size=PROBE_TAPS)
         return small
 
@@ -67,9 +66,7 @@ class ForgetGateSwap(LeafSwap):
     def small_copy(self, module: ForgetGateModule) -> nn.Module:
         parameters = {"dt_bias": noise(HEADS * SIZE), "A_log": noise(1, 1, HEADS, 1) / 2}
         children = {"f_a_proj": small_linear(WIDTH, SIZE), "f_b_proj": small_linear(SIZE, HEADS * SIZE)}
-        small = probe_copy(module, parameters, children)
-        vars(small).update(num_heads=HEADS, head_dim=SIZE, qkv_dim=HEADS * SIZE)
-        return small
+        return probe_copy(module, parameters, children, num_heads=HEADS, head_dim=SIZE, qkv_dim=HEADS * SIZE)
 
     def probe_inputs(self, module: ForgetGateModule) -> tuple[Tensor, ...]:
         return (2 * noise(1, 4, WIDTH),)

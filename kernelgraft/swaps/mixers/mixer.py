@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Severity, Unsupported
 from ...graft.probe import WIDTH, bare, compare_forwards, noise
-from ...graft.rebind import rebind
+from ...graft.rebind import helper_of, rebind
 from ...graft.recognition import Recognition, forward_with
 from ...graft.records import note_fallback
 from ...graft.swap import Forward, Part, Swap
@@ -63,14 +63,14 @@ class MixerSwap(Swap):
         return SeparateDocumentsSwap(tuple(self.helpers))
 
     def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
-        for helper in rebind(upstream, self.helpers)[1].values():
-            code.add(helper, given_keywords=True)
+        for name in self.helpers:
+            code.add(helper_of(upstream, name), given_keywords=True)
         code.add(upstream)
         code.bind(F, "silu")
 
     def rebound(self, forward: Forward) -> Forward:
         ours = {name: functools.partial(helper, self.fall_back) for name, helper in self.helpers.items()}
-        return rebind(forward, ours | without_idle_copies(forward))[0]
+        return rebind(forward, ours | without_idle_copies(forward))
 
     def recognise(self, module: Any, found: Recognition) -> Part:
         activation = found.reader.attribute(module, "activation")
