@@ -74,7 +74,7 @@ def _add_run(commands: Any) -> None:
         epilog="exit status: the command's; 126 or 127 if it cannot be started",
         allow_abbrev=False,
     )
-    parser.add_argument("--strict", action="store_true", help="fail where a kernel would be left out")
+    parser.add_argument("--strict", action="store_true", help="fail where a required kernel is left out")
     _add_switches(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
     parser.set_defaults(error=parser.error)

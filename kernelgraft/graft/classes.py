@@ -8,13 +8,16 @@ import warnings
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..kernels.runtime.torch_private import REPLICATE
+from .fallbacks import Code, quiet
+from .guard import Reader
 from .libraries import accelerate, hub, tensor_parallel
 from .recognition import KEPT, Graft
 from .records import RECORDS, record_of
-from .swap import Forward, Swap
+from .swap import Forward, Recognition, Swap
 
 MARK = "_kernelgraft"
 
@@ -39,6 +42,23 @@ def upstream_class(module: nn.Module) -> type[nn.Module]:
 def swaps_of(module: nn.Module) -> tuple[Swap, ...]:
     graft = graft_of(module)
     return () if graft is None else graft.swaps
+
+
+def recognise_child(child: nn.Module, kinds: Any, reader: Reader, alone: bool = False) -> Recognition:
+    """What `child` runs now. Raises `Unsupported` unless that includes a swap of `kinds`.
+
+    With `alone`, its other swaps are left out.
+    """
+    reader.attribute(child, "__class__")
+    graft = graft_of(child)
+    swaps = [swap for swap in swaps_of(child) if isinstance(swap, kinds)]
+    if graft is None or not swaps:
+        raise quiet(Code.MODULE, f"its {type(child).__name__} does not run on our kernels")
+    found = graft.recognise(child, reader, torch.compiler.is_compiling(), swaps[0] if alone else None)
+    if not found.runs(swaps[0]):
+        causes = "".join(f": {fallback.cause}" for fallback in found.fallbacks_of(swaps[0]))
+        raise quiet(Code.MODULE, f"its {type(child).__name__} does not run on our kernels{causes}")
+    return found
 
 
 class _Transparent(type):

@@ -1,7 +1,6 @@
 """Why Transformers' code runs in place of ours: a stable code, a sentence and a remedy."""
 
 import enum
-from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -101,12 +100,12 @@ REMEDIES = {
 
 
 class Severity(enum.Enum):
-    """How the user hears of a fallback. The report has them all."""
+    """How the user hears of a fallback, at most. The report has them all."""
 
     # Ordinary set-ups cause it.
     QUIET = enum.auto()
     WARNING = enum.auto()
-    # A warning, and an error under `strict=True`.
+    # A warning, and under `strict=True` an error if the kernel is required.
     ERROR = enum.auto()
 
 
@@ -130,17 +129,13 @@ class Unsupported(Exception):
         return Unsupported(self.code, self.cause, severity, self.advice)
 
     def copy(self) -> "Unsupported":
-        """Without the traceback, which would keep modules alive."""
+        """A copy without the traceback, which would keep modules alive."""
         return self.with_severity(self.severity)
 
 
 def quiet(code: Code, reason: str) -> Unsupported:
     """A fallback that ordinary set-ups meet, and that therefore does not warn."""
     return Unsupported(code, reason, Severity.QUIET)
-
-
-# Counts a call that falls back to PyTorch's code.
-FallBack = Callable[[Unsupported], None]
 
 
 def unsupported_tensor(*tensors: Tensor | None) -> Unsupported | None:

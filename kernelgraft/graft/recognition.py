@@ -1,4 +1,4 @@
-"""Recognise a module's parts once, and run them for as long as their guard holds."""
+"""Run a patched module: recognise its parts once, and reuse them for as long as their guard holds."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ from .code import UpstreamCode
 from .fallbacks import Code, Severity, Unsupported
 from .guard import Guard, Reader
 from .records import note_fallback, running
-from .swap import Forward, Part, Swap
+from .swap import Forward, KernelSwap, Part, Recognition, Swap
 
 # Where a module keeps its recognition. A table beside the model could keep the model alive: through its
 # children's hooks, a recognition may refer back to it.
@@ -44,36 +44,74 @@ class Graft:
         return self._clones[positions]
 
     def current_swaps(self, module: nn.Module) -> tuple[Swap, ...]:
-        """Those whose code nobody has replaced since they were probed."""
+        """The swaps whose code nobody has replaced since they were probed."""
         pairs = zip(self.swaps, self.codes, strict=True)
         return tuple(swap for swap, code in pairs if code.fallback(module, Reader()) is None)
 
     def upstream_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """What the class has now, be it someone's replacement."""
+        """Call the forward that upstream's class has now, which may be someone's replacement."""
         for swap in self.swaps:
             for name in swap.own_keywords:
                 kwargs.pop(name, None)
         return self.upstream.forward(module, *args, **kwargs)
 
+    def recognise(
+        self, module: nn.Module, reader: Reader, compiling: bool = False, only: Swap | None = None
+    ) -> Recognition:
+        """Find what runs for `module` now. With `only`, the guard is spared what the other swaps read."""
+        found = Recognition(reader, self.swaps, self.parameters, self.upstream_forward)
+        transform = None if compiling else reader.result(transform_in_use)
+        positions, wanted = [], 0
+        for position, swap in enumerate(self.swaps):
+            if (compiling and not swap.compiles) or (only is not None and swap is not only):
+                continue
+            wanted += 1
+            code = self.codes[position]
+            try:
+                if transform is not None:
+                    reason = f"{transform} cannot follow a Triton kernel"
+                    raise Unsupported(Code.TRACED, reason, Severity.WARNING)
+                fallback = code.fallback(module, reader)
+                if fallback is not None:
+                    raise fallback
+                found.parts.append((swap, swap.recognise(module, found)))
+            except Unsupported as fallback:
+                if not compiling:
+                    found.leave(swap, fallback)
+            else:
+                positions.append(position)
+                if code.reads_keywords:
+                    found.keyword_readers.append((swap, code))
+
+        for swap, why in found.fallbacks:
+            if isinstance(swap, KernelSwap) and swap.has_work(module):
+                found.reported.append((swap, why))
+        if positions and (not compiling or len(positions) == wanted):
+            found.forward = self.compiled if compiling else self.rebound(tuple(positions))
+            for _, part in reversed(found.parts):
+                if part is not None:
+                    found.forward = functools.partial(part, found.forward)
+        return found
+
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
-            return Recognition(self, module, Reader(), compiling=True).forward(module, *args, **kwargs)
+            return self.recognise(module, Reader(), compiling=True).forward(module, *args, **kwargs)
         found = self._recognition(module)
         outer, running.module = running.module, module
         try:
-            for swap, standing in found.fallbacks:
+            for swap, standing in found.reported:
                 given = dict(zip(self.parameters, args, strict=False)) | kwargs
                 if fallback := swap.fallback_for_call(standing, module, given):
                     note_fallback(swap.kernel, fallback)
-            for swap, code in found.keyword_readers:
+            for reading, code in found.keyword_readers:
                 if fallback := code.keyword_fallback(kwargs, self.parameters):
-                    note_fallback(swap.kernel, fallback)
+                    note_fallback(reading.kernel, fallback)
                     return self.upstream_forward(module, *args, **kwargs)
             return found.forward(module, *args, **kwargs)
         finally:
             running.module = outer
 
-    def _recognition(self, module: nn.Module) -> "Recognition":
+    def _recognition(self, module: nn.Module) -> Recognition:
         hooks = saved_tensor_hooks()
         notes = None if hooks is None else hooks.notes
         # A recomputation must save what the forward pass saved, whatever has changed in between.
@@ -91,76 +129,17 @@ class Graft:
         return kept.found
 
 
-class Recognition:
-    """What runs for one module as it is now, and what stands in the way of the rest."""
-
-    def __init__(
-        self,
-        graft: Graft,
-        module: nn.Module,
-        reader: Reader,
-        compiling: bool = False,
-        only: Swap | None = None,
-    ) -> None:
-        """With `only`, the guard is spared what the other swaps read."""
-        self.reader, self.swaps, self.parameters = reader, graft.swaps, graft.parameters
-        self.parts: list[tuple[Swap, Part | None]] = []
-        self.fallbacks: list[tuple[Swap, Unsupported]] = []
-        self.keyword_readers: list[tuple[Swap, UpstreamCode]] = []
-        transform = None if compiling else reader.result(transform_in_use)
-        positions, wanted = [], 0
-        for position, swap in enumerate(graft.swaps):
-            if (compiling and not swap.compiles) or (only is not None and swap is not only):
-                continue
-            wanted += 1
-            code = graft.codes[position]
-            try:
-                if transform is not None:
-                    raise Unsupported(
-                        Code.TRACED, f"{transform} cannot follow a Triton kernel", Severity.WARNING
-                    )
-                fallback = code.fallback(module, reader)
-                if fallback is not None:
-                    raise fallback
-                self.parts.append((swap, swap.recognise(module, self)))
-            except Unsupported as fallback:
-                if not compiling and swap.has_work(module):
-                    self.leave(swap, fallback)
-            else:
-                positions.append(position)
-                if code.reads_keywords:
-                    self.keyword_readers.append((swap, code))
-
-        self.forward: Forward = graft.upstream_forward
-        if positions and (not compiling or len(positions) == wanted):
-            self.forward = graft.compiled if compiling else graft.rebound(tuple(positions))
-            for _, part in reversed(self.parts):
-                if part is not None:
-                    self.forward = functools.partial(part, self.forward)
-
-    def runs(self, swap: Swap) -> bool:
-        return any(known is swap for known, _ in self.parts)
-
-    def fallbacks_of(self, swap: Swap) -> list[Unsupported]:
-        return [fallback for known, fallback in self.fallbacks if known is swap]
-
-    def leave(self, swap: Swap, fallback: Unsupported) -> None:
-        """Say that some or all of a swap's work is left to upstream."""
-        if all(known.reason != fallback.reason for known in self.fallbacks_of(swap)):
-            self.fallbacks.append((swap, fallback.copy()))
-
-
 class _Kept:
     def __init__(self, graft: Graft, module: nn.Module) -> None:
         self.owner, self.guard, self.size = weakref.ref(module), Guard(), 0
-        self.found = Recognition(graft, module, self.guard)
+        self.found = graft.recognise(module, self.guard)
 
     def __deepcopy__(self, memo: Any) -> None:
         """A copy of the module is recognised anew."""
 
 
 def parts_of(module: nn.Module) -> list[Part | None]:
-    """Those that its last call ran."""
+    """The parts that its last call ran."""
     kept = vars(module).get(KEPT)
     return [] if kept is None else [part for _, part in kept.found.parts]
 
@@ -169,7 +148,7 @@ def forward_with(swap: Swap) -> Forward:
     """For a probe: a forward that runs `swap` alone, on a module of any class, and keeps nothing on it."""
 
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        found = Recognition(Graft(type(module), [swap]), module, Reader())
+        found = Graft(type(module), [swap]).recognise(module, Reader())
         # A swap that fell back would agree with upstream trivially. One that leaves a share still runs.
         if not found.runs(swap):
             raise found.fallbacks_of(swap)[0]

@@ -1,4 +1,4 @@
-"""What happened to each module. It is kept beside the model, so that no copy or pickle carries it."""
+"""Each module's fallbacks. They are kept beside the model, so that no copy or pickle carries them."""
 
 import copy
 import threading
@@ -14,6 +14,7 @@ from torch import nn
 from .fallbacks import Code, Severity, Unsupported, quiet
 
 SWITCHED_OFF = quiet(Code.SWITCHED_OFF, "switched off")
+_OTHERS_CODE = (Code.REPLACED, Code.OTHER_KERNELS, Code.PATCHED_LATE)
 
 
 @dataclass
@@ -25,7 +26,17 @@ class Record:
     # For a decoder: its `StepState`.
     step: Any = None
     parent: "weakref.ref[nn.Module] | None" = None
+    # The kernels that the architecture's table requires of this module.
+    required: frozenset[str] = frozenset()
     strict: bool = False
+
+    def severity_of(self, kernel: str, fallback: Unsupported) -> Severity:
+        """How the user hears that `kernel` falls back. Only a required kernel's can be an error."""
+        if kernel in self.required or fallback.severity is Severity.QUIET:
+            return fallback.severity
+        # A name proposes many swaps that their probes refuse.
+        is_refused = fallback is self.left_because.get(kernel) and fallback.code not in _OTHERS_CODE
+        return Severity.QUIET if is_refused else Severity.WARNING
 
     def copy(self) -> "Record":
         return replace(self, fallbacks=self.fallbacks.copy(), step=copy.copy(self.step))
@@ -59,7 +70,7 @@ def note_fallback(kernel: str, fallback: Unsupported, module: nn.Module | None =
     record = record_of(module)
     if fallback.severity is not Severity.QUIET:
         message = f"kernelgraft: {type(module).__name__} cannot use its kernel, because {fallback.reason}"
-        if record.strict and fallback.severity is Severity.ERROR:
+        if record.strict and record.severity_of(kernel, fallback) is Severity.ERROR:
             raise RuntimeError(f"{message} (strict=True)")
         if not record.fallbacks[kernel, fallback.code, fallback.reason]:
             warnings.warn(f"{message}. It runs PyTorch code instead.", stacklevel=1)

@@ -1,23 +1,19 @@
-"""What a swap and a part are."""
+"""The interface of a swap: how it is chosen when patching, and what it runs for one module."""
 
-import abc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import nn
 
+from .code import UpstreamCode
 from .fallbacks import Unsupported
-
-if TYPE_CHECKING:
-    from .code import UpstreamCode
-    from .recognition import Recognition
-
-Forward = Callable[..., Any]
+from .guard import Reader
+from .rebind import Forward
 
 
 class Part(Protocol):
-    """What runs for one recognised module. It checks only its inputs, and reads its tensors at each call.
+    """What a swap runs for one module. It checks only its inputs, and reads its tensors at each call.
 
     It is hashed by identity, since Dynamo hashes an object before its fields are set.
     """
@@ -27,53 +23,59 @@ class Part(Protocol):
 
 
 @dataclass(frozen=True)
-class Swap(abc.ABC):
-    """One way to run a kind of upstream module on our kernels."""
+class Swap:
+    """A change to a kind of module's forward. One that only passes arguments on has no line in the report."""
 
     # The user's toggle, which several swaps of a module may share.
     switch: ClassVar[str]
     # A module has one swap for each.
     kernel: ClassVar[str]
-    # False where `torch.compile` does this work by itself.
-    compiles: ClassVar[bool] = True
-    # False where the swap is too small a gain to displace a Hub kernel for the whole module.
-    displaces_hub: ClassVar[bool] = True
-    # False where `strict=True` must not raise for it, since strict programs already run without it.
-    demanded_by_strict: ClassVar[bool] = True
-    # True if a token mixer with this swap can be given a flattened batch.
-    keeps_documents_apart: ClassVar[bool] = False
-    # True if that mixer is a recurrence, which has no attention function, and takes `seq_idx`.
-    is_recurrent: ClassVar[bool] = False
-    # Keywords by which our other parts speak to this one. Upstream never sees them.
+    # Whether it runs under `torch.compile`.
+    compiles: ClassVar[bool] = False
+    # Whether it gains enough to displace a Hub kernel for the whole module.
+    displaces_hub: ClassVar[bool] = False
+    # The keywords that our other parts pass to this one. Upstream never sees them.
     own_keywords: ClassVar[tuple[str, ...]] = ()
-
-    # When patching
 
     def configured(self, switches: Mapping[str, Any]) -> "Swap | None":
         """This swap as the user's switches have it. None if it is switched off."""
         return self if switches[self.switch] else None
 
     def variants(self, module: Any) -> "Iterable[Swap]":
-        """The forms to try on `module`, in order. The first to pass its probe wins. Raises `Unsupported`."""
+        """The variants to probe on `module`, in order. The first to pass wins. Raises `Unsupported`."""
         return (self,)
 
-    @abc.abstractmethod
     def probe(self, module: Any, upstream: Forward) -> None:
         """Raise unless this swap does what `upstream` does, without touching `module`."""
 
-    def relies_on(self, upstream: Forward, code: "UpstreamCode") -> None:
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         """Add to `code` what the swap replaces or clones."""
-        code.add(upstream)
 
     def rebound(self, forward: Forward) -> Forward:
         """`forward`, or a clone of it that finds our helpers."""
         return forward
 
-    # At the first call, and whenever the guard fails
-
     def recognise(self, module: Any, found: "Recognition") -> Part | None:
-        """The part, or None if helpers do all the work. Raises `Unsupported`. Read through `found.reader`."""
+        """The part for `module` as it is now, or None if helpers do all the work. Raises `Unsupported`.
+
+        It runs at the first call and whenever the guard fails, and reads through `found.reader`.
+        """
         return None
+
+    def baseline(self) -> "Swap | None":
+        """What `verify` runs in place of this swap, where upstream alone would be the wrong reference."""
+        return None
+
+
+@dataclass(frozen=True)
+class KernelSwap(Swap):
+    """A swap that the report lists, and whose fallbacks are counted."""
+
+    compiles = True
+    displaces_hub = True
+
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
+        code.add(upstream)
 
     def fallback_for_call(
         self, fallback: Unsupported, module: Any, given: Mapping[str, Any]
@@ -81,11 +83,9 @@ class Swap(abc.ABC):
         """What a call with these arguments is counted under. None if the swap would not have acted on it."""
         return fallback
 
-    # For the report and `verify`
-
     @property
     def name(self) -> str:
-        """What the report calls this form of the kernel."""
+        """What the report calls this variant of the kernel."""
         return self.kernel
 
     def has_work(self, module: nn.Module) -> bool:
@@ -104,6 +104,28 @@ class Swap(abc.ABC):
         """Why `model` has no module for this swap. None if it should have none."""
         return "the model has no module of this class"
 
-    def baseline(self) -> "Swap | None":
-        """What `verify` runs in place of this swap, where upstream alone would be the wrong reference."""
-        return None
+
+class Recognition:
+    """What runs for one module as it is now, and why the rest of its swaps fall back."""
+
+    def __init__(
+        self, reader: Reader, swaps: tuple[Swap, ...], parameters: tuple[str, ...], forward: Forward
+    ) -> None:
+        """`parameters` are the names of the forward's."""
+        self.reader, self.swaps, self.parameters, self.forward = reader, swaps, parameters, forward
+        self.parts: list[tuple[Swap, Part | None]] = []
+        self.fallbacks: list[tuple[Swap, Unsupported]] = []
+        # Those of the fallbacks that the report lists, and each call counts.
+        self.reported: list[tuple[KernelSwap, Unsupported]] = []
+        self.keyword_readers: list[tuple[Swap, UpstreamCode]] = []
+
+    def runs(self, swap: Swap) -> bool:
+        return any(known is swap for known, _ in self.parts)
+
+    def fallbacks_of(self, swap: Swap) -> list[Unsupported]:
+        return [fallback for known, fallback in self.fallbacks if known is swap]
+
+    def leave(self, swap: Swap, fallback: Unsupported) -> None:
+        """Record that some or all of a swap's work is left to upstream."""
+        if all(known.reason != fallback.reason for known in self.fallbacks_of(swap)):
+            self.fallbacks.append((swap, fallback.copy()))

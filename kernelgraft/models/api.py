@@ -16,7 +16,7 @@ def apply_kernels(model: nn.Module | None = None, *, strict: bool = False, **swi
     its flag would.
 
     Every switch is on unless it is set to False, but for `fp8` and `activation_budget`, which is a number of
-    GiB. With `strict`, a kernel that would be left out is an error.
+    GiB. With `strict`, it is an error to leave out a kernel that the architecture's table requires.
     """
     chosen = read_switches(switches)
     if model is not None:

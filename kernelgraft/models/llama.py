@@ -4,6 +4,7 @@ from torch import nn
 
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
+from ..step.decoder import DecoderSwap
 from ..swaps.attention.projections import ProjectionsSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
@@ -11,7 +12,6 @@ from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import RMSNormSwap
 from .api import apply_to_family
-from .step import step_rules
 
 LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
 
@@ -22,12 +22,11 @@ def like_llama(prefix: str, experts: bool = False) -> tuple[Rule, ...]:
     return (
         Rule(f"{prefix}RMSNorm", RMSNormSwap(feeds_only_matmuls=True), attributes=before_matmuls),
         Rule(f"{prefix}RMSNorm", RMSNormSwap()),
-        Rule(f"{prefix}MLP", GatedMLPSwap(), optional=experts),
-        Rule(f"{prefix}Experts", ExpertsSwap()),
+        Rule(f"{prefix}Experts", ExpertsSwap()) if experts else Rule(f"{prefix}MLP", GatedMLPSwap()),
         Rule(f"{prefix}Attention", RopeSwap()),
         Rule(f"{prefix}Attention", ProjectionsSwap()),
         Rule(f"{prefix}ForCausalLM", FusedLossSwap()),
-        *step_rules(f"{prefix}Model", f"{prefix}Attention"),
+        Rule(f"{prefix}Model", DecoderSwap(known=True), required=False),
     )
 
 

@@ -1,23 +1,30 @@
 """Models with manifold-constrained hyper-connections. Their vision towers stay upstream's."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
+from ..step.decoder import DecoderSwap
 from ..step.packing.document_rows import DocumentRowsSwap
-from ..swaps.attention.projections import ProjectionsSwap
+from ..swaps.attention.documents import PaddedAttentionSwap
 from ..swaps.attention.rope import RopeSwap
 from ..swaps.attention.sinks import SinkAttentionSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mhc.layer import HyperLayerSwap
 from ..swaps.mhc.site import HyperConnectionSwap, HyperHeadSwap
-from ..swaps.mixers.documents import DocumentsSwap
-from ..swaps.mixers.kda import ForgetGateSwap, KDASwap
 from ..swaps.mlp import GatedMLPSwap
-from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
+from ..swaps.norm import RMSNormSwap
 from .api import apply_to_family
-from .step import step_rules
+
+
+def _step_hints(decoder: str, attention: str) -> Iterator[Rule]:
+    yield Rule(decoder, DecoderSwap(known=True), required=False)
+    # It picks or compresses its keys, and so needs its rows back.
+    yield Rule(attention, PaddedAttentionSwap(), required=False)
+
 
 DEEPSEEK_V4 = (
     Rule("DeepseekV4DecoderLayer", HyperLayerSwap()),
@@ -28,15 +35,9 @@ DEEPSEEK_V4 = (
     Rule("DeepseekV4MLP", GatedMLPSwap()),
     Rule("DeepseekV4Experts", ExpertsSwap()),
     Rule("DeepseekV4Attention", RopeSwap()),
-    Rule(
-        "DeepseekV4Compressor|DeepseekV4HCACompressor|DeepseekV4CSACompressor",
-        RopeSwap(),
-        optional=True,
-    ),
-    Rule("DeepseekV4Indexer", RopeSwap(), optional=True),
     Rule("DeepseekV4Attention", SinkAttentionSwap()),
     Rule("DeepseekV4ForCausalLM", FusedLossSwap()),
-    *step_rules("DeepseekV4Model", "DeepseekV4Attention", pads_attention=True),
+    *_step_hints("DeepseekV4Model", "DeepseekV4Attention"),
 )
 
 # Its text model has no RoPE, and its final collapse is a mean, which is one kernel already.
@@ -44,16 +45,11 @@ GLM5_NEXT = (
     Rule("Glm5NextTextDecoderLayer", HyperLayerSwap()),
     Rule("Glm5NextTextHyperConnection", HyperConnectionSwap()),
     Rule("Glm5NextTextRMSNorm", RMSNormSwap()),
-    Rule("Glm5NextTextRMSNormGated", GatedRMSNormSwap(), optional=True, proposed=True),
-    Rule("Glm5NextTextLinearAttention", KDASwap(), optional=True),
-    Rule("Glm5NextTextLinearAttention", ProjectionsSwap(), optional=True, proposed=True),
-    Rule("Glm5NextTextForgetGate", ForgetGateSwap(), optional=True, proposed=True),
-    Rule("Glm5NextTextModel", DocumentRowsSwap(), optional=True),
-    Rule("Glm5NextTextModel", DocumentsSwap(), optional=True),
+    Rule("Glm5NextTextModel", DocumentRowsSwap(), required=False),
     Rule("Glm5NextTextMLP", GatedMLPSwap()),
     Rule("Glm5NextTextExperts", ExpertsSwap()),
     Rule("Glm5NextForConditionalGeneration", FusedLossSwap()),
-    *step_rules("Glm5NextTextModel", "Glm5NextTextAttention", pads_attention=True),
+    *_step_hints("Glm5NextTextModel", "Glm5NextTextAttention"),
 )
 
 
@@ -66,18 +62,19 @@ def hy_v4(prefix: str, decoder: str, head: str) -> tuple[Rule, ...]:
         Rule(f"{prefix}MLP", GatedMLPSwap()),
         Rule(f"{prefix}Experts", ExpertsSwap()),
         Rule(f"{prefix}Attention", RopeSwap()),
-        Rule(f"{prefix}Indexer", RopeSwap(), optional=True),
         Rule(f"{prefix}{head}", FusedLossSwap()),
-        *step_rules(f"{prefix}{decoder}", f"{prefix}Attention", pads_attention=True),
+        *_step_hints(f"{prefix}{decoder}", f"{prefix}Attention"),
     )
 
 
-register(
-    Architecture("deepseek_v4", "mhc", DEEPSEEK_V4),
-    Architecture("glm5_next", "mhc", GLM5_NEXT),
-    Architecture("hy_v4", "mhc", hy_v4("HYV4", "Model", "ForCausalLM")),
-    Architecture("hy_v4_vl", "mhc", hy_v4("HYV4VL", "TextModel", "ForConditionalGeneration")),
-)
+TABLES = {
+    "deepseek_v4": DEEPSEEK_V4,
+    "glm5_next": GLM5_NEXT,
+    "hy_v4": hy_v4("HYV4", "Model", "ForCausalLM"),
+    "hy_v4_vl": hy_v4("HYV4VL", "TextModel", "ForConditionalGeneration"),
+}
+# A site's kernel does its norm's work. An indexer's norm decides which keys are picked, and has no gradient.
+register(*(Architecture(name, "mhc", rules, ("input_norm", "k_norm")) for name, rules in TABLES.items()))
 
 
 def apply_kernels_to_mhc(

@@ -4,17 +4,15 @@ from torch import nn
 
 from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
+from ..step.decoder import DecoderSwap
 from ..swaps.attention.output_gate import OutputGateSwap
-from ..swaps.attention.projections import ProjectionsSwap
-from ..swaps.attention.rope import RopeSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mixers.delta_net import DeltaNetSwap
-from ..swaps.mixers.documents import DocumentsSwap, PassBoundariesSwap
+from ..swaps.mixers.documents import DocumentsSwap
 from ..swaps.mlp import GatedMLPSwap
-from ..swaps.norm import GatedRMSNormSwap, RMSNormSwap
+from ..swaps.norm import RMSNormSwap
 from .api import apply_to_family
-from .step import step_rules
 
 
 def like_qwen3_next(prefix: str, decoder: str = "TextModel") -> tuple[Rule, ...]:
@@ -23,17 +21,13 @@ def like_qwen3_next(prefix: str, decoder: str = "TextModel") -> tuple[Rule, ...]
     return (
         Rule(f"{prefix}RMSNorm", before_matmuls, attributes=("input_layernorm",)),
         Rule(f"{prefix}RMSNorm", RMSNormSwap()),
-        Rule(f"{prefix}RMSNormGated", GatedRMSNormSwap(), optional=True),
         Rule(f"{prefix}GatedDeltaNet", DeltaNetSwap()),
-        Rule(f"{prefix}DecoderLayer", PassBoundariesSwap(), optional=True),
-        Rule(f"{prefix}{decoder}", DocumentsSwap(), optional=True),
+        Rule(f"{prefix}{decoder}", DocumentsSwap(), required=False),
         Rule(f"{prefix}MLP", GatedMLPSwap()),
         Rule(f"{prefix}Experts", ExpertsSwap()),
-        Rule(f"{prefix}Attention", OutputGateSwap(), optional=True),
-        Rule(f"{prefix}Attention", RopeSwap(), optional=True),
-        Rule(f"{prefix}Attention", ProjectionsSwap(), optional=True),
+        Rule(f"{prefix}Attention", OutputGateSwap(), required=False),
         Rule(heads, FusedLossSwap()),
-        *step_rules(f"{prefix}{decoder}", f"{prefix}Attention"),
+        Rule(f"{prefix}{decoder}", DecoderSwap(known=True), required=False),
     )
 
 

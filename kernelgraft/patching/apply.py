@@ -83,7 +83,7 @@ class ModelPatch(Patch):
 
 
 def _choose_variant(module: nn.Module, rule: Rule) -> Swap | Unsupported:
-    """The form of the rule's swap that behaves as `module` does, or why there is none."""
+    """The variant of the rule's swap that behaves as `module` does, or why there is none."""
     # A Hub kernel comes off the module if any of its swaps displaces it, and the report says so if none does.
     hidden = None if hub.has_kernel(module) else hidden_by(module, rule.swap)
     if fallback := taken_by_liger(module, rule.swap) or hidden:
@@ -102,22 +102,15 @@ def _choose_variant(module: nn.Module, rule: Rule) -> Swap | Unsupported:
     return probe.run_probe(choose) or chosen[0]
 
 
-def _check_something_is_swapped(model: nn.Module) -> None:
-    """Or would be, were its switch on. Swaps that wait for an adapter or serve a whole step do not count."""
+def _check_outcome(model: nn.Module, switches: Switches, strict: bool) -> None:
+    """Warn of the kernels that are left out, or raise."""
     found = report(model)
-    if not found.swapped and all(
-        entry.reason not in (SWITCHED_OFF.reason, FLOAT64.reason) for entry in found.left
-    ):
+    could_swap = found.swapped or any(e.reason in (SWITCHED_OFF.reason, FLOAT64.reason) for e in found.left)
+    # A table's own message says more.
+    if not could_swap and not architectures_in(model):
         reasons = "".join(f"\n{entry}" for entry in found.left)
         raise NothingToSwap(f"kernelgraft has a kernel for no part of {type(model).__name__}{reasons}")
-
-
-def _warn_or_raise(model: nn.Module, off: frozenset[str], strict: bool) -> None:
-    left = [
-        entry
-        for entry in report(model).left
-        if entry.switch not in off and entry.severity is not Severity.QUIET
-    ]
+    left = [entry for entry in found.left if switches[entry.switch] and entry.severity is not Severity.QUIET]
     text = "\n".join(map(str, left))
     if strict and any(entry.severity is Severity.ERROR for entry in left):
         raise RuntimeError(f"kernelgraft would leave kernels out of this model (strict=True):\n{text}")
@@ -127,11 +120,8 @@ def _warn_or_raise(model: nn.Module, off: frozenset[str], strict: bool) -> None:
 
 def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
     """Bring `model` to the state that the switches ask for, whatever its state was."""
-    matches, has_table = matched_modules(model), bool(architectures_in(model))
-    off = frozenset(name for name, value in switches.items() if not value)
+    matches = matched_modules(model)
     preserve_outputs_of(model)
-    # Strict programs have run with a table, and without what is proposed beside it.
-    demands_proposed = strict and not has_table
     before = Snapshot(model)
     make_class: Any = functools.cache(patched_class)
     parents = {child: weakref.ref(parent) for parent in model.modules() for child in parent.children()}
@@ -149,15 +139,17 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
             graft = graft_of(module)
             current = () if graft is None else graft.current_swaps(module)
             kept = {swap.kernel: swap for swap in current}
-            demanded = demands_proposed or not all(rule.proposed for rule in matching)
-            record, chosen = Record(parent=parents.get(module), strict=strict and demanded), list[Swap]()
+            required = frozenset(rule.swap.kernel for rule in matching if rule.required)
+            record, chosen = (
+                Record(parent=parents.get(module), required=required, strict=strict),
+                list[Swap](),
+            )
             for rule in matching:
                 kernel = rule.swap.kernel
                 is_on = rule.swap.configured(switches) is not None
                 choice = (kept.get(kernel) or choose(module, rule)) if is_on else SWITCHED_OFF
                 if isinstance(choice, Unsupported):
-                    is_news = demands_proposed or not rule.proposed
-                    record.left_because[kernel] = choice if is_news else choice.with_severity(Severity.QUIET)
+                    record.left_because[kernel] = choice
                 else:
                     chosen.append(choice.configured(switches) or choice)
             if not tuple(chosen) == current == swaps_of(module):
@@ -167,9 +159,7 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
                 record.fallbacks, record.step = old.fallbacks, old.step
             RECORDS[module] = record
             refresh(module)
-        if not has_table:
-            _check_something_is_swapped(model)
-        _warn_or_raise(model, off, strict)
+        _check_outcome(model, switches, strict)
     except BaseException:
         before.restore()
         raise

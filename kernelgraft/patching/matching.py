@@ -1,25 +1,30 @@
-"""Which swaps each module of a model is offered: those of its table, or else proposed ones."""
+"""Which swaps each module of a model is offered: those of its table, and proposed ones."""
 
+import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..graft.classes import upstream_class
+from ..graft.swap import Swap
 from ..swaps.activation import ActivationSwap
 from ..swaps.expert_adapters import ExpertAdaptersSwap, is_parent_of_experts
+from ..swaps.kinds import Kind, classify
 from ..swaps.linear.adapters import AdaptersSwap, LinearChildrenSwap
 from ..swaps.linear.fp8 import FP8Swap
 from ..swaps.loss.fused import FusedLossSwap, has_language_head
-from ..swaps.mixers.mamba2 import Mamba2Swap, has_inline_scan
+from ..swaps.mixers.mamba2 import Mamba2Swap
 from ..swaps.mlp import GatedMLPSwap
-from ..swaps.norm import LayerNormSwap, RMSNormSwap
+from ..swaps.norm import RMSNormSwap
+from ..swaps.older_transformers import for_this_release
 from ..swaps.relu_squared_mlp import ReLUSquaredMLPSwap, is_relu_squared_mlp
 from .proposals import proposals
 from .table import ADDED, ARCHITECTURES, NothingToSwap, Rule, architectures_in, model_types_of
 
 # Beside the modules whose linear layers we group, these have their adapters fused.
-ADAPTED_CLASSES = ("Attention", "MLP", "GatedDeltaNet")
+_ADAPTED = (Kind.ATTENTION, Kind.MLP, Kind.DELTA_NET, Kind.LINEAR_ATTENTION)
 
 
 class Match(NamedTuple):
@@ -29,16 +34,16 @@ class Match(NamedTuple):
 
 
 class _Scope(NamedTuple):
-    """What a module lies in."""
+    """Where in the model a module is."""
 
     # False in a projector or a tower, and in what a user has built around the model.
     in_text_model: bool = False
     # The config classes of the vision and audio towers of the models around it.
     towers: tuple[type, ...] = ()
     in_tower: bool = False
-    # Whether a built-in table describes this part of the model whole.
-    has_table: bool = False
+    # Whether `add_architecture` has named this model's parts.
     is_added: bool = False
+    skipped: tuple[str, ...] = ()
     under_a_head: bool = False
     has_sdpa: bool = True
 
@@ -58,8 +63,8 @@ class _Scope(NamedTuple):
             in_text_model=not is_composite,
             has_sdpa=getattr(module, "_supports_sdpa", self.has_sdpa),
             towers=(*self.towers, *parts - {type(text)}) if is_composite else self.towers,
-            has_table=self.has_table or any(table.family != ADDED for table in tables),
             is_added=self.is_added or any(table.family == ADDED for table in tables),
+            skipped=sum((table.skipped for table in tables), self.skipped),
         )
 
 
@@ -77,57 +82,56 @@ def _walk(
         yield from _walk(f"{path}.{name}".lstrip("."), child, scope, seen)
 
 
-def _offered(path: str, module: nn.Module, scope: _Scope, tabled: list[Rule]) -> Iterator[Rule]:
-    for rule in tabled:
-        # A wrapper that makes the loss from the logits of the model inside it has the one fused loss.
-        is_second_loss = scope.under_a_head and isinstance(rule.swap, FusedLossSwap)
-        if rule.matches(path, module) and not is_second_loss:
-            yield rule
-    if scope.has_table or scope.in_tower:
-        return
-    swaps = list(proposals(path, module, pads_attention=not scope.has_sdpa)) if scope.in_text_model else []
+def _proposed(path: str, module: nn.Module, scope: _Scope) -> Iterator[Swap]:
+    if scope.in_text_model and path.rpartition(".")[2] not in scope.skipped:
+        yield from proposals(path, module, scope.has_sdpa)
     # Whoever named a model's parts and left out its loss may read the logits after the optimizer's step.
-    if not scope.under_a_head and not scope.is_added and has_language_head(module):
-        swaps.append(FusedLossSwap())
-    for swap in swaps:
-        yield Rule(upstream_class(module).__name__, swap, proposed=True)
+    if not (scope.in_tower or scope.is_added) and has_language_head(module):
+        yield FusedLossSwap()
+
+
+def _implied(module: nn.Module, swaps: list[Swap], scope: _Scope) -> Iterator[Swap]:
+    """The swaps that follow from a module's other swaps and its children.
+
+    Any parent of linear layers or of experts may get adapters, before or after it is patched.
+    """
+    kinds = LinearChildrenSwap | GatedMLPSwap | ActivationSwap
+    has_layers = any(isinstance(swap, kinds) or type(swap) is Mamba2Swap for swap in swaps)
+    has_layers |= scope.in_text_model and classify(module) in _ADAPTED
+    if has_layers and is_relu_squared_mlp(module):
+        yield ReLUSquaredMLPSwap()
+    if scope.in_text_model and (has_layers or any(isinstance(swap, RMSNormSwap) for swap in swaps)):
+        yield FP8Swap()
+    if has_layers:
+        yield AdaptersSwap()
+    if scope.in_text_model and is_parent_of_experts(module):
+        yield ExpertAdaptersSwap()
+
+
+def _rules_of(path: str, module: nn.Module, scope: _Scope, table: list[Rule]) -> list[Rule]:
+    """One rule for each kernel, from the outside in. A table's first row for a kernel beats a proposal."""
+    as_rule = functools.partial(Rule, upstream_class(module).__name__, required=False)
+    rows = {row.swap.kernel: row for row in reversed(table) if row.matches(path, module)}
+    proposed = [rows.pop(swap.kernel, as_rule(swap)) for swap in _proposed(path, module, scope)]
+    rules = [
+        dataclasses.replace(rule, swap=for_this_release(rule.swap, module))
+        for rule in (*reversed(rows.values()), *proposed)
+        # A wrapper that makes the loss from the logits of the model inside it has the one fused loss.
+        if not (scope.under_a_head and isinstance(rule.swap, FusedLossSwap))
+    ]
+    return [*rules, *map(as_rule, _implied(module, [rule.swap for rule in rules], scope))]
 
 
 def rules_for(model: nn.Module) -> list[Rule]:
     return [rule for architecture in architectures_in(model) for rule in architecture.rules]
 
 
-def _implied_rules(module: nn.Module, rules: list[Rule], scope: _Scope) -> Iterator[Rule]:
-    """No table names these, which follow from a module's other swaps and its children.
-
-    Any parent of linear layers or of experts may get adapters, before or after it is patched.
-    """
-    name = upstream_class(module).__name__
-    grouped = any(isinstance(rule.swap, LinearChildrenSwap | GatedMLPSwap | ActivationSwap) for rule in rules)
-    is_mamba = any(isinstance(rule.swap, Mamba2Swap) for rule in rules) and not has_inline_scan(module)
-    has_layers = grouped or is_mamba or (scope.in_text_model and name.endswith(ADAPTED_CLASSES))
-    is_norm = any(isinstance(rule.swap, RMSNormSwap | LayerNormSwap) for rule in rules)
-    if has_layers and is_relu_squared_mlp(module):
-        yield Rule(name, ReLUSquaredMLPSwap(), proposed=True)
-    if (has_layers or is_norm) and scope.in_text_model:
-        yield Rule(name, FP8Swap(), proposed=True)
-    if has_layers:
-        yield Rule(name, AdaptersSwap(), proposed=not scope.has_table and all(r.proposed for r in rules))
-    if scope.in_text_model and is_parent_of_experts(module):
-        yield Rule(name, ExpertAdaptersSwap(), proposed=True)
-
-
 def matched_modules(model: nn.Module) -> list[Match]:
-    """Each module that is offered swaps. For each kernel, the first rule that matches it decides."""
-    tabled, matches = rules_for(model), []
+    """Each module that is offered swaps."""
+    table, matches = rules_for(model), []
     for path, module, scope in _walk("", model, _Scope(), set()):
-        by_kernel: dict[str, Rule] = {}
-        for rule in _offered(path, module, scope, tabled):
-            by_kernel.setdefault(rule.swap.kernel, rule)
-        rules = list(by_kernel.values())
-        rules = [*rules, *_implied_rules(module, rules, scope)]
-        if rules:
+        if rules := _rules_of(path, module, scope, table):
             matches.append(Match(path, module, rules))
-    if not matches and not tabled:
+    if not matches and not table:
         raise NothingToSwap(f"kernelgraft recognises no part of {type(model).__name__}")
     return matches

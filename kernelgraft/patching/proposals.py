@@ -8,9 +8,10 @@ from torch import nn
 
 from ..graft.classes import upstream_class
 from ..graft.swap import Swap
-from ..kernels.runtime.torch_private import children_of, parameters_of
+from ..kernels.runtime.torch_private import children_of
 from ..step.decoder import DecoderSwap
 from ..step.modules import LAYERS
+from ..swaps import older_transformers
 from ..swaps.activation import ActivationSwap, ReLUSquaredSwap
 from ..swaps.attention.documents import DocumentAttentionSwap, PaddedAttentionSwap
 from ..swaps.attention.projections import ProjectionsSwap, has_projections
@@ -18,13 +19,17 @@ from ..swaps.attention.rope import RopeSwap, rope_helpers
 from ..swaps.children import linear_children
 from ..swaps.experts import ExpertsSwap
 from ..swaps.gating import activation_child
-from ..swaps.mixers.documents import BACKBONE, DocumentsSwap, PassBoundariesSwap
-from ..swaps.mixers.kda import ForgetGateSwap, KDASwap
-from ..swaps.mixers.mamba2 import Mamba2Swap
+from ..swaps.kinds import Kind, classify
+from ..swaps.mixers.documents import DocumentsSwap
+from ..swaps.mixers.kda import ForgetGateSwap, KDASwap, is_kda
+from ..swaps.mixers.mamba2 import Mamba2Swap, is_mamba2
 from ..swaps.norm import GatedRMSNormSwap, LayerNormSwap, RMSNormSwap
 
-_NORM = re.compile("(?<!Group)(?<!Batch)(?<!Instance)Norm")
-_MLP = re.compile("MLP|Mlp|FeedForward|FFN")
+_BY_KIND = {
+    Kind.RELU_SQUARED: ReLUSquaredSwap(),
+    Kind.EXPERTS: ExpertsSwap(),
+    Kind.FORGET_GATE: ForgetGateSwap(),
+}
 
 
 def _for_a_norm(module: nn.Module) -> Swap:
@@ -34,53 +39,42 @@ def _for_a_norm(module: nn.Module) -> Swap:
     return LayerNormSwap() if "LayerNorm" in cls.__name__ else RMSNormSwap()
 
 
-def _is_mlp(module: nn.Module) -> bool:
-    layers, name = linear_children(module), activation_child(module)
-    if name is None:
-        return len(layers) > 1 and _MLP.search(upstream_class(module).__name__) is not None
-    mixes_tokens = any(isinstance(child, nn.Conv1d) for child in module.children())
-    has_own_swap = upstream_class(getattr(module, name)).__name__ == "ReLUSquaredActivation"
-    return bool(layers) and not mixes_tokens and not has_own_swap
-
-
 def _for_a_mixer(module: nn.Module) -> tuple[Swap, ...]:
-    parts = {*children_of(module), *parameters_of(module)}
-    if parts >= {"in_proj", "conv1d", "A_log", "dt_bias", "D"}:
+    if is_mamba2(module):
         return (Mamba2Swap(),)
-    if parts >= {"conv1d", "forget_gate"} and has_projections(module):
-        return KDASwap(), ProjectionsSwap()
-    return ()
+    return (KDASwap(), ProjectionsSwap()) if is_kda(module) else ()
 
 
-def proposals(path: str, module: nn.Module, pads_attention: bool) -> Iterator[Swap]:
-    """`pads_attention` is for a model whose attention SDPA cannot reproduce, and so needs its rows back."""
-    from transformers import PreTrainedModel
+def _has_activation_to_swap(mlp: nn.Module) -> bool:
+    """ReLU² has a swap of its own. Without such a child, the forward must call one between two layers."""
+    name = activation_child(mlp)
+    if name is None:
+        return len(linear_children(mlp)) > 1
+    return classify(getattr(mlp, name)) is not Kind.RELU_SQUARED
 
-    cls, children = upstream_class(module), children_of(module)
-    if _NORM.search(cls.__name__) and not children:
+
+def proposals(path: str, module: nn.Module, has_sdpa: bool) -> Iterator[Swap]:
+    """The swaps to probe on `module`, from the outside in. `has_sdpa` is whether its model supports SDPA."""
+    kind, children = classify(module), children_of(module)
+    yield from older_transformers.proposals(module)
+    if kind is Kind.NORM:
         yield _for_a_norm(module)
-    elif cls.__name__ == "ReLUSquaredActivation":
-        yield ReLUSquaredSwap()
-    elif hasattr(module, "has_gate") or (cls.__name__.endswith("Experts") and parameters_of(module)):
-        yield ExpertsSwap()
-    elif isinstance(module, PreTrainedModel):
+    elif kind in _BY_KIND:
+        yield _BY_KIND[kind]
+    elif kind is Kind.MODEL:
         if isinstance(children.get(LAYERS), nn.ModuleList):
             if any(map(_for_a_mixer, module.modules())):
                 yield DocumentsSwap()
             yield DecoderSwap()
-        elif BACKBONE in children and any(map(_for_a_mixer, module.modules())):
-            yield PassBoundariesSwap(BACKBONE)
     elif swaps := _for_a_mixer(module):
         yield from swaps
-    elif cls.__name__.endswith("ForgetGate"):
-        yield ForgetGateSwap()
-    elif _is_mlp(module):
+    elif kind is Kind.MLP and _has_activation_to_swap(module):
         yield ActivationSwap()
     elif children:
-        if rope_helpers(cls.forward):
+        if rope_helpers(upstream_class(module).forward):
             yield RopeSwap()
-        if cls.__name__.endswith("Attention"):
+        if kind is Kind.ATTENTION:
             # Attention to another sequence would make its keys and values twice.
             if has_projections(module) and not re.search("cross|encoder_attn", path.rpartition(".")[2]):
                 yield ProjectionsSwap()
-            yield PaddedAttentionSwap() if pads_attention else DocumentAttentionSwap()
+            yield DocumentAttentionSwap() if has_sdpa else PaddedAttentionSwap()

@@ -11,9 +11,8 @@ from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.fallbacks import REMEDIES, Code, Severity, Unsupported, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import fsdp, liger
-from ..graft.recognition import Recognition
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
-from ..graft.swap import Swap
+from ..graft.swap import KernelSwap, Recognition, Swap
 from ..kernels.runtime.device import INTERPRETED, has_kernels
 from ..kernels.runtime.torch_private import is_compiled
 from ..step.decoder import DecoderSwap
@@ -33,7 +32,7 @@ FLOAT64 = quiet(Code.DTYPE, "the model is in float64; cast it to float32 or to 1
 
 @dataclass(frozen=True)
 class Entry:
-    """The modules of one class that share a fate. `reason` is None where they run `kernel`."""
+    """The modules of one class that share an outcome. `reason` is None where they run `kernel`."""
 
     switch: str
     module_class: str
@@ -54,8 +53,8 @@ class Entry:
 
     def __str__(self) -> str:
         subject = f"{self.module_class} x{len(self.modules)}" if self.modules else self.module_class
-        fate = f"-> {self.kernel}" if self.reason is None else f"left alone: {self.reason}"
-        lines = [f"{self.switch:<17} {subject} {fate}{self.detail and f' ({self.detail})'}"]
+        outcome = f"-> {self.kernel}" if self.reason is None else f"left alone: {self.reason}"
+        lines = [f"{self.switch:<17} {subject} {outcome}{self.detail and f' ({self.detail})'}"]
         lines += [f"{'':<17}   {count} calls fell back: {reason}" for reason, count in self.fallbacks.items()]
         return "\n".join(lines)
 
@@ -109,14 +108,14 @@ class _BetweenCalls(Reader):
 def recognise_now(module: nn.Module) -> Recognition | None:
     """What a call of `module` would recognise, if it is patched."""
     graft = graft_of(module)
-    return None if graft is None else Recognition(graft, module, _BetweenCalls())
+    return None if graft is None else graft.recognise(module, _BetweenCalls())
 
 
 def _compiled_modules(model: nn.Module) -> set[nn.Module]:
     return {inner for outer in model.modules() if is_compiled(outer) for inner in outer.modules()}
 
 
-def _fates(
+def _outcomes(
     module: nn.Module, wanted: Swap, found: Recognition | None, compiled: bool
 ) -> Iterator[Unsupported | None]:
     """None if the swap runs, and a fallback for each share of its work that does not."""
@@ -129,14 +128,14 @@ def _fates(
         yield COMPILED_WITHOUT_FP8 if swap.switch == FP8 else COMPILED
     else:
         if found.runs(swap):
-            yield swap.bypass(module)
+            yield swap.bypass(module) if isinstance(swap, KernelSwap) else None
         yield from found.fallbacks_of(swap)
 
 
 def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
     """The classes that the architecture should have, and `model` lacks."""
     for rule in rules:
-        if not rule.optional and (reason := rule.swap.absence(model)):
+        if rule.required and isinstance(rule.swap, KernelSwap) and (reason := rule.swap.absence(model)):
             if ligers := liger.has_classes_in(model):
                 reason = f"the model has no module of this class, but {ligers}"
             yield Entry(
@@ -179,28 +178,21 @@ def report(model: nn.Module) -> Report:
         if any(isinstance(rule.swap, FusedLossSwap) for rule in matching):
             served.add(FusedLossSwap.switch)
         chosen = {swap.kernel: swap for swap in swaps_of(module)}
-        for swap in (rule.swap for rule in matching if rule.swap.has_work(module)):
+        for swap in (rule.swap for rule in matching):
             if isinstance(swap, DecoderSwap):
-                fate = next(_fates(module, swap, found, module in compiled))
-                for switch, fallback, detail in switch_reports(module, chosen.get(swap.kernel), fate):  # type: ignore[arg-type]
+                outcome = next(_outcomes(module, swap, found, module in compiled))
+                for switch, fallback, detail in switch_reports(module, chosen.get(swap.kernel), outcome):  # type: ignore[arg-type]
                     entry = entry_for(path, module, switch, KERNELS[switch], fallback, detail)
                     _count_fallbacks(entry, record, KERNELS[switch])
-                continue
-            own = []
-            for fate in _fates(module, swap, found, module in compiled):
-                fallback = FLOAT64 if fate is None and dtypes == {torch.float64} else fate
-                if (
-                    fallback is not None
-                    and fallback.severity is Severity.ERROR
-                    and not swap.demanded_by_strict
-                ):
-                    fallback = fallback.with_severity(Severity.WARNING)
-                name, detail = (
-                    chosen.get(swap.kernel, swap).name,
-                    swap.detail(module) if fallback is None else "",
-                )
-                own.append(entry_for(path, module, swap.switch, name, fallback, detail))
-            _count_fallbacks(own[0], record, swap.kernel)
+            elif isinstance(swap, KernelSwap) and swap.has_work(module):
+                own, name = [], getattr(chosen.get(swap.kernel), "name", swap.name)
+                for outcome in _outcomes(module, swap, found, module in compiled):
+                    why = FLOAT64 if outcome is None and dtypes == {torch.float64} else outcome
+                    why = why and why.with_severity(record.severity_of(swap.kernel, why))
+                    own.append(
+                        entry_for(path, module, swap.switch, name, why, "" if why else swap.detail(module))
+                    )
+                _count_fallbacks(own[0], record, swap.kernel)
     off = {entry.switch for entry in entries.values() if entry.reason == SWITCHED_OFF.reason}
     unseen = [r for r in rules_for(model) if r.upstream not in seen and r.swap.switch not in off | served]
     listed = [*entries.values(), *_absent(model, unseen)]

@@ -1,4 +1,4 @@
-"""The vocabulary of an architecture's table, and the registry of tables."""
+"""The switches, the rows of an architecture's table, and the registry of tables."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ SWITCHES = (
 )
 
 
-# The family of the tables that users add. Proposals fill in what those leave out.
+# The family of the tables that users add.
 ADDED = "added"
 
 
@@ -36,17 +36,15 @@ ADDED = "added"
 class Rule:
     """Swap modules of the class named `upstream`, or only those under one of `attributes`, or `outside` all.
 
-    A bar separates alternative names, of which the first that fits counts. An `optional` class exists only
-    in some configurations or releases, so its absence is no news.
+    A bar separates alternative names, of which the first that fits counts. A row that is not `required` is
+    only a hint: a model may lack its class, and `strict` does not raise for it.
     """
 
     upstream: str
     swap: Swap
     attributes: tuple[str, ...] = ()
     outside: tuple[str, ...] = ()
-    optional: bool = False
-    # True if no table has it, or strict programs have run without it. That a probe refuses it is no news.
-    proposed: bool = False
+    required: bool = True
 
     def matches(self, path: str, module: nn.Module) -> bool:
         parts = set(path.split("."))
@@ -65,12 +63,14 @@ class Rule:
 class Architecture:
     """A Transformers model type: the classes that it must have, and hints that no probe could give.
 
-    A module's swaps wrap each other in the order of their rules, from the outside in.
+    Proposals fill in the rest.
     """
 
     model_type: str
     family: str
     rules: tuple[Rule, ...]
+    # The attributes whose modules get no proposals.
+    skipped: tuple[str, ...] = ()
 
 
 ARCHITECTURES: dict[str, Architecture] = {}

@@ -10,15 +10,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..graft.code import UpstreamCode
-from ..graft.fallbacks import Code, Severity, Unsupported, quiet
+from ..graft.fallbacks import Code, Severity, quiet
 from ..graft.guard import Watched
 from ..graft.libraries import transformers
 from ..graft.probe import other_formula, run_probe
 from ..graft.proxy import real_module
-from ..graft.recognition import Recognition, parts_of
+from ..graft.recognition import parts_of
 from ..graft.records import note_fallback
-from ..graft.swap import Forward, Swap
+from ..graft.swap import Forward, Recognition, Swap
 from ..kernels.runtime.torch_private import children_of, is_replica, under_dynamo
 from ..swaps.packed_batch import CannotPack
 from .call import Cache, Call
@@ -199,9 +198,6 @@ class DecoderSwap(Swap):
     """It serves the three switches that span the layers. `step/report.py` describes each."""
 
     kernel = "whole steps"
-    compiles = False
-    displaces_hub = False
-    demanded_by_strict = False
 
     # True if a table vouches for the decoder. Otherwise its first step tries the switches on a small one.
     known: bool = False
@@ -221,14 +217,8 @@ class DecoderSwap(Swap):
         swap = dataclasses.replace(self, **{switch: switches[switch] for switch in KERNELS})
         return swap if swap.switches else None
 
-    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
-        """The forward runs as it is."""
-
     def recognise(self, module: nn.Module, found: Recognition) -> Decoder:
         return Decoder(self, found.parameters)
-
-    def fallback_for_call(self, fallback: Unsupported, module: nn.Module, given: Mapping[str, Any]) -> None:
-        """What hinders a decoder hinders its layers, which warn of it."""
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if LAYERS not in children_of(module):

@@ -30,9 +30,6 @@ STOCK = ("torch.nn.modules.", "transformers.", peft.LORA_MODULES, hub.PACKAGE)
 # Our patched classes, and decorators such as `torch.no_grad`.
 _WRAPPERS = ("kernelgraft.graft.", "torch.utils._contextlib")
 _NEVER_CALLED = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)
-# How the names of the classes that mix tokens end. Without a swap of ours, the first may wait for the device.
-_WAITING_MIXERS = ("Mixer", "MambaLayer", "LinearAttention", "DeltaAttention")
-_MIXERS = (*_WAITING_MIXERS, "Attention", "GatedDeltaNet")
 
 
 def layers_of(decoder: nn.Module, reader: Reader) -> list[nn.Module]:
@@ -50,19 +47,6 @@ def modules_in(module: nn.Module, reader: Reader) -> Iterator[nn.Module]:
 
 def name_of(module: nn.Module) -> str:
     return upstream_class(module).__name__
-
-
-def is_named_as_mixer(module: nn.Module) -> bool:
-    return name_of(module).endswith(_MIXERS)
-
-
-def is_waiting_mixer(module: nn.Module) -> bool:
-    # KimiLinearAttention is that model's softmax attention.
-    return name_of(module).endswith(_WAITING_MIXERS) and not hasattr(module, "is_causal")
-
-
-def has_attention(decoder: nn.Module) -> bool:
-    return any("Attention" in name_of(module) for module in decoder.modules())
 
 
 def check_unwatched(module: nn.Module, reader: Reader, sharding_is_fine: bool = False) -> None:

@@ -13,9 +13,9 @@ from ..graft.classes import upstream_class
 from ..graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale, small_linear
 from ..graft.proxy import Factor, Proxy
-from ..graft.recognition import Recognition, forward_with
+from ..graft.recognition import forward_with
 from ..graft.records import note_fallback
-from ..graft.swap import Forward, Swap
+from ..graft.swap import Forward, KernelSwap, Recognition, Swap
 from ..kernels import relu_squared
 from ..kernels.ops.swiglu import NO_UP, activate
 from ..kernels.runtime.recompute import recomputed
@@ -69,7 +69,7 @@ class RecomputedActivation:
 
 
 @dataclass(frozen=True)
-class ActivationSwap(Swap):
+class ActivationSwap(KernelSwap):
     """Replaces only the activation: in an MLP with no gate, or one that does more than `GatedMLPSwap`."""
 
     switch = GatedMLPSwap.switch

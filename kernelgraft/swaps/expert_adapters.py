@@ -12,16 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from ..graft import probe
-from ..graft.classes import graft_of, hiding_forward, upstream_class
+from ..graft.classes import hiding_forward, recognise_child, upstream_class
 from ..graft.code import UpstreamCode, is_stock
 from ..graft.fallbacks import Code, Unsupported, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import peft
 from ..graft.proxy import Proxy
 from ..graft.rebind import names_in
-from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
-from ..graft.swap import Forward, Part, Swap
+from ..graft.swap import Forward, KernelSwap, Part, Recognition
 from ..kernels.runtime.torch_private import COMPILED_CALL
 from .children import interception
 from .experts import AdaptedWeight, ExpertsSwap, holds_experts, parameter_names
@@ -66,18 +65,12 @@ class AdaptedExperts:
 
 
 def _forward_of(experts: nn.Module, reader: Reader) -> Forward:
-    reader.attribute(reader.attribute(experts, "__class__"), "forward")
+    reader.attribute(type(experts), "forward")
     # A new attribute may hide a method.
     reader.result(vars(experts).__len__)
-    graft = graft_of(experts)
-    swap = None if graft is None else next((s for s in graft.swaps if isinstance(s, ExpertsSwap)), None)
-    if graft is None or swap is None or hiding_forward(experts) is not None:
-        raise quiet(Code.MODULE, "its experts do not run on our kernels")
-    found = Recognition(graft, experts, reader)
-    if not found.runs(swap):
-        raise quiet(
-            Code.MODULE, f"its experts do not run on our kernels: {found.fallbacks_of(swap)[0].cause}"
-        )
+    found = recognise_child(experts, ExpertsSwap, reader)
+    if hiding_forward(experts) is not None:
+        raise quiet(Code.REPLACED, "the forward of its experts has been replaced")
     return found.forward
 
 
@@ -109,15 +102,11 @@ def _recognise(child: nn.Module, reader: Reader) -> AdaptedExperts:
 
 
 @dataclass(frozen=True)
-class ExpertAdaptersSwap(Swap):
+class ExpertAdaptersSwap(KernelSwap):
     switch = "lora"
     kernel = "grouped LoRA"
     compiles = False
     displaces_hub = False
-    demanded_by_strict = False
-
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
-        """There is nothing to compare. PEFT's own formula is probed when an adapter is first met."""
 
     def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         """The forward runs as it is."""

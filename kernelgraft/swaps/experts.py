@@ -15,9 +15,9 @@ from ..graft.guard import Reader
 from ..graft.libraries import peft
 from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
 from ..graft.rebind import helper_of, rebind
-from ..graft.recognition import Recognition, forward_with
+from ..graft.recognition import forward_with
 from ..graft.records import note_fallback
-from ..graft.swap import Forward, Swap
+from ..graft.swap import Forward, KernelSwap, Recognition, Swap
 from ..kernels.ops.experts.api import gated_experts, ungated_experts
 from ..kernels.ops.linear.parts import GatedMLP, Linear, LoRA
 from ..kernels.ops.linear.weights import Dense
@@ -74,7 +74,7 @@ def _is_on_slow_dots(module: ExpertsModule) -> bool:
 
 
 @dataclass(frozen=True)
-class ExpertsSwap(Swap):
+class ExpertsSwap(KernelSwap):
     """Runs all experts in grouped matmuls. Those without a gate call their own activation."""
 
     switch = "experts"

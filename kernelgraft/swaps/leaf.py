@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ..graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale
-from ..graft.recognition import Recognition, forward_with
+from ..graft.recognition import forward_with
 from ..graft.records import note_fallback
-from ..graft.swap import Forward, Part, Swap
+from ..graft.swap import Forward, KernelSwap, Part, Recognition
 from ..kernels.runtime.torch_private import parameters_of
 
 
@@ -37,7 +37,7 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class LeafSwap(Swap):
+class LeafSwap(KernelSwap, abc.ABC):
     inputs: ClassVar[int] = 1
 
     @abc.abstractmethod

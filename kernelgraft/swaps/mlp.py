@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from ..graft.fallbacks import Unsupported, quiet, unsupported_tensor
 from ..graft.probe import WIDTH, probe_copy, small_linear
-from ..graft.recognition import Recognition
 from ..graft.records import note_fallback
-from ..graft.swap import Forward, Swap
+from ..graft.swap import Forward, Recognition, Swap
 from ..kernels.ops.linear.api import gated_mlp
 from ..kernels.ops.linear.parts import GatedMLP
 from ..kernels.ops.swiglu import activate, reference

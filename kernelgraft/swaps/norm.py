@@ -19,9 +19,9 @@ from ..graft.fallbacks import Code, Unsupported
 from ..graft.guard import Reader
 from ..graft.libraries import deepspeed, hub, transformers
 from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
-from ..graft.recognition import Recognition, forward_with
+from ..graft.recognition import forward_with
 from ..graft.records import RECORDS
-from ..graft.swap import Forward, Swap
+from ..graft.swap import Forward, Recognition, Swap
 from ..kernels import gated_rms_norm, layer_norm, rms_norm
 from ..kernels.ops.norm.api import norm_with_amax
 from ..kernels.runtime.device import autocast_dtype, has_kernels

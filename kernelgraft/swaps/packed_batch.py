@@ -1,8 +1,11 @@
 """The one carrier of document boundaries, for attention, recurrences, convolutions and routers."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from ..graft.classes import swaps_of
+from ..graft.swap import Swap
 
 # The keyword by which a decoder hands it to its layers. Our attention gets it in place of its mask.
 BATCH = "_kernelgraft_batch"
@@ -57,3 +60,24 @@ class PackedBatch(NamedTuple):
 
 class CannotPack(Exception):
     """A pass has met a mask that a packed batch cannot hold, and must start again with the padded one."""
+
+
+class TokenMixerSwap(Swap):
+    """The swap of a module that mixes tokens, by which that module takes a packed batch."""
+
+    keeps_documents_apart: ClassVar[bool] = True
+    # A recurrence has no attention function, and reads `starts`.
+    is_recurrent: ClassVar[bool] = False
+
+
+def separates_documents(swap: Swap) -> bool:
+    return isinstance(swap, TokenMixerSwap) and swap.keeps_documents_apart
+
+
+def is_recurrent(module: nn.Module) -> bool:
+    """Whether it is a recurrence with one of our swaps."""
+    return any(isinstance(swap, TokenMixerSwap) and swap.is_recurrent for swap in swaps_of(module))
+
+
+def has_recurrence(model: nn.Module) -> bool:
+    return any(map(is_recurrent, model.modules()))

@@ -1,7 +1,7 @@
 """The swap for down(relu(up(x))²), which does the activation's work in or beside the matmuls.
 
-It acts only where that gains. Otherwise the forward runs, with the activation's own swap, which also speaks
-for this one in the report.
+It acts only where that gains. Otherwise the forward runs, with the activation's own swap, whose line in
+the report stands for both.
 """
 
 from collections.abc import Iterator
@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graft.classes import graft_of, upstream_class
-from ..graft.fallbacks import Code, Unsupported
+from ..graft.classes import recognise_child
+from ..graft.code import UpstreamCode
 from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale, small_linear
-from ..graft.recognition import Recognition
-from ..graft.swap import Forward, Part, Swap
+from ..graft.swap import Forward, Part, Recognition, Swap
 from ..kernels.ops.linear import epilogue
 from ..kernels.ops.linear.api import relu_squared_mlp
 from ..kernels.ops.relu_squared import reference
@@ -24,6 +23,7 @@ from ..kernels.runtime.torch_private import children_of
 from .activation import ReLUSquaredSwap
 from .children import check_skippable
 from .gating import Gating
+from .kinds import Kind, classify
 from .linear import fp8_limits
 from .linear.layers import Layers, recognise_layers
 
@@ -33,7 +33,7 @@ NAMES, ACTIVATION = ("up_proj", "down_proj"), "act_fn"
 def is_relu_squared_mlp(module: nn.Module) -> bool:
     children = children_of(module)
     has_the_parts = children.keys() == {*NAMES, ACTIVATION} and children[ACTIVATION] is not None
-    return has_the_parts and upstream_class(children[ACTIVATION]).__name__ == "ReLUSquaredActivation"
+    return has_the_parts and classify(children[ACTIVATION]) is Kind.RELU_SQUARED
 
 
 @dataclass(eq=False)
@@ -61,9 +61,6 @@ class ReLUSquaredMLP:
 class ReLUSquaredMLPSwap(Swap):
     switch = ReLUSquaredSwap.switch
     kernel = "relu_squared with its matmuls"
-    compiles = False
-    displaces_hub = False
-    demanded_by_strict = False
 
     # False where the forward does more, and so always runs.
     known: bool = True
@@ -80,17 +77,15 @@ class ReLUSquaredMLPSwap(Swap):
             compare_forwards(small, upstream, _formula, rows_of_every_scale(WIDTH))
             Gating().check_reads_no_other_setting(module, upstream)
 
-    def has_work(self, module: nn.Module) -> bool:
-        return False
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
+        code.add(upstream)
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
         if not self.known:
             return None
         child = found.reader.child(module, ACTIVATION)
         check_skippable(child, "activation", found.reader)
-        graft = graft_of(child)
-        if graft is None or not Recognition(graft, child, found.reader).parts:
-            raise Unsupported(Code.MODULE, "its activation does not run on our kernel")
+        recognise_child(child, ReLUSquaredSwap, found.reader)
         layers = recognise_layers(module, NAMES, found)
         return ReLUSquaredMLP(layers, getattr(module, NAMES[0]).out_features)
 

@@ -25,7 +25,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
 from kernelgraft import apply_kernels, report, token_logprobs, verify
-from kernelgraft.graft.recognition import Recognition
+from kernelgraft.graft.swap import Recognition
 
 
 def doubled(function):

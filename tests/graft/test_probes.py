@@ -1,5 +1,6 @@
 """A probe really compares our formula with upstream's, and ZeRO-3 does not make it fail."""
 
+import contextlib
 import importlib
 from unittest import mock
 
@@ -33,6 +34,8 @@ OPS = [
     (DEEPSEEK_V4, "mhc.site.enter", "mhc"),
     (DEEPSEEK_V4, "mhc.layer.close_site", "mhc_post_residual"),
 ]
+# A Qwen3-Next may lack their layers, so its table does not require them.
+NOT_REQUIRED = ("gated_rms_norm", "sigmoid_gate")
 
 
 @pytest.mark.parametrize(("row", "path", "kernel"), OPS, ids=[f"{row}-{path}" for row, path, _ in OPS])
@@ -45,7 +48,7 @@ def test_a_formula_that_is_one_percent_off_is_refused(row, path, kernel, monkeyp
 
     monkeypatch.setattr(f"{home}.{name}", off)
     model = row.build()
-    with warns_when_patching():
+    with contextlib.nullcontext() if kernel in NOT_REQUIRED else warns_when_patching():
         apply_kernels(model)
     assert any(kernel in entry.kernel and entry.code == "formula" for entry in report(model).left)
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from support import DEVICE, launches
 from support.graphs import dropped, report_on
+from support.guards import codes_left, warns_of_a_fallback, warns_when_patching
 from support.models import DEEPSEEK_V3, GEMMA3, GPT_OSS, PHI3, QWEN3_VL, Model, with_lora
 from support.steps import assert_same_step, collate, records
 from transformers.models.phi3 import modeling_phi3
@@ -66,10 +67,11 @@ def silence():
 def test_each_form_runs_on_the_kernels_and_matches_float64(form):
     model_type, settings, kernels = FORMS[form]
     model = build(model_type, **settings)
-    apply_kernels(model, strict=True)
+    apply_kernels(model)
     with launches() as launched:
         assert_same_step(model)
     assert running(model) >= kernels
+    assert not [entry for entry in report(model).left if entry.code == "formula"]
     activation = "experts_activation_backward" if form == "experts alone" else "swiglu_backward"
     assert {"norm_backward", activation, "cross_entropy"} <= set(launched)
     assert ("rope" in launched) == ("rope" in kernels)
@@ -129,11 +131,20 @@ def test_a_part_that_is_not_recognised_is_listed_without_a_warning_or_advice():
     )
 
 
-def test_strict_demands_every_proposed_part():
+def test_strict_requires_nothing_of_a_type_without_a_table():
     model = build("gemma", hidden_act="mish")
-    with pytest.raises(RuntimeError, match="GemmaMLP x1 left alone"):
+    apply_kernels(model, strict=True)
+    assert codes_left(model) == [("activation", "module")]
+    with warns_of_a_fallback():
+        model.model.norm(torch.ones(1, 48, dtype=torch.float64, device=DEVICE))
+
+
+def test_a_forward_that_hides_a_proposed_kernel_warns():
+    model = build("gemma")
+    model.model.norm.forward = lambda x: x
+    with warns_when_patching():
         apply_kernels(model, strict=True)
-    assert not any(map(swaps_of, model.modules()))
+    assert codes_left(model) == [("norm", "replaced")]
 
 
 def test_a_model_with_nothing_to_swap_is_an_error():

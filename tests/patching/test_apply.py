@@ -273,3 +273,13 @@ def test_a_model_with_a_metaclass_is_patched():
     apply_kernels(model, strict=True)
     assert isinstance(model, Abstract) and not isinstance(model.model, Abstract)
     assert forward_launches(model) == LLAMA.forward
+
+
+def test_a_part_that_no_table_names_is_proposed_and_not_required():
+    model = LLAMA.build(num_hidden_layers=1)
+    layer = model.model.layers[0]
+    layer.input_layernorm = torch.nn.LayerNorm(48, device=DEVICE)
+    layer.post_attention_layernorm = torch.nn.LayerNorm((1, 48), device=DEVICE)
+    apply_kernels(model, strict=True)
+    assert "layer_norm" in {entry.kernel for entry in report(model).swapped}
+    assert codes_left(model) == [("norm", "size")]

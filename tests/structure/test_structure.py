@@ -1,6 +1,7 @@
 """The package's layers, and where private API may be used."""
 
 import ast
+import graphlib
 import importlib.util
 from pathlib import Path
 
@@ -82,3 +83,13 @@ def test_private_api_is_used_in_one_file_for_each_library():
         "torch_private.py",
         "triton_private.py",
     }
+
+
+def test_grafts_files_import_each_other_in_no_circle():
+    names = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in FILES}
+    needs = {
+        name: {part for imported in imports(path) for part in (imported, imported.rpartition(".")[0])}
+        for name, path in names.items()
+        if name.startswith("kernelgraft.graft.")
+    }
+    graphlib.TopologicalSorter(needs).prepare()

@@ -16,6 +16,7 @@ from kernelgraft import apply_kernels, apply_kernels_to_qwen3_next, report, veri
 from kernelgraft.graft.rebind import plain_function
 from kernelgraft.kernels.ops.recurrence.autograd import RecurrenceFunction
 from kernelgraft.kernels.ops.sigmoid_gate import SigmoidGateFunction
+from kernelgraft.swaps import older_transformers
 from kernelgraft.swaps.mixers import conv, delta_net
 from kernelgraft.swaps.mixers.documents import document_starts
 
@@ -125,13 +126,13 @@ def test_no_call_enters_upstreams_helpers_and_no_head_is_repeated(row):
 def test_it_works_the_same_where_another_package_has_taken_over_the_helpers(monkeypatch):
     model = QWEN3_NEXT.build()
     expected, source = Expected(model), sys.modules[type(model).__module__]
-    for name in delta_net.HELD if HOLDS_HELPERS else delta_net.DeltaNetSwap.helpers:
+    for name in older_transformers.HELD if HOLDS_HELPERS else delta_net.DeltaNetSwap.helpers:
 
         def refuse(*args, **kwargs):
             raise RuntimeError("FLA refuses this GPU")
 
         if HOLDS_HELPERS:
-            monkeypatch.setattr(source, delta_net.HELD[name][1][-1], refuse)
+            monkeypatch.setattr(source, older_transformers.HELD[name][1][-1], refuse)
             setattr(model.model.layers[0].linear_attn, name, refuse)
         else:
             refuse.__wrapped__ = plain_function(getattr(source, name))

@@ -11,7 +11,7 @@ from support import DEVICE, ON_GPU, launches
 from support.documents import LENGTHS, SeparatelyUnlessPatched, packed_batch
 from support.faults import one_percent_off
 from support.graphs import codes_of, dropped, report_on
-from support.guards import codes_left, warns_of_a_fallback, warns_when_patching
+from support.guards import codes_left, warns_of_a_fallback
 from support.models import (
     BAMBA,
     FALCON_H1,
@@ -43,7 +43,7 @@ from kernelgraft.graft.rebind import plain_function
 from kernelgraft.kernels.ops.forget_gate import ForgetGateFunction
 from kernelgraft.kernels.ops.recurrence.autograd import RecurrenceFunction
 from kernelgraft.kernels.runtime.torch_private import tree_map_only
-from kernelgraft.swaps.mixers.documents import is_recurrent
+from kernelgraft.swaps.packed_batch import is_recurrent
 
 ROWS = [*MAMBA_MODELS, *KDA_MODELS]
 TABLED = [NEMOTRON_H, GLM5_NEXT]
@@ -316,8 +316,7 @@ def test_a_mixer_that_we_cannot_take_does_not_stop_a_strict_program(row):
     model = row.build()
     mixer = next(module for module in model.modules() if hasattr(module, "conv1d"))
     mixer.activation = "relu"
-    with warns_when_patching():
-        apply_kernels(model, strict=True)
+    apply_kernels(model, strict=True)
     assert codes_left(model) == [("linear_attention", "module")]
     assert_same_step(model)
 

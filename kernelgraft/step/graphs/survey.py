@@ -13,23 +13,22 @@ from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import accelerate, bitsandbytes, deepspeed, hub, peft, transformers
-from ...graft.recognition import Recognition
 from ...graft.records import RECORDS, SWITCHED_OFF, Record
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import parameters_of, tree_leaves, without_subclass_dispatch
 from ...swaps.attention.rope_convention import NOTHING_ROTATED
 from ...swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
 from ...swaps.experts import holds_experts
+from ...swaps.kinds import Kind, classify
 from ...swaps.linear.four_bit import compute_dtype_of
 from ...swaps.linear.fp8_limits import FP8
-from ...swaps.mixers.documents import is_recurrent
+from ...swaps.packed_batch import is_recurrent
 from ..modules import (
     STOCK,
     Places,
     check_is_stock_attention,
     check_known,
     check_unwatched,
-    is_waiting_mixer,
     kind_of,
     layers_of,
     modules_in,
@@ -37,6 +36,9 @@ from ..modules import (
     tensors_in,
     watch_tensors,
 )
+
+# Without a swap of ours, these may force a host sync.
+_MAY_SYNC = (Kind.LINEAR_ATTENTION, Kind.STATE_SPACE)
 
 
 @dataclass(eq=False)
@@ -56,8 +58,8 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
     ]
     if graft := graft_of(module):
         # A layer that stays in 16 bits runs as it would without that switch.
-        found = Recognition(graft, module, reader)
-        fallbacks += [fallback for swap, fallback in found.fallbacks if swap.kernel != FP8]
+        found = graft.recognise(module, reader)
+        fallbacks += [fallback for swap, fallback in found.reported if swap.kernel != FP8]
     if fallbacks:
         raise quiet(
             fallbacks[0].code, f"a {name_of(module)} in it is left to Transformers: {fallbacks[0].reason}"
@@ -67,7 +69,7 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
     # As glm5_next's indexer in Transformers 5.17, where this method selects by a mask.
     if hasattr(upstream_class(module), "get_pooled_states"):
         raise quiet(Code.LIBRARY_VERSION, f"its {name_of(module)} waits for the GPU; upgrade Transformers")
-    if is_waiting_mixer(module) or hub.has_kernel(module):
+    if classify(module) in _MAY_SYNC or hub.has_kernel(module):
         raise quiet(Code.MODULE, f"it has a {name_of(module)}, which does not run on our kernels")
     fuses_adapters = any(isinstance(swap, ExpertAdaptersSwap) for swap in swaps_of(module))
     if adapted_experts(module, reader) and not fuses_adapters:
@@ -78,7 +80,7 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
             peft.active_adapter(module, reader)
     elif bitsandbytes.is_4bit_layer(module):
         compute_dtype_of(module, reader)
-    elif name_of(module).endswith("Attention"):
+    elif classify(module) is Kind.ATTENTION:
         check_is_stock_attention(module, reader, ("sdpa", "eager"))
 
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported
 from ...graft.libraries import transformers
-from ...graft.recognition import Recognition
-from ...graft.swap import Forward, Swap
+from ...graft.swap import Forward, KernelSwap, Recognition, Swap
 from ...kernels.runtime.device import may_synchronize
 from ...kernels.runtime.torch_private import tree_map_only
 from ...swaps.mixers.documents import document_starts
@@ -76,14 +75,13 @@ class DocumentRows:
 
 
 @dataclass(frozen=True)
-class DocumentRowsSwap(Swap):
+class DocumentRowsSwap(KernelSwap):
     """For a decoder that reads no positions. It goes outside the decoder's other swaps."""
 
     switch = "linear_attention"
     kernel = "a row for each packed document"
     compiles = False
     displaces_hub = False
-    demanded_by_strict = False
 
     def baseline(self) -> Swap:
         return self

@@ -24,8 +24,9 @@ from ...graft.records import record_of
 from ...graft.swap import Swap
 from ...kernels.runtime.torch_private import children_of
 from ...swaps.attention.documents import DocumentAttentionSwap, PaddedAttentionSwap
-from ...swaps.mixers.documents import has_recurrence
-from ..modules import LAYERS, check_attention_is_one_of, has_attention, name_of
+from ...swaps.kinds import Kind, classify
+from ...swaps.packed_batch import has_recurrence, separates_documents
+from ..modules import LAYERS, check_attention_is_one_of, name_of
 from ..state import TRAINING, state_of
 
 _MASKS = {"full_attention", "sliding_attention", "attention"}
@@ -145,7 +146,7 @@ def check_outputs_are_passed_on(decoder: Any) -> None:
 def check_packing(swap: Swap, decoder: Any) -> None:
     """Check that the real tokens alone give a padded batch's outputs. `swap` packs without asking."""
     pads_attention = _has(PaddedAttentionSwap, decoder)
-    if has_attention(decoder) or not has_recurrence(decoder):
+    if Kind.ATTENTION in map(classify, decoder.modules()) or not has_recurrence(decoder):
         check_attention_is_one_of(("eager" if pads_attention else "sdpa",), decoder, Reader())
     _check_what_a_small_model_hides(decoder)
     small, places = _small_decoder(decoder), torch.arange(_WIDTH)
@@ -163,7 +164,7 @@ def check_packing(swap: Swap, decoder: Any) -> None:
 
     _give_swaps(small, decoder, lambda own: own.baseline())
     expected_padded, expected_packed = padded(), packed()
-    _give_swaps(small, decoder, lambda own: own if own.keeps_documents_apart else own.baseline(), swap)
+    _give_swaps(small, decoder, lambda own: own if separates_documents(own) else own.baseline(), swap)
     state = state_of(small)
     # This probe stands for that one, and the copy is on one rank alone.
     state.is_probed = state.histories[TRAINING].ignored_padding = True

@@ -9,9 +9,10 @@ from ...graft.classes import graft_of, hiding_forward, upstream_class
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, peft
-from ...graft.recognition import Recognition
 from ...graft.swap import Swap
 from ...swaps.attention.documents import PaddedAttentionSwap
+from ...swaps.kinds import TOKEN_MIXERS, classify
+from ...swaps.packed_batch import is_recurrent, separates_documents
 from ..modules import (
     LAYERS,
     STOCK,
@@ -19,7 +20,6 @@ from ..modules import (
     check_is_stock_attention,
     check_known,
     check_unwatched,
-    is_named_as_mixer,
     layers_of,
     modules_in,
     name_of,
@@ -59,12 +59,12 @@ class Packable:
 
 def _swap_that_separates_documents(mixer: nn.Module, reader: Reader) -> Swap:
     graft = graft_of(mixer)
-    swaps = [] if graft is None else [swap for swap in graft.swaps if swap.keeps_documents_apart]
+    swaps = [] if graft is None else [swap for swap in graft.swaps if separates_documents(swap)]
     if graft is None or not swaps or hiding_forward(mixer) is not None:
         raise quiet(Code.MODULE, f"its {name_of(mixer)} cannot keep documents apart")
     # A new attribute may hide a method.
     reader.result(vars(mixer).__len__)
-    found = Recognition(graft, mixer, reader, only=swaps[0])
+    found = graft.recognise(mixer, reader, only=swaps[0])
     if not found.runs(swaps[0]):
         why = "".join(f": {fallback}" for fallback in found.fallbacks_of(swaps[0]))
         code = next((fallback.code for fallback in found.fallbacks_of(swaps[0])), Code.REPLACED)
@@ -85,7 +85,7 @@ def _check_is_by_token(module: nn.Module) -> None:
 
 
 def _add_mixer(needs: Packable, mixer: nn.Module, swap: Swap, reader: Reader) -> None:
-    if swap.is_recurrent:
+    if is_recurrent(mixer):
         needs.has_recurrence = True
         if getattr(reader.child(mixer, "in_proj"), "bias", None) is not None:
             needs.needs_left_padding = "its convolution reads the padding through a bias"
@@ -109,12 +109,10 @@ def _needs_of(root: nn.Module, reader: Reader) -> Packable:
         check_known(module, reader, _BY_TOKEN)
         if module not in convolutions:
             _check_is_by_token(module)
-        if is_named_as_mixer(module) or any(
-            swap.is_recurrent for swap in getattr(graft_of(module), "swaps", ())
-        ):
+        if classify(module) in TOKEN_MIXERS or is_recurrent(module):
             swap = _swap_that_separates_documents(module, reader)
             _add_mixer(needs, module, swap, reader)
-            if swap.is_recurrent:
+            if is_recurrent(module):
                 convolutions.add(reader.child(module, "conv1d"))
     return needs
 

@@ -8,31 +8,20 @@ from torch import nn
 
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported
-from ...graft.recognition import Recognition
-from ...graft.swap import Forward, Part, Swap
-from ..packed_batch import BATCH
+from ...graft.swap import Forward, Part, Recognition
+from ..packed_batch import BATCH, TokenMixerSwap
 from .interface import interface_in, with_own_interface
 
 HIDDEN = "hidden_states"
 
 
 @dataclass(frozen=True)
-class UnpadHelperSwap(Swap):
-    """A swap that only serves the decoder's, which speaks for it in the report."""
-
+class DocumentAttentionSwap(TokenMixerSwap):
     switch = "unpad"
-    compiles = False
-    displaces_hub = False
-    demanded_by_strict = False
+    kernel = "attention on a packed batch"
 
-    def has_work(self, module: nn.Module) -> bool:
-        return False
-
-
-@dataclass(frozen=True)
-class DocumentAttentionSwap(UnpadHelperSwap):
-    kernel = "attention by document"
-    keeps_documents_apart = True
+    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
+        code.add(upstream)
 
     def rebound(self, forward: Forward) -> Forward:
         return with_own_interface(forward)
@@ -52,13 +41,12 @@ def _on_padded_rows(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: 
 
 
 @dataclass(frozen=True)
-class PaddedAttentionSwap(UnpadHelperSwap):
-    kernel = "attention on padded rows"
-    keeps_documents_apart = True
-    own_keywords = (BATCH,)
+class PaddedAttentionSwap(TokenMixerSwap):
+    """For attention that picks or compresses its keys, or that SDPA cannot reproduce."""
 
-    def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
-        """The forward runs as it is."""
+    switch = DocumentAttentionSwap.switch
+    kernel = DocumentAttentionSwap.kernel
+    own_keywords = (BATCH,)
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part:
         return _on_padded_rows

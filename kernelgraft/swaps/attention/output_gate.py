@@ -15,7 +15,7 @@ from ...graft.proxy import Factor
 from ...graft.rebind import rebind
 from ...graft.recognition import forward_with
 from ...graft.records import note_fallback
-from ...graft.swap import Forward, Swap
+from ...graft.swap import Forward, KernelSwap
 from ...kernels import sigmoid_gate
 
 
@@ -34,7 +34,7 @@ def _with_sigmoid(upstream: Forward, sigmoid: Callable[[Tensor], Any]) -> Forwar
 
 
 @dataclass(frozen=True)
-class OutputGateSwap(Swap):
+class OutputGateSwap(KernelSwap):
     switch = "activation"
     kernel = "sigmoid_gate"
     compiles = False

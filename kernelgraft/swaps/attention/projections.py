@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graft.proxy import Proxy
-from ...graft.recognition import Recognition
-from ...graft.swap import Forward
+from ...graft.swap import Forward, Recognition
 from ...kernels.ops.linear.api import linear_group
 from ...kernels.runtime.torch_private import children_of, version_of
 from ..linear.adapters import LinearChildrenSwap

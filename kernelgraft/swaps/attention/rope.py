@@ -15,7 +15,7 @@ from ...graft.fallbacks import Code, quiet
 from ...graft.probe import WIDTH, probe_copy
 from ...graft.proxy import Proxy
 from ...graft.rebind import helper_of, helpers_in, rebind
-from ...graft.swap import Forward, Swap
+from ...graft.swap import Forward, KernelSwap, Swap
 from ..children import linear_children
 from .rope_convention import KERNEL, NOTHING_ROTATED, Convention, RopeHelper
 
@@ -29,7 +29,7 @@ def rope_helpers(forward: Forward) -> list[str]:
 
 
 @dataclass(frozen=True)
-class RopeSwap(Swap):
+class RopeSwap(KernelSwap):
     switch = "rope"
     kernel = KERNEL
 

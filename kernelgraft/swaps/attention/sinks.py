@@ -12,9 +12,8 @@ from ...graft.fallbacks import Code, quiet, unsupported_tensor
 from ...graft.libraries import transformers
 from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy
 from ...graft.rebind import helper_of, rebind
-from ...graft.recognition import Recognition
 from ...graft.records import note_fallback
-from ...graft.swap import Forward, Swap
+from ...graft.swap import Forward, KernelSwap, Recognition
 from ...kernels.ops.sink_attention.api import sink_attention
 from ...kernels.runtime.device import autocast_dtype
 from ..children import SHARDING
@@ -65,7 +64,7 @@ def _replacement(eager: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
-class SinkAttentionSwap(Swap):
+class SinkAttentionSwap(KernelSwap):
     switch = "attention"
     kernel = "sink_attention"
 

@@ -11,8 +11,7 @@ from ...graft.fallbacks import Unsupported
 from ...graft.guard import Reader
 from ...graft.libraries import peft
 from ...graft.proxy import Proxy
-from ...graft.recognition import Recognition
-from ...graft.swap import Forward, Part, Swap
+from ...graft.swap import Forward, KernelSwap, Part, Recognition
 from ...kernels.runtime.device import SLOW_DOTS, has_slow_dots
 from ..attention.interface import interface_in, with_own_interface
 from ..experts import holds_experts
@@ -30,14 +29,14 @@ class WithChildren:
 
 
 @dataclass(frozen=True)
-class LinearChildrenSwap(Swap):
-    """The base of swaps that change only how a forward's linear children run, and assume no formula."""
+class LinearChildrenSwap(KernelSwap):
+    """The base of swaps that change only how a forward's linear children run, and assume no formula.
+
+    So they have no probe. PEFT's own formula is probed when an adapter is first met.
+    """
 
     compiles = False
     displaces_hub = False
-
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
-        """There is nothing to compare. PEFT's own formula is probed when an adapter is first met."""
 
     def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         if interface_in(upstream) is not None:

@@ -17,7 +17,6 @@ from .fp8_limits import FP8, NO_HARDWARE, candidates_in, chosen_layers, has_hard
 class FP8Swap(LinearChildrenSwap):
     switch = "fp8"
     kernel = FP8
-    demanded_by_strict = False
 
     names: tuple[str, ...] = ()
     # Why there are none.

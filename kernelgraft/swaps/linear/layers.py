@@ -15,8 +15,8 @@ from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, deepspeed, peft
 from ...graft.proxy import Proxy
-from ...graft.recognition import Recognition
 from ...graft.records import note_fallback
+from ...graft.swap import Recognition
 from ...kernels.ops.linear.api import linear_group
 from ...kernels.ops.linear.parts import Linear, LoRA
 from ...kernels.ops.linear.weights import Dense, Weight

@@ -22,9 +22,9 @@ from ...graft.libraries import fsdp, transformers, trl
 from ...graft.probe import compare
 from ...graft.proxy import Proxy
 from ...graft.rebind import names_in
-from ...graft.recognition import Recognition, forward_with
+from ...graft.recognition import forward_with
 from ...graft.records import note_fallback
-from ...graft.swap import Forward, Swap
+from ...graft.swap import Forward, KernelSwap, Recognition, Swap
 from ...kernels import linear_cross_entropy
 from ...kernels.ops.loss.api import can_copy_early, on_host, token_scores, with_early_copy
 from ...kernels.ops.loss.reference import Options, Scores, scores_of
@@ -335,7 +335,7 @@ class FusedLoss:
 
 
 @dataclass(frozen=True)
-class FusedLossSwap(Swap):
+class FusedLossSwap(KernelSwap):
     switch = "fused_loss"
     kernel = "linear_cross_entropy"
     own_keywords = (PER_TOKEN,)

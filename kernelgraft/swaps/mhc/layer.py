@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
 from ...graft.proxy import Proxy
-from ...graft.recognition import Recognition, forward_with
+from ...graft.recognition import forward_with
 from ...graft.records import note_fallback
-from ...graft.swap import Forward, Swap
+from ...graft.swap import Forward, KernelSwap, Recognition
 from ...kernels.ops.mhc import reference
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, close_site
 from .site import call_site, is_fusable
@@ -126,7 +126,7 @@ class _ProbeSublayer(nn.Module):
 
 
 @dataclass(frozen=True)
-class HyperLayerSwap(Swap):
+class HyperLayerSwap(KernelSwap):
     switch = "mhc"
     kernel = "mhc_post_residual"
 

@@ -9,8 +9,7 @@ from ...graft.classes import swaps_of, upstream_class
 from ...graft.fallbacks import Code, Severity, Unsupported, unsupported_tensor
 from ...graft.guard import Reader
 from ...graft.probe import WIDTH, noise, probe_copy, rows_of_every_scale
-from ...graft.recognition import Recognition
-from ...graft.swap import Forward, Part
+from ...graft.swap import Forward, Part, Recognition
 from ...kernels.ops.mhc.reference import Settings, part_sizes
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, enter, open_site
 from ...kernels.runtime.torch_private import parameters_of

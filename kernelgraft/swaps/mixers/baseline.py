@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from ...graft.rebind import helper_of, plain_function, rebind
-from ...graft.recognition import Recognition
-from ...graft.swap import Forward, Part, Swap
+from ...graft.swap import Forward, Part, Recognition, Swap
 from .documents import BOUNDARIES, by_name, document_starts
 
 

@@ -6,15 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...graft.fallbacks import FallBack, unsupported_tensor
+from ...graft.fallbacks import unsupported_tensor
+from ...graft.records import note_fallback
 from ...graft.swap import Forward
 from ...kernels import causal_conv1d
 from ...kernels.ops.conv.reference import reference
 from .documents import STARTS
 
+# What every mixer's fallbacks are counted under.
+KERNEL = "convolution and recurrence"
+
 
 def convolve(
-    fall_back: FallBack,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -28,15 +31,15 @@ def convolve(
     fallback = unsupported_tensor(x, weight, bias)
     if fallback is None:
         return causal_conv1d(x, weight, bias, silu=silu, document_starts=starts).mT
-    fall_back(fallback)
+    note_fallback(KERNEL, fallback)
     return reference(x, weight, bias, starts, silu).mT
 
 
-def convolve_next(fall_back: FallBack, x: Tensor, earlier: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def convolve_next(x: Tensor, earlier: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The convolution while decoding. It also updates `earlier`, the cache's window."""
     tokens, kept = torch.cat((earlier.mT, x.mT), 1).mT, earlier.shape[2]
     earlier.copy_(tokens[..., -kept:])
-    return convolve(fall_back, tokens, *args, **kwargs)[..., kept:].to(x.dtype)
+    return convolve(tokens, *args, **kwargs)[..., kept:].to(x.dtype)
 
 
 CONVOLUTIONS: dict[str, Forward] = {"causal_conv1d_fn": convolve, "causal_conv1d_update": convolve_next}

@@ -4,13 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ...graft.fallbacks import Code, FallBack, Unsupported, unsupported_tensor
+from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
+from ...graft.records import note_fallback
 from ...kernels import gated_delta_rule
 from ...kernels.ops.recurrence.layout import MAX_KEY_SIZE
 from ...kernels.ops.recurrence.reference import reference
+from .conv import KERNEL
 from .documents import STARTS, starts_among
 
-KERNEL = "causal_conv1d, gated_delta_rule"
+NAME = "causal_conv1d, gated_delta_rule"
 
 
 def check_key_size(size: int) -> None:
@@ -19,7 +21,6 @@ def check_key_size(size: int) -> None:
 
 
 def apply_rule(
-    fall_back: FallBack,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -37,7 +38,7 @@ def apply_rule(
     if fallback is None:
         output, state = gated_delta_rule(*tensors, normalize=normalize, document_starts=starts)
     else:
-        fall_back(fallback)
+        note_fallback(KERNEL, fallback)
         scale = k.shape[3] ** -0.5
         output, state = reference(q, k, v, g, beta, None, initial_state, starts, scale, normalize, True)
     return output, state if output_final_state else None

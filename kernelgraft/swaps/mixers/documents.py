@@ -1,6 +1,5 @@
 """Where the documents of a packed batch begin. The model knows the positions; a mixer does not."""
 
-import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,33 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.classes import graft_of, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported
-from ...graft.guard import Reader
-from ...graft.proxy import Proxy
-from ...graft.recognition import Recognition
-from ...graft.swap import Forward, Part, Swap
-from ..children import SHARDING, interception
-from ..packed_batch import BATCH, PackedBatch
+from ...graft.swap import Forward, KernelSwap, Part, Recognition, Swap
+from ..kinds import Kind, classify
+from ..packed_batch import BATCH, PackedBatch, has_recurrence
 
 # By this keyword, a mixer tells its helpers what `document_starts` has found.
 STARTS = "_kernelgraft_starts"
 BOUNDARIES = ("cu_seq_lens_q", "seq_idx", BATCH)
-MIXER, BACKBONE = "linear_attn", "backbone"
-
-
-def is_recurrent(module: nn.Module) -> bool:
-    """Whether it is a mixer with one of our swaps."""
-    return any(swap.is_recurrent for swap in swaps_of(module))
-
-
-def _is_attention(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Attention") and not is_recurrent(module)
-
-
-def has_recurrence(model: nn.Module) -> bool:
-    return any(map(is_recurrent, model.modules()))
 
 
 def _restarts(positions: Tensor) -> Tensor:
@@ -106,7 +87,7 @@ def starts_among(kwargs: Mapping[str, Any], x: Tensor) -> Tensor | None:
 
 
 @dataclass(eq=False)
-class _TellStarts:
+class _PassStarts:
     parameters: tuple[str, ...]
     has_attention: bool
 
@@ -121,12 +102,16 @@ class _TellStarts:
 
 
 @dataclass(frozen=True)
-class DocumentsSwap(Swap):
+class DocumentsSwap(KernelSwap):
     """Tells a decoder's mixers where the documents begin."""
 
     switch = "linear_attention"
     kernel = "document boundaries"
-    demanded_by_strict = False
+
+    has_attention: bool = True
+
+    def variants(self, module: nn.Module) -> tuple[Swap, ...]:
+        return (DocumentsSwap(Kind.ATTENTION in map(classify, module.modules())),)
 
     def baseline(self) -> Swap:
         return self
@@ -138,52 +123,8 @@ class DocumentsSwap(Swap):
         return has_recurrence(module)
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part:
-        return _TellStarts(found.parameters, any(map(_is_attention, module.modules())))
+        return _PassStarts(found.parameters, self.has_attention)
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         if "kwargs" not in inspect.signature(upstream).parameters:
             raise Unsupported(Code.LIBRARY_VERSION, "it takes no further keywords")
-
-
-def _passing_on(
-    child: str, names: tuple[str, ...], inner: Forward, module: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    told = {name: kwargs[name] for name in names if kwargs.get(name) is not None}
-    if told:
-        called = getattr(module, child)
-        module = Proxy(module, **{child: Proxy(called, functools.partial(called, **told))})
-    return inner(module, *args, **kwargs)
-
-
-def _takes_boundaries(mixer: nn.Module | None, reader: Reader) -> bool:
-    """Whether a part of ours takes the keywords that upstream's own forward would refuse."""
-    graft = None if mixer is None or not reader.attribute(mixer, "__class__") else graft_of(mixer)
-    swaps = [] if graft is None else [swap for swap in graft.swaps if "seq_idx" in swap.own_keywords]
-    if mixer is None or graft is None or not swaps or interception(mixer, reader, SHARDING) is Code.REPLACED:
-        return False
-    return Recognition(graft, mixer, reader, torch.compiler.is_compiling(), swaps[0]).runs(swaps[0])
-
-
-@dataclass(frozen=True)
-class PassBoundariesSwap(DocumentsSwap):
-    """For a module that keeps its keywords from a child.
-
-    Transformers 5.6's Qwen3-Next layer keeps them from its mixer, and 5.17's Mamba-2 from its backbone.
-    """
-
-    child: str = MIXER
-
-    def has_work(self, module: nn.Module) -> bool:
-        """The decoder's swap speaks for it in the report."""
-        return False
-
-    def recognise(self, module: nn.Module, found: Recognition) -> Part | None:  # type: ignore[override]
-        if self.child == BACKBONE:
-            return functools.partial(_passing_on, BACKBONE, (*BOUNDARIES, "position_ids"))
-        needed = _takes_boundaries(found.reader.child(module, MIXER), found.reader)
-        return functools.partial(_passing_on, MIXER, (BATCH,)) if needed else None
-
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
-        super().probe(
-            module, upstream_class(getattr(module, BACKBONE)).forward if self.child == BACKBONE else upstream
-        )

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from ...graft.probe import WIDTH, noise, probe_copy, small_linear
-from ...graft.recognition import Recognition
+from ...graft.swap import Recognition
 from ...kernels.ops.forget_gate import forget_gate
+from ...kernels.runtime.torch_private import children_of
+from ..attention.projections import has_projections
 from ..leaf import LeafSwap
 from ..modules import ForgetGateModule, KDAModule
 from .conv import CONVOLUTIONS
-from .delta_rule import KERNEL, apply_rule, apply_rule_next, check_key_size
+from .delta_rule import NAME, apply_rule, apply_rule_next, check_key_size
 from .mixer import PROBE_TAPS, MixerSwap, ProbeNorm, small_filters
 
 HEADS, SIZE = 2, 4
@@ -22,10 +24,13 @@ class _ProbeGate(nn.Module):
         return -x[..., : HEADS * SIZE].sigmoid().unflatten(-1, (HEADS, SIZE))
 
 
+def is_kda(module: nn.Module) -> bool:
+    return children_of(module).keys() >= {"conv1d", "forget_gate"} and has_projections(module)
+
+
 @dataclass(frozen=True)
 class KDASwap(MixerSwap):
-    kernel = KERNEL
-    demanded_by_strict = False
+    name = NAME
     helpers = CONVOLUTIONS | {
         "chunk_kimi_delta_attention": apply_rule,
         "recurrent_kimi_delta_attention": apply_rule_next,
@@ -58,7 +63,6 @@ class ForgetGateSwap(LeafSwap):
 
     switch = "linear_attention"
     kernel = "forget gate"
-    demanded_by_strict = False
 
     def formula(self, module: ForgetGateModule, found: Recognition) -> Callable[..., Tensor]:
         return _log_decay

@@ -1,6 +1,5 @@
 """The swap for a Mamba-2 layer, and what runs in place of its scan's helpers."""
 
-import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,22 +7,19 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.classes import upstream_class
-from ...graft.fallbacks import Code, FallBack, Unsupported, quiet, unsupported_tensor
+from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ...graft.probe import WIDTH, noise, probe_copy, small_linear
-from ...graft.rebind import names_in
-from ...graft.swap import Swap
+from ...graft.records import note_fallback
 from ...kernels.ops.mamba2.api import MAX_STATE_SIZE, mamba2_scan
 from ...kernels.ops.mamba2.reference import Stepping, reference
-from ...kernels.runtime.torch_private import children_of
+from ...kernels.runtime.torch_private import children_of, parameters_of
 from ..modules import Mamba2Module
-from .conv import CONVOLUTIONS
+from .conv import CONVOLUTIONS, KERNEL
 from .documents import starts_among
 from .mixer import PROBE_TAPS, MixerSwap, ProbeNorm, small_filters
 
 
 def scan(
-    fall_back: FallBack,
     x: Tensor,
     dt: Tensor,
     A: Tensor,
@@ -44,7 +40,7 @@ def scan(
     if fallback is None:
         y, state = mamba2_scan(*tensors, dt_softplus=dt_softplus, dt_limit=dt_limit, document_starts=starts)
     else:
-        fall_back(fallback)
+        note_fallback(KERNEL, fallback)
         y, state = reference(*tensors, starts, Stepping(dt_softplus, *dt_limit))
     # Some forwards take a view of it.
     y = y.contiguous()
@@ -52,7 +48,6 @@ def scan(
 
 
 def scan_next(
-    fall_back: FallBack,
     state: Tensor,
     x: Tensor,
     dt: Tensor,
@@ -71,7 +66,7 @@ def scan_next(
     Upstream expands each head's values along the head's channels, so the first channel has them all.
     """
     y, moved = scan(
-        fall_back, x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None],
+        x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None],
         D=D[:, 0], dt_bias=dt_bias[:, 0], initial_states=state,
         dt_softplus=dt_softplus, dt_limit=(-math.inf, math.inf), return_final_states=True,
     )  # fmt: skip
@@ -83,28 +78,18 @@ def _decline(*args: Any, **kwargs: Any) -> None:
     """Replaces the helper for the whole layer. On None, the forward calls the other helpers in turn."""
 
 
-def has_inline_scan(module: nn.Module) -> bool:
-    """As in Transformers 5.6, whose forward only chooses between two methods that hold all the work."""
-    return "torch_forward" in names_in(inspect.unwrap(upstream_class(module).forward).__code__)
+def is_mamba2(module: nn.Module) -> bool:
+    return {*children_of(module), *parameters_of(module)} >= {"in_proj", "conv1d", "A_log", "dt_bias", "D"}
 
 
 @dataclass(frozen=True)
 class Mamba2Swap(MixerSwap):
-    kernel = "causal_conv1d, mamba2_scan"
-    demanded_by_strict = False
+    name = "causal_conv1d, mamba2_scan"
     helpers = CONVOLUTIONS | {
         "mamba2_chunk_scan": scan,
         "mamba2_selective_state_update": scan_next,
         "mamba2_split_conv1d_scan_combined": _decline,
     }
-
-    def variants(self, module: Mamba2Module) -> tuple[Swap, ...]:
-        if has_inline_scan(module):
-            raise quiet(
-                Code.LIBRARY_VERSION,
-                "its scan is no helper that we can replace; upgrade to Transformers 5.17",
-            )
-        return (self,)
 
     def check_sizes(self, module: Mamba2Module) -> None:
         if module.ssm_state_size > MAX_STATE_SIZE:

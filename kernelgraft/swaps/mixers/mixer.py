@@ -1,7 +1,6 @@
 """The base of the mixers' swaps. A mixer's forward and cache handling stay, and its helpers are rebound."""
 
 import abc
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.code import UpstreamCode
-from ...graft.fallbacks import Code, Severity, Unsupported
+from ...graft.fallbacks import Code, Unsupported
 from ...graft.probe import WIDTH, bare, compare_forwards, noise
 from ...graft.rebind import helper_of, rebind
-from ...graft.recognition import Recognition, forward_with
-from ...graft.records import note_fallback
-from ...graft.swap import Forward, Part, Swap
+from ...graft.recognition import forward_with
+from ...graft.swap import Forward, KernelSwap, Part, Recognition, Swap
 from ...kernels.ops.conv.api import MAX_TAPS
-from ..packed_batch import BATCH, PackedBatch
+from ..packed_batch import BATCH, PackedBatch, TokenMixerSwap
 from .baseline import SeparateDocumentsSwap
+from .conv import KERNEL
 from .documents import STARTS, by_name, document_starts
 from .idle_copies import without_idle_copies
 
@@ -27,7 +26,7 @@ PROBE_TAPS = 3
 
 
 def with_starts(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Tells the helpers where the documents begin."""
+    """Run the forward with a keyword that tells its helpers where the documents begin."""
     x, named = by_name(args, kwargs)
     batch = kwargs.pop(BATCH, None)
     if batch is not None and batch.indices is not None:
@@ -39,12 +38,12 @@ def with_starts(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any)
 
 
 @dataclass(frozen=True)
-class MixerSwap(Swap):
+class MixerSwap(TokenMixerSwap, KernelSwap, abc.ABC):
     switch = "linear_attention"
-    keeps_documents_apart = True
+    kernel = KERNEL
     is_recurrent = True
     own_keywords: ClassVar[tuple[str, ...]] = (BATCH,)
-    # By upstream's names. Each takes `fall_back` first, and then upstream's arguments.
+    # By upstream's names. Each takes upstream's arguments.
     helpers: ClassVar[Mapping[str, Forward]]
 
     @abc.abstractmethod
@@ -53,11 +52,6 @@ class MixerSwap(Swap):
 
     @abc.abstractmethod
     def small_copy(self, module: Any) -> nn.Module: ...
-
-    def fall_back(self, fallback: Unsupported) -> None:
-        note_fallback(
-            self.kernel, fallback if self.demanded_by_strict else fallback.with_severity(Severity.WARNING)
-        )
 
     def baseline(self) -> Swap:
         return SeparateDocumentsSwap(tuple(self.helpers))
@@ -69,8 +63,7 @@ class MixerSwap(Swap):
         code.bind(F, "silu")
 
     def rebound(self, forward: Forward) -> Forward:
-        ours = {name: functools.partial(helper, self.fall_back) for name, helper in self.helpers.items()}
-        return rebind(forward, ours | without_idle_copies(forward))
+        return rebind(forward, {**self.helpers, **without_idle_copies(forward)})
 
     def recognise(self, module: Any, found: Recognition) -> Part:
         activation = found.reader.attribute(module, "activation")
