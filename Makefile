@@ -15,13 +15,18 @@ HAS_TRITON := import importlib.util, sys; sys.exit(not importlib.util.find_spec(
 # pip compiles nothing here, so without cached bytecode each process of the tests would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-stacks test-oldest lint benchmark figures peers census
+.PHONY: demo test test-gpu test-all test-stacks test-oldest lint benchmark figures peers census
 
 demo: $(READY)
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+# What a CPU cannot judge: real replay, its memory, streams and threads, and the flash kernel.
+test-gpu: $(READY)
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this needs an NVIDIA GPU")'
+	$(BIN)/python -m pytest -n auto tests/step tests/tracking tests/stacks/test_sharding.py $(ARGS)
 
 test-all: $(READY)
 	$(BIN)/python -m pytest -n auto --slow $(TESTS) $(ARGS)

@@ -4,7 +4,10 @@ import contextlib
 import copy
 import dataclasses
 import gc
+import os
 import random
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -259,6 +262,27 @@ def assert_replay_is_the_unpatched_step(model, batch, autocast=None):
     Expected(model, batch, autocast=autocast).assert_met_in(step(model, batch, autocast=autocast))
 
 
+@pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
+def test_a_replayed_step_whose_loss_begins_to_read_the_padding(checkpointing):
+    def objective(output):
+        return output.loss + 0.1 * output.logits.logsumexp(-1).square().mean()
+
+    model, batch = warmed_up(LLAMA, checkpointing), rows_of(20, 7, 13)
+    Expected(model, batch, objective, AUTOCAST).assert_met_in(step(model, batch, objective, AUTOCAST))
+    assert replayed(model) == 1
+
+
+@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, QWEN3_MOE], ids=repr)
+def test_a_replayed_step_with_dropout_can_be_repeated_for_a_read(row):
+    model, batch = warmed_up(row, "non-reentrant", dropout=0.3), rows_of(20, 7, 13)
+    with torch.autocast(DEVICE, AUTOCAST, enabled=ON_GPU):
+        output = model(**batch)
+    real = batch["attention_mask"].bool()
+    before = output.logits[real].tolist()
+    assert output.logits.isfinite().all() and output.logits[real].tolist() == before
+    assert replayed(model) == 1
+
+
 def recording(model):
     """Transformers installs its hooks in the first step that records, and the decoder then starts anew."""
     train_step(model)
@@ -501,6 +525,20 @@ def test_deterministic_algorithms(monkeypatch):
         assert_same_as_without_graphs(warmed_up(), three_buckets, replays=5)
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+ON_ANOTHER_ALLOCATOR = """
+from step.test_graphs import codes_of, replayed, train_step, warmed_up
+model = warmed_up()
+assert train_step(model).isfinite() and not replayed(model)
+assert codes_of(model, "cuda_graphs") == {"allocator"}
+"""
+
+
+@pytest.mark.gpu
+def test_the_real_asynchronous_allocator():
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", ON_ANOTHER_ALLOCATOR], env=os.environ | settings, check=True)
 
 
 def test_an_allocator_without_pools(monkeypatch):
