@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from kernelgraft import kernels
 from kernelgraft.kernels import linear_cross_entropy
+from kernelgraft.kernels.ops.loss.api import token_scores
 from kernelgraft.kernels.ops.loss.autograd import Speculation
+from kernelgraft.kernels.ops.loss.reference import Options
 
 
 def ones(y, _):
@@ -62,6 +64,18 @@ def test_a_logit_scale(reduction, logit_scale, dtype):
 def test_a_logit_scale_that_is_no_positive_number(logit_scale):
     with pytest.raises(ValueError, match="logit_scale must be positive and finite"):
         linear_cross_entropy(**flat_inputs(4), logit_scale=logit_scale)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_log_sum_exp_in_place_of_the_loss(dtype):
+    def ours(x, weight, target):
+        return token_scores(x, weight, target, None, Options(-100, log_sum_exp=True), (), None).loss
+
+    def plain(x, weight, target):
+        logits = x @ weight.T
+        return logits.to(torch.promote_types(x.dtype, torch.float32)).logsumexp(-1)
+
+    assert_accurate(ours, plain, flat_inputs(10, dtype))
 
 
 def test_per_token_weights():

@@ -104,9 +104,9 @@ def warmed_up(row=LLAMA, checkpointing=None, dropout=None, switches=None, **chan
     if checkpointing is not None:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
     if dropout is not None:
-        model = with_lora(
-            model, lora_dropout=dropout, target_modules=["q_proj", "v_proj", "o_proj", "down_proj"]
-        )
+        # Some releases of PEFT take down_proj for the experts' weights, which allow no dropout.
+        targets = ["q_proj", "v_proj", "o_proj", *["down_proj"] * (row is not QWEN3_MOE)]
+        model = with_lora(model, lora_dropout=dropout, target_modules=targets)
     kernelgraft.apply_kernels(model, strict=True, **switches or {})
     train_step(model)
     model.zero_grad()

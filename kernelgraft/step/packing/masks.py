@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graft.code import is_stock
+from ...graft.code import homes_of, is_stock
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import transformers
@@ -27,7 +27,9 @@ def check_is_stock(implementation: str, reader: Reader) -> None:
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     registered: Any = reader.result(functools.partial(ALL_MASK_ATTENTION_FUNCTIONS.get, implementation))
-    if not is_stock(registered, _HOME) or registered.__name__ != f"{implementation}_mask":
+    # Some releases wrap it to deprecate an argument.
+    is_upstream = all(home.startswith("transformers.") for home in homes_of(registered))
+    if not is_upstream or registered.__name__ != f"{implementation}_mask":
         raise quiet(Code.MASK, "someone has replaced the function that builds its attention mask")
 
 
