@@ -34,6 +34,7 @@ from kernelgraft.kernels.runtime.launch import uncounted
 from kernelgraft.patching.report import Report
 from kernelgraft.patching.table import NothingToSwap
 from kernelgraft.swaps.attention.rope_convention import NOTHING_ROTATED
+from kernelgraft.swaps.kinds import Kind, classify
 from kernelgraft.swaps.mlp import ONE_BY_ONE
 
 from .census_configs import config_of
@@ -52,6 +53,8 @@ PARTS = {
     "experts": ("experts_collect",),
     "fused_loss": ("cross_entropy",),
 }
+# The kinds of module that show a model to have the part.
+KINDS = {"rope": Kind.ROTARY_EMBEDDING, "experts": Kind.EXPERTS, "activation": Kind.MLP}
 # A layer without positions has no RoPE, and an MLP whose layers are called one by one has its kernel.
 HARMLESS_REASONS = (NOTHING_ROTATED, ONE_BY_ONE.format(""))
 ALL, SOME, NONE, ABSENT = "yes", "some", "no", ""
@@ -107,15 +110,8 @@ def _share(switch: str, reports: list[Report], launched: Counter[str]) -> str:
 
 def _has_unproposed(switch: str, model: Any) -> bool:
     """Parts that the report is silent on, since nothing was proposed for them."""
-    text = model.get_decoder()
-    names = " ".join(f"{path} {type(module).__name__}" for path, module in text.named_modules()).lower()
-    words = {
-        "rope": ("rotary",),
-        "experts": ("experts", "moe"),
-        "activation": ("fc1", "feed_forward"),
-    }
     # Every one of these types has a loss.
-    return switch == "fused_loss" or any(word in names for word in words.get(switch, ()))
+    return switch == "fused_loss" or KINDS.get(switch) in map(classify, model.get_decoder().modules())
 
 
 def _patched_step(full: Any, small: Any, batch: dict[str, Any], finding: Finding) -> None:
