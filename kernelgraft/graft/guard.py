@@ -33,7 +33,7 @@ class Reader:
     """Reads without recording. The report uses one, and so does Dynamo, which has guards of its own."""
 
     def attribute(self, owner: Any, name: str) -> Any:
-        """None if there is none. A list or a dict is watched with its contents."""
+        """The attribute, or None. A list or a dict is watched with its contents."""
         return getattr(owner, name, None)
 
     def entry(self, table: dict[str, Any], name: str) -> Any:

@@ -120,7 +120,7 @@ def noise(*shape: int) -> Tensor:
 
 
 def rows_of_every_scale(*shape: int) -> Tensor:
-    """[1, 4, *shape], with tiny rows to expose an epsilon and large ones to expose a clamp."""
+    """An input [1, 4, *shape], with tiny rows to expose an epsilon and large ones to expose a clamp."""
     scales = torch.tensor([1e-3, 0.1, 1.0, 50.0], dtype=torch.float32)
     return (noise(1, 4, *shape) + 0.5) * scales.view(1, 4, *(1 for _ in shape))
 
@@ -174,7 +174,7 @@ def fingerprint(module: nn.Module) -> tuple[Any, ...]:
 
 
 def _setting(value: Any) -> tuple[Any, ...]:
-    """Plain values count by what they hold, and any other object by its identity."""
+    """A hashable key for a setting: a plain value's contents, and any other object's identity."""
     if isinstance(value, nn.Parameter):
         return type(value), value.shape, value.dtype, value.requires_grad
     if type(value) in (dict, OrderedDict):
@@ -221,7 +221,7 @@ def compare(upstream: Callable[[], Any], ours: Callable[[], Any], leaves: Sequen
 
 
 def compare_forwards(small: nn.Module, upstream: Forward, ours: Forward, *args: Any, **kwargs: Any) -> None:
-    """`compare` on a small copy. Only float32 inputs are compared by value; others check its dtype."""
+    """`compare` two forwards on a small copy: by value in float32, and otherwise by dtype alone."""
     inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_floating_point()]
     leaves = [*(x.requires_grad_() for x in inputs), *small.parameters()]
     exact = all(x.dtype == torch.float32 for x in leaves)

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Proxy:
-    """`module` in every way but `own`. Other reads and all writes go to the module, which is never changed.
+    """Stands for `module`, with the attributes `own`. Other reads and all writes go to the module.
 
     With `call`, it stands for a child, and calling it calls that.
     """
@@ -35,12 +35,12 @@ class Proxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance` and `super`."""
+        """The module's class, for `isinstance` and `super`."""
         return self._module.__class__
 
     @property
     def forward(self) -> Any:
-        """Transformers looks for it on the type, to checkpoint only the outermost forward, which is ours."""
+        """The module's forward. Transformers looks for it on the type, to checkpoint only the outermost."""
         return self._module.forward
 
 

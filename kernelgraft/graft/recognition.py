@@ -99,9 +99,9 @@ class Graft:
         found = self._recognition(module)
         outer, running.module = running.module, module
         try:
-            for swap, standing in found.reported:
+            for swap, reported in found.reported:
                 given = dict(zip(self.parameters, args, strict=False)) | kwargs
-                if fallback := swap.fallback_for_call(standing, module, given):
+                if fallback := swap.fallback_for_call(reported, module, given):
                     note_fallback(swap.kernel, fallback)
             for reading, code in found.keyword_readers:
                 if fallback := code.keyword_fallback(kwargs, self.parameters):

@@ -19,7 +19,7 @@ class Part(Protocol):
     """
 
     def __call__(self, inner: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`inner` is what would run without this part."""
+        """Run the module's forward. `inner` is what would run without this part."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class KernelSwap(Swap):
         return self.kernel
 
     def has_work(self, module: nn.Module) -> bool:
-        """False while the swap only waits for something, such as an adapter. The report leaves it out."""
+        """Whether the report lists it. One that fuses adapters has no work while there are none."""
         return True
 
     def bypass(self, module: Any) -> Unsupported | None:
@@ -111,7 +111,7 @@ class Recognition:
     def __init__(
         self, reader: Reader, swaps: tuple[Swap, ...], parameters: tuple[str, ...], forward: Forward
     ) -> None:
-        """`parameters` are the names of the forward's."""
+        # `parameters` are the names of the forward's.
         self.reader, self.swaps, self.parameters, self.forward = reader, swaps, parameters, forward
         self.parts: list[tuple[Swap, Part | None]] = []
         self.fallbacks: list[tuple[Swap, Unsupported]] = []

@@ -36,7 +36,7 @@ _summaries: list[Summary] = []
 
 
 def show(text: str) -> None:
-    """It stands for the reports that still wait."""
+    """Print a report, in place of those that still wait."""
     # Transformers brings it. It writes above a progress bar, and not into its line.
     from tqdm import tqdm
 
@@ -92,14 +92,14 @@ def _install() -> None:
 
 
 def show_summary(model: nn.Module) -> None:
-    """It stands for those that the end of the process would show."""
+    """Print the model's summary, in place of those that the end of the process would show."""
     _summaries.clear()
     if text := str(Summary(model)):
         show(text)
 
 
 def at_the_first_step(model: nn.Module) -> None:
-    """Or at the end of the process, if it takes none."""
+    """Show the model's report at the first optimizer step, or at exit if there is none."""
     if _is_first_rank():
         _install()
         _waiting.append(_Waiting(weakref.ref(model), _described(model)))

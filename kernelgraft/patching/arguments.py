@@ -49,7 +49,7 @@ class KernelgraftArguments:
 
 
 def _advice_for_trl(arguments: object) -> str | None:
-    """For a method of `arguments`, if a trainer of TRL's called it and needs a config of its own."""
+    """What to tell the user, if a TRL trainer that needs its own config called a method of `arguments`."""
     config = trl.config_in_place_of(arguments, inspect.currentframe().f_back.f_back)  # type: ignore[union-attr]
     return config and (
         f"This trainer needs TRL's {config}, not kernelgraft.TrainingArguments. Give it the flag with "

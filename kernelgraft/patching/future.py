@@ -22,12 +22,12 @@ _adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def is_supported(model: Any) -> bool:
-    """False for a vision tower, which is built as a model of its own."""
+    """Whether its type has a table. A vision tower, which is built as a model of its own, has none."""
     return any(name in ARCHITECTURES for name in model_types_of(model.config))
 
 
 def _family_of(cls: type) -> str | None:
-    """Only for Transformers' own models. A subclass is patched when its base's `__init__` has run."""
+    """The family of one of Transformers' own classes. A subclass is patched after its base's `__init__`."""
     model_type = cls.__module__.rpartition(".modeling_")[2]
     is_upstreams = cls.__module__ == f"transformers.models.{model_type}.modeling_{model_type}"
     if is_upstreams and model_type in ARCHITECTURES and not cls.__name__.endswith("PreTrainedModel"):
@@ -46,7 +46,7 @@ def takes_every_model() -> bool:
 
 
 def adopt(model: nn.Module) -> Patch | None:
-    """Patch `model` if every model is asked for, unless the script has had its own say on it."""
+    """Patch `model` if every model is asked for, unless the script has patched it."""
     if not takes_every_model() or any(swaps_of(part) or part in _adopted for part in model.modules()):
         return None
     # The report tells of it.
@@ -79,7 +79,7 @@ def _set_request(family: str, request: Request | None) -> None:
 
 
 class FuturePatch(Patch):
-    """Undoing it stops the patching. Models built meanwhile keep their kernels."""
+    """Patches new models until it is undone. Those that it has patched keep their kernels."""
 
     def __init__(self, family: str, switches: Switches, strict: bool) -> None:
         self._family = family

@@ -46,7 +46,7 @@ def _for_a_mixer(module: nn.Module) -> tuple[Swap, ...]:
 
 
 def _has_activation_to_swap(mlp: nn.Module) -> bool:
-    """ReLU² has a swap of its own. Without such a child, the forward must call one between two layers."""
+    """Whether it activates by a child other than ReLU², which has its own swap, or between two layers."""
     name = activation_child(mlp)
     if name is None:
         return len(linear_children(mlp)) > 1

@@ -99,7 +99,7 @@ def _model_types(model: nn.Module) -> Iterator[str]:
 
 
 def architectures_in(model: nn.Module) -> list[Architecture]:
-    """Those in `model` that have a table. It may be wrapped by PEFT, DDP or `torch.compile`."""
+    """The tables of the types in `model`. It may be wrapped by PEFT, DDP or `torch.compile`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model, but got {type(model).__name__}; load it first")
     model_types = list(dict.fromkeys(_model_types(model)))

@@ -15,7 +15,7 @@ SHARDING = (fsdp.HOOKS, deepspeed.HOOKS)
 
 
 def is_sharding_hook(hook: Any) -> bool:
-    """For a tensor's hook, which may be a partial of a method."""
+    """Whether a tensor's hook, which may be a partial of a method, is FSDP's or DeepSpeed's."""
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(SHARDING)
 
 

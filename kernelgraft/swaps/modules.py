@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class NormModule(nn.Module):
-    """It has one of the two epsilons. An RMSNorm may lack the weight, and only a LayerNorm has the rest."""
+    """A norm, with one of the two epsilons. It may lack the weight, and only a LayerNorm has the rest."""
 
     weight: Tensor
     eps: float
@@ -20,7 +20,7 @@ class NormModule(nn.Module):
 
 
 class ExpertsModule(nn.Module):
-    """As Transformers' experts interface sets it up. Without a gate, it has `up_proj` for `gate_up_proj`."""
+    """Experts in Transformers' interface. Without a gate, they have `up_proj` for `gate_up_proj`."""
 
     config: Any
     has_gate: bool
@@ -48,7 +48,7 @@ class KDAModule(nn.Module):
 
 
 class ForgetGateModule(nn.Module):
-    """It may have a `safe_gate_lower_bound`."""
+    """KDA's decay. It may have a `safe_gate_lower_bound`."""
 
     f_a_proj: nn.Module
     f_b_proj: nn.Module
@@ -63,7 +63,7 @@ class Mamba2Module(nn.Module):
 
 
 class SiteModule(nn.Module):
-    """The swap names its parameters and its epsilon. It has rounds if it has res, and else a magnitude."""
+    """An mHC site, whose swap names its parameters. It has rounds if it has res, and else a magnitude."""
 
     input_norm: NormModule
     hc_mult: int

@@ -203,8 +203,8 @@ class GatedRMSNormSwap(LeafSwap):
     promotes: bool = False
 
     def variants(self, module: NormModule) -> Iterator[Swap]:
-        for form in itertools.product(("silu", "sigmoid"), (False, True), (False, True)):
-            yield GatedRMSNormSwap(*form)
+        for options in itertools.product(("silu", "sigmoid"), (False, True), (False, True)):
+            yield GatedRMSNormSwap(*options)
 
     def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         code.add(upstream)

@@ -71,7 +71,7 @@ def _with_own_helpers(
 
 @dataclass(frozen=True)
 class HeldDeltaNetSwap(DeltaNetSwap):
-    """For a layer that holds its helpers as attributes. It finds ours on a proxy."""
+    """Gives our helpers, on a proxy, to a layer that holds its helpers as attributes."""
 
     def baseline(self) -> Swap:
         return HeldSeparateDocumentsSwap()
@@ -100,7 +100,7 @@ class HeldDeltaNetSwap(DeltaNetSwap):
 
 @dataclass(frozen=True)
 class KeywordlessDeltaNetSwap(HeldDeltaNetSwap):
-    """As in Transformers 5.6. Only our own part in its decoder layer can tell it of documents."""
+    """Transformers 5.6's layer, which takes no keywords. `PassBoundariesSwap` brings it the documents."""
 
     keeps_documents_apart = False
     own_keywords = BOUNDARIES
@@ -108,7 +108,7 @@ class KeywordlessDeltaNetSwap(HeldDeltaNetSwap):
 
 @dataclass(frozen=True)
 class InlineMamba2Swap(Mamba2Swap):
-    """As in Transformers 5.6, whose forward only chooses between two methods that hold all the work."""
+    """Refuses Transformers 5.6's layer, whose forward only chooses between two methods of its own."""
 
     def variants(self, module: nn.Module) -> tuple[Swap, ...]:
         reason = "its scan is no helper that we can replace; upgrade to Transformers 5.17"

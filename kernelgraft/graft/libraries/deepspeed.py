@@ -14,7 +14,7 @@ HOOKS = "deepspeed."
 
 
 def is_its_linear(function: Any) -> bool:
-    """It replaces `F.linear` for the whole process, with an autograd function of the same formula."""
+    """Whether this is the autograd function by which ZeRO-3 replaces `F.linear` for the whole process."""
     return function is not STOCK_LINEAR and getattr(function, "__name__", "") == "zero3_linear_wrap"
 
 
@@ -28,7 +28,7 @@ def reduces_in_order_of_arrival(parameter: Any) -> bool:
 
 
 def whole_shape(parameter: Any) -> tuple[int, ...]:
-    """Between calls, a parameter's own shape is empty."""
+    """A parameter's unsharded shape. Between calls, its own is empty."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
@@ -38,7 +38,7 @@ def would_call_its_linear(linear: Any) -> bool:
 
 @contextlib.contextmanager
 def on_stock_linear(linear: Any) -> Iterator[None]:
-    """An autograd function cannot be intercepted, so the layer calls PyTorch's own `linear` meanwhile."""
+    """Have the layer call PyTorch's own `linear`, since an autograd function cannot be intercepted."""
     vars(linear)["forward"] = lambda hidden: STOCK_LINEAR(hidden, linear.weight, linear.bias)
     try:
         yield

@@ -61,7 +61,7 @@ def attention_of(config: Any) -> Any:
 
 
 def use_default_attention(config: Any) -> None:
-    """SDPA where the model has it, and otherwise eager."""
+    """Choose SDPA where the model has it, and otherwise eager."""
     config._attn_implementation = None
 
 
@@ -131,7 +131,7 @@ def without_checkpointing(layer: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def with_checkpointing(model: nn.Module) -> Iterator[None]:
-    """For all of the model's layers, if it allows that."""
+    """Checkpoint all of the model's layers in the block, if it allows that."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     allowed = any(getattr(type(m), "supports_gradient_checkpointing", False) for m in model.modules())

@@ -42,7 +42,7 @@ def _on_padded_rows(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: 
 
 @dataclass(frozen=True)
 class PaddedAttentionSwap(TokenMixerSwap):
-    """For attention that picks or compresses its keys, or that SDPA cannot reproduce."""
+    """Pads the rows again, for attention that picks or compresses its keys, or that is no SDPA."""
 
     switch = DocumentAttentionSwap.switch
     kernel = DocumentAttentionSwap.kernel

@@ -36,7 +36,7 @@ def _attend_by_document(
     scaling: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, size], and returns [1, tokens, heads, size]."""
+    """Attention within each document, from [1, heads, tokens, size] to [1, tokens, heads, size]."""
     options = {"dropout_p": dropout, "scale": scaling}
     cu_seqlens, lengths, window = attention_mask.cu_seqlens, attention_mask.lengths, attention_mask.window
     for name, value in others.items():

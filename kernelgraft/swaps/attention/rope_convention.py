@@ -34,7 +34,7 @@ class Convention:
     trailing: bool = False
     # Whether float32 tables leave 16-bit queries as they are, or widen them.
     keeps_dtype: bool = False
-    # For a helper that is not told.
+    # For a helper that has no argument for it.
     heads_dim: int = 1
 
     def _by_element(self, table: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from .layers import LORA, fuse_layer, fused_children
 
 @dataclass(eq=False)
 class WithChildren:
-    """Runs the forward on a proxy whose linear children run on our kernels."""
+    """Runs the forward on a proxy, some of whose children run on our kernels."""
 
     children: Mapping[str, Callable[..., Tensor]]
 

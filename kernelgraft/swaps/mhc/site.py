@@ -96,7 +96,7 @@ class HyperHeadSwap(LeafSwap):
 
 @dataclass(frozen=True)
 class HyperConnectionSwap(HyperHeadSwap):
-    """Returns post, res and the collapsed streams. Two `parts` mean no res, and an epsilon in post."""
+    """A site: post, res and the collapsed streams. Two `parts` mean no res, and an epsilon in post."""
 
     kernel = "mhc_site"
     own_keywords = (_OPEN,)

@@ -21,7 +21,7 @@ BOUNDARIES = ("cu_seq_lens_q", "seq_idx", BATCH)
 
 
 def _restarts(positions: Tensor) -> Tensor:
-    """True where the positions, [batch, tokens] or [axes, batch, tokens], do not move on.
+    """True where the positions, [batch, tokens] or [axes, batch, tokens], do not increase.
 
     An image's tokens share their time and count up its rows and columns, so the axes compare as digits do.
     """
@@ -37,7 +37,7 @@ def _restarts(positions: Tensor) -> Tensor:
 def document_starts(
     x: Tensor, arguments: Mapping[str, Any], positions: Tensor | None = None
 ) -> Tensor | None:
-    """For `x` of shape [batch, tokens, ...]: True at each document's first token, if anything tells."""
+    """True at each document's first token in `x`, [batch, tokens, ...]. None if no argument gives them."""
     batch, tokens = x.shape[:2]
     lengths, documents, packed = (arguments.get(name) for name in BOUNDARIES)
     if tokens == 1:
@@ -81,7 +81,7 @@ def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, dict
 
 
 def starts_among(kwargs: Mapping[str, Any], x: Tensor) -> Tensor | None:
-    """For a helper that gets the tokens `x`. Upstream may keep a call's last ones for another helper."""
+    """The starts for a helper's tokens `x`. Upstream may keep a call's last ones for another helper."""
     starts = kwargs.get(STARTS)
     return None if starts is None else starts[:, : x.shape[1]]
 
