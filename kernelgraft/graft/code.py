@@ -92,7 +92,7 @@ class UpstreamCode:
         return None
 
     def keyword_fallback(self, given: Mapping[str, Any], own: Iterable[str]) -> Unsupported | None:
-        """A fallback if ours would swallow a keyword that a replaced helper reads. `own` are the forward's."""
+        """A fallback if ours would swallow a keyword that a replaced helper reads, and is not in `own`."""
         for name in given:
             read = self._takes_any_keyword or name in self._keywords
             if read and name not in own and not transformers.is_usual_keyword(name):
