@@ -83,8 +83,11 @@ class Snapshot:
         if self.sample is None or torch.compiler.is_compiling():
             return False
         # FSDP frees a weight's storage when it shards it again.
-        is_freed = self.values.numel() > 0 and self.values.untyped_storage().size() == 0
-        return is_freed or not torch.allclose(_sample_of(self.values), self.sample, 0, 0, equal_nan=True)
+        if self.values.numel() > 0 and self.values.untyped_storage().size() == 0:
+            return True
+        now = _sample_of(self.values)
+        # `allclose` takes ten launches, and is needed only for a NaN.
+        return not (torch.equal(now, self.sample) or torch.allclose(now, self.sample, 0, 0, equal_nan=True))
 
     def is_current(self) -> bool:
         """Whether the original still has these values' memory, and so can stand for them in autograd."""

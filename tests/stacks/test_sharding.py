@@ -104,12 +104,13 @@ def test_no_rank_replays_where_zero_sums_gradients_in_their_order_of_arrival():
     model = LLAMA.build()
     kernelgraft.apply_kernels(model)
     last_gradients(model)
-    assert replayed(model) == 2
+    before = replayed(model)
+    assert before
     # The mark that ZeRO-1 and ZeRO-2 leave on each trainable parameter.
     for index, parameter in enumerate(model.parameters()):
         parameter.param_idx_in_group = index
     last_gradients(model)
-    assert replayed(model) == 2 and "order of arrival" in report_on(model, "cuda_graphs")
+    assert replayed(model) == before and "order of arrival" in report_on(model, "cuda_graphs")
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -357,7 +357,7 @@ def test_verify_allows_for_dropout_and_still_sees_a_wrong_layout(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("row", [LLAMA, QWEN3_NEXT], ids=repr)
-def test_a_step_waits_for_the_gpu_once(row):
+def test_a_step_waits_for_the_gpu_only_before_its_layers(row):
     model, batch = patched(row, dtype=torch.bfloat16), right_padded()
     kernelgraft.apply_kernels(model, cuda_graphs=False)
     model(**batch).loss.backward()
@@ -368,4 +368,5 @@ def test_a_step_waits_for_the_gpu_once(row):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [warning.filename for warning in caught if "called a synchronizing" in str(warning.message)]
-    assert [name.rpartition("/")[2] for name in waits] == ["tokens.py"]
+    # For a recurrence, Transformers looks at the mask too, just after our wait and before any layer.
+    assert [name.rpartition("/")[2] for name in waits] in (["tokens.py"], ["tokens.py", "masking_utils.py"])

@@ -60,7 +60,10 @@ class Logits:
     def unknown(self) -> Tensor | None:
         """In the shape of `rows`."""
         unknown = self.head.unknown_rows()
-        return unknown[self.rows] if unknown is not None and unknown[self.rows].any() else None
+        if unknown is None:
+            return None
+        own = unknown.take(self.rows)
+        return own if own.any() else None
 
 
 def spread(values: Tensor, known: Tensor) -> Tensor:
