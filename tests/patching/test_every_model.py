@@ -171,10 +171,12 @@ def test_compile_with_a_quarter_of_the_labels_ignored(row):
         "input_ids": tokens,
         "labels": tokens.masked_fill(torch.arange(12, device=DEVICE) % 4 == 1, -100),
     }
-    expected = step(unpatched_copy(model), batch)
+    plain = unpatched_copy(model)
+    expected = step(plain, batch)
     model.compile(fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
     with launches() as launched:
         torch.testing.assert_close(step(model, batch), expected)
     row.assert_kernels_ran(launched)
-    with pytest.raises(RuntimeError, match="fused_loss=False"):
-        model(**batch).logits.sum()
+    torch.testing.assert_close(
+        model(**batch).logits.sum(-1), plain(**batch).logits.sum(-1), rtol=1e-4, atol=1e-4
+    )

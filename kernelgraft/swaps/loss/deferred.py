@@ -45,7 +45,7 @@ class DeferredHead:
         self.state, self.fuses, self.entries = State.PENDING, fuses, head.linear.out_features
         self.is_autocast = autocast_dtype(hidden) is not None
         self.dtype = autocast_dtype(hidden) or hidden.dtype
-        self.hidden = hidden
+        self.hidden, self.is_offloaded = hidden, not head.sharded and head.linear.weight.is_meta
         self.snapshots: list[Snapshot] = []
         if head.is_readable():
             self.hidden = hidden.to(head.linear.weight.device)
@@ -64,7 +64,7 @@ class DeferredHead:
         """The logits outlive the forward, and must not keep the model's modules alive."""
         self.state = State.RETURNED
         # An offloaded head is the exception: only a call of it fetches its weight.
-        if self.head.sharded or not self.head.linear.weight.is_meta:
+        if not self.is_offloaded:
             self.head = None
         if not torch.compiler.is_compiling() and running.module is not None and running.module.training:
             self._model = weakref.ref(running.module)
