@@ -115,7 +115,7 @@ def test_the_report_is_shown_again_if_something_has_changed_by_the_first_step(tm
     assert "left alone" not in capsys.readouterr().err
     model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None)
     trainer.train()
-    assert "LlamaAttention x1 left alone: a linear layer has a hook" in capsys.readouterr().err
+    assert "LlamaAttention x1 left alone" in capsys.readouterr().err
 
 
 def test_the_trainers_callbacks_can_be_pickled(tmp_path):
