@@ -45,7 +45,7 @@ def _run_padded(inner: Forward, module: Any, given: dict[str, Any]) -> Any:
 
 
 def release_graphs(model: nn.Module) -> None:
-    """Give back the memory of its graphs, which emptying the allocator's cache cannot."""
+    """Give back the memory of its graphs, which `torch.cuda.empty_cache` cannot."""
     for module in model.modules():
         for part in parts_of(module):
             if isinstance(part, Decoder) and part.switches.graphs is not None:
