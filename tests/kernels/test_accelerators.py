@@ -17,7 +17,8 @@ import kernelgraft
 from kernelgraft.kernels.runtime import device
 
 PACKAGE = Path(kernelgraft.__file__).parent
-VENDOR = re.compile(r"(^|_)(cuda|cudnn|hip|npu|nvtx)(_|$)")
+# cuda_graphs is a switch of ours.
+VENDOR = re.compile(r"(^|_)(cuda(?!_graphs$)|cudnn|hip|npu|nvtx)(_|$)")
 
 
 def vendor_names(source):
