@@ -42,6 +42,7 @@ class Code(str, enum.Enum):
     PADDING_SIDE = "padding_side"
     PADDING_READ = "padding_read"
     LOGITS_READ = "logits_read"
+    TRACKED_OUTPUT = "tracked_output"
     CACHE = "cache"
     RECORDED_OUTPUTS = "recorded_outputs"
     # The device, and CUDA graphs
@@ -86,6 +87,7 @@ REMEDIES = {
     Code.PADDING_SIDE: "pad on the right",
     Code.PADDING_READ: "mask the padded positions before you sum, average or score the outputs",
     Code.LOGITS_READ: "write the loss with cross_entropy, or with log_softmax and gather",
+    Code.TRACKED_OUTPUT: "only unpad=False helps, which loses more",
     Code.CACHE: "pass use_cache=False",
     Code.RECORDED_OUTPUTS: "do not ask for those outputs in training",
     Code.HARDWARE: "no setting helps on this device",
@@ -144,9 +146,10 @@ def unsupported_tensor(*tensors: Tensor | None) -> Unsupported | None:
         if tensor is None:
             continue
         if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
-            # A module after the decoder gets the tracked outputs, which follow PyTorch's own ops.
-            severity = Severity.QUIET if isinstance(tensor, Tracked) else Severity.ERROR
-            return Unsupported(Code.ARGUMENT, f"it was given a {type(tensor).__name__}", severity)
+            if isinstance(tensor, Tracked):
+                # Only PyTorch's own ops can be followed.
+                return quiet(Code.TRACKED_OUTPUT, "it runs after the decoder, whose outputs are tracked")
+            return Unsupported(Code.ARGUMENT, f"it was given a {type(tensor).__name__}")
         if tensor.dtype not in KERNEL_DTYPES:
             return Unsupported(Code.DTYPE, f"it was given {tensor.dtype}")
     return None

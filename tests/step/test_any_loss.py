@@ -204,6 +204,19 @@ def test_a_classifier(row, head, with_graphs):
     assert_whole_gain(model, right_padded() | {"labels": labels}, lambda output: output.loss, with_graphs)
 
 
+def test_a_norm_in_a_head_runs_as_pytorchs_ops_and_reads_no_padding():
+    model = LLAMA.build()
+    kernelgraft.apply_kernels(model, strict=True)
+    plain, batch = unpatched_copy(model), right_padded() | {"labels": None}
+
+    def pooled(each):
+        return each.model.norm(each.model(**batch).last_hidden_state)[REAL].sum(0)
+
+    torch.testing.assert_close(pooled(model), pooled(plain), rtol=1e-3, atol=1e-4)
+    assert dropped(model) and not state_of(decoder_of(model)).total("reads")
+    assert any("tracked_output" in entry.fallback_codes for entry in kernelgraft.report(model).swapped)
+
+
 def test_a_routers_loss_reads_no_padding():
     model = patched(LIKE_LLAMA[-1], output_router_logits=True, mlp_only_layers=[])
     step(model, right_padded())
