@@ -40,8 +40,10 @@ TOOL_CHAT, CORRECTION = read_records(str(SAMPLES / "tools.jsonl"), [])
 
 def learn(name, chat):
     """Each learnt stretch of text with the text before it, the notes, and the tokenizer."""
-    tokenizer = builtin_tokenizer(260)
-    tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text()
+    tokenizer, file = builtin_tokenizer(260), TEMPLATES / f"{name}.jinja"
+    if not file.exists():
+        pytest.skip(f"this release of TRL has no {file.name}")
+    tokenizer.chat_template = file.read_text()
     tokenizer.add_tokens(sorted(set(SPECIAL.findall(tokenizer.chat_template))), special_tokens=True)
     tokenizer.add_special_tokens({"eos_token": "<|eos|>"})
     made, replies = Sequences(tokenizer, 9999).add([chat]), []

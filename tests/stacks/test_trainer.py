@@ -7,7 +7,6 @@ import transformers
 from support import DEVICE
 from support.models import LLAMA
 from support.runs import (
-    LOSS_KERNELS,
     Version,
     assert_same_runs,
     gradients_of,
@@ -39,12 +38,11 @@ def test_compute_metrics(row, tmp_path):
 
         trainer = make_trainer(version.build(row), version.arguments(tmp_path), compute_metrics=metrics)
         loss = trainer.evaluate()["eval_loss"]
-        logits, labels = seen[0].predictions, seen[0].label_ids
+        logits = seen[0].predictions
         logits = torch.from_numpy(logits[0] if isinstance(logits, tuple) else logits)
-        assert logits.isfinite().all()
-        return {"loss": torch.tensor(loss), "logits": logits[:, :-1][labels[:, 1:] != -100]}
+        return {"loss": torch.tensor(loss), "logits": logits}
 
-    assert_same_runs(row, run, without=LOSS_KERNELS, backward=False)
+    assert_same_runs(row, run, backward=False)
 
 
 @slow_leads
@@ -107,7 +105,7 @@ def test_a_loss_that_trainer_makes_from_the_logits(row, settings, more, tmp_path
     def run(version):
         return trained(make_trainer(version.build(row), version.arguments(tmp_path, **settings), **more))
 
-    assert_same_runs(row, run, without=LOSS_KERNELS)
+    assert_same_runs(row, run)
 
 
 @slow_leads

@@ -9,6 +9,7 @@ import transformers
 from support import DEVICE, ON_GPU, launches
 from support.graphs import codes_of, decoder_of, dropped, replayed
 from support.models import LIKE_LLAMA, LLAMA, NEMOTRON
+from support.older import skip_if_it_keeps_its_padding
 from support.steps import Expected, assert_same_step, right_padded, step, unpatched_copy
 from support.training import arguments, logged_losses, make_trainer
 from transformers.trainer_pt_utils import LabelSmoother
@@ -199,6 +200,7 @@ def test_an_embedding_model(pooling, with_graphs):
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("row", [LLAMA, NEMOTRON], ids=repr)
 def test_a_classifier(row, head, with_graphs):
+    skip_if_it_keeps_its_padding(row)
     auto, labels = HEADS[head]
     model = patched(row, auto=auto, classifier_dropout=0.0)
     assert_whole_gain(model, right_padded() | {"labels": labels}, lambda output: output.loss, with_graphs)

@@ -17,7 +17,7 @@ from ..packing.unpad import bucket
 
 
 def _has_storage(x: Any) -> bool:
-    return type(x) in (Tensor, nn.Parameter) or bitsandbytes.is_4bit_weight(x)
+    return (type(x) in (Tensor, nn.Parameter) or bitsandbytes.is_4bit_weight(x)) and not x.is_meta
 
 
 def _storages(tree: Any) -> dict[StorageWeakRef, int]:
