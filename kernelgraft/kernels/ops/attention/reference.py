@@ -1,0 +1,68 @@
+"""Packed attention in plain PyTorch, a block of queries at a time."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime.device import without_autocast
+from ...runtime.function import REFERENCE_BLOCK, checkpointed
+from ...runtime.rows import widened
+
+# Odd multipliers of the hash from which dropout draws, and the bits of a draw.
+MIX_A, MIX_B, DRAW_BITS = 0x2C1B3C6D, 0x297A2D39, 24
+
+
+class Options(NamedTuple):
+    scale: float
+    softcap: float | None
+    dropout: float
+    window: int | None
+
+
+def _hashed(x: Tensor) -> Tensor:
+    for multiplier in (MIX_A, MIX_B, MIX_A):
+        x = (x ^ (x >> 15 & 0x1FFFF)) * multiplier
+    return x
+
+
+def _kept(seed: Tensor, queries: Tensor, keys: Tensor, heads: int, dropout: float) -> Tensor:
+    """The kernels' dropout mask, [heads, queries, keys]."""
+    of_heads = _hashed(seed[0] + torch.arange(heads, dtype=torch.int32, device=seed.device))
+    x = (_hashed(of_heads[:, None] + queries)[..., None] ^ _hashed(seed[1] + keys)) * MIX_B
+    return (x ^ (x >> 15 & 0x1FFFF)) * MIX_A >> 32 - DRAW_BITS >= round((dropout - 0.5) * 2**DRAW_BITS)
+
+
+def reference(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, seen_by: Tensor, positions: Tensor | None,
+    seed: Tensor | None, options: Options,
+) -> Tensor:  # fmt: skip
+    (n_tokens, heads, _), (scale, softcap, dropout, window) = q.shape, options
+    tokens = torch.arange(n_tokens, dtype=torch.int32, device=q.device)
+    places = tokens if positions is None else positions
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, queries: Tensor) -> Tensor:
+        seen = (seen_by[0] <= queries[:, None]) & (queries[:, None] < seen_by[1])
+        if window is not None:
+            seen &= (places[queries, None] - places).abs() < window
+        scores = torch.einsum("igrd,jgd->grij", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1) * scale
+        if softcap is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        # Without sinks, this one takes the weight of a query that sees no key.
+        sink = scores.new_full((heads,), -torch.inf) if sinks is None else sinks.to(scores.dtype)
+        sink = sink.clamp(min=torch.finfo(sink.dtype).min)[:, None, None].expand(-1, len(q), 1)
+        weights = torch.cat((scores.where(seen, -torch.inf), sink), -1).softmax(-1)[..., :-1]
+        if seed is not None:
+            weights = weights * _kept(seed, queries, tokens, heads, dropout) / (1 - dropout or 1)
+        # A weight of zero would not hide a value that is not finite.
+        finite = v.isfinite()
+        out = torch.einsum("grij,jgd->igrd", weights.unflatten(0, (k.shape[1], -1)), v.where(finite, 0))
+        sees_nan = seen.to(v.dtype) @ (~finite.all(-1)).to(v.dtype) > 0
+        return (out + torch.where(sees_nan, torch.nan, 0)[..., None, None]).flatten(1, 2)
+
+    with without_autocast(q):
+        k, v = widened(k), widened(v)
+        if n_tokens <= REFERENCE_BLOCK:
+            return attend(widened(q), k, v, tokens).to(q.dtype).contiguous()
+        blocks = zip(widened(q).split(REFERENCE_BLOCK), tokens.split(REFERENCE_BLOCK), strict=True)
+        return torch.cat([checkpointed(attend, rows, k, v, own) for rows, own in blocks]).to(q.dtype)
