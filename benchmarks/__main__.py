@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from .case import MATMULS, OURS, Case
 from .cases import CASES, matching
 from .jobs import JOBS
 from .jobs.contenders import FROM_A_FOLDER, contender_named
-from .jobs.job import Schedule
+from .jobs.job import Job, Schedule
 from .jobs.race import Entry, race
 from .measure import by_the_clock, by_the_profiler, run_once
 from .present.entries import entries_of, tables
@@ -85,7 +86,7 @@ def parsed(words: list[str] | None) -> argparse.Namespace:
     for name, package in FROM_A_FOLDER.items():
         text = f"adds the contender {name}, from a folder that holds {package}/"
         jobs.add_argument(f"--{name.lower()}", dest=name, type=Path, metavar="FOLDER", help=text)
-    jobs.add_argument("--steps", type=positive, default=12, help="the steps of each pass")
+    jobs.add_argument("--steps", type=positive, help="the steps of each pass; most jobs take 12")
     jobs.add_argument("--profiled", type=positive, default=4, help="the steps whose GPU time is taken")
     jobs.add_argument("--host-profile", action="store_true", help="also run those steps under cProfile")
     jobs.add_argument("--timeout", type=positive, default=600, help="seconds for one contender on one job")
@@ -107,6 +108,11 @@ def job_entries(options: argparse.Namespace) -> list[Entry]:
                         contender_named(name, folders),
                     )
     return list(entries.values())
+
+
+def schedule_of(options: argparse.Namespace, job: Job) -> Schedule:
+    steps = options.steps or job.steps
+    return Schedule(steps, min(options.profiled, steps), options.host_profile)
 
 
 def run_cases(
@@ -174,8 +180,9 @@ def main(words: list[str] | None = None) -> None:
 
     # Jobs go first, while this process holds none of the GPU's memory.
     if entries:
-        schedule = Schedule(options.steps, min(options.profiled, options.steps), options.host_profile)
-        race(entries, schedule, options.processes, options.timeout, results["jobs"], save)
+        race(
+            entries, partial(schedule_of, options), options.processes, options.timeout, results["jobs"], save
+        )
     if chosen:
         run_cases([case for name, case in CASES.items() if name in chosen], options, results, save)
     for name, study in STUDIES.items():

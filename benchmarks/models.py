@@ -3,6 +3,7 @@
 A job's process may choose its own Transformers, so that is not imported at the top.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -56,7 +57,21 @@ GEMMA3_1B = {
     "sliding_window": 512,
     "vocab_size": 262144,
 }
-# Transformers' defaults are the other sizes of these two.
+# With the vision tower of the larger Gemma 3 models.
+GEMMA3_MULTIMODAL = {
+    "text_config": GEMMA3_1B,
+    "vision_config": {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "image_size": 896,
+        "patch_size": 14,
+        "vision_use_head": False,
+    },
+}
+# Transformers' defaults are the other sizes of these three.
+GEMMA4 = {"num_hidden_layers": 12}
 PHI3_MINI = {"sliding_window": 2047}
 GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32}
 QWEN3_SMALL = {
@@ -67,6 +82,17 @@ QWEN3_SMALL = {
     "num_key_value_heads": 8,
     "head_dim": 128,
     "vocab_size": 151936,
+}
+QWEN3_VL_2B = {
+    "text_config": QWEN3_SMALL | {"hidden_size": 2048, "intermediate_size": 6144},
+    "vision_config": {
+        "depth": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "out_hidden_size": 2048,
+        "deepstack_visual_indexes": [5, 11, 17],
+    },
+    "tie_word_embeddings": True,
 }
 QWEN3_MOE = {"num_hidden_layers": 6}
 QWEN3_NEXT = {"num_hidden_layers": 4, "num_experts": 128}
@@ -80,7 +106,7 @@ def random_model(model_type: str, config: dict[str, Any], auto_class: str | None
     """The same bf16 weights at each call, with the language head unless `auto_class` names another."""
     import transformers
 
-    settings = transformers.AutoConfig.for_model(model_type, **config)
+    settings = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(config))
     settings.get_text_config().use_cache = False
     auto = getattr(transformers, auto_class) if auto_class else auto_class_of(settings)
     torch.manual_seed(0)

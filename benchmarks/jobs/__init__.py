@@ -13,6 +13,8 @@ from ..case import OURS
 from ..models import (
     DEEPSEEK_V4,
     GEMMA3_1B,
+    GEMMA3_MULTIMODAL,
+    GEMMA4,
     GLM5_NEXT,
     GPT_OSS_20B,
     LLAMA_1B,
@@ -23,8 +25,10 @@ from ..models import (
     QWEN3_MOE,
     QWEN3_NEXT,
     QWEN3_SMALL,
+    QWEN3_VL_2B,
 )
 from .contenders import IN_BF16, TORCHAO, UNSLOTH, everyone_but
+from .images import Image
 from .job import Job, Model
 from .objectives import CLASSIFICATION, EMBEDDING, OWN_LOSS, SMOOTHING
 
@@ -35,9 +39,20 @@ NEXT = Model("qwen3-next", "qwen3_next", QWEN3_NEXT, shallow={})
 MOE = Model("qwen3-moe", "qwen3_moe", QWEN3_MOE)
 HYBRID = Model("nemotron-h", "nemotron_h", NEMOTRON_H, shallow={"hybrid_override_pattern": "M*E"})
 GLM = Model("glm5-next", "glm5_next", GLM5_NEXT, shallow={})
-GEMMA = Model(
-    "gemma3-1b", "gemma3_text", GEMMA3_1B,
-    shallow={"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+SMALL_EAGER = Model("llama-1b, eager attention", "llama", LLAMA_1B | {"attn_implementation": "eager"})
+BOTH_ATTENTIONS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = Model("gemma3-1b", "gemma3_text", GEMMA3_1B, BOTH_ATTENTIONS)
+GEMMA_WITH_TOWER = Model(
+    "gemma3-1b, multimodal", "gemma3", GEMMA3_MULTIMODAL,
+    shallow={"text_config": BOTH_ATTENTIONS, "vision_config": {"num_hidden_layers": 1}},
+)  # fmt: skip
+GEMMA4_CUT = Model("gemma4, cut", "gemma4_text", GEMMA4, BOTH_ATTENTIONS)
+QWEN3_VL = Model(
+    "qwen3-vl-2b", "qwen3_vl", QWEN3_VL_2B,
+    shallow={
+        "text_config": {"num_hidden_layers": 2},
+        "vision_config": {"depth": 2, "deepstack_visual_indexes": [0]},
+    },
 )  # fmt: skip
 PHI = Model("phi3-mini", "phi3", PHI3_MINI)
 GPT_OSS = Model("gpt-oss-20b, cut", "gpt_oss", GPT_OSS_20B | {"num_hidden_layers": 4})
@@ -57,6 +72,8 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 LORA = {"r": 16, "lora_alpha": 16, "target_modules": [*ATTENTION, "gate_proj", "up_proj", "down_proj"]}
 PHI_LORA = LORA | {"target_modules": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]}
 ATTENTION_LORA = LORA | {"target_modules": ATTENTION}
+# SigLIP's projections have the same names as the text model's.
+TEXT_LORA = LORA | {"exclude_modules": ".*vision_tower.*"}
 EXPERT_LORA = LORA | {
     "target_modules": ATTENTION,
     "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
@@ -85,6 +102,10 @@ JOBS: dict[str, Job] = {
         replace(CHAT_1B, name="qlora-1b", nf4=True),
         replace(CHAT_8B, name="qlora-8b", nf4=True),
         replace(CHAT_8B, name="qlora-8b-capped", nf4=True, cap=11, contenders=(OURS,)),
+        replace(
+            CHAT_8B, name="notebook-8b",
+            batch=replace(CHAT, rows=2), accumulation=4, steps=60, nf4=True, contenders=(OURS, UNSLOTH),
+        ),
         replace(CHAT_8B, name="chat-8b-fp8", switches=FP8, contenders=(OURS, IN_BF16)),
         Job("chat-full", SMALL, CHAT, contenders=STOCK),
         Job("chat-next", NEXT, CHAT, contenders=everyone_but("Unsloth", "compile")),
@@ -103,7 +124,14 @@ JOBS: dict[str, Job] = {
         Job("nemotron", NEMOTRON_CUT, DENSE, contenders=STOCK),
         Job("dense-next", NEXT, DENSE, contenders=BESIDE_LIGER),
         Job("deepseek-v4", DEEPSEEK, Batch(4, 1024), contenders=BESIDE_LIGER),
+        Job("chat-deepseek", DEEPSEEK, replace(CHAT, rows=4), contenders=BESIDE_EAGER),
+        replace(CHAT_1B, name="eager-attention", model=SMALL_EAGER, contenders=BESIDE_EAGER),
         replace(CHAT_1B, name="chat-gemma3", model=GEMMA, contenders=BESIDE_LIGER),
+        replace(
+            CHAT_1B, name="gemma3-multimodal", model=GEMMA_WITH_TOWER, lora=TEXT_LORA, contenders=BESIDE_LIGER
+        ),
+        replace(CHAT_1B, name="gemma4", model=GEMMA4_CUT, contenders=(OURS, "unpad=False")),
+        replace(CHAT_1B, name="qwen3-vl", model=QWEN3_VL, image=Image(14), contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="chat-phi3", model=PHI, lora=PHI_LORA, contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="chat-gpt-oss", model=GPT_OSS, lora=ATTENTION_LORA, contenders=BESIDE_LIGER),
         Job("dense-gemma3", GEMMA, DENSE, contenders=BESIDE_LIGER),

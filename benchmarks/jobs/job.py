@@ -6,6 +6,7 @@ from typing import Any
 from kernelgraft.commands.bench.timing.batches import Batch
 
 from .contenders import everyone_but
+from .images import Image
 from .objectives import NEXT_TOKEN, Objective
 
 # Changes to a config that leave a model of every kind of layer, small enough for a CPU.
@@ -25,6 +26,23 @@ TINY_BY_TYPE: dict[str, dict[str, Any]] = {
         "o_lora_rank": 16, "index_n_heads": 2, "index_head_dim": 16, "hc_sinkhorn_iters": 2,
     },
     "gemma3_text": {"sliding_window": 16, "query_pre_attn_scalar": 16},
+    "gemma3": {
+        "text_config": {"sliding_window": 16, "query_pre_attn_scalar": 16},
+        "vision_config": {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2},
+    },
+    "gemma4_text": {
+        "sliding_window": 16, "global_head_dim": 32, "vocab_size_per_layer_input": 512,
+        "hidden_size_per_layer_input": 16,
+    },
+    "qwen3_vl": {
+        "text_config": {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
+        "vision_config": {
+            "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64,
+            "patch_size": 2,
+        },
+        "image_token_id": 508, "video_token_id": 509, "vision_start_token_id": 510,
+        "vision_end_token_id": 511,
+    },
     "phi3": {"sliding_window": 63, "pad_token_id": 0, "eos_token_id": 2},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
     "qwen3_moe": TINY_EXPERTS | {"num_experts": 4},
@@ -49,6 +67,14 @@ TINY_BY_TYPE: dict[str, dict[str, Any]] = {
 TINY_LENGTHS = 32
 
 
+def _merged(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Apply `changes` to a config, and key by key to its text and vision configs."""
+    nested = {
+        name: config[name] | changes[name] for name in config.keys() & changes if name.endswith("_config")
+    }
+    return config | changes | nested
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
@@ -67,6 +93,11 @@ class Job:
     lora: dict[str, Any] = field(default_factory=dict)
     checkpointing: bool = False
     nf4: bool = False
+    # The batches of one optimizer step.
+    accumulation: int = 1
+    # The steps of each pass, unless the command line says otherwise.
+    steps: int = 12
+    image: Image | None = None
     # The GiB that the process may take, as on a smaller card.
     cap: float | None = None
     # One of TRL's trainers, as "SFT" or "DPO", in place of Transformers' own.
@@ -85,6 +116,8 @@ class Job:
             self.objective.description,
             ("QLoRA" if self.nf4 else "LoRA") if self.lora else "all weights",
             f"dropout {dropout}" if dropout else "",
+            f"accumulation {self.accumulation}" if self.accumulation > 1 else "",
+            f"an image of {self.image.side**2} tokens in each row" if self.image else "",
             "checkpointing" if self.checkpointing else "",
             f"within {self.cap:g} GiB" if self.cap else "",
             *(f"`{name}={value}`" for name, value in self.switches.items()),
@@ -92,8 +125,8 @@ class Job:
         return ", ".join(filter(None, words))
 
     def _with_config(self, label: str, changes: dict[str, Any]) -> "Job":
-        model = replace(self.model, name=f"{label} {self.model.name}", config=self.model.config | changes)
-        return replace(self, model=model)
+        config = _merged(self.model.config, changes)
+        return replace(self, model=replace(self.model, name=f"{label} {self.model.name}", config=config))
 
     def shallow(self) -> "Job":
         """Compiles the same kernels in less time and memory."""
@@ -107,8 +140,9 @@ class Job:
             median=self.batch.median / TINY_LENGTHS,
             shortest=min(self.batch.shortest, 3),
         )
-        changes = self.model.shallow | TINY | TINY_BY_TYPE[self.model.model_type]
-        return replace(self._with_config("tiny", changes), batch=batch)
+        sizes = {"text_config": TINY} if "text_config" in self.model.config else TINY
+        changes = _merged(_merged(self.model.shallow, sizes), TINY_BY_TYPE[self.model.model_type])
+        return replace(self._with_config("tiny", changes), batch=batch, image=self.image and Image(2))
 
 
 @dataclass(frozen=True)

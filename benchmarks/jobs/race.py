@@ -21,18 +21,21 @@ from .worker import workers
 
 Entry = tuple[Job, Contender]
 Found = dict[str, Any]
+Scheduler = Callable[[Job], Schedule]
 Start = Callable[[Contender], Worker]
 # Whose process runs it, the task, and its arguments.
 Chore = tuple[Contender, Callable[..., None], tuple[Any, ...]]
 
 
 def _described(job: Job, schedule: Schedule) -> Found:
+    image_tokens = job.batch.rows * job.image.tokens if job.image else 0
+    tokens = tokens_of(job.batch, schedule.steps * job.accumulation)
     return {
         "model": job.model.name,
         "batch": str(job.batch),
         "training": job.training,
         "schedule": asdict(schedule),
-        **tokens_of(job.batch, schedule.steps),
+        **{name: job.accumulation * (count + image_tokens) for name, count in tokens.items()},
         "contenders": {},
     }
 
@@ -42,7 +45,8 @@ def _summary(found: Found) -> str:
     if "ms" in found:
         words += [
             f"{found['ms']:.1f} ms, {found['reserved_mib'] / 1024:.1f} GiB",
-            f"first pass {found['first_pass_ms']:.0f} ms, step 1 {found['first_pass_steps_ms'][0]:.0f}",
+            f"first pass {found['first_pass_ms']:.0f} ms ({found['first_pass_ms'] / found['ms']:.2f}x)",
+            f"step 1 {found['first_pass_steps_ms'][0]:.0f} ms",
         ]
     if "gpu_ms" in found:
         words.append(f"GPU {found['gpu_ms']:.1f} ms, idle {found['idle']:.0%}")
@@ -79,7 +83,7 @@ def _side_by_side(chores: Mapping[str, Chore], start: Start, processes: int) -> 
 
 
 def _prepare(
-    entries: Sequence[Entry], start: Start, scratch: Path, schedule: Schedule, processes: int
+    entries: Sequence[Entry], start: Start, scratch: Path, schedule_of: Scheduler, processes: int
 ) -> None:
     """Saves the models that are loaded from disk, and rehearses. The timed run meets any failure again."""
 
@@ -96,7 +100,7 @@ def _prepare(
         f"rehearsing {job.name}, {who.name}": (
             who,
             tasks.rehearse,
-            (job, who, scratch / job.model.name, schedule),
+            (job, who, scratch / job.model.name, schedule_of(job)),
         )
         for job, who in shallow
     }
@@ -106,14 +110,14 @@ def _prepare(
 
 def race(
     entries: Sequence[Entry],
-    schedule: Schedule,
+    schedule_of: Scheduler,
     processes: int,
     timeout: float,
     results: Found,
     save: Callable[[], None],
 ) -> None:
     """Fills `results` by job and contender, and calls `save` after each new figure."""
-    results |= {job.name: _described(job, schedule) for job, _ in entries}
+    results |= {job.name: _described(job, schedule_of(job)) for job, _ in entries}
 
     def keep(job: Job, contender: Contender, found: Found) -> None:
         results[job.name]["contenders"][contender.name] = found
@@ -126,14 +130,14 @@ def race(
     ):
         scratch = Path(folder)
         waiting = [start(contender) for _, contender in entries]
-        _prepare(entries, start, scratch, schedule, processes)
+        _prepare(entries, start, scratch, schedule_of, processes)
         # Nobody is timed while another still imports.
         for worker in waiting:
             worker.wait_for_imports()
         print(f"imports and rehearsals took {time.perf_counter() - begun:.0f} s", flush=True)
         for (job, contender), worker in zip(entries, waiting, strict=True):
             begun = time.perf_counter()
-            arguments = job, contender, scratch / job.model.name, schedule
+            arguments = job, contender, scratch / job.model.name, schedule_of(job)
             found = worker.run(tasks.measure, *arguments, keep=partial(keep, job, contender))
             keep(job, contender, found)
             took = time.perf_counter() - begun

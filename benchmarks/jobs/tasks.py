@@ -17,6 +17,7 @@ from ..case import OURS
 from ..rehearsal import share_the_gpu
 from . import trainers
 from .contenders import Contender
+from .images import text_vocabulary
 from .job import Job, Model, Schedule
 from .trl_trainers import as_pairs
 
@@ -69,11 +70,13 @@ def prepared_trainer(
         raise RuntimeError("the model was loaded without NF4 weights")
     text = model.config.get_text_config()
     tell({"parameters": model.num_parameters(), "layers": text.num_hidden_layers})
-    batches = rows_of(job.batch, max(order) + 1, text.vocab_size)
-    rows = [row for index in order for row in batches[index]]
-    settings = (
-        settings_for(job.batch.rows, bool(job.lora), job.checkpointing) | job.objective.settings | changes
-    )
+    batches = rows_of(job.batch, (max(order) + 1) * job.accumulation, text_vocabulary(model.config))
+    if job.image:
+        batches = [[job.image.before(row, model.config) for row in batch] for batch in batches]
+    places = (step * job.accumulation + part for step in order for part in range(job.accumulation))
+    rows = [row for place in places for row in batches[place]]
+    settings = settings_for(job.batch.rows, bool(job.lora), job.checkpointing)
+    settings |= {"gradient_accumulation_steps": job.accumulation} | job.objective.settings | changes
     trainer = trainers.trainer_of(job, contender, model, tokenizer, rows, **settings)
     first = next(iter(trainer.get_train_dataloader()))
     if not _is_the_jobs(first, batches[0], job):

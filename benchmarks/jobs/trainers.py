@@ -12,7 +12,7 @@ from ..case import OURS
 from ..models import apply_compile, apply_liger, apply_torchao, random_model, with_lora
 from .contenders import TORCHAO, UNSLOTH, Contender
 from .job import Job, Model
-from .objectives import NEXT_TOKEN, Objective
+from .objectives import NEXT_TOKEN
 from .trl_trainers import trl_trainer
 
 
@@ -80,13 +80,14 @@ def trainer_of(
     switches = job.switches | contender.switches if contender.method == OURS else None
     if job.trl:
         return trl_trainer(job.trl, model, tokenizer, rows, switches, **settings)
-    return _trainer(job.objective, model, rows, switches, **settings)
+    return _trainer(job, model, rows, switches, **settings)
 
 
-def _trainer(
-    objective: Objective, model: Any, rows: list[Row], switches: dict[str, Any] | None, **settings: Any
-) -> Any:
+def _trainer(job: Job, model: Any, rows: list[Row], switches: dict[str, Any] | None, **settings: Any) -> Any:
     from transformers import Trainer, TrainingArguments
+
+    objective = job.objective
+    collate = job.image.collator(objective.collate, model.config) if job.image else objective.collate
 
     class OwnLossTrainer(Trainer):
         def compute_loss(self, model: Any, inputs: Row, *_: Any, **__: Any) -> torch.Tensor:
@@ -95,7 +96,7 @@ def _trainer(
     # The collator reads each row's labels, which a base model's forward does not name.
     args = arguments_of(TrainingArguments, switches, remove_unused_columns=False, **settings)
     kind = OwnLossTrainer if objective.loss else Trainer
-    return kind(model=model, args=args, train_dataset=rows, data_collator=objective.collate)
+    return kind(model=model, args=args, train_dataset=rows, data_collator=collate)
 
 
 def _unsloth_trainer(job: Job, model: Any, tokenizer: Any, rows: list[Row], **settings: Any) -> Any:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -138,6 +139,31 @@ def test_a_job_trains_its_own_head_on_its_own_loss(name, model_class, first_loss
     assert type(trainer.model).__name__ == model_class
     assert trainer.args.label_smoothing_factor == (0.1 if name == "smoothing" else 0)
     assert trainer.train().training_loss == pytest.approx(expected, abs=0.15)
+
+
+def tiny_trainer(name, tmp_path, order=(0,)):
+    return tasks.prepared_trainer(lambda _: None, JOBS[f"job {name}"].tiny(), PLAIN, tmp_path, order)
+
+
+def test_a_job_with_images_sends_one_for_each_row_through_the_tower(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer, seen = tiny_trainer("qwen3-vl", tmp_path), []
+    tower = trainer.model.get_base_model().model.visual
+    tower.merger.register_forward_hook(lambda _, __, tokens: seen.append(len(tokens)))
+    assert trainer.train().training_loss == pytest.approx(math.log(512), abs=0.15)
+    assert seen == [8 * 4]
+
+
+def test_a_job_keeps_the_attention_that_it_asks_for(tmp_path):
+    assert tiny_trainer("eager-attention", tmp_path).model.config._attn_implementation == "eager"
+
+
+def test_a_step_with_accumulation_takes_its_own_batches_in_each_pass(tmp_path):
+    job = replace(JOBS["job notebook-8b"], nf4=False).tiny()
+    trainer = tasks.prepared_trainer(lambda _: None, job, PLAIN, tmp_path, [0, 1, 0])
+    lengths = [batch["attention_mask"].sum(1).tolist() for batch in trainer.get_train_dataloader()]
+    assert trainer.args.gradient_accumulation_steps == 4
+    assert lengths == lengths_of(job.batch, 8) + lengths_of(job.batch, 4)
 
 
 def test_the_loss_by_row_weighs_rows_alike_and_hides_the_labels():
