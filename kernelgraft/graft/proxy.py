@@ -55,6 +55,9 @@ class Factor:
 
     __rmul__ = __mul__
 
+    def unflatten(self, *args: Any) -> "Factor":
+        return Factor(self.times, self.x.unflatten(*args))
+
 
 def real_module(module: Any) -> Any:
     while type(module) is Proxy:

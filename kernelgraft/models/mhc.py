@@ -1,4 +1,4 @@
-"""Models with manifold-constrained hyper-connections. Their vision towers stay upstream's."""
+"""Models with manifold-constrained hyper-connections."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Qwen3-Next, and Qwen3.5, which has its layers. A vision tower stays upstream's."""
+"""Qwen3-Next, and Qwen3.5 and Qwen4, which have its layers."""
 
 from torch import nn
 
@@ -6,8 +6,10 @@ from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
 from ..step.decoder import DecoderSwap
 from ..swaps.attention.output_gate import OutputGateSwap
+from ..swaps.attention.rope import IndexerRopeSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
+from ..swaps.mhc.gated import GatedLayerSwap, GatedSiteSwap
 from ..swaps.mixers.delta_net import DeltaNetSwap
 from ..swaps.mixers.documents import DocumentsSwap
 from ..swaps.mlp import GatedMLPSwap
@@ -31,15 +33,33 @@ def like_qwen3_next(prefix: str, decoder: str = "TextModel") -> tuple[Rule, ...]
     )
 
 
+def like_qwen4(prefix: str, experts: bool = True) -> tuple[Rule, ...]:
+    return (
+        Rule(f"{prefix}TextDecoderLayer", GatedLayerSwap()),
+        Rule(f"{prefix}TextGatedResidual", GatedSiteSwap()),
+        Rule(f"{prefix}TextRMSNorm", RMSNormSwap()),
+        Rule(f"{prefix}TextGatedDeltaNet", DeltaNetSwap()),
+        Rule(f"{prefix}TextModel", DocumentsSwap(), required=False),
+        Rule(f"{prefix}TextMLP", GatedMLPSwap()),
+        Rule(f"{prefix}TextExperts", ExpertsSwap(), required=experts),
+        Rule(f"{prefix}TextAttention", OutputGateSwap(), required=False),
+        Rule(f"{prefix}TextQSAIndexer", IndexerRopeSwap(), required=False),
+        Rule(f"{prefix}ForCausalLM|{prefix}ForConditionalGeneration", FusedLossSwap()),
+    )
+
+
 register(
     Architecture("qwen3_next", "qwen3_next", like_qwen3_next("Qwen3Next", "Model")),
     Architecture("qwen3_5", "qwen3_next", like_qwen3_next("Qwen3_5")),
     Architecture("qwen3_5_moe", "qwen3_next", like_qwen3_next("Qwen3_5Moe")),
+    Architecture("qwen4", "qwen3_next", like_qwen4("Qwen4", experts=False)),
+    Architecture("qwen4_moe", "qwen3_next", like_qwen4("Qwen4Moe")),
+    Architecture("qwen4_exp", "qwen3_next", like_qwen4("Qwen4Exp")),
 )
 
 
 def apply_kernels_to_qwen3_next(
     model: nn.Module | None = None, *, strict: bool = False, **switches: float | None
 ) -> Patch:
-    """`apply_kernels` for one Qwen3-Next or Qwen3.5, or with no model for every one built from now on."""
+    """`apply_kernels` for one model like Qwen3-Next, or with no model for every one built from now on."""
     return apply_to_family("qwen3_next", model, strict, switches)

@@ -10,6 +10,7 @@ from torch import nn
 from ..graft.classes import upstream_class
 from ..graft.swap import Swap
 from ..swaps.activation import ActivationSwap
+from ..swaps.dense_experts import TopScoresSwap, has_dense_experts
 from ..swaps.expert_adapters import ExpertAdaptersSwap, is_parent_of_experts
 from ..swaps.kinds import Kind, classify
 from ..swaps.linear.adapters import AdaptersSwap, LinearChildrenSwap
@@ -20,7 +21,7 @@ from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import RMSNormSwap
 from ..swaps.older_transformers import for_this_release
 from ..swaps.relu_squared_mlp import ReLUSquaredMLPSwap, is_relu_squared_mlp
-from .proposals import proposals
+from .proposals import proposals, tower_proposals
 from .table import ADDED, ARCHITECTURES, NothingToSwap, Rule, architectures_in, model_types_of
 
 # Beside the modules whose linear layers we group, these have their adapters fused.
@@ -85,6 +86,8 @@ def _walk(
 def _proposed(path: str, module: nn.Module, scope: _Scope) -> Iterator[Swap]:
     if scope.in_text_model and path.rpartition(".")[2] not in scope.skipped:
         yield from proposals(path, module, scope.has_sdpa)
+    elif scope.towers and not scope.in_text_model:
+        yield from tower_proposals(module)
     # Whoever named a model's parts and left out its loss may read the logits after the optimizer's step.
     if not (scope.in_tower or scope.is_added) and has_language_head(module):
         yield FusedLossSwap()
@@ -97,7 +100,7 @@ def _implied(module: nn.Module, swaps: list[Swap], scope: _Scope) -> Iterator[Sw
     """
     kinds = LinearChildrenSwap | GatedMLPSwap | ActivationSwap
     has_layers = any(isinstance(swap, kinds) or type(swap) is Mamba2Swap for swap in swaps)
-    has_layers |= scope.in_text_model and classify(module) in _ADAPTED
+    has_layers |= (scope.in_text_model or scope.in_tower) and classify(module) in _ADAPTED
     if has_layers and is_relu_squared_mlp(module):
         yield ReLUSquaredMLPSwap()
     if scope.in_text_model and (has_layers or any(isinstance(swap, RMSNormSwap) for swap in swaps)):
@@ -106,6 +109,8 @@ def _implied(module: nn.Module, swaps: list[Swap], scope: _Scope) -> Iterator[Sw
         yield AdaptersSwap()
     if scope.in_text_model and is_parent_of_experts(module):
         yield ExpertAdaptersSwap()
+    if scope.in_text_model and has_dense_experts(module):
+        yield TopScoresSwap()
 
 
 def _rules_of(path: str, module: nn.Module, scope: _Scope, table: list[Rule]) -> list[Rule]:

@@ -16,8 +16,10 @@ from ..swaps.activation import ActivationSwap, ReLUSquaredSwap
 from ..swaps.attention.documents import DocumentAttentionSwap, PaddedAttentionSwap
 from ..swaps.attention.projections import ProjectionsSwap, has_projections
 from ..swaps.attention.rope import RopeSwap, rope_helpers
+from ..swaps.attention.vision import VisionAttentionSwap, packs_images
 from ..swaps.children import linear_children
-from ..swaps.experts import ExpertsSwap
+from ..swaps.dense_experts import DenseExpertsSwap
+from ..swaps.experts import ExpertsSwap, is_dense
 from ..swaps.gating import activation_child
 from ..swaps.kinds import Kind, classify
 from ..swaps.mixers.documents import DocumentsSwap
@@ -53,12 +55,28 @@ def _has_activation_to_swap(mlp: nn.Module) -> bool:
     return classify(getattr(mlp, name)) is not Kind.RELU_SQUARED
 
 
+def tower_proposals(module: nn.Module) -> Iterator[Swap]:
+    """The swaps to probe in a vision or audio tower, or in a projector. Full rows stay with SDPA."""
+    kind = classify(module)
+    if kind is Kind.NORM:
+        yield _for_a_norm(module)
+    elif kind is Kind.MLP and _has_activation_to_swap(module):
+        yield ActivationSwap()
+    elif kind is Kind.ATTENTION:
+        if rope_helpers(upstream_class(module).forward):
+            yield RopeSwap()
+        if packs_images(module):
+            yield VisionAttentionSwap()
+
+
 def proposals(path: str, module: nn.Module, has_sdpa: bool) -> Iterator[Swap]:
     """The swaps to probe on `module`, from the outside in. `has_sdpa` is whether its model supports SDPA."""
     kind, children = classify(module), children_of(module)
     yield from older_transformers.proposals(module)
     if kind is Kind.NORM:
         yield _for_a_norm(module)
+    elif kind is Kind.EXPERTS and is_dense(module):
+        yield DenseExpertsSwap()
     elif kind in _BY_KIND:
         yield _BY_KIND[kind]
     elif kind is Kind.MODEL:

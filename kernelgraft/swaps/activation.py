@@ -19,7 +19,7 @@ from ..graft.swap import Forward, KernelSwap, Recognition, Swap
 from ..kernels import relu_squared
 from ..kernels.ops.swiglu import NO_UP, activate
 from ..kernels.runtime.recompute import recomputed
-from .children import linear_children
+from .children import is_clipped, linear_children
 from .gating import SILU, Gating, plain_gating
 from .leaf import LeafSwap
 from .mlp import GatedMLPSwap
@@ -85,7 +85,8 @@ class ActivationSwap(KernelSwap):
 
     def variants(self, module: nn.Module) -> Iterator[Swap]:
         layers = len(linear_children(module))
-        if layers > 1 and len(inspect.signature(upstream_class(module).forward).parameters) == 2:
+        can_be_grouped = layers > 1 and not any(map(is_clipped, module.children()))
+        if can_be_grouped and len(inspect.signature(upstream_class(module).forward).parameters) == 2:
             yield from GatedMLPSwap().variants(module)
         gating = plain_gating(module, NO_UP)
         if gating.child is not None:

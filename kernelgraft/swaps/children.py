@@ -46,12 +46,15 @@ def check_skippable(child: nn.Module, what: str, reader: Reader) -> None:
         raise Unsupported(Code.REPLACED, reason, Severity.WARNING)
 
 
+def is_clipped(layer: nn.Module) -> bool:
+    """Whether it is a linear layer between two clamps, as in Gemma 4's towers."""
+    return type(layer).__name__.endswith("ClippableLinear")
+
+
 def linear_children(module: nn.Module) -> dict[str, int]:
     """The output width of each linear child. Adapted and quantized layers count, and GPT-2's `Conv1D`."""
-    widths = {
-        name: getattr(child, "out_features", getattr(child, "nf", None))
-        for name, child in module.named_children()
-    }
+    layers = {name: child.linear if is_clipped(child) else child for name, child in module.named_children()}
+    widths = {name: getattr(x, "out_features", getattr(x, "nf", None)) for name, x in layers.items()}
     return {name: width for name, width in widths.items() if width is not None}
 
 

@@ -17,13 +17,13 @@ from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_ev
 from ..graft.rebind import helper_of, rebind
 from ..graft.recognition import forward_with
 from ..graft.records import note_fallback
-from ..graft.swap import Forward, KernelSwap, Recognition, Swap
+from ..graft.swap import Forward, KernelSwap, Part, Recognition, Swap
 from ..kernels.ops.experts.api import gated_experts, ungated_experts
 from ..kernels.ops.linear.parts import GatedMLP, Linear, LoRA
 from ..kernels.ops.linear.weights import Dense
 from ..kernels.ops.swiglu import HALVES, PAIRS
 from ..kernels.runtime.device import SLOW_DOTS, autocast_dtype, has_slow_dots
-from ..kernels.runtime.torch_private import children_of
+from ..kernels.runtime.torch_private import children_of, parameters_of
 from .gating import Gating, gatings_of
 from .modules import ExpertsModule
 
@@ -34,14 +34,21 @@ REPLACED = ("grouped_mm", "auto")
 
 def parameter_names(module: ExpertsModule) -> list[str]:
     """The names of the two weights, and then of any biases."""
-    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
-    return [*names, *(f"{name}_bias" for name in names)] if module.has_bias else names
+    names = ["gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"]
+    return [*names, *(f"{name}_bias" for name in names)] if getattr(module, "has_bias", False) else names
+
+
+def is_dense(module: nn.Module | None) -> bool:
+    """Whether it looks like Llama 4's experts: outside the interface, gated, transposed and unbiased."""
+    if module is None or "has_gate" in vars(module):
+        return False
+    return parameters_of(module).keys() == {"gate_up_proj", "down_proj"}
 
 
 def holds_experts(module: nn.Module | None, reader: Reader) -> bool:
-    """Whether it uses Transformers' experts interface, or is PEFT's wrapper around a module that does."""
+    """Whether it is a block of experts that we may swap, or PEFT's wrapper around one."""
     inner = peft.wrappers_around(module, reader)[1]
-    return inner is not None and "has_gate" in vars(inner)
+    return inner is not None and ("has_gate" in vars(inner) or is_dense(inner))
 
 
 class AdaptedWeight(NamedTuple):
@@ -54,16 +61,16 @@ class AdaptedWeight(NamedTuple):
 
 
 def _layer(module: ExpertsModule, matrices: Tensor | AdaptedWeight, bias: Tensor | None = None) -> Linear:
-    adapter = None
+    adapter, is_transposed = None, getattr(module, "is_transposed", True)
     if isinstance(matrices, AdaptedWeight):
         matrices, left, right, scale = matrices
-        adapter = LoRA(left.mT, right.mT, scale) if module.is_transposed else LoRA(right, left, scale)
+        adapter = LoRA(left.mT, right.mT, scale) if is_transposed else LoRA(right, left, scale)
     # Only views are saved. ZeRO-3 may empty a parameter between its recomputation and its backward pass.
-    weight = Dense(matrices.mT if module.is_transposed else matrices.view_as(matrices))
+    weight = Dense(matrices.mT if is_transposed else matrices.view_as(matrices))
     return Linear(weight, None if bias is None else bias.view_as(bias), adapter)
 
 
-def _tensors_in(parameters: list[Tensor | AdaptedWeight]) -> list[Tensor]:
+def tensors_in(parameters: list[Tensor | AdaptedWeight]) -> list[Tensor]:
     return [x for each in parameters for x in (each[:3] if isinstance(each, AdaptedWeight) else [each])]
 
 
@@ -106,13 +113,17 @@ class ExpertsSwap(KernelSwap):
         for name in REPLACED:
             code.add(helper_of(upstream, INTERFACE).get(name))
 
-    def recognise(self, module: ExpertsModule, found: Recognition) -> None:
+    def recognise(self, module: ExpertsModule, found: Recognition) -> Part | None:
         reader = found.reader
         chosen = reader.attribute(reader.attribute(module, "config"), CHOICE)
         if chosen not in REPLACED:
             raise Unsupported(Code.IMPLEMENTATION, f"the model was set to experts_implementation={chosen!r}")
         if reader.attribute(module, "has_post_expert_norm"):
             raise Unsupported(Code.MODULE, "its experts have a norm")
+        self.check_can_run(module, reader)
+        return None
+
+    def check_can_run(self, module: ExpertsModule, reader: Reader) -> None:
         # Through the guard, since a model is often patched before it is moved.
         if reader.result(_is_on_slow_dots, module):
             raise Unsupported(
@@ -146,7 +157,7 @@ class ExpertsSwap(KernelSwap):
         ) -> Tensor:
             # PEFT computes a weight each time that it is read.
             parameters = [getattr(module, name) for name in parameter_names(module)]
-            fallback = unsupported_tensor(hidden_states, top_k_weights, *_tensors_in(parameters))
+            fallback = unsupported_tensor(hidden_states, top_k_weights, *tensors_in(parameters))
             chosen = getattr(module.config, CHOICE)
             theirs = shared[chosen]
             if theirs is not probed.get(chosen):

@@ -26,6 +26,7 @@ _FUNCTIONS = {
     **dict.fromkeys(("GELU", "GELUActivation"), "gelu"),
     **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation", "BloomGelu"), "gelu_tanh"),
     "AccurateGELUActivation": "gelu_tanh",
+    "QuickGELUActivation": "gelu_sigmoid",
 }
 _HOMES = ("transformers.activations", "torch.nn.modules.activation")
 # A probe's values reach this limit, whatever the model's is.

@@ -55,6 +55,9 @@ def classify(module: nn.Module) -> Kind:
         return Kind.NORM
     if hasattr(module, "has_gate") or (name.endswith("Experts") and parameters_of(module)):
         return Kind.EXPERTS
+    # It calls its children by position, and a proxy replaces them by name.
+    if isinstance(module, nn.Sequential | nn.ModuleList):
+        return Kind.OTHER
     activates = activation_child(module) is not None or re.search("MLP|Mlp|FeedForward|FFN", name)
     convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
     return Kind.MLP if activates and linear_children(module) and not convolves else Kind.OTHER

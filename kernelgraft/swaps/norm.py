@@ -23,7 +23,7 @@ from ..graft.recognition import forward_with
 from ..graft.records import RECORDS
 from ..graft.swap import Forward, Recognition, Swap
 from ..kernels import gated_rms_norm, layer_norm, rms_norm
-from ..kernels.ops.norm.api import norm_with_amax
+from ..kernels.ops.norm.api import grouped_rms_norm, norm_with_amax
 from ..kernels.runtime.device import autocast_dtype, has_kernels
 from ..kernels.runtime.recompute import with_recipe
 from ..kernels.runtime.torch_private import autocast_widens, children_of, parameters_of
@@ -61,7 +61,9 @@ class Norm:
             dtype = dtype if swap.output == WEIGHT else torch.promote_types(x.dtype, dtype)
         options = {"eps": epsilon_of(module), "zero_centered": swap.zero_centered, "output_dtype": dtype}
         op: Callable[..., Tensor] = layer_norm if swap.subtracts_mean else rms_norm
-        if self.feeds_fp8 and has_kernels(x.device) and may_be_cast(x):
+        if not swap.subtracts_mean and (group_size := getattr(module, "group_size", None)):
+            op = functools.partial(grouped_rms_norm, groups=x.shape[-1] // group_size)
+        elif self.feeds_fp8 and has_kernels(x.device) and may_be_cast(x):
             op = functools.partial(norm_with_amax, subtracts_mean=swap.subtracts_mean)
         if self.hooked:
             return op(x, *parameters, **options)

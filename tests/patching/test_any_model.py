@@ -10,7 +10,7 @@ import transformers
 from support import DEVICE, launches
 from support.graphs import dropped, report_on
 from support.guards import codes_left, warns_of_a_fallback, warns_when_patching
-from support.models import DEEPSEEK_V3, GEMMA3, GPT_OSS, PHI3, QWEN3_VL, Model, with_lora
+from support.models import DEEPSEEK_V3, GEMMA3, GPT_OSS, PHI3, Model, with_lora
 from support.steps import assert_same_step, collate, records
 from transformers.models.phi3 import modeling_phi3
 
@@ -153,12 +153,6 @@ def test_a_model_with_nothing_to_swap_is_an_error():
     with pytest.raises(ValueError, match="no part of ResNetModel"):
         apply_kernels(model)
     assert not any(map(swaps_of, model.modules()))
-
-
-def test_a_vision_tower_is_left_alone():
-    model = QWEN3_VL.build()
-    apply_kernels(model, strict=True)
-    assert not any(map(swaps_of, model.model.visual.modules()))
 
 
 # Dropping the padding

@@ -7,7 +7,7 @@ import torch
 import transformers
 from support import DEVICE, ON_GPU, launches
 from support.models import LEADS, MODELS, every_model, slow_unless, with_lora
-from support.older import keeps_its_scan
+from support.older import keeps_its_scan, picks_query_by_query
 from support.steps import a_batch, assert_bit_identical, assert_same_step, step, unpatched_copy
 from transformers import AutoModel
 
@@ -38,7 +38,7 @@ def test_every_kernel_runs_as_often_as_it_should(row):
         model(**a_batch())
     # Two for each block of experts, and two more where this PEFT takes "all-linear" to mean them too.
     assert launched.pop("experts_matmul", 0) in (n * launched["experts_collect"] for n in (2, 4))
-    assert launched == row.forward
+    assert launched.keys() == row.forward.keys() if picks_query_by_query(model) else launched == row.forward
     assert not left_by_surprise(row, model)
 
 
@@ -100,6 +100,14 @@ def test_a_full_size_model_passes_every_probe(row):
     if "num_hidden_layers" in vars(text):
         text.num_hidden_layers = 4
     text.num_key_value_heads = text.num_key_value_heads or text.num_attention_heads
+    # Qwen4's experimental config has no default for its indexer.
+    vars(text).update(
+        {
+            name: row.config[name]
+            for name in row.config
+            if vars(text).get(name, 0) is None and "indexer" in name
+        }
+    )
     with torch.device("meta"):
         model = row.auto.from_config(config)
     apply_kernels(model, strict=True)

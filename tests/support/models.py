@@ -45,6 +45,8 @@ class Model:
     shallow: dict = field(default_factory=lambda: {"num_hidden_layers": 1})
     # For a multimodal model, the config of its vision tower. `config` then describes its text model.
     vision: dict | None = None
+    # The settings of a multimodal model that are beside those two configs.
+    outer: dict = field(default_factory=dict)
 
     def __repr__(self):
         return self.model_type
@@ -58,7 +60,7 @@ class Model:
             pytest.skip(f"Transformers {transformers.__version__} has no {self.model_type}")
         settings = copy.deepcopy(TINY | self.config | changes)
         if self.vision is not None:
-            settings = {"text_config": settings, "vision_config": dict(self.vision)}
+            settings = {"text_config": settings, "vision_config": dict(self.vision), **self.outer}
         return AutoConfig.for_model(self.model_type, **settings)
 
     def build(self, auto=None, dtype=torch.float32, lora=False, **changes):
@@ -74,6 +76,9 @@ class Model:
                 parameter.data -= 4
             elif name.endswith("forget_gate.A_log"):
                 parameter.data /= 8
+            elif name.endswith("q_norm.weight") and self.model_type.startswith("gemma4"):
+                # Its attention has no other scale, and would be too sharp to judge in bf16.
+                parameter.data /= 4
             elif not parameter.any():
                 parameter.data.normal_(std=0.1)
         for name, buffer in model.named_buffers():
@@ -253,9 +258,29 @@ QWEN3_5_MOE = dataclasses.replace(
 )  # fmt: skip
 QWEN3_NEXT = dataclasses.replace(QWEN3_5_MOE, model_type="qwen3_next", vision=None)
 
+
+QWEN4 = dataclasses.replace(
+    QWEN3_5,
+    model_type="qwen4",
+    forward=QWEN3_5.forward | {"norm_forward": 10, "rope": 3, "sigmoid_gate": 6, "mhc_mix_forward": 4},
+    backward=(*QWEN3_5.backward, "mhc_mix_backward"),
+    config=QWEN3_5.config | {
+        "hc_count": 3, "hc_lowrank": 8, "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16,
+        "indexer_budget": 64, "indexer_compress_ratio": 4,
+    },
+)  # fmt: skip
+QWEN4_MOE = dataclasses.replace(
+    QWEN4,
+    model_type="qwen4_moe",
+    forward=QWEN4.forward | {"swiglu_forward": 4, "experts_collect": 2},
+    config=QWEN3_5_MOE.config | QWEN4.config,
+)
+QWEN4_EXP = dataclasses.replace(QWEN4_MOE, model_type="qwen4_exp")
+
 DELTA_MODELS = [QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE]
 HYPER_MODELS = [DEEPSEEK_V4, GLM5_NEXT, HY_V4, HY_V4_VL]
-MODELS = [LLAMA, NEMOTRON, *HYPER_MODELS, *DELTA_MODELS, NEMOTRON_H, *LIKE_LLAMA]
+QWEN4_MODELS = [QWEN4, QWEN4_MOE, QWEN4_EXP]
+MODELS = [LLAMA, NEMOTRON, *HYPER_MODELS, *DELTA_MODELS, *QWEN4_MODELS, NEMOTRON_H, *LIKE_LLAMA]
 
 GEMMA3 = Model(
     "gemma3_text",
@@ -281,6 +306,30 @@ QWEN3_VL = Model(
     {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
     vision=QWEN3_5.vision | {"deepstack_visual_indexes": [0]},
 )
+# Its last layer reuses keys and values, and each layer has an input of its own.
+GEMMA4 = Model(
+    "gemma4_text",
+    None,
+    LLAMA.forward | {"norm_forward": 24, "swiglu_forward": 6, "rope": 5},
+    LLAMA.backward,
+    {
+        "num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+        "sliding_window": 8, "global_head_dim": 32, "num_kv_shared_layers": 1,
+        "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8,
+    },
+    shallow={},
+)  # fmt: skip
+LLAMA4 = Model(
+    "llama4_text",
+    None,
+    LLAMA.forward | {"norm_forward": 9, "swiglu_forward": 3, "experts_collect": 1},
+    (*LLAMA.backward, "experts_activation_backward"),
+    {
+        "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32,
+        "intermediate_size_mlp": 80, "interleave_moe_layer_step": 2,
+    },
+    shallow={"num_hidden_layers": 1, "interleave_moe_layer_step": 1},
+)  # fmt: skip
 # Its values are narrower than its keys.
 DEEPSEEK_V3 = Model(
     "deepseek_v3",
@@ -290,7 +339,7 @@ DEEPSEEK_V3 = Model(
     LATENT_ATTENTION | {"q_lora_rank": 24, "head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8},
 )
 # Their parts are found by proposals alone.
-WITHOUT_A_TABLE = [GEMMA3, PHI3, GPT_OSS, QWEN3_VL]
+WITHOUT_A_TABLE = [GEMMA3, PHI3, GPT_OSS, QWEN3_VL, GEMMA4, LLAMA4]
 
 MAMBA2 = Model(
     "mamba2",

@@ -31,6 +31,12 @@ def attends_across_documents(row):
     )
 
 
+def picks_query_by_query(model):
+    """Its indexer loops over the queries, and calls its norm and RoPE for each."""
+    indexers = (module for module in model.modules() if type(module).__name__.endswith("QSAIndexer"))
+    return any("query_idx" in inspect.getsource(type(indexer).forward) for indexer in indexers)
+
+
 def keeps_its_scan(row):
     return row in MAMBA_MODELS and not HAS_MAMBA_HELPERS
 

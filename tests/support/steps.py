@@ -78,6 +78,8 @@ def step(model, batch=None, objective=own_loss, autocast=None, choices=None):
     """The loss and every gradient. Steps that share a dict of `choices` route alike."""
     model.zero_grad(set_to_none=True)
     torch.manual_seed(2)
+    if batch and "pixel_values" in batch:
+        batch = batch | {"pixel_values": batch["pixel_values"].to(model.dtype)}
     with contextlib.nullcontext() if choices is None else same_choices(model, choices):
         with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
             loss = objective(model(**batch or a_batch()))

@@ -104,13 +104,9 @@ def test_a_layer_that_mixes_differently_is_left_alone(monkeypatch):
 
 
 @pytest.mark.parametrize("row", [GLM5_NEXT, HY_V4_VL], ids=repr)
-def test_the_vision_tower_stays_upstreams_and_the_text_model_works_alone(row):
-    model = row.build()
-    apply_kernels(model, strict=True)
-    paths = [path for entry in report(model).swapped for path in entry.modules]
-    assert all(path.startswith("model.language_model") for path in paths if path)
+def test_the_text_model_works_alone(row):
     with apply_kernels_to_mhc(strict=True):
-        text = AutoModel.from_config(model.config.text_config)
+        text = AutoModel.from_config(row.make_config().text_config)
     assert {entry.switch for entry in report(text).swapped} >= {"mhc", "norm", "activation", "experts"}
 
 

@@ -15,6 +15,7 @@ ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 TANH_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 TANH_CUBE = tl.constexpr(0.044715)
+SIGMOID_SLOPE = tl.constexpr(1.702)
 
 
 @triton.jit
@@ -42,10 +43,23 @@ def gelu_tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return x * s, s * (1.0 + x * (1.0 - s) * TANH_SLOPE * (1.0 + square * (3.0 * TANH_CUBE)))
 
 
-IN_TRITON = {"identity": identity, "silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
+@triton.jit
+def gelu_sigmoid(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    s = sigmoid(x * SIGMOID_SLOPE)
+    return x * s, s * (1.0 + x * (1.0 - s) * SIGMOID_SLOPE)
+
+
+IN_TRITON = {
+    "identity": identity,
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "gelu_sigmoid": gelu_sigmoid,
+}
 IN_PYTORCH: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "gelu_sigmoid": lambda x: x * (x * SIGMOID_SLOPE.value).sigmoid(),
 }

@@ -19,7 +19,9 @@ from ...graft.swap import Forward, KernelSwap
 from ...kernels import sigmoid_gate
 
 
-def _gate(logits: Tensor, x: Tensor) -> Tensor:
+def _gate(logits: Tensor, x: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        return x * logits.sigmoid()
     fallback = unsupported_tensor(x, logits)
     if fallback is None:
         return sigmoid_gate(x, logits)
@@ -42,7 +44,8 @@ class OutputGateSwap(KernelSwap):
     def rebound(self, forward: Forward) -> Forward:
         return _with_sigmoid(forward, functools.partial(Factor, _gate))
 
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
+    def probe_call(self, module: Any) -> tuple[nn.Module, tuple[Any, ...]]:
+        """A small copy, and its inputs."""
         children = {name: small_linear(WIDTH, WIDTH) for name in ("k_proj", "v_proj", "o_proj")}
         children |= {
             "q_proj": small_linear(WIDTH, 2 * WIDTH),
@@ -50,9 +53,17 @@ class OutputGateSwap(KernelSwap):
             "k_norm": nn.Identity(),
         }
         small = probe_copy(module, children=children)
+        mask = torch.zeros(1, 1, 4, 4)
+        if hasattr(module, "indexer"):
+            # Each query picks the first key and its own. An older indexer, called by position, gives a mask.
+            picks = torch.stack((torch.zeros(4), torch.arange(4)), 1).int()[None]
+            vars(small)["indexer"] = lambda *args, **_: mask if args else picks
         config = SimpleNamespace(_attn_implementation="eager")
         vars(small).update(config=config, head_dim=WIDTH, num_key_value_groups=1, attention_dropout=0.0)
-        inputs = noise(1, 4, WIDTH), (noise(1, 4, WIDTH // 2), noise(1, 4, WIDTH // 2)), None
+        return small, (noise(1, 4, WIDTH), (noise(1, 4, WIDTH // 2), noise(1, 4, WIDTH // 2)), mask)
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        small, inputs = self.probe_call(module)
         compare_forwards(small, upstream, forward_with(self), *inputs)
         gates: list[Tensor] = []
 

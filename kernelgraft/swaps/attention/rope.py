@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
-from ...graft.fallbacks import Code, quiet
-from ...graft.probe import WIDTH, probe_copy
+from ...graft.fallbacks import Code, Unsupported, quiet
+from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.proxy import Proxy
 from ...graft.rebind import helper_of, helpers_in, rebind
-from ...graft.swap import Forward, KernelSwap, Swap
-from ..children import linear_children
+from ...graft.swap import Forward, KernelSwap, Part, Recognition, Swap
+from ..children import SHARDING, interception, linear_children
 from .rope_convention import KERNEL, NOTHING_ROTATED, Convention, RopeHelper
 
-_HELPER = re.compile(r"apply_\w*(rotary|rope)\w*")
+# One that rotates several axes calls the plain helper for each.
+_HELPER = re.compile(r"apply_(?!multidim)\w*(rotary|rope)\w*")
 
 
 def rope_helpers(forward: Forward) -> list[str]:
@@ -38,7 +39,7 @@ class RopeSwap(KernelSwap):
     def variants(self, module: nn.Module) -> Iterator[Swap]:
         forward = upstream_class(module).forward
         names = rope_helpers(forward) or ["apply_rotary_pos_emb"]
-        yield RopeSwap(tuple((name, RopeHelper(helper_of(forward, name)).convention()) for name in names))
+        yield type(self)(tuple((name, RopeHelper(helper_of(forward, name)).convention()) for name in names))
 
     def rebound(self, forward: Forward) -> Forward:
         ours = {
@@ -72,6 +73,35 @@ class RopeSwap(KernelSwap):
             # It has reached a helper, or needs more than shapes. Either way, the swap does no harm.
             return False
         return True
+
+
+def _without_gradients(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        return inner(module, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class IndexerRopeSwap(RopeSwap):
+    """For an indexer that pools its tables together with its keys, so that they seem to need a gradient.
+
+    It returns only indices, so it runs without gradients, unless a hook may want them.
+    """
+
+    def variants(self, module: nn.Module) -> Iterator[Swap]:
+        yield from super().variants(module)
+        yield from RopeSwap().variants(module)
+
+    def recognise(self, module: nn.Module, found: Recognition) -> Part | None:
+        hooked = any(interception(child, found.reader, SHARDING) for child in [*module.modules()][1:])
+        return None if hooked else _without_gradients
+
+    def probe(self, module: nn.Module, upstream: Forward) -> None:
+        children: dict[str, nn.Module] = {name: nn.Identity() for name, _ in module.named_children()}
+        children |= {name: small_linear(WIDTH, outputs) for name, outputs in linear_children(module).items()}
+        tables, counts = (noise(1, 8, 2), noise(1, 8, 2)), torch.arange(9)[None]
+        picked = upstream(probe_copy(module, children=children), noise(1, 8, WIDTH), tables, counts)
+        if picked.requires_grad:
+            raise Unsupported(Code.FORMULA, "its output has a gradient")
 
 
 def _stop(*args: Any, **kwargs: Any) -> None:

@@ -1,9 +1,10 @@
 """The conventions that a model's RoPE helper may follow, and how our kernel is called for each."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ...graft.fallbacks import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.libraries.hub import function_in
-from ...graft.probe import WIDTH, compare, first_accepted, noise
+from ...graft.probe import WIDTH, compare, first_accepted, noise, run_probe
 from ...graft.records import note_fallback
 from ...kernels import rope
 from ...kernels.runtime.device import autocast_dtype
@@ -36,6 +37,12 @@ class Convention:
     keeps_dtype: bool = False
     # For a helper that has no argument for it.
     heads_dim: int = 1
+    # Whether the helper also takes [tokens, heads, size] with tables of [tokens, size], as in vision towers.
+    unbatched: bool = False
+    # Whether it takes such tables for [batch, heads, tokens, size], when told that the heads come first.
+    shares_tables: bool = False
+    # Whether it returns the queries alone when it is given no keys.
+    keys_optional: bool = False
 
     def _by_element(self, table: Tensor) -> Tensor:
         if self.tables == ELEMENTS:
@@ -102,16 +109,23 @@ class RopeHelper:
             rotated = [given[name] for name in rotated_names if given[name] is not None]
             cos, sin = (given[COMPLEX].real, given[COMPLEX].imag) if is_complex else (given[COS], given[SIN])
             heads_dim = given.get(HEADS_DIM, convention.heads_dim) % 4
+            unbatched = convention.unbatched and (rotated[0].ndim, cos.ndim) == (3, 2)
+            if unbatched := unbatched and given.get(HEADS_DIM, 1) == 1:
+                rotated, cos, sin, heads_dim = [x[None] for x in rotated], cos[None], sin[None], 2
+            elif convention.shares_tables and cos.ndim == 2 and heads_dim == 0:
+                cos, sin, heads_dim = cos[None], sin[None], 1
             fallback = convention.fallback(rotated, cos, sin, heads_dim)
             for name in given:
                 if name not in known and (name not in defaults or given[name] is not defaults[name]):
                     fallback = Unsupported(Code.ARGUMENT, f"RoPE was given the unknown argument {name}")
-            if len(rotated) < len(rotated_names):
+            if len(rotated) < len(rotated_names) and not convention.keys_optional:
                 fallback = quiet(Code.ARGUMENT, "RoPE was given no keys")
             if fallback is not None:
                 note_fallback(KERNEL, fallback)
                 return original(*args, **kwargs)
             q, k = convention.rotate(rotated, cos, sin, heads_dim)
+            if unbatched:
+                q, k = q.squeeze(0), None if k is None else k.squeeze(0)
             return q if k is None else (q, k)
 
         return rotate
@@ -139,7 +153,9 @@ class RopeHelper:
     def _compare(self, convention: Convention, calls: list[dict[str, Any]]) -> None:
         ours = self.replacement(convention)
         for given in calls:
-            leaves = [given[name] for name in self.rotated if given[name].dtype == torch.float32]
+            leaves = [
+                given[name] for name in self.rotated if getattr(given[name], "dtype", None) == torch.float32
+            ]
             compare(lambda: self.original(**given), lambda: ours(**given), leaves)  # noqa: B023
 
     def convention(self) -> Convention:
@@ -160,4 +176,26 @@ class RopeHelper:
             (False, True),
         )
         conventions = (Convention(*option, dims[0]) for option in options)
-        return first_accepted(conventions, lambda convention: self._compare(convention, calls))
+        found = first_accepted(conventions, lambda convention: self._compare(convention, calls))
+        for setting, its_calls in self._other_forms(calls).items():
+            wider = replace(found, **{setting: True})  # type: ignore[arg-type]
+            if its_calls and run_probe(functools.partial(self._compare, wider, its_calls)) is None:
+                found = wider
+        return found
+
+    def _other_forms(self, calls: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+        """Probe inputs, by the setting of a convention that takes them."""
+        q, table = self.rotated[0], self.tables[0]
+        return {
+            "unbatched": [
+                {name: 1 if name == HEADS_DIM else x[0] for name, x in call.items()}
+                for call in calls
+                if call[q].shape[1] == call[table].shape[1]
+            ],
+            "shares_tables": [
+                call | {name: call[name][0] for name in self.tables} | {HEADS_DIM: 0}
+                for call in calls
+                if call.get(HEADS_DIM) == 1
+            ],
+            "keys_optional": [call | dict.fromkeys(self.rotated[1:]) for call in calls if self.rotated[1:]],
+        }

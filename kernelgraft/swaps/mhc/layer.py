@@ -9,7 +9,7 @@ For each sub-layer, upstream's forward does this:
 We want the first two lines with whatever arguments it likes, and the third from our kernel. So it runs on a
 proxy whose sites and sub-layers do the real work, but hand back `post`, `res` and `f` with no tokens in
 them. It starts from streams with no tokens too. Its third line then costs nothing, and only tells us the
-result's dtype. `_Mixing` keeps the real tensors, and mixes them when the next site, or the caller, asks.
+result's dtype. `Mixing` keeps the real tensors, and mixes them when the next site, or the caller, asks.
 """
 
 import functools
@@ -34,7 +34,7 @@ NORMS = ("input_layernorm", "post_attention_layernorm")
 STREAMS = "hidden_states"
 
 
-def _without_tokens(tensor: Tensor) -> Tensor:
+def without_tokens(tensor: Tensor) -> Tensor:
     return tensor.new_empty((0, *tensor.shape[1:]))
 
 
@@ -46,10 +46,10 @@ def _with_first(result: Any, first: Tensor) -> Any:
     return (first, *result[1:]) if isinstance(result, tuple) else first
 
 
-class _Mixing:
+class Mixing:
     """One call's real streams, the site that is open on them, and its sub-layer's output."""
 
-    def __init__(self, streams: Tensor, transposed: bool) -> None:
+    def __init__(self, streams: Any, transposed: bool) -> None:
         self.streams, self.transposed = streams, transposed
         self.site: OpenSite | None = None
         self.output: Tensor | None = None
@@ -58,12 +58,12 @@ class _Mixing:
         collapsed, site = call_site(module, self.close(placeholder), self.transposed, fusable)
         self.site = site
         coefficients = (site.post,) if site.res is None else (site.post, site.res)
-        return *(_without_tokens(tensor) for tensor in coefficients), collapsed
+        return *(without_tokens(tensor) for tensor in coefficients), collapsed
 
     def run_sublayer(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = module(*args, **kwargs)
         self.output = output = _first(result)
-        return _with_first(result, _without_tokens(output))
+        return _with_first(result, without_tokens(output))
 
     def close(self, placeholder: Tensor) -> Tensor:
         """The real streams for which upstream's `placeholder` stands."""
@@ -94,15 +94,15 @@ class HyperLayer:
             note_fallback(HyperLayerSwap.kernel, fallback)
             return inner(module, *args, **kwargs)
         kwargs.pop(STREAMS, None)
-        mixing, children = _Mixing(streams, self.transposed), {}
+        mixing, children = Mixing(streams, self.transposed), {}
         # Dynamo cannot carry a bound method across a graph break.
         for name, fusable in zip(SITES, self.fusable, strict=True):
             site = getattr(module, name)
-            children[name] = Proxy(site, functools.partial(_Mixing.open, mixing, site, fusable))
+            children[name] = Proxy(site, functools.partial(Mixing.open, mixing, site, fusable))
         for name in SUBLAYERS:
             sublayer = getattr(module, name)
-            children[name] = Proxy(sublayer, functools.partial(_Mixing.run_sublayer, mixing, sublayer))
-        result = inner(Proxy(module, **children), _without_tokens(streams), *args[1:], **kwargs)
+            children[name] = Proxy(sublayer, functools.partial(Mixing.run_sublayer, mixing, sublayer))
+        result = inner(Proxy(module, **children), without_tokens(streams), *args[1:], **kwargs)
         return _with_first(result, mixing.close(_first(result)))
 
 
@@ -116,7 +116,7 @@ class _ProbeSite(nn.Module):
         return (post, res, collapsed) if self.has_res else (post, collapsed)
 
 
-class _ProbeSublayer(nn.Module):
+class ProbeSublayer(nn.Module):
     def __init__(self, extras: int = 0) -> None:
         super().__init__()
         self.extras = extras
@@ -148,7 +148,7 @@ class HyperLayerSwap(KernelSwap):
         failures = []
         # Attention returns its output alone or with further values, and the layer knows how many.
         for extras in range(3):
-            sublayers = dict(zip(SUBLAYERS, (_ProbeSublayer(extras), _ProbeSublayer()), strict=True))
+            sublayers = dict(zip(SUBLAYERS, (ProbeSublayer(extras), ProbeSublayer()), strict=True))
             small = probe_copy(module, children=children | sublayers)
             try:
                 upstream(small, streams)

@@ -9,6 +9,7 @@ from kernelgraft import kernels
 from kernelgraft.kernels.ops.forget_gate import forget_gate
 from kernelgraft.kernels.ops.loss.api import token_scores
 from kernelgraft.kernels.ops.loss.reference import Options
+from kernelgraft.kernels.ops.norm.api import grouped_rms_norm
 from kernelgraft.kernels.ops.swiglu import NO_UP, PAIRS, Activation, activate
 
 from .row import row, wide
@@ -37,6 +38,10 @@ def plain_grouped_norm(x, gate, weight, groups=1, gate_first=False, activation="
     shares = (wide(x) * opened if gate_first else wide(x)).tensor_split(groups, -1)
     y = torch.cat([plain_rms_norm(share) for share in shares], -1) * wide(weight)
     return (y if gate_first else y * opened).to(x.dtype)
+
+
+def plain_norm_of_thirds(x, weight):
+    return torch.cat([*map(plain_rms_norm, x.tensor_split(3, -1), weight.tensor_split(3))], -1)
 
 
 def grouped_inputs(draw, groups=1):
@@ -166,6 +171,10 @@ OPS = [
         lambda d: {"gate": d.rows(scale=2)}, SWIGLU,
     ),
     row(
+        "gelu-sigmoid", partial(activate, how=Activation("gelu_sigmoid", packing=NO_UP)),
+        lambda gate: gate * (1.702 * gate).sigmoid(), lambda d: {"gate": d.rows(scale=2)}, SWIGLU, main=False,
+    ),
+    row(
         "swiglu-pairs-shifted", partial(activate, how=Activation("silu", 1.5, 1.702, 1.0, PAIRS)),
         plain_in_pairs, lambda d: {"gate": d.rows(2 * d.width)}, SWIGLU, widths=(2500,),
     ),
@@ -178,6 +187,11 @@ OPS = [
         {"eps": 0.1, "zero_centered": True}, main=False,
     ),
     row("rms_norm-bare", kernels.rms_norm, plain_rms_norm, norm_inputs("x"), NORM, {"eps": 1e-6}, main=False),
+    row(
+        "rms_norm-grouped", partial(grouped_rms_norm, groups=3, eps=1e-6), plain_norm_of_thirds,
+        lambda d: {"x": d.rows(3 * d.width, shift=0.5), "weight": d.leaf(3 * d.width)}, WEIGHTED_NORM,
+        main=False,
+    ),
     row(
         "add_rms_norm", partial(kernels.add_rms_norm, eps=1e-6), plain_add_rms_norm,
         norm_inputs("x", "residual", "weight"), WEIGHTED_NORM, widths=WIDER_THAN_A_BLOCK,

@@ -62,6 +62,19 @@ def normalise(
     return run(x, residual, weight, bias, gate, kind, dtype, amax)
 
 
+def grouped_rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    groups: int,
+    eps: float,
+    zero_centered: bool = False,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """RMSNorm of each of a row's `groups` equal shares. `weight` spans the whole row."""
+    return normalise("a norm", x, Kind(eps, zero_centered, groups=groups), output_dtype, weight)
+
+
 def norm_with_amax(
     x: Tensor,
     weight: Tensor | None = None,
