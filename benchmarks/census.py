@@ -1,8 +1,8 @@
 """python -m benchmarks.census [TYPE ...]: which of Transformers' model types run on our kernels.
 
-For each causal and image-text type, it patches the default config's model without weights. It then trains a
-shrunken model for a step, patched and unpatched, and counts the kernels that ran. Without types, it takes
-them all and rewrites docs/reference/models.md. It fails if a patched model is wrong or breaks.
+For each causal, image-text and encoder type, it patches the default config's model without weights. It then
+trains a shrunken model for a step, patched and unpatched, and counts the kernels that ran. Without types, it
+takes them all and rewrites docs/reference/models.md. It fails if a patched model is wrong or breaks.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import os
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,24 +28,32 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import kernelgraft
-from kernelgraft.commands.check.shrink import shrunken_copy
+from kernelgraft.graft.libraries.configs import shrunken_config, small_model
 from kernelgraft.graft.records import SWITCHED_OFF
 from kernelgraft.kernels.runtime.device import kernel_device
 from kernelgraft.kernels.runtime.launch import uncounted
-from kernelgraft.patching.report import Report
+from kernelgraft.patching.report import Entry
 from kernelgraft.patching.table import NothingToSwap
 from kernelgraft.swaps.attention.rope_convention import NOTHING_ROTATED
 from kernelgraft.swaps.kinds import Kind, classify
 from kernelgraft.swaps.mlp import ONE_BY_ONE
 
 from .census_configs import config_of
+from .census_graphs import replays
+from .census_images import fit_tower, with_images
 from .present import table
 from .publish import ROOT, with_tables
 
 PAGE = "docs/reference/models.md"
-TYPES = (
-    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-)
+CAUSAL, IMAGE_TEXT, MASKED, CLASSIFIER = "causal", "image-text", "masked", "classifier"
+# The classes by head and type. A type is examined with the first head that suits its default config.
+HEADS = {
+    IMAGE_TEXT: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MASKED: modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    CAUSAL: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    CLASSIFIER: modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+}
+TYPES = sorted(set().union(*HEADS.values()))
 # Each part's switch, and the kernels of which one must have run.
 PARTS = {
     "norm": ("norm_backward",),
@@ -64,8 +73,12 @@ LENGTHS = 21, 9
 @dataclass
 class Finding:
     model_type: str
+    head: str = ""
     parts: dict[str, str] = field(default_factory=dict)
+    # How much of its vision tower is on our kernels. Empty if its batch had no image.
+    tower: str = ABSENT
     unpads: bool = False
+    replays: bool = False
     launches: int = 0
     # Why the unpatched model could not be built or trained.
     untested: str = ""
@@ -76,34 +89,59 @@ class Finding:
         if self.fault or self.untested:
             state = f"WRONG: {self.fault}" if self.fault else f"untested: {self.untested}"
         else:
-            state = "whole" if self.is_whole else str(self.parts)
+            gains = {
+                f"tower: {self.tower}": self.tower,
+                "drops padding": self.unpads,
+                "replays": self.replays,
+            }
+            state = ", ".join(["whole" if self.is_whole else str(self.parts), *filter(gains.get, gains)])
         return "\n    ".join([f"{self.model_type}: {state}", *self.left])
 
     @property
     def is_whole(self) -> bool:
-        return (
-            self.parts.get("fused_loss") == ALL
-            and set(self.parts.values()) <= {ALL, ABSENT}
-            and not self.fault
-        )
+        """An encoder's loss does not count: only that on the next token is fused."""
+        parts = self.parts | ({"fused_loss": ALL} if self.head in (MASKED, CLASSIFIER) else {})
+        return parts.get("fused_loss") == ALL and set(parts.values()) <= {ALL, ABSENT} and not self.fault
 
 
-def _batch(model: Any) -> dict[str, Any]:
+def _head_of(model_type: str, config: Any) -> str:
+    heads = [head for head, classes in HEADS.items() if model_type in classes]
+    decodes = getattr(config, "is_decoder", False) or config.is_encoder_decoder
+    return CAUSAL if decodes and heads[:2] == [MASKED, CAUSAL] else heads[0]
+
+
+def _batch(model: Any, head: str) -> dict[str, Any]:
     tokens = torch.randint(3, 100, (len(LENGTHS), max(LENGTHS)), generator=torch.Generator().manual_seed(0))
     real = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
     batch = {"input_ids": tokens, "attention_mask": real.long(), "labels": tokens.masked_fill(~real, -100)}
-    return {name: value.to(model.device) for name, value in batch.items()} | {"use_cache": False}
+    if head == CLASSIFIER:
+        batch["labels"] = tokens[:, 0] % 2
+    batch = {name: value.to(model.device) for name, value in batch.items()}
+    return batch | ({"use_cache": False} if head in (CAUSAL, IMAGE_TEXT) else {})
 
 
-def _share(switch: str, reports: list[Report], launched: Counter[str]) -> str:
-    swapped = [entry for found in reports for entry in found.swapped if entry.switch == switch]
-    left = [
-        entry
-        for found in reports
-        for entry in found.left
-        if entry.switch == switch and not str(entry.reason).startswith(HARMLESS_REASONS)
+def _entries(model: Any, in_tower: bool) -> list[Entry]:
+    """The report's entries for the text model and its head, or for the towers and projectors around it."""
+    found, config = kernelgraft.report(model), model.config
+    texts = [
+        f"{path}."
+        for path, module in model.named_modules()
+        if vars(module).get("config") is config.get_text_config(decoder=True)
     ]
-    if not any(launched[f"{kernel}_kernel"] for kernel in PARTS[switch]) or not swapped:
+
+    def is_outside(entry: Entry) -> bool:
+        is_text = any(f"{path}.".startswith(tuple(texts)) for path in entry.modules)
+        return bool(entry.modules) and not (is_text or "." in texts or entry.switch == "fused_loss")
+
+    return [entry for entry in (*found.swapped, *found.left) if is_outside(entry) == in_tower]
+
+
+def _share(switches: Sequence[str], entries: list[Entry], launched: Counter[str]) -> str:
+    entries = [entry for entry in entries if entry.switch in switches]
+    swapped = [entry for entry in entries if entry.reason is None]
+    left = [entry for entry in entries if entry.reason and not entry.reason.startswith(HARMLESS_REASONS)]
+    kernels = [kernel for switch in switches for kernel in PARTS.get(switch, ())]
+    if not any(launched[f"{kernel}_kernel"] for kernel in kernels) or not swapped:
         return NONE if swapped or left else ABSENT
     return SOME if left or any(entry.fallbacks for entry in swapped) else ALL
 
@@ -121,8 +159,12 @@ def _patched_step(full: Any, small: Any, batch: dict[str, Any], finding: Finding
         small(**batch).loss.backward()
     small.zero_grad()
     reports = [kernelgraft.report(model) for model in (full, small)]
+    of_text, of_towers = (_entries(full, side) + _entries(small, side) for side in (False, True))
+    if "pixel_values" in batch:
+        share = _share(("norm", "activation", "rope", "attention"), of_towers, launched)
+        finding.tower = share or NONE
     for switch in PARTS:
-        share = _share(switch, reports, launched)
+        share = _share([switch], of_text, launched)
         is_missed = share == ABSENT and _has_unproposed(switch, small)
         finding.parts[switch] = NONE if is_missed else share
     finding.launches = launched.total()
@@ -137,6 +179,7 @@ def _patched_step(full: Any, small: Any, batch: dict[str, Any], finding: Finding
     )
     if not (verdict := kernelgraft.verify(small, batch)):
         finding.fault = str(verdict)
+    finding.replays = replays(small, batch)
 
 
 def examine(model_type: str) -> Finding:
@@ -145,10 +188,16 @@ def examine(model_type: str) -> Finding:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
+            config = config_of(model_type)
+            finding.head = _head_of(model_type, config)
+            cls = getattr(transformers, HEADS[finding.head][model_type])
             with torch.device("meta"):
-                full = getattr(transformers, TYPES[model_type])(config_of(model_type))
-            small = shrunken_copy(full).to(kernel_device()).train()
-            batch = _batch(small)
+                full = cls(config)
+            shrunken = shrunken_config(full.config)
+            fit_tower(shrunken)
+            small = small_model(cls, shrunken).to(kernel_device()).train()
+            batch = _batch(small, finding.head)
+            batch = with_images(copy.deepcopy(small), batch) or batch
             if not copy.deepcopy(small)(**batch).loss.isfinite():
                 raise ValueError("its loss is not finite")
         except Exception as error:
@@ -168,8 +217,11 @@ def blocks_of(findings: list[Finding]) -> dict[str, str]:
     rows = (
         [
             f"`{f.model_type}`",
+            f.head,
             *(f.parts.get(s, "") for s in PARTS),
+            f.tower,
             "yes" * f.unpads,
+            "yes" * f.replays,
             "**wrong**" if f.fault else str(f.launches),
         ]
         for f in tested
@@ -177,14 +229,29 @@ def blocks_of(findings: list[Finding]) -> dict[str, str]:
     untested = ", ".join(f"`{found.model_type}`" for found in findings if found.untested)
     return {
         "census": (
-            f"Transformers {transformers.__version__} has {len(findings)} causal and image-text types. "
-            f"{len(tested)} were tested, and **{sum(f.is_whole for f in tested)}** have all their norms, "
-            "MLPs, RoPE, experts and loss on our kernels. "
-            f"{sum(f.unpads for f in tested)} drop their padding. "
+            f"Transformers {transformers.__version__} has {len(findings)} causal, image-text and encoder "
+            f"types. {len(tested)} were tested, {sum(bool(f.tower) for f in tested)} of them with images. "
+            f"**{sum(f.is_whole for f in tested)}** have all their text model's norms, MLPs, RoPE and "
+            "experts on our kernels, and any next-token loss. "
+            f"{sum(f.unpads for f in tested)} drop their padding, and {sum(f.replays for f in tested)} "
+            f"replay their layers{'' if torch.cuda.is_available() else ' in an imitation of CUDA graphs'}. "
             f"{sum(bool(f.fault) for f in tested)} gave a wrong loss or gradient, or broke."
         ),
         "types": table(
-            ["Type", "Norms", "MLPs", "RoPE", "Experts", "Loss", "Drops padding", "Launches"], rows
+            [
+                "Type",
+                "Head",
+                "Norms",
+                "MLPs",
+                "RoPE",
+                "Experts",
+                "Loss",
+                "Tower",
+                "Drops padding",
+                "Replays",
+                "Launches",
+            ],
+            rows,
         ),
         "untested": f"{untested}.",
     }
@@ -195,11 +262,13 @@ def main() -> None:
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 8))
     options = parser.parse_args()
-    if unknown := set(options.types) - TYPES.keys():
-        raise SystemExit(f"error: no causal or image-text type is called {', '.join(sorted(unknown))}")
+    if unknown := set(options.types).difference(TYPES):
+        raise SystemExit(
+            f"error: no causal, image-text or encoder type is called {', '.join(sorted(unknown))}"
+        )
     findings = []
     with multiprocessing.get_context("spawn").Pool(options.processes, torch.set_num_threads, (1,)) as pool:
-        for found in pool.imap(examine, options.types or sorted(TYPES)):
+        for found in pool.imap(examine, options.types or TYPES):
             findings.append(found)
             print(found, flush=True)
     blocks = blocks_of(findings)
