@@ -46,7 +46,6 @@ class _Scope(NamedTuple):
     is_added: bool = False
     skipped: tuple[str, ...] = ()
     under_a_head: bool = False
-    has_sdpa: bool = True
 
     def entering(self, module: nn.Module) -> "_Scope":
         from transformers import PreTrainedConfig
@@ -62,7 +61,6 @@ class _Scope(NamedTuple):
         tables = [ARCHITECTURES[name] for name in model_types_of(config) if name in ARCHITECTURES]
         return self._replace(
             in_text_model=not is_composite,
-            has_sdpa=getattr(module, "_supports_sdpa", self.has_sdpa),
             towers=(*self.towers, *parts - {type(text)}) if is_composite else self.towers,
             is_added=self.is_added or any(table.family == ADDED for table in tables),
             skipped=sum((table.skipped for table in tables), self.skipped),
@@ -85,7 +83,7 @@ def _walk(
 
 def _proposed(path: str, module: nn.Module, scope: _Scope) -> Iterator[Swap]:
     if scope.in_text_model and path.rpartition(".")[2] not in scope.skipped:
-        yield from proposals(path, module, scope.has_sdpa)
+        yield from proposals(path, module)
     elif scope.towers and not scope.in_text_model:
         yield from tower_proposals(module)
     # Whoever named a model's parts and left out its loss may read the logits after the optimizer's step.

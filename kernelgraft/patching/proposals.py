@@ -10,10 +10,11 @@ from ..graft.classes import upstream_class
 from ..graft.swap import Swap
 from ..kernels.runtime.torch_private import children_of
 from ..step.decoder import DecoderSwap
-from ..step.modules import LAYERS
+from ..step.modules import path_to_layers
 from ..swaps import older_transformers
 from ..swaps.activation import ActivationSwap, ReLUSquaredSwap
-from ..swaps.attention.documents import DocumentAttentionSwap, PaddedAttentionSwap
+from ..swaps.attention.documents import CountingAttentionSwap, DocumentAttentionSwap, PaddedAttentionSwap
+from ..swaps.attention.interface import interface_in
 from ..swaps.attention.projections import ProjectionsSwap, has_projections
 from ..swaps.attention.rope import RopeSwap, rope_helpers
 from ..swaps.attention.vision import VisionAttentionSwap, packs_images
@@ -47,6 +48,13 @@ def _for_a_mixer(module: nn.Module) -> tuple[Swap, ...]:
     return (KDASwap(), ProjectionsSwap()) if is_kda(module) else ()
 
 
+def _for_a_packed_batch(attention: nn.Module) -> Swap:
+    picks_keys = any(hasattr(attention, name) for name in ("indexer", "compressor"))
+    if picks_keys or interface_in(upstream_class(attention).forward) is None:
+        return PaddedAttentionSwap()
+    return CountingAttentionSwap() if hasattr(attention, "floor_scale") else DocumentAttentionSwap()
+
+
 def _has_activation_to_swap(mlp: nn.Module) -> bool:
     """Whether it activates by a child other than ReLU², which has its own swap, or between two layers."""
     name = activation_child(mlp)
@@ -69,8 +77,8 @@ def tower_proposals(module: nn.Module) -> Iterator[Swap]:
             yield VisionAttentionSwap()
 
 
-def proposals(path: str, module: nn.Module, has_sdpa: bool) -> Iterator[Swap]:
-    """The swaps to probe on `module`, from the outside in. `has_sdpa` is whether its model supports SDPA."""
+def proposals(path: str, module: nn.Module) -> Iterator[Swap]:
+    """The swaps to probe on `module`, from the outside in."""
     kind, children = classify(module), children_of(module)
     yield from older_transformers.proposals(module)
     if kind is Kind.NORM:
@@ -80,7 +88,10 @@ def proposals(path: str, module: nn.Module, has_sdpa: bool) -> Iterator[Swap]:
     elif kind in _BY_KIND:
         yield _BY_KIND[kind]
     elif kind is Kind.MODEL:
-        if isinstance(children.get(LAYERS), nn.ModuleList):
+        if (
+            path_to_layers(module)
+            and "input_ids" in inspect.signature(upstream_class(module).forward).parameters
+        ):
             if any(map(_for_a_mixer, module.modules())):
                 yield DocumentsSwap()
             yield DecoderSwap()
@@ -95,4 +106,4 @@ def proposals(path: str, module: nn.Module, has_sdpa: bool) -> Iterator[Swap]:
             # Attention to another sequence would make its keys and values twice.
             if has_projections(module) and not re.search("cross|encoder_attn", path.rpartition(".")[2]):
                 yield ProjectionsSwap()
-            yield DocumentAttentionSwap() if has_sdpa else PaddedAttentionSwap()
+            yield _for_a_packed_batch(module)

@@ -12,10 +12,20 @@ from torch import Tensor, nn
 from ..graft.fallbacks import Code, quiet
 from ..graft.libraries import transformers
 from ..kernels.runtime.device import autocast_dtype, may_synchronize
-from ..kernels.runtime.torch_private import in_autograd_function, in_backward_pass, saved_tensor_hooks
+from ..kernels.runtime.torch_private import (
+    in_autograd_function,
+    in_backward_pass,
+    saved_tensor_hooks,
+    tree_leaves,
+)
 from .state import History, Mode, StepState, state_of
 
-_INPUTS = ("input_ids", "inputs_embeds", "attention_mask")
+# Qwen3-VL adds image features to the hidden state at these positions, between its layers.
+IMAGE_POSITIONS = "visual_pos_masks"
+_INPUTS = (
+    "input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "per_layer_inputs", IMAGE_POSITIONS,
+    "deepstack_visual_embeds",
+)  # fmt: skip
 
 
 def any_weight(module: nn.Module) -> Tensor:
@@ -50,6 +60,10 @@ class Call:
         return self.inputs.shape[0], self.inputs.shape[1]
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in tree_leaves(self.given) if isinstance(x, Tensor)]
+
+    @property
     def trains(self) -> bool:
         return all(self.mode)
 
@@ -65,6 +79,10 @@ class Call:
     def matmul_dtype(self) -> torch.dtype:
         return autocast_dtype(self.weight) or self.weight.dtype
 
+    @property
+    def implementation(self) -> transformers.Implementation | None:
+        return transformers.implementation_of(self.decoder.config)
+
     def setting(self, name: str) -> Any:
         return transformers.setting(name, self.given, self.decoder.config)
 
@@ -77,7 +95,8 @@ class Call:
         given = self.given
         if any(given.get(name) is not None for name in transformers.CACHE):
             return Cache.WANTED
-        if not self.setting("use_cache") or (self.trains and transformers.is_checkpointed(self.decoder)):
+        is_checkpointed = self.trains and transformers.is_checkpointed(self.decoder)
+        if not self.setting("use_cache") or is_checkpointed or not self.state.makes_cache:
             return Cache.NONE
         # Without a cache, upstream would begin to keep packed documents apart.
         may_be_packed = given.get("attention_mask") is None and given.get("position_ids") is not None
@@ -98,7 +117,8 @@ class Call:
         if self.cache is Cache.WANTED:
             raise quiet(Code.CACHE, "the call has a cache")
         for name, value in self.given.items():
-            if value is not None and name not in _INPUTS and not transformers.is_usual_keyword(name):
+            is_unset = value is None or (name == "logits_to_keep" and type(value) is int and value == 0)
+            if not is_unset and name not in _INPUTS and not transformers.is_usual_keyword(name):
                 raise quiet(Code.ARGUMENT, f"it was given {name}, which may depend on the batch's shape")
         if self.setting("output_attentions"):
             raise quiet(Code.RECORDED_OUTPUTS, "its attention weights are asked for")

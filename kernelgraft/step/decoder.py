@@ -18,13 +18,13 @@ from ..graft.proxy import real_module
 from ..graft.recognition import parts_of
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, Recognition, Swap
-from ..kernels.runtime.torch_private import children_of, is_replica, under_dynamo
+from ..kernels.runtime.torch_private import is_replica, under_dynamo
 from ..swaps.packed_batch import CannotPack
 from .call import Cache, Call
 from .graphs.replay import Abandoned
 from .graphs.state import Graphs, Phase
 from .memory.budget import Budget
-from .modules import LAYERS
+from .modules import POOLER, has_pooler, path_to_layers
 from .packing import probe
 from .packing.contents import Contents
 from .packing.outputs import Outputs
@@ -92,7 +92,7 @@ class Decoder:
     def _prepare(self, call: Call) -> None:
         if call.cache is not Cache.WANTED or call.trains:
             self.contents.expired()
-            if not call.state.is_probed:
+            if call.implementation not in call.state.probed:
                 self._probe(call)
         if self.switches.graphs is not None and call.trains:
             self.switches.graphs.before_step(call)
@@ -102,7 +102,7 @@ class Decoder:
 
         This runs at the first step, since no other model can be built while one is loading.
         """
-        call.state.is_probed = True
+        call.state.probed |= {call.implementation}
         layers = None if self.swap.known else run_probe(functools.partial(probe.check_layers, call.decoder))
         check = probe.check_outputs_are_passed_on
         if not self.swap.known:
@@ -136,7 +136,7 @@ class Decoder:
                 plan, abandoned = dataclasses.replace(plan, packing=None), None
             except CannotPack as cause:
                 assert plan.packing is not None
-                plan.packing.refuse(str(cause))
+                plan.packing.refuse(cause)
                 plan, abandoned = plan_step(call, tokens, self.switches), None
             except Abandoned as cause:
                 abandoned = cause.fallback
@@ -172,7 +172,11 @@ class Decoder:
             and not output[0].isfinite().all()
         ):
             raise _NotFinite
-        return Outputs(call, rerun, packing, plan.replays).track(output, defers_cache)
+        output = Outputs(call, rerun, packing, plan.replays).track(output, defers_cache)
+        if packing is not None and has_pooler(call.decoder):
+            pooled = getattr(call.decoder, POOLER)(output.last_hidden_state)
+            output = type(output)(**{**output, "pooler_output": pooled})
+        return output
 
     def _note(self, call: Call, tokens: Tokens | None, plan: Plan) -> None:
         history = call.state.histories[call.mode]
@@ -181,7 +185,9 @@ class Decoder:
         if tokens is not None:
             history.positions += tokens.real.size
             history.padding += tokens.padding
-            history.dropped += tokens.padding if plan.packing is not None and plan.packing.packs else 0
+            history.dropped += (
+                plan.packing.tokens.dropped if plan.packing is not None and plan.packing.packs else 0
+            )
         if not call.trains:
             return
         for switch, fallback in plan.fallbacks.items():
@@ -221,5 +227,5 @@ class DecoderSwap(Swap):
         return Decoder(self, found.parameters)
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        if LAYERS not in children_of(module):
-            raise other_formula(f"it has no {LAYERS}")
+        if path_to_layers(module) is None:
+            raise other_formula("it has no list of layers")

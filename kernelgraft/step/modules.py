@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -13,18 +13,23 @@ from ..graft.classes import upstream_class
 from ..graft.code import homes_of, is_stock
 from ..graft.fallbacks import Code, quiet
 from ..graft.guard import Reader
-from ..graft.libraries import bitsandbytes, fsdp, hub, peft, transformers
+from ..graft.libraries import accelerate, bitsandbytes, fsdp, hub, peft, transformers
+from ..graft.libraries.transformers import Implementation
 from ..kernels.runtime.torch_private import (
     COMPILED_CALL,
     STOCK_ATTENTION,
     buffers_of,
+    children_of,
     is_compiled,
     parameters_of,
     without_subclass_dispatch,
 )
 from ..swaps.children import SHARDING, interception
 
-LAYERS = "layers"
+# Where a decoder may keep its layers.
+_PATHS = ("layers",), ("h",), ("blocks",), ("encoder", "layer"), ("transformer", "layer")
+# BERT's, which reads each row's first token.
+POOLER = "pooler"
 # Where the modules that we know are written. Beside these, anything may mix tokens or keep state.
 STOCK = ("torch.nn.modules.", "transformers.", peft.LORA_MODULES, hub.PACKAGE)
 # Our patched classes, and decorators such as `torch.no_grad`.
@@ -32,8 +37,34 @@ _WRAPPERS = ("kernelgraft.graft.", "torch.utils._contextlib")
 _NEVER_CALLED = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)
 
 
-def layers_of(decoder: nn.Module, reader: Reader) -> list[nn.Module]:
-    return list(reader.children(reader.child(decoder, LAYERS)).values())
+def path_to_layers(decoder: nn.Module) -> tuple[str, ...] | None:
+    for path in _PATHS:
+        found: Any = decoder
+        for name in path:
+            found = None if found is None else children_of(found).get(name)
+        if isinstance(found, nn.ModuleList):
+            return path
+    return None
+
+
+def layers_of(decoder: nn.Module, reader: Reader | None = None) -> list[nn.Module]:
+    reader = reader or Reader()
+    return list(
+        reader.children(functools.reduce(reader.child, path_to_layers(decoder) or (), decoder)).values()
+    )
+
+
+def has_pooler(decoder: nn.Module) -> bool:
+    return children_of(decoder).get(POOLER) is not None
+
+
+def check_reaches_layers(decoder: nn.Module, reader: Reader) -> None:
+    """Raise if someone watches a module between the decoder and its layers, since our pass goes around it."""
+    for name in (path_to_layers(decoder) or ())[:-1]:
+        decoder = reader.child(decoder, name)
+        check_unwatched(decoder, reader)
+        if accelerate.has_device_hook(decoder, reader):
+            raise quiet(Code.HOOK, "its layers are offloaded, or spread over devices")
 
 
 def modules_in(module: nn.Module, reader: Reader) -> Iterator[nn.Module]:
@@ -77,21 +108,29 @@ def check_known(module: nn.Module, reader: Reader, packages: tuple[str, ...]) ->
             )
 
 
-def check_attention_is_one_of(known: tuple[str, ...], module: nn.Module, reader: Reader) -> str:
-    chosen = reader.attribute(reader.attribute(module, "config"), "_attn_implementation")
-    if chosen not in known:
-        raise quiet(Code.IMPLEMENTATION, f"the model was set to attn_implementation={chosen!r}")
-    return str(chosen)
-
-
-def check_is_stock_attention(attention: nn.Module, reader: Reader, known: tuple[str, ...]) -> None:
+def check_is_stock_attention(
+    attention: nn.Module, reader: Reader, known: Collection[Implementation] = tuple(Implementation)
+) -> Any:
+    """Raise unless it runs one of Transformers' own attention functions. Returns its config."""
+    from transformers import modeling_flash_attention_utils as flash
+    from transformers.integrations import flash_attention
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    chosen = check_attention_is_one_of(known, attention, reader)
+    config = reader.attribute(attention, "config")
+    chosen = reader.attribute(config, "_attn_implementation")
+    kind = None if chosen is None else transformers.implementation_of(config)
+    if kind is None or kind not in known:
+        raise quiet(Code.IMPLEMENTATION, f"the model was set to attn_implementation={chosen!r}")
     registered = reader.result(functools.partial(ALL_ATTENTION_FUNCTIONS.get, chosen))
-    replaced = reader.attribute(F, "scaled_dot_product_attention") is not STOCK_ATTENTION
-    if replaced or (registered and not is_stock(registered, "transformers.integrations.sdpa_attention")):
+    home = f"transformers.integrations.{kind.value.removesuffix('_attention')}_attention"
+    is_replaced = reader.attribute(F, "scaled_dot_product_attention") is not STOCK_ATTENTION
+    if kind is Implementation.FLASH:
+        # Sequence parallelism goes in here.
+        inner = [reader.attribute(owner, "_flash_attention_forward") for owner in (flash, flash_attention)]
+        is_replaced = not all(is_stock(function, flash.__name__) for function in inner)
+    if is_replaced or (registered and not is_stock(registered, home)):
         raise quiet(Code.REPLACED, "someone has replaced its attention function")
+    return config
 
 
 class Places:

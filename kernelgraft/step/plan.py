@@ -64,6 +64,6 @@ def plan_step(call: Call, tokens: Tokens | None, switches: Switches) -> Plan:
     if switches.budget is not None and call.trains:
         plan.spends_budget = bool(unless_unsupported(BUDGET, switches.budget.applies))
     if graphs is not None and most_replayed:
-        plan.shape = unless_unsupported(GRAPHS, graphs.shape_of, batch, plan.tokens, most_replayed)
+        plan.shape = unless_unsupported(GRAPHS, graphs.shape_of, plan.packing, plan.tokens, most_replayed)
         plan.replays = plan.shape is not None and bool(unless_unsupported(GRAPHS, graphs.pays, plan.shape))
     return plan

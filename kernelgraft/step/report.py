@@ -28,7 +28,7 @@ class SwitchReport(NamedTuple):
 
 
 def _unpad_detail(swap: DecoderSwap, state: StepState) -> str:
-    if not swap.known and not state.is_probed:
+    if not swap.known and not state.probed:
         return "if a probe at the first step agrees"
     dropped, positions = state.total("dropped"), state.total("positions")
     remarks = {

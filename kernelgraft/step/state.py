@@ -1,6 +1,7 @@
 """What a decoder's calls have shown so far. The plan reads it, and the report prints it."""
 
 import copy
+import dataclasses
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -57,7 +58,10 @@ class History:
 
 @dataclass
 class StepState:
-    is_probed: bool = False
+    # The attention implementations with which the decoder has been probed.
+    probed: frozenset[object] = frozenset()
+    # An encoder makes none, whatever its config says.
+    makes_cache: bool = True
     # Its attention takes no notice of positions that start again.
     joins_documents: bool = False
     # By switch: why it never acts on this model again.
@@ -65,8 +69,8 @@ class StepState:
     histories: dict[Mode, History] = field(default_factory=lambda: defaultdict(History))
 
     def __copy__(self) -> "StepState":
-        return StepState(
-            self.is_probed, self.joins_documents, dict(self.disabled), copy.deepcopy(self.histories)
+        return dataclasses.replace(
+            self, disabled=dict(self.disabled), histories=copy.deepcopy(self.histories)
         )
 
     def history(self, mode: Mode) -> History:

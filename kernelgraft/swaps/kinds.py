@@ -48,6 +48,9 @@ def classify(module: nn.Module) -> Kind:
         return Kind.MODEL
     name = upstream_class(module).__name__
     kind = next((kind for pattern, kind in _BY_NAME.items() if re.search(pattern, name)), None)
+    if kind is Kind.ATTENTION and Kind.ATTENTION in map(classify, module.children()):
+        # BertAttention only holds the attention, and what follows it.
+        return Kind.OTHER
     if kind is not None:
         # KimiLinearAttention is that model's softmax attention.
         return Kind.ATTENTION if kind is Kind.LINEAR_ATTENTION and hasattr(module, "is_causal") else kind

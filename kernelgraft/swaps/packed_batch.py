@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from ..graft.classes import swaps_of
+from ..graft.fallbacks import Code
 from ..graft.swap import Swap
 
 # The keyword by which a decoder hands it to its layers. Our attention gets it in place of its mask.
@@ -23,14 +24,20 @@ class PackedBatch(NamedTuple):
     real: int = 0
     rows: int = 0
     width: int = 0
-    # For the flash kernel: where each document begins and the last ends, and a bound on their lengths.
-    cu_seqlens: Tensor | None = None
-    max_seqlen: int = 0
-    # For attention on each document alone.
+    # For our attention: the queries that see each key, as `packed_attention` takes them.
+    seen_by: Tensor | None = None
+    # What was assumed of the attention function's call: its `is_causal`, and a keyword that it is given.
+    is_causal: bool = True
+    documents_by: str = ""
+    # Where SDPA may serve: the documents' lengths, and whether each is causal and no more.
     lengths: tuple[int, ...] = ()
-    window: int | None = None
+    is_triangular: bool = False
+    # For attention that counts positions: each token's place in its padded row.
+    columns: Tensor | None = None
     # For a recurrence and its convolution: true at each document's first token.
     starts: Tensor | None = None
+    # False at padding that was kept, where its input must be zero.
+    is_real: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -52,14 +59,13 @@ class PackedBatch(NamedTuple):
         padded.index_copy_(0, self._indices[: self.real].to(x.device), x.squeeze(0)[: self.real])
         return padded.unflatten(0, (self.rows, self.width))
 
-    def for_attention(self, window: int | None) -> "PackedBatch":
-        return PackedBatch(
-            cu_seqlens=self.cu_seqlens, max_seqlen=self.max_seqlen, lengths=self.lengths, window=window
-        )
-
 
 class CannotPack(Exception):
-    """A pass has met a mask that a packed batch cannot hold, and must start again with the padded one."""
+    """A pass has met something that a packed batch cannot hold, and must start again with the padded one."""
+
+    def __init__(self, code: Code, reason: str) -> None:
+        super().__init__(reason)
+        self.code, self.reason = code, reason
 
 
 class TokenMixerSwap(Swap):

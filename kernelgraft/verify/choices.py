@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ..kernels.runtime.torch_private import function_mode_count, in_backward_pass
 from ..step.graphs.state import without_replay
 from ..step.packing.layers import running
-from ..swaps.packed_batch import PackedBatch
+from ..step.packing.unpad import Packing
 
 Choices = dict[tuple[Any, ...], Tensor]
 
@@ -23,16 +23,21 @@ class _SameChoices(TorchFunctionMode):
         super().__init__()
         self.choices, self.path, self.calls = choices, path, 0
         # That of the last forward pass, which its recomputation needs too.
-        self.batch: PackedBatch | None = None
+        self.packing: Packing | None = None
 
-    def _first_choices(self, own: Tensor, shape: torch.Size) -> Tensor:
-        """The first pass's choices, which are kept for the padded batch. Routers have a row a token."""
-        batch = self.batch
-        if batch is None or shape[0] != batch.size:
-            return self.choices.setdefault((self.path, self.calls, shape), own).clone()
-        key = self.path, self.calls, torch.Size((batch.rows * batch.width, *shape[1:]))
-        padded = batch.unpack(own[None]).flatten(0, 1)
-        return self.choices.setdefault(key, padded)[batch.indices]
+    def _first_choices(self, own: Tensor) -> Tensor:
+        """The first pass's choices, which are kept for the padded batch."""
+        packing, batch = self.packing, None if self.packing is None else self.packing.batch
+
+        def first(x: Tensor) -> Tensor:
+            return self.choices.setdefault((self.path, self.calls, x.shape), x)
+
+        # Routers have a row a token.
+        if batch is not None and len(own) == batch.size:
+            return first(batch.unpack(own[None]).flatten(0, 1))[batch.indices]
+        if packing is not None and batch is not None and own.shape[:2] == (batch.rows, packing.width):
+            return torch.cat((first(own[:, : batch.width]), own[:, batch.width :]), 1)
+        return first(own).clone()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -40,7 +45,7 @@ class _SameChoices(TorchFunctionMode):
             return func(*args, **kwargs)
         scores, self.calls = args[0], self.calls + 1
         own = func(scores.detach(), *args[1:], **kwargs).indices
-        indices = self._first_choices(own, scores.shape)
+        indices = self._first_choices(own)
         dim = args[2] if len(args) > 2 else kwargs.get("dim", -1)
         # Gathering from a copy keeps the scores free to be changed in place, as they are after `topk`.
         return torch.return_types.topk((scores.clone().gather(dim, indices), indices))
@@ -48,7 +53,7 @@ class _SameChoices(TorchFunctionMode):
     def start(self, *_: Any) -> None:
         self.calls = 0
         if not in_backward_pass():
-            self.batch = running.batch
+            self.packing = running.packing
         self.__enter__()
 
     def stop(self, *_: Any) -> None:

@@ -169,7 +169,6 @@ def uneven_rows():
         ("gemma3_text", GEMMA3.config | GEMMA3.shallow),
         ("deepseek_v3", DEEPSEEK_V3.config),
         ("olmo2", {}),
-        # Its sinks need eager attention, which gets its rows back.
         ("gpt_oss", GPT_OSS.config | GPT_OSS.shallow),
         # It names its mask when it calls the attention function.
         ("afmoe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
@@ -193,7 +192,7 @@ def test_a_decoder_that_proves_itself_drops_its_padding(model_type, settings):
     ],
     ids=["a sliding window", "narrower values"],
 )
-def test_the_flash_kernel_takes_other_attentions_by_document(model_type, settings):
+def test_our_kernel_takes_other_attentions_by_document(model_type, settings):
     model = build(model_type, **settings)
     apply_kernels(model)
     assert_same_step(model, uneven_rows(), autocast=torch.bfloat16)
@@ -238,13 +237,6 @@ def test_a_layer_that_mixes_tokens_outside_its_attention_keeps_the_padding(monke
     with silence():
         assert_same_step(model, uneven_rows())
     assert not dropped(model) and "gives other outputs without its padding" in report_on(model, "unpad")
-
-
-def test_an_attention_that_the_user_chose_keeps_the_padding():
-    model = PHI3.build(attn_implementation="eager")
-    apply_kernels(model)
-    assert_same_step(model, uneven_rows())
-    assert not dropped(model) and "attn_implementation='eager'" in report_on(model, "unpad")
 
 
 @pytest.mark.parametrize("row", [GEMMA3, GPT_OSS], ids=repr)

@@ -24,7 +24,6 @@ from support.models import (
     DEEPSEEK_V3,
     DEEPSEEK_V4,
     GEMMA3,
-    GLM5_NEXT,
     GPT_OSS,
     KDA_MODELS,
     LIKE_LLAMA,
@@ -232,21 +231,18 @@ def test_other_families(row, checkpointing):
 
 
 @pytest.mark.parametrize("checkpointing", [None, "non-reentrant"])
-@pytest.mark.parametrize(
-    ("row", "lengths"),
-    [pytest.param(DEEPSEEK_V4, (24, 24), marks=pytest.mark.gpu), (GPT_OSS, (40, 11, 5))],
-    ids=repr,
-)
-def test_attention_on_padded_rows_replays_a_shape_that_repeats(row, lengths, checkpointing):
+def test_attention_on_padded_rows_replays_uneven_rows(checkpointing):
     def work(model):
         """The tokens move between the rows, so a replay must read their places anew."""
-        moved = [lengths[turn % len(lengths) :] + lengths[: turn % len(lengths)] for turn in range(4)]
-        return [train_step(model, rows_of(*rows, seed=seed)) for seed, rows in enumerate(moved)]
+        lengths = (40, 11, 5), (5, 33, 9), (21, 20, 19), (70, 3, 64), (2, 66, 65)
+        return [train_step(model, rows_of(*rows, seed=seed)) for seed, rows in enumerate(lengths)]
 
-    assert_same_as_without_graphs(warmed_up(row, checkpointing), work, replays=3)
+    model = warmed_up(DEEPSEEK_V4, checkpointing)
+    assert_same_as_without_graphs(model, work, replays=5)
+    assert len(state_of(model).recordings.by_shape) == 2
 
 
-@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, GEMMA3, DEEPSEEK_V3], ids=repr)
+@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, GEMMA3, GPT_OSS, DEEPSEEK_V3, DEEPSEEK_V4], ids=repr)
 def test_a_replayed_step_is_the_unpatched_models(row):
     model, batch = warmed_up(row, "non-reentrant"), rows_of(20, 7, 13)
     train_step(model, rows_of(5, 9, 11))
@@ -699,11 +695,10 @@ def test_the_layers_run_as_before_and_the_report_says_why(hindrance, code):
 @pytest.mark.parametrize("checkpointing", [None, slow_unless(False, "non-reentrant")])
 @pytest.mark.parametrize("row", [*MAMBA_MODELS, *KDA_MODELS], ids=repr)
 def test_layers_with_a_recurrence(row, checkpointing):
-    # Of the same shape, since a model that pads its attention again has no buckets.
     batches = [rows_of(20, 7, 13, seed=seed) for seed in range(2)] + [rows_of(7, 20, 13)]
     model = warmed_up(row, checkpointing, dtype=torch.bfloat16 if ON_GPU else torch.float32)
     waits = any(hasattr(module, "get_pooled_states") for module in model.modules())
-    replays = 3 if row is not GLM5_NEXT else 0 if waits else 2
+    replays = 0 if waits else 3
     assert waits == ("waits for the GPU" in report_on(model, "cuda_graphs"))
     assert_same_as_without_graphs(model, lambda each: [train_step(each, rows) for rows in batches], replays)
 

@@ -3,15 +3,18 @@
 import peft
 import pytest
 import torch
+import transformers
 from support import DEVICE, ON_GPU, launches
 from support.graphs import codes_of, decoder_of, dropped, report_on
 from support.models import (
     DEEPSEEK_V4,
+    GPT_OSS,
     LEADS,
     LIKE_LLAMA,
     LLAMA,
     MODELS,
     NEMOTRON,
+    NEMOTRON_H,
     QWEN3_5,
     QWEN3_NEXT,
     slow_unless,
@@ -19,15 +22,16 @@ from support.models import (
 from support.older import keeps_its_padding, skip_if_it_keeps_its_padding
 from support.steps import Expected, assert_same_step, batch_of, right_padded, step, unpatched_copy
 from support.training import arguments, logged_losses, make_trainer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 import kernelgraft
 from kernelgraft.kernels.runtime.device import reference_only
-from kernelgraft.step.packing.tokens import Tokens
+from kernelgraft.step.packing import intervals
 
 MISTRAL, QWEN2, _, QWEN3_MOE = LIKE_LLAMA
 # It scales by the longest position, which in `right_padded` is a padded one.
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0}
-# On a GPU this brings in the flash kernel.
 AUTOCAST = torch.bfloat16 if ON_GPU else None
 
 
@@ -99,6 +103,12 @@ def test_padding_on_either_side_and_a_row_of_nothing_else(row, rows):
     assert dropped(model)
 
 
+def test_a_window_counts_the_padding_between_tokens():
+    model = patched(MISTRAL)
+    assert_same_step(model, batch_of("111100000111111", "111110000000000"))
+    assert dropped(model) == 15
+
+
 def test_only_padding_is_left_to_upstream():
     model = patched()
     assert model(**batch_of("0000", "0000")).logits.isfinite().all()
@@ -115,19 +125,32 @@ def shifted_onto_padding():
     return batch | {"shift_labels": batch["input_ids"]}
 
 
-@pytest.mark.parametrize("batch", [scoring_from_padding, shifted_onto_padding])
-def test_a_label_that_is_predicted_from_padding_is_scored_and_the_padding_then_stays(batch):
+@pytest.mark.parametrize("row", [LLAMA, QWEN3_NEXT, NEMOTRON_H, GPT_OSS], ids=repr)
+def test_a_first_token_is_scored_from_the_left_padding_before_it(row):
+    model = patched(row)
+    for _ in range(3):
+        assert_same_step(model, scoring_from_padding())
+    assert dropped(model) == 3 * 4 and not codes_of(model, "unpad")
+
+
+@pytest.mark.parametrize(
+    ("batch", "attention"), [(scoring_from_padding, "eager"), (shifted_onto_padding, "sdpa")]
+)
+def test_a_label_that_is_predicted_from_padding_is_scored_and_the_padding_then_stays(batch, attention):
     model = patched()
-    assert_same_step(model, batch())
-    first = dropped(model)
-    assert_same_step(model, batch())
-    assert dropped(model) == first and codes_of(model, "unpad") == {"padding_read"}
+    model.set_attn_implementation(attention)
+    # In float64, eager attention gives NaN where a query sees no key.
+    expected, counts = step(unpatched_copy(model), batch()), []
+    for _ in range(2):
+        torch.testing.assert_close(step(model, batch()), expected, rtol=1e-3, atol=1e-5)
+        counts.append(dropped(model))
+    assert counts[0] == counts[1] and codes_of(model, "unpad") == {"padding_read"}
 
 
 @pytest.mark.parametrize(
     ("row", "batch", "code"),
     [
-        (MISTRAL, lambda: batch_of("111100000111111", "111110000000000"), "padding_side"),
+        (QWEN3_NEXT, lambda: batch_of("111100000111111", "111110000000000"), "padding_side"),
         (DEEPSEEK_V4, lambda: batch_of("0000011111", "1111111111"), "padding_side"),
         (LLAMA, lambda: right_padded() | {"use_cache": True}, "cache"),
         (LLAMA, lambda: right_padded() | {"weights": torch.ones(3, 22)}, "argument"),
@@ -164,10 +187,11 @@ def test_a_packed_batch_gets_no_dense_mask(row, rows, monkeypatch):
     positions = torch.tensor([[*range(12), *range(5), 9], [*range(2, 20)]], device=DEVICE)[:rows]
     tokens = torch.randint(3, 100, positions.shape).to(DEVICE)
     batch = {"input_ids": tokens, "labels": tokens, "position_ids": positions, "use_cache": False}
-    lengths = Tokens.lengths
-    monkeypatch.setattr(Tokens, "lengths", lambda tokens: made.append(lengths(tokens)) or made[-1])
+    packed = intervals.packed
+    monkeypatch.setattr(intervals, "packed", lambda *given: made.append(packed(*given)) or made[-1])
+    monkeypatch.delattr(intervals, "of_dense")
     assert_same_step(model, batch, autocast=AUTOCAST)
-    assert made == [[12, 5, 1, 18][: 2 + rows]]
+    assert intervals.documents_in(made[-1])[0][: 2 + rows] == (12, 5, 1, 18)[: 2 + rows]
 
 
 def test_documents_inside_padded_rows_stay_apart_in_linear_attention():
@@ -186,7 +210,7 @@ def test_token_logprobs_drops_the_padding(fused_loss):
     expected = kernelgraft.token_logprobs(model, batch)
     kernelgraft.apply_kernels(model, fused_loss=fused_loss)
     torch.testing.assert_close(kernelgraft.token_logprobs(model, batch), expected)
-    assert dropped(model) == 8
+    assert dropped(model) == 7
 
 
 class _AcrossTokens(torch.nn.Module):
@@ -212,6 +236,15 @@ def add_a_softmax_over_tokens(model, _):
     model.model.layers[0].mlp = torch.nn.Sequential(model.model.layers[0].mlp, torch.nn.Softmax(1))
 
 
+def register_attention(model, monkeypatch):
+    def halved(*args, **kwargs):
+        return sdpa_attention_forward(*args, **kwargs)[0] / 2, None
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "halved", halved)
+    monkeypatch.setitem(transformers.AttentionMaskInterface._global_mapping, "halved", sdpa_mask)
+    model.set_attn_implementation("halved")
+
+
 def replace_sdpa(_, monkeypatch):
     stock = torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(
@@ -226,7 +259,7 @@ def replace_sdpa(_, monkeypatch):
         (hook_on("norm"), "hook"),
         (wrap_the_mlp, "module"),
         (add_a_softmax_over_tokens, "module"),
-        (lambda model, _: model.set_attn_implementation("eager"), "implementation"),
+        (register_attention, "implementation"),
         (replace_sdpa, "replaced"),
     ],
     ids=[
@@ -350,7 +383,7 @@ def test_attention_dropout_acts_on_a_flattened_batch():
 def test_verify_allows_for_dropout_and_still_sees_a_wrong_layout(monkeypatch):
     model = patched(lora=True, attention_dropout=0.2)
     assert kernelgraft.verify(model, right_padded())
-    monkeypatch.setattr(Tokens, "lengths", lambda tokens: [int(tokens.real.sum())])
+    monkeypatch.setattr(intervals, "of_function", lambda _, tokens: intervals.common(tokens))
     verdict = kernelgraft.verify(model, right_padded())
     assert not verdict and verdict.switch == "unpad"
 

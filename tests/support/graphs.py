@@ -9,13 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import kernelgraft
+from kernelgraft.graft.classes import swaps_of
 from kernelgraft.kernels.runtime import device
 from kernelgraft.kernels.runtime.torch_private import without_any_autocast
+from kernelgraft.step.decoder import DecoderSwap
 from kernelgraft.step.graphs import capture
 from kernelgraft.step.graphs import state as graphs
-from kernelgraft.step.packing import unpad
+from kernelgraft.step.modules import path_to_layers
 from kernelgraft.step.state import state_of as step_state
-from kernelgraft.swaps.attention import interface
 from support import ON_GPU
 
 ROOMY = capture.Memory(allocated=0, peak=0, capacity=2**40)
@@ -101,16 +102,6 @@ class _Holding(TorchDispatchMode):
         return result
 
 
-def _flash_attention(q, k, v, bounds, longest, window, **options):
-    assert q.shape[-1] == v.shape[-1], "the real kernel takes one head size"
-    places = torch.arange(len(q))
-    documents, back = torch.bucketize(places, bounds, right=True), places[:, None] - places
-    mask = (documents[:, None] == documents) & (back >= 0) & (back < min(longest, window or longest))
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
-    return output[0].transpose(0, 1).contiguous()
-
-
 @pytest.fixture
 def with_graphs(monkeypatch):
     """Yields the autocast dtype in which flattened batches can be replayed here."""
@@ -121,16 +112,18 @@ def with_graphs(monkeypatch):
     monkeypatch.setattr(device, "matmul_speed", lambda _: 1.0)
     monkeypatch.setattr(capture, "Pool", ImitatedPool)
     monkeypatch.setattr(capture, "memory_of", lambda _: ROOMY)
-    monkeypatch.setattr(unpad, "has_flash_attention", lambda *_: True)
-    monkeypatch.setattr(interface, "flash_attention", _flash_attention)
-    monkeypatch.setattr(interface, "FLASH_DTYPES", (torch.float32,))
+    monkeypatch.setattr(device, "lacks_fast_dots", lambda _, dtype: dtype == torch.float64)
     # The interpreter's launches are no ops that could be recorded.
     with device.reference_only():
         yield None
 
 
+def is_decoder(module):
+    return any(isinstance(swap, DecoderSwap) for swap in swaps_of(module))
+
+
 def decoder_of(model):
-    return next(module for module in model.modules() if hasattr(module, "layers"))
+    return next(filter(is_decoder, model.modules()), None) or next(filter(path_to_layers, model.modules()))
 
 
 def replayed(model):

@@ -29,7 +29,7 @@ _LIMITS = {
     EXPERTS_PER_TOKEN: 2,
     r"(?!mamba).*(attention_heads|key_value_heads|n_heads?|num_heads)": HEADS,
     rf"(n|num|topk)_group|{MAMBA_GROUPS}|o_groups|first_k_dense_replace|num_dense_layers": 1,
-    r"sliding_window|(mamba_|attention_)?chunk_size|(ssm_)?state_size|mamba_d_state": 16,
+    r"sliding_window|floor_scale|(mamba_|attention_)?chunk_size|(ssm_)?state_size|mamba_d_state": 16,
 }
 # A batch of text never reaches a vision or audio tower, so it only has to exist.
 _TOWER_LIMITS = {

@@ -1,6 +1,7 @@
 """Transformers' conventions that hold for every model."""
 
 import contextlib
+import enum
 import functools
 import inspect
 import re
@@ -35,11 +36,9 @@ def is_usual_keyword(name: str) -> bool:
 
 
 @functools.cache
-def read_by_sdpa() -> frozenset[Any]:
-    """The keywords that its SDPA function names, as a parameter or as a key. It ignores all others."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    code = inspect.unwrap(sdpa_attention_forward).__code__
+def keywords_read_by(function: Any) -> frozenset[Any]:
+    """Those that an attention function names, as a parameter or as a key. It ignores all others."""
+    code = inspect.unwrap(function).__code__
     return frozenset((*code.co_varnames[: code.co_argcount], *code.co_consts))
 
 
@@ -60,9 +59,49 @@ def attention_of(config: Any) -> Any:
     return config._attn_implementation
 
 
+class Implementation(enum.Enum):
+    """Its own kinds of attention, by the first part of their functions' names."""
+
+    EAGER = "eager"
+    SDPA = "sdpa"
+    FLASH = "flash_attention"
+    FLEX = "flex_attention"
+
+
+def implementation_of(config: Any) -> Implementation | None:
+    """By name alone. The flash attentions include those on the Hub."""
+    name = str(attention_of(config))
+    return Implementation.FLASH if "flash" in name else _IMPLEMENTATIONS.get(name)
+
+
+_IMPLEMENTATIONS = {kind.value: kind for kind in Implementation}
+
+
 def use_default_attention(config: Any) -> None:
     """Choose SDPA where the model has it, and otherwise eager."""
     config._attn_implementation = None
+
+
+def flash_arguments(config: Any, tokens: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the installed flash kernel gets for an attention function's keywords. It may lack some."""
+    from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
+
+    _, convert = lazy_import_flash_attention(attention_of(config))
+    named = {name: given[name] for name in ("dropout", "sliding_window", "softcap", "s_aux") if name in given}
+    # Newer releases have a second function, for decoding.
+    return (convert[0] if isinstance(convert, tuple) else convert)(tokens, tokens, True, **named)
+
+
+def flash_boundaries(positions: Any) -> Any:
+    """The `cu_seqlens` that its flash attentions take from one row's positions."""
+    from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
+
+    return prepare_fa_kwargs_from_position_ids(positions)[0][0]
+
+
+def rescales_rope(config: Any) -> bool:
+    """Whether its RoPE depends on the longest position in a batch."""
+    return bool(re.search("dynamic|longrope", str(getattr(config, "rope_parameters", ""))))
 
 
 def is_checkpointed(module: nn.Module) -> bool:

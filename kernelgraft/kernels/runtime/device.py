@@ -19,7 +19,6 @@ CUDA_IS_NVIDIA = torch.version.hip is None
 KERNEL_DEVICES = ("cuda", "npu") if HAS_ASCEND_BACKEND else ("cuda",)
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-FLASH_DTYPES = (torch.bfloat16, torch.float16)
 
 SLOW_DOTS = "Triton uses no tensor cores on a GPU below sm_80"
 
@@ -146,6 +145,11 @@ def has_slow_dots(device: torch.device) -> bool:
     return has_kernels(device) and not describe(device).fast_dots
 
 
+def lacks_fast_dots(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a kernel of matrix products cannot run there, or would be slower than PyTorch's own ops."""
+    return dtype not in KERNEL_DTYPES or not has_kernels(device) or has_slow_dots(device)
+
+
 def kernel_device() -> torch.device | None:
     """This machine's accelerator, if it has one that runs the kernels."""
     found = torch.accelerator.current_accelerator(check_available=True)
@@ -238,22 +242,6 @@ def has_graph_pools() -> bool:
 
 def has_fp8_matmul(device: torch.device) -> bool:
     return device.type == "cuda" and _measured(device).multiplies_fp8
-
-
-def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether PyTorch's flash kernel takes such heads in both passes, and nobody has turned it off."""
-    if device.type != "cuda" or dtype not in FLASH_DTYPES or head_size % 8:
-        return False
-    return torch.backends.cuda.flash_sdp_enabled() and _flash_takes(device, dtype, head_size)
-
-
-@functools.cache
-def _flash_takes(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    backend = torch.backends.cuda
-    with torch.inference_mode(False), torch.enable_grad():
-        q = torch.empty(1, 1, 8, head_size, dtype=dtype, device=device, requires_grad=True)
-        # With dropout, which some GPUs refuse for wide heads.
-        return backend.can_use_flash_attention(backend.SDPAParams(q, q, q, None, 0.1, True, False))
 
 
 def math_settings() -> tuple[object, ...]:

@@ -129,26 +129,6 @@ def borrowed(tensor: Tensor) -> Tensor:
 scaled_matmul = torch._scaled_mm
 
 
-def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int, window: int | None, **options: Any
-) -> Tensor:
-    """Causal, over [tokens, heads, size]. The public `varlen_attn` lacks dropout and grouped heads."""
-    if window is not None:
-        options |= {"window_size_left": window - 1, "window_size_right": 0}
-    return torch.ops.aten._flash_attention_forward.default(
-        q,
-        k,
-        v,
-        cu_seqlens,
-        cu_seqlens,
-        max_seqlen,
-        max_seqlen,
-        is_causal=True,
-        return_debug_mask=False,
-        **options,
-    )[0]
-
-
 # Devices. The public forms build Python objects, and every launch asks. A CPU build has neither.
 
 

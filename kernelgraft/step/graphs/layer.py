@@ -23,6 +23,7 @@ from ...kernels.runtime.torch_private import (
     copy_each,
     graph_is_retained,
     tree_flatten,
+    tree_leaves,
     tree_unflatten,
     without_any_autocast,
     without_subclass_dispatch,
@@ -61,12 +62,24 @@ def take_apart(value: Any) -> tuple[Tree, list[Tensor]]:
     return Tree(leaves, structure), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def _call(layer: nn.Module, tree: Tree, *tensors: Tensor) -> tuple[Any, dict[str, list[Any]]]:
-    """No hook fires in a replay, so what Transformers' hooks record becomes a further output."""
-    args, kwargs = tree.around(tensors)
+def _call(layer: nn.Module, tree: Tree, *tensors: Tensor) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """The output, and the two effects that a replay, which runs no Python, must return as further outputs.
+
+    They are what Transformers' hooks record, and what the layer stores in a dict for later layers.
+    """
+    (args, kwargs), (_, before) = tree.around(tensors), tree.around(tensors)
     with transformers.without_checkpointing(layer), transformers.recording_apart() as recorded:
         output = layer(*args, **kwargs)
-    return output, recorded
+    stored = {
+        name: {key: x for key, x in table.items() if not _is_same(x, before[name].get(key))}
+        for name, table in kwargs.items()
+        if isinstance(table, dict)
+    }
+    return output, recorded, stored
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return list(map(id, tree_leaves(first))) == list(map(id, tree_leaves(second)))
 
 
 class DetachedRun:

@@ -1,5 +1,6 @@
 """The graphs of a decoder in one state, by the shape of the batch, and one forward pass through them."""
 
+from collections import UserDict
 from collections.abc import Hashable
 from typing import Any
 
@@ -49,7 +50,8 @@ class Replay:
     def call_layer(self, index: int, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recompute = policy is Policy.RECOMPUTE
         kwargs = {name: value for name, value in kwargs.items() if name not in transformers.FOR_THE_LOSS}
-        tree, inputs = take_apart((args, kwargs))
+        tables = {name: dict(value) for name, value in kwargs.items() if isinstance(value, UserDict)}
+        tree, inputs = take_apart((args, kwargs | tables))
         found, position = self.recordings.layers[index], self.calls
         self.calls += 1
         if self.captures:
@@ -61,12 +63,13 @@ class Replay:
             )
         place = self.recordings.owner, self.token, position
         outputs = Replayed.apply(graphs, *place, *inputs, *found.trainable.read())
-        output, recorded = graphs.output_tree.around(outputs)
+        output, recorded, stored = graphs.output_tree.around(outputs)
+        if recompute and found.is_reentrant:
+            recorded, stored = tree_map_only(Tensor, Tensor.detach, (recorded, stored))
         for name, values in recorded.items():
-            if recompute and found.is_reentrant:
-                values = tree_map_only(Tensor, Tensor.detach, values)
-            for value in values:
-                transformers.recorded()[name].append(value)
+            transformers.recorded()[name].extend(values)
+        for name, entries in stored.items():
+            kwargs[name].update(entries)
         return output
 
     def finish(self) -> None:

@@ -13,10 +13,11 @@ from torch import nn
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Watched
 from ...graft.libraries import transformers
+from ...graft.libraries.transformers import Implementation
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import dispatch_mode_count, function_mode_count, saved_tensor_hooks
-from ...swaps.packed_batch import PackedBatch
 from ..call import Cache, Call, any_weight
+from ..packing.unpad import Packing
 from ..state import GRAPHS, disable
 from . import capture
 from .memory_limit import MemoryLimit
@@ -105,7 +106,7 @@ class Graphs:
             raise quiet(Code.RECORDED_OUTPUTS, "output_hidden_states is on, under reentrant checkpointing")
         return in_dtype(self.threshold, call.matmul_dtype)
 
-    def shape_of(self, call: Call, batch: PackedBatch | None, tokens: int, most_tokens: int) -> Shape:
+    def shape_of(self, call: Call, packing: Packing | None, tokens: int, most_tokens: int) -> Shape:
         """Raises `Unsupported` if no step of this shape would be replayed."""
         if not _thread.replays:
             raise quiet(Code.TRACED, "verify is watching its layers")
@@ -116,11 +117,14 @@ class Graphs:
         if tokens >= self.too_many_to_fit:
             raise quiet(Code.MEMORY, "the GPU has no memory to spare for graphs of this many tokens")
         names = frozenset(name for name, value in call.given.items() if value is not None)
-        recorded = repr(list(map(call.setting, transformers.RECORDED)))
-        options = call.matmul_dtype, call.inputs.requires_grad, recorded, names
-        if batch is None or batch.cu_seqlens is None:
-            return Shape(False, (tokens, call.shape, batch and batch.lengths), options)
-        return Shape(True, (tokens, len(batch.cu_seqlens), batch.max_seqlen), options)
+        settings = repr(list(map(call.setting, (*transformers.RECORDED, "is_causal"))))
+        options = call.matmul_dtype, call.inputs.requires_grad, settings, names
+        if packing is not None and packing.packs:
+            return Shape(packing.is_bucket, (tokens, packing.sizes), options)
+        if call.implementation in (Implementation.FLASH, Implementation.FLEX):
+            name = transformers.attention_of(call.decoder.config)
+            raise quiet(Code.IMPLEMENTATION, f"{name} runs on the padded batch, and cannot be captured")
+        return Shape(False, call.shape, options)
 
     def pays(self, call: Call, shape: Shape) -> bool:
         """True if this shape has graphs, or is worth a capture. Otherwise it raises `Unsupported`."""

@@ -28,6 +28,7 @@ from ..modules import (
     Places,
     check_is_stock_attention,
     check_known,
+    check_reaches_layers,
     check_unwatched,
     kind_of,
     layers_of,
@@ -80,8 +81,8 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
             peft.active_adapter(module, reader)
     elif bitsandbytes.is_4bit_layer(module):
         compute_dtype_of(module, reader)
-    elif classify(module) is Kind.ATTENTION:
-        check_is_stock_attention(module, reader, ("sdpa", "eager"))
+    elif classify(module) is Kind.ATTENTION and hasattr(module, "config"):
+        check_is_stock_attention(module, reader)
 
 
 def _numbers_in(value: Any) -> list[Any]:
@@ -116,6 +117,7 @@ def _code_of(cls: type[nn.Module]) -> UpstreamCode:
 
 def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
     """Raises `Unsupported` unless every layer can be replayed."""
+    check_reaches_layers(decoder, reader)
     reader.result(hardware.math_settings)
     code_of: Any = functools.cache(_code_of)
     number = functools.cache(lambda kind: object())

@@ -9,7 +9,7 @@ from torch import nn
 from ...graft.libraries import bitsandbytes, peft, transformers
 from ...kernels.runtime import device as hardware
 from ...swaps.linear.fp8 import names_in_fp8
-from ..modules import LAYERS
+from ..modules import layers_of
 
 # Tokens times a layer's active weights, up to which a replay pays on an H100 (`benchmarks.break_even`).
 # By whether the layer has adapters, which cost the host much and the GPU little, and is checkpointed.
@@ -34,7 +34,7 @@ def _active_weights(layer: nn.Module, config: Any) -> float:
 
 def threshold(decoder: Any) -> int:
     """For 16-bit matmuls."""
-    layers = getattr(decoder, LAYERS)
+    layers = nn.ModuleList(layers_of(decoder))
     weights = sum(_active_weights(layer, decoder.config) for layer in layers) / len(layers)
     adapted = any(map(peft.is_lora, layers.modules()))
     checkpointed = any(vars(layer).get(transformers.CHECKPOINTS) for layer in layers)

@@ -11,7 +11,7 @@ from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader, Watched
 from ...graft.libraries import transformers
 from ..call import Call
-from ..modules import check_unwatched, kind_of, layers_of, modules_in, watch_tensors
+from ..modules import check_reaches_layers, check_unwatched, kind_of, layers_of, modules_in, watch_tensors
 from .footprint import Footprints
 
 GIB = 2**30
@@ -33,6 +33,7 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Hashable]:
 
     A sharded layer gathers its weights again to be recomputed, and ranks with other batches would not agree.
     """
+    check_reaches_layers(decoder, reader)
     layers = layers_of(decoder, reader)
     if not any(reader.own(layer, transformers.CHECKPOINTS) for layer in layers):
         raise quiet(Code.CHECKPOINTING, "checkpointing is off, so nothing is recomputed")

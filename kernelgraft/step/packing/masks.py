@@ -1,13 +1,14 @@
-"""Read the attention masks that Transformers asks for, without building them.
+"""Find out which keys each query sees, from the mask that Transformers gives a layer.
 
 The decoder's forward gets a config that names our mask interface. Transformers hands that interface the mask
-as a function, and the function's parts say which keys each query sees.
+as a function, which can mostly be read without building the mask. One that is built elsewhere, as by a
+multimodal model around the decoder, is read as it is.
 """
 
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -15,40 +16,24 @@ from ...graft.code import homes_of, is_stock
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import transformers
+from ...graft.libraries.transformers import Implementation
 from ...graft.proxy import Proxy
-from ...kernels.runtime.torch_private import tree_leaves
 from ...swaps.packed_batch import CannotPack
+from . import intervals
+from .tokens import Tokens, as_tensor
 
 INTERFACE = "kernelgraft"
-_HOME = "transformers.masking_utils"
 
 
-def check_is_stock(implementation: str, reader: Reader) -> None:
+def check_is_stock(config: Any, reader: Reader) -> None:
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-    registered: Any = reader.result(functools.partial(ALL_MASK_ATTENTION_FUNCTIONS.get, implementation))
+    name, kind = transformers.attention_of(config), transformers.implementation_of(config)
+    registered: Any = reader.result(functools.partial(ALL_MASK_ATTENTION_FUNCTIONS.get, name))
     # Some releases wrap it to deprecate an argument.
     is_upstream = all(home.startswith("transformers.") for home in homes_of(registered))
-    if not is_upstream or registered.__name__ != f"{implementation}_mask":
+    if not is_upstream or kind is None or registered.__name__ != f"{kind.value}_mask":
         raise quiet(Code.MASK, "someone has replaced the function that builds its attention mask")
-
-
-def _conditions(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The name and the settings of each condition that a key must meet to be seen."""
-    if not is_stock(function, _HOME):
-        yield "someone's own", {}
-        return
-    name = function.__qualname__.partition(".")[0]
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    settings = {variable: cell.cell_contents for variable, cell in cells}
-    if name == "and_masks":
-        for part in settings["mask_functions"]:
-            yield from _conditions(part)
-    elif name == "remap_positions_for_packed_sequence":
-        # Inside a document, positions differ as indices do.
-        yield from _conditions(settings["mask_function"])
-    else:
-        yield name, settings
 
 
 class _Unbuilt(Tensor):
@@ -56,62 +41,121 @@ class _Unbuilt(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise CannotPack("its attention mask is changed after Transformers has built it")
+        wholly = slice(None), slice(0, None)
+        if func is Tensor.__getitem__ and type(args[1]) is tuple and all(x in wholly for x in args[1]):
+            return args[0]
+        raise CannotPack(Code.MASK, "its attention mask is changed after Transformers has built it")
+
+
+def read_built(mask: Any, tokens: Tokens, kind: Implementation | None) -> numpy.ndarray:
+    """The intervals of a mask for all queries and keys, as that implementation takes it."""
+    is_additive = isinstance(mask, Tensor) and mask.is_floating_point()
+    if isinstance(mask, Tensor):
+        is_known = is_additive or (kind is Implementation.SDPA and mask.dtype == torch.bool)
+    else:
+        is_known = kind is Implementation.FLEX and is_stock(
+            getattr(mask, "mask_mod", None), intervals.MASKING
+        )
+    if not is_known or kind is Implementation.FLASH:
+        raise CannotPack(Code.MASK, "its attention mask is of another type than Transformers would build")
+    return intervals.of_dense(as_tensor(mask), tokens)
 
 
 class Masks:
     """The masks of one forward pass. With `builds`, they are also built, for a model's own attention.
 
-    `refuse` gets the reason for each that a packed batch cannot hold.
+    `known` has the intervals of the call's own masks, by their identity.
     """
 
-    def __init__(
-        self,
-        config: Any,
-        padding: Tensor | None,
-        has_documents: bool,
-        builds: bool,
-        refuse: Callable[[str], None],
-    ) -> None:
+    def __init__(self, config: Any, tokens: Tokens, builds: bool, known: dict[int, numpy.ndarray]) -> None:
         _register()
-        # In this dtype, Transformers hands it on unchanged.
-        self.padding = None if padding is None else padding.bool()
-        self.real_config, self.has_documents, self.builds, self.refuse = config, has_documents, builds, refuse
-        self._windows: dict[int, tuple[Any, int | None]] = {}
+        self.real_config, self.tokens, self.builds = config, tokens, builds
+        self.kind, self._known = transformers.implementation_of(config), dict(known)
+        # The call's mask, in the dtype in which Transformers hands it on unchanged.
+        self.padding: Tensor | None = None
+        # Each holds its mask too, so that no other takes its identity.
+        self._requests: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._held: list[Any] = []
 
     def config(self) -> Any:
+        """The flash attentions' mask only says where the padding is."""
+        if self.kind is Implementation.FLASH:
+            return self.real_config
         return Proxy(self.real_config, _attn_implementation=INTERFACE, kernelgraft_masks=self)
 
-    def read(self, **request: Any) -> Any:
+    def request(self, **request: Any) -> Any:
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-        conditions = list(_conditions(request["mask_function"]))
-        needed = {"causal_mask_function", *["packed_sequence_mask_function"] * self.has_documents}
-        if {name for name, _ in conditions} - {"sliding_window_overlay"} != needed:
-            self.refuse("its attention mask is not causal by document, with or without a window")
-        if request["attention_mask"] is not self.padding:
-            self.refuse("its attention mask is not built from the call's")
+        request["config"] = self.real_config
+        may_skip = request.get("allow_is_causal_skip", True) or request.get("allow_is_bidirectional_skip")
+        is_whole = request["kv_length"] < (request.get("local_size") or numpy.inf)
         if self.builds:
-            build = ALL_MASK_ATTENTION_FUNCTIONS[transformers.attention_of(self.real_config)]
-            mask = build(**request | {"config": self.real_config})
+            mask = ALL_MASK_ATTENTION_FUNCTIONS[transformers.attention_of(self.real_config)](**request)
+        elif self.kind is Implementation.SDPA and may_skip and is_whole and self.tokens.real.all():
+            mask = None if self._is_padding(request["attention_mask"]) else _unbuilt()
         else:
-            mask = torch.empty(0).as_subclass(_Unbuilt)
-        windows = [settings["sliding_window"] for _, settings in conditions if "sliding_window" in settings]
-        self._windows[id(mask)] = mask, min(windows, default=None)
+            mask = _unbuilt()
+        if mask is not None:
+            self._requests[id(mask)] = mask, request
         return mask
 
-    def was_read(self, mask: Any) -> bool:
-        return id(mask) in self._windows
+    def _is_padding(self, mask: Tensor | None) -> bool:
+        if mask is None:
+            return bool(self.tokens.real.all())
+        return mask is self.padding or numpy.array_equal(mask.bool().cpu().numpy(), self.tokens.real)
 
-    def window_of(self, mask: Any) -> int | None:
-        return self._windows[id(mask)][1]
+    def _of_request(self, request: dict[str, Any]) -> numpy.ndarray:
+        from transformers.masking_utils import sdpa_mask
 
-    def check(self, arguments: Any, needs_one: bool) -> None:
-        """Refuse a layer's arguments if they hold a mask that was not read, or none where it `needs_one`."""
-        tensors = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
-        others = [x for x in tensors if not self.was_read(x)]
-        if any(x.ndim == 4 for x in others) or (needs_one and len(others) == len(tensors)):
-            self.refuse("its attention mask is not built by Transformers' own functions")
+        if not self._is_padding(request["attention_mask"]):
+            raise CannotPack(Code.MASK, "its attention mask is not built from the call's")
+        found = intervals.of_function(request["mask_function"], self.tokens)
+        if found is not None:
+            return found
+        request = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return intervals.of_dense(as_tensor(sdpa_mask(**request)), self.tokens)
+
+    def _without_mask(self, padding: Tensor | None, is_causal: bool) -> numpy.ndarray:
+        """SDPA and the flash attentions then go by the module's `is_causal`."""
+        tokens = self.tokens
+        if not self._is_padding(padding):
+            raise CannotPack(Code.MASK, "its attention mask does not hide the padding")
+        conditions: list[Any] = []
+        if is_causal and self.kind in (Implementation.SDPA, Implementation.FLASH):
+            conditions.append((numpy.arange(tokens.real.shape[1]), tokens.real.shape[1]))
+        if self.kind is Implementation.FLASH:
+            # A padded query gets zeros.
+            conditions.append((tokens.real.argmax(1)[:, None], tokens.real.shape[1]))
+            if tokens.starts is not None:
+                conditions.append(intervals.of_runs(tokens.starts.cumsum(1)))
+        return intervals.common(tokens, *conditions)
+
+    def is_for_attention(self, mask: Any) -> bool:
+        """A recurrence's own mask says only where the padding was."""
+        return id(mask) in self._requests or len(getattr(mask, "shape", ())) == 4
+
+    def read(self, mask: Any, is_causal: bool) -> numpy.ndarray:
+        """The intervals of a layer's mask. Raises `CannotPack` if it has none."""
+        if not self.is_for_attention(mask):
+            if mask is not None and self.kind is not Implementation.FLASH:
+                raise CannotPack(Code.MASK, "its attention mask is not built by Transformers' own functions")
+            found = self._without_mask(mask, is_causal)
+        elif id(mask) in self._known:
+            return self._known[id(mask)]
+        else:
+            self._held.append(mask)
+            _, request = self._requests.get(id(mask), (None, None))
+            found = read_built(mask, self.tokens, self.kind) if request is None else self._of_request(request)
+            self._known[id(mask)] = found
+        if self.tokens.has_documents:
+            assert self.tokens.starts is not None
+            if (found[1] > intervals.of_runs(self.tokens.starts.cumsum(1))[1]).any():
+                raise CannotPack(Code.MASK, "its attention reads across documents")
+        return found
+
+
+def _unbuilt() -> Tensor:
+    return torch.empty(0).as_subclass(_Unbuilt)
 
 
 @functools.cache
@@ -122,4 +166,4 @@ def _register() -> None:
 
 
 def _interface(*, config: Any, **request: Any) -> Any:
-    return config.kernelgraft_masks.read(**request)
+    return config.kernelgraft_masks.request(**request)

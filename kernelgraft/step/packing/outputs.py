@@ -70,8 +70,8 @@ class Outputs:
         self.call, self.rerun, self.replayed = call, rerun, replayed
         self.history = call.state.histories[call.mode]
         self.batch = None if packing is None else packing.batch
-        has_padding = packing is not None and packing.tokens.padding
-        self.padding = torch.from_numpy(~packing.tokens.real) if packing is not None and has_padding else None
+        has_padding = packing is not None and packing.tokens.dropped
+        self.padding = torch.from_numpy(~packing.tokens.kept) if packing is not None and has_padding else None
         self.has_dropout = rerun.has_drawn()
         # What the layers gave, and the inputs and parameters from which they did.
         self.computed: list[Tensor] = []
@@ -113,7 +113,7 @@ class Outputs:
     def _replace_tensors(self, output: Any) -> None:
         contents = self.rerun.contents
         if self.call.mode.has_gradients and contents.can_rerun():
-            inputs = [x for x in self.call.given.values() if isinstance(x, Tensor) and x.requires_grad]
+            inputs = [x for x in self.call.tensors if x.requires_grad]
             self.leaves = [*inputs, *contents.trainable()]
             # Reentrant checkpointing must be the first to reach a parameter.
             self.edges = inputs if contents.is_reentrant() else self.leaves

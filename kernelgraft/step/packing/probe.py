@@ -4,8 +4,9 @@ A leaf's probe cannot do this: any module may mix tokens, count positions, or ke
 Everything here raises `Unsupported`.
 """
 
-import functools
+import contextlib
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,21 +16,19 @@ from torch import Tensor, nn
 from ...graft import construction
 from ...graft.classes import patched_class, set_class, swaps_of, upstream_class
 from ...graft.fallbacks import Code, quiet
-from ...graft.guard import Reader
 from ...graft.libraries import configs, transformers
 from ...graft.probe import WIDTH, agree, noise, probe_copy
 from ...graft.proxy import Proxy
 from ...graft.rebind import names_in
 from ...graft.records import record_of
 from ...graft.swap import Swap
-from ...kernels.runtime.torch_private import children_of
-from ...swaps.attention.documents import DocumentAttentionSwap, PaddedAttentionSwap
-from ...swaps.kinds import Kind, classify
+from ...kernels.runtime.torch_private import children_of, tree_leaves
+from ...swaps.attention.documents import CountingAttentionSwap, DocumentAttentionSwap, PaddedAttentionSwap
 from ...swaps.packed_batch import has_recurrence, separates_documents
-from ..modules import LAYERS, check_attention_is_one_of, name_of
+from ..modules import layers_of, name_of
 from ..state import TRAINING, state_of
 
-_MASKS = {"full_attention", "sliding_attention", "attention"}
+_MASKS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 # Layers of these types are as good, where they hold a mixer of ours.
 _RECURRENT = {"linear_attention", "mamba", "hybrid"}
 # Longer than the small model's window, on either side, and of one token.
@@ -38,14 +37,16 @@ _WIDTH, _DOCUMENT = 40, 23
 
 
 def _classes_in_layers(decoder: nn.Module) -> set[type[nn.Module]]:
-    return {upstream_class(module) for module in getattr(decoder, LAYERS).modules()}
+    return {upstream_class(module) for layer in layers_of(decoder) for module in layer.modules()}
 
 
 def _small_decoder(decoder: Any) -> nn.Module:
     try:
         config = configs.shrunken_config(decoder.config)
         vars(config).update(dict.fromkeys(transformers.random_rates(config), 0.0))
-        transformers.use_default_attention(config)
+        # The others cannot run on a CPU, and a model's forward treats them as it does SDPA.
+        if transformers.implementation_of(config) is not transformers.Implementation.EAGER:
+            transformers.use_default_attention(config)
         with construction.nested():
             small = configs.small_model(upstream_class(decoder), config).train()
     except Exception as error:
@@ -62,43 +63,51 @@ def _tokens(rows: int) -> Tensor:
     return torch.randint(1, configs.VOCABULARY // 5, (rows, _WIDTH))
 
 
-def _check_layer_call(
-    is_hybrid: bool, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-) -> None:
-    """A hybrid's layers may take more by position, and return empty places beside the hidden state.
-
-    Elsewhere that is the mark of an encoder or of its decoder, which have not been tried.
-    """
-    values = *args, *kwargs.values()
-    leaves = [leaf for value in values for leaf in (value if type(value) is tuple else (value,))]
-    if not all(isinstance(leaf, Tensor | int | float | None) for leaf in leaves):
-        raise quiet(Code.MODULE, "its layers share more than tensors")
-    if is_hybrid:
-        args = args[:1]
-        if type(output) is tuple and all(other is None for other in output[1:]):
-            output = output[0]
-    if len(args) != 1 or not isinstance(output, Tensor):
+def _check_layer_call(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    named = [dict(value) if isinstance(value, UserDict) else value for value in kwargs.values()]
+    for leaf in tree_leaves((args, named)):
+        if not isinstance(leaf, Tensor | int | float | None):
+            raise quiet(Code.MODULE, f"its {name_of(layer)} takes a {type(leaf).__name__}")
+    # Indices may pass from layer to layer. Anything else beside the hidden state is attention's weights.
+    hidden, *others = tree_leaves(output)
+    if (
+        not args
+        or not isinstance(hidden, Tensor)
+        or any(x is not None and x.is_floating_point() for x in others)
+    ):
         raise quiet(Code.MODULE, "its layers do not take one hidden state and return one")
 
 
 def check_layers(decoder: Any) -> None:
     """Check that the layers share only tensors. A replay runs no Python that could change anything else."""
-    if getattr(decoder.config, "layerdrop", 0) or getattr(decoder, "layerdrop", 0):
+    config = decoder.config
+    if getattr(config, "layerdrop", 0) or getattr(decoder, "layerdrop", 0):
         raise quiet(Code.MODULE, "it skips layers at random")
-    small, check = _small_decoder(decoder), functools.partial(_check_layer_call, has_recurrence(decoder))
-    for layer in getattr(small, LAYERS):
-        layer.register_forward_hook(check, with_kwargs=True)
-    small(input_ids=_tokens(1), use_cache=False)
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+        raise quiet(Code.MODULE, "it is one half of an encoder-decoder model")
+    small = _small_decoder(decoder)
+    with contextlib.ExitStack() as hooks:
+        for layer in layers_of(small):
+            hooks.enter_context(layer.register_forward_hook(_check_layer_call, with_kwargs=True))
+        small(input_ids=_tokens(1), use_cache=False)
+    if getattr(config, "is_decoder", True) is False:
+        output = small(input_ids=_tokens(1), use_cache=True)
+        state_of(decoder).makes_cache = any(output.get(name) is not None for name in transformers.CACHE)
 
 
 def _check_what_a_small_model_hides(decoder: Any) -> None:
     known = _MASKS | _RECURRENT if has_recurrence(decoder) else _MASKS
-    if others := set(getattr(decoder.config, "layer_types", None) or ()) - known:
+    others = set(getattr(decoder.config, "layer_types", None) or ()) - known
+    if _has(PaddedAttentionSwap, decoder):
+        others = {name for name in others if name in _RECURRENT or not name.endswith("attention")}
+    if others:
         raise quiet(Code.MODULE, f"it has layers of type {min(others)}, which cannot keep documents apart")
-    for cls in _classes_in_layers(decoder):
+    modules = {upstream_class(module): module for layer in layers_of(decoder) for module in layer.modules()}
+    for cls, module in modules.items():
         code = getattr(inspect.unwrap(cls.forward), "__code__", None)
-        # It may act only beyond thousands of tokens, as Llama 4's temperature does.
-        if cls.__name__.endswith(("Attention", "Layer")) and code and "arange" in names_in(code):
+        # It may act only beyond thousands of tokens.
+        counts = cls.__name__.endswith(("Attention", "Layer")) and code and "arange" in names_in(code)
+        if counts and not _has(CountingAttentionSwap | PaddedAttentionSwap, module):
             raise quiet(Code.MODULE, f"its {cls.__name__} counts positions by itself")
 
 
@@ -118,7 +127,7 @@ class _Unchanged(nn.Module):
         return x
 
 
-def _has(kind: type[Swap], decoder: nn.Module) -> bool:
+def _has(kind: Any, decoder: nn.Module) -> bool:
     return any(isinstance(swap, kind) for module in decoder.modules() for swap in swaps_of(module))
 
 
@@ -133,12 +142,10 @@ def check_outputs_are_passed_on(decoder: Any) -> None:
         return args[0][:1] + 1
 
     small = probe_copy(decoder, children={name: _Unchanged() for name in children_of(decoder)})
-    layers = [Proxy(real, layer) for real in getattr(decoder, LAYERS)]
+    layers = [Proxy(real, layer) for real in layers_of(decoder)]
     plain = dict.fromkeys((*transformers.RECORDED, "use_cache"), False)
     mask = torch.ones(x.shape[:2], dtype=torch.bool)
-    output = type(small).forward(
-        Proxy(small, **{LAYERS: layers}), inputs_embeds=x, attention_mask=mask, **plain
-    )
+    output = type(small).forward(Proxy(small, layers=layers), inputs_embeds=x, attention_mask=mask, **plain)
     if not (calls and all(calls) and agree([x[:1] + len(calls)], [output[0]])):
         raise quiet(Code.FORMULA, "it does more between its layers than to pass their outputs on")
 
@@ -146,8 +153,6 @@ def check_outputs_are_passed_on(decoder: Any) -> None:
 def check_packing(swap: Swap, decoder: Any) -> None:
     """Check that the real tokens alone give a padded batch's outputs. `swap` packs without asking."""
     pads_attention = _has(PaddedAttentionSwap, decoder)
-    if Kind.ATTENTION in map(classify, decoder.modules()) or not has_recurrence(decoder):
-        check_attention_is_one_of(("eager" if pads_attention else "sdpa",), decoder, Reader())
     _check_what_a_small_model_hides(decoder)
     small, places = _small_decoder(decoder), torch.arange(_WIDTH)
     spans = [(start, end) for start, end in _SPANS if not (pads_attention and start)]
@@ -155,7 +160,10 @@ def check_packing(swap: Swap, decoder: Any) -> None:
     tokens = _tokens(len(spans))
 
     def padded() -> Sequence[Tensor]:
-        return small(input_ids=tokens, attention_mask=real.long(), use_cache=False)[0][real].unbind()
+        output = small(input_ids=tokens, attention_mask=real.long(), use_cache=False, return_dict=True)
+        hidden, *others = output.values()
+        # What a row has only one of, as a pooler's output, is taken from its first position.
+        return [*hidden[real], *(x[real[:, 0]] for x in others)]
 
     def packed() -> Sequence[Tensor]:
         return small(input_ids=tokens[:1], position_ids=places[None] % _DOCUMENT, use_cache=False)[0][
@@ -167,7 +175,7 @@ def check_packing(swap: Swap, decoder: Any) -> None:
     _give_swaps(small, decoder, lambda own: own if separates_documents(own) else own.baseline(), swap)
     state = state_of(small)
     # This probe stands for that one, and the copy is on one rank alone.
-    state.is_probed = state.histories[TRAINING].ignored_padding = True
+    state.probed, state.histories[TRAINING].ignored_padding = frozenset(transformers.Implementation), True
     try:
         actual = padded()
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:

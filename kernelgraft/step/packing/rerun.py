@@ -11,7 +11,12 @@ from ...graft.probe import agree
 from ...graft.swap import Forward
 from ...kernels.runtime.device import generator_of
 from ...kernels.runtime.launch import uncounted
-from ...kernels.runtime.torch_private import DispatchState, tree_leaves, without_subclass_dispatch
+from ...kernels.runtime.torch_private import (
+    DispatchState,
+    tree_leaves,
+    tree_map_only,
+    without_subclass_dispatch,
+)
 from ...tracking.snapshot import Snapshot
 from ..call import Call
 from ..modules import Places
@@ -38,7 +43,7 @@ class Rerun:
     ) -> None:
         self.call, self.contents, self.lock = call, contents, lock
         self.as_planned, self.padded = as_planned, padded
-        self.inputs = {name: Snapshot(x) for name, x in call.given.items() if isinstance(x, Tensor)}
+        self.inputs = list(map(Snapshot, call.tensors))
         self.modes = contents.modes.read()
         device = call.weight.device if call.inputs.is_cpu else call.inputs.device
         self.autocast = (
@@ -90,7 +95,7 @@ class Rerun:
         """
         if not self.contents.can_rerun():
             return "one rank of a sharded or distributed model cannot run it again alone"
-        if any(snapshot.has_changed() for snapshot in self.inputs.values()):
+        if any(snapshot.has_changed() for snapshot in self.inputs):
             return "the call's inputs have changed"
         try:
             with self._as_at_the_call(self.call.mode.has_gradients):
@@ -117,15 +122,14 @@ class Rerun:
 
         `prepare` sees those outputs first.
         """
-        given, wanted = dict(self.call.given), set(map(id, leaves))
+        wanted = set(map(id, leaves))
         places: Places = self.contents.parameters.where(lambda parameter: id(parameter) in wanted)
         originals = places.read()
         with self._as_at_the_call(True), places.aliased() as aliases:
-            for name, x in self.call.given.items():
-                if id(x) in wanted:
-                    given[name] = x.detach().requires_grad_()
-                    originals.append(x)
-                    aliases.append(given[name])
+            inputs = {id(x): x for x in self.call.tensors if id(x) in wanted}
+            detached = {key: x.detach().requires_grad_() for key, x in inputs.items()}
+            given = tree_map_only(Tensor, lambda x: detached.get(id(x), x), self.call.given)
+            originals, aliases = [*originals, *inputs.values()], [*aliases, *detached.values()]
             outputs = output_tensors(self.padded(given | {"use_cache": False}))
             prepare(outputs)
             with torch.autocast(self.autocast[0], enabled=False):

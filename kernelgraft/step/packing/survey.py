@@ -1,7 +1,9 @@
 """Find out whether each layer of a decoder can take a packed batch, and in which form."""
 
 import enum
-from dataclasses import dataclass, field
+import inspect
+import re
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -9,26 +11,27 @@ from ...graft.classes import graft_of, hiding_forward, upstream_class
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, peft
+from ...graft.libraries.transformers import Implementation
 from ...graft.swap import Swap
-from ...swaps.attention.documents import PaddedAttentionSwap
+from ...swaps.attention.documents import CountingAttentionSwap, PaddedAttentionSwap
 from ...swaps.kinds import TOKEN_MIXERS, classify
 from ...swaps.packed_batch import is_recurrent, separates_documents
 from ..modules import (
-    LAYERS,
+    POOLER,
     STOCK,
-    check_attention_is_one_of,
     check_is_stock_attention,
     check_known,
+    check_reaches_layers,
     check_unwatched,
     layers_of,
     modules_in,
     name_of,
+    path_to_layers,
 )
 from . import masks
 
-# They run before the batch is packed.
-_BEFORE_THE_LAYERS = ("embed_tokens", "embeddings", "rotary_emb")
-_HEAD_SIZE = ("qk_head_dim", "head_dim", "head_size")
+# They run before the batch is packed, or after it has its shape back.
+_OUTSIDE = re.compile(rf"embed|rotary_emb|^(wte|wpe|{POOLER})$")
 # Their modules treat each token alone, or wrap one that does. Of PyTorch's own, only those listed do.
 _BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", peft.SAVED_MODULES, bitsandbytes.PACKAGE)
 _TORCH_BY_TOKEN = {
@@ -50,8 +53,12 @@ class Packable:
     """What one layer's token mixers need of a packed batch."""
 
     attention: Attention = Attention.NONE
-    # Of packed attention's queries and keys. None where a module does not tell.
-    head_sizes: set[int | None] = field(default_factory=set)
+    # The names of the layer's parameters, and of the one that our attention's mask is given in.
+    parameters: tuple[str, ...] = ()
+    mask: str = ""
+    is_causal: bool = True
+    counts_positions: bool = False
+    has_sinks: bool = False
     has_recurrence: bool = False
     # Why the padding before a row's tokens matters to them, if it does.
     needs_left_padding: str = ""
@@ -90,16 +97,21 @@ def _add_mixer(needs: Packable, mixer: nn.Module, swap: Swap, reader: Reader) ->
         if getattr(reader.child(mixer, "in_proj"), "bias", None) is not None:
             needs.needs_left_padding = "its convolution reads the padding through a bias"
     elif isinstance(swap, PaddedAttentionSwap):
-        masks.check_is_stock(check_attention_is_one_of(("eager", "sdpa"), mixer, reader), reader)
+        if hasattr(mixer, "config"):
+            known = Implementation.EAGER, Implementation.SDPA
+            masks.check_is_stock(check_is_stock_attention(mixer, reader, known), reader)
         needs.attention = Attention.PADDED
         needs.needs_left_padding = "its attention counts positions from the row's start"
     else:
-        check_is_stock_attention(mixer, reader, ("sdpa",))
-        masks.check_is_stock("sdpa", reader)
-        if reader.attribute(mixer, "is_causal") is False:
-            raise quiet(Code.MASK, "its attention is not causal")
-        needs.attention = Attention.PACKED
-        needs.head_sizes.add(next(filter(None, (reader.attribute(mixer, name) for name in _HEAD_SIZE)), None))
+        masks.check_is_stock(check_is_stock_attention(mixer, reader), reader)
+        # A second one attends to an encoder's output, which a packed batch never has.
+        if needs.attention is Attention.NONE:
+            needs.attention, needs.is_causal = (
+                Attention.PACKED,
+                reader.attribute(mixer, "is_causal") is not False,
+            )
+        needs.has_sinks = hasattr(mixer, "sinks")
+        needs.counts_positions |= isinstance(swap, CountingAttentionSwap)
 
 
 def _needs_of(root: nn.Module, reader: Reader) -> Packable:
@@ -117,11 +129,24 @@ def _needs_of(root: nn.Module, reader: Reader) -> Packable:
     return needs
 
 
+def _needs_of_layer(layer: nn.Module, reader: Reader) -> Packable:
+    needs = _needs_of(layer, reader)
+    needs.parameters = tuple(inspect.signature(upstream_class(layer).forward).parameters)[1:]
+    if needs.attention is Attention.PACKED:
+        # Zamba2's `attention_mask` is its recurrence's.
+        needs.mask = "causal_mask" if "causal_mask" in needs.parameters else "attention_mask"
+    return needs
+
+
 def survey(decoder: nn.Module, reader: Reader) -> list[Packable]:
     """Raises `Unsupported` if anything after the embedding would notice a packed batch."""
-    check_known(decoder, reader, _BY_TOKEN)
-    for name, child in reader.children(decoder).items():
-        is_other = child is not None and name not in (*_BEFORE_THE_LAYERS, LAYERS)
-        if is_other and _needs_of(child, reader) != Packable():
-            raise quiet(Code.MODULE, f"its {name} mixes tokens outside its layers")
-    return [_needs_of(layer, reader) for layer in layers_of(decoder, reader)]
+    check_reaches_layers(decoder, reader)
+    parent = decoder
+    for inner in path_to_layers(decoder) or ():
+        check_known(parent, reader, _BY_TOKEN)
+        for name, child in reader.children(parent).items():
+            is_other = child is not None and name != inner and not _OUTSIDE.search(name)
+            if is_other and _needs_of(child, reader) != Packable():
+                raise quiet(Code.MODULE, f"its {name} mixes tokens outside its layers")
+        parent = reader.child(parent, inner)
+    return [_needs_of_layer(layer, reader) for layer in layers_of(decoder, reader)]

@@ -1,6 +1,8 @@
 """Decide whether a batch runs on its real tokens alone, and pack it."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy
 import torch
@@ -9,24 +11,28 @@ from torch import Tensor
 
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Watched
-from ...kernels.runtime.device import has_flash_attention
-from ...kernels.runtime.plan import power_of_two
-from ...swaps.packed_batch import BATCH, PackedBatch
+from ...graft.libraries import transformers
+from ...graft.libraries.transformers import Implementation
+from ...kernels.runtime import device as hardware
+from ...swaps.packed_batch import BATCH, CannotPack, PackedBatch
 from ..call import Call
 from ..state import UNPAD, History, StepState
 from .contents import Contents
+from .masks import read_built
 from .survey import Attention, Packable, survey
-from .tokens import Tokens
+from .tokens import Tokens, given_masks
 
-# The flash kernel beats attention with a mask however little is dropped. Without it, this much must be.
+# Our kernel beats attention with a mask however little is dropped. Without it, this much must be.
 MIN_DROPPED_SHARE = 1 / 8
 # If the padding is read without a gradient, as for a logged mean, each step adds a padded forward pass.
 MIN_DROPPED_SHARE_IF_READ = 1 / 2
+# A call whose tensors are among these can be given more padding.
+WIDENED = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 
 
-def bucket(count: int, least_step: int = 64) -> int:
-    """`count` rounded up to one of eight sizes in each doubling."""
-    step = max(least_step, 1 << max(count.bit_length() - 4, 0))
+def bucket(count: int, least_step: int = 64, sizes: int = 8) -> int:
+    """`count` rounded up to one of so many `sizes` in each doubling."""
+    step = max(least_step, (1 << count.bit_length()) // (2 * sizes))
     return -(-count // step) * step
 
 
@@ -37,24 +43,50 @@ class Packing:
     tokens: Tokens
     layers: list[Packable]
     state: StepState
+    # The intervals of the call's own masks, by their identity.
+    masks: dict[int, numpy.ndarray] = field(default_factory=dict)
     # None while the layers get the padded batch, and we only watch whether the program reads the padding.
-    batch: PackedBatch | None
+    batch: PackedBatch | None = None
+    # Whether it is filled up, so that batches of about its size launch alike.
+    is_bucket: bool = False
+    # The width of the rows that a model's own attention gets.
+    width: int = 0
+    # Whether attention must run on each document alone.
+    by_document: bool = False
 
     @property
     def packs(self) -> bool:
         return self.batch is not None
 
     @property
+    def pads_attention(self) -> bool:
+        return any(layer.attention is Attention.PADDED for layer in self.layers)
+
+    @property
+    def sizes(self) -> Hashable:
+        """Equal for batches of one size that launch alike."""
+        if self.is_bucket and self.pads_attention:
+            return len(self.tokens.real), self.width
+        if self.is_bucket:
+            return self.batch is not None and self.batch.is_real is not None
+        starts = self.tokens.starts
+        return (
+            self.tokens.kept.shape,
+            self.tokens.kept.tobytes(),
+            None if starts is None else starts.tobytes(),
+        )
+
+    @property
     def may_spread_nan(self) -> bool:
         """A recurrence separates documents by multiplying with zero, which a NaN survives."""
         return self.packs and any(layer.has_recurrence for layer in self.layers)
 
-    def refuse(self, reason: str) -> None:
-        """Remember that the call's mask cannot be packed."""
-        if self.tokens.has_documents and not self.state.joins_documents:
+    def refuse(self, cause: CannotPack) -> None:
+        """Remember that such a call cannot be packed."""
+        if self.tokens.has_documents and not self.state.joins_documents and cause.code is Code.MASK:
             self.state.joins_documents = True
         else:
-            self.state.disabled.setdefault(UNPAD, quiet(Code.MASK, reason))
+            self.state.disabled.setdefault(UNPAD, quiet(cause.code, cause.reason))
 
 
 def check_padding_is_unread(history: History) -> None:
@@ -68,44 +100,53 @@ def _check_padding(call: Call, tokens: Tokens, layers: list[Packable], can_rerun
     pays_if_read = tokens.padding >= MIN_DROPPED_SHARE_IF_READ * tokens.real.size
     if (history.reads_often and not pays_if_read) or (history.reads and not can_rerun):
         raise quiet(Code.PADDING_READ, "the program reads its outputs at padded positions")
-    if (after_padding + tokens.real[:, 0] > 1).any():
+    only_masks = not any(layer.has_recurrence or layer.attention is Attention.PADDED for layer in layers)
+    if (after_padding + tokens.real[:, 0] > 1).any() and not only_masks:
         raise quiet(Code.PADDING_SIDE, "a row has padding between its tokens")
     if after_padding.any() and (reason := max(layer.needs_left_padding for layer in layers)):
         raise quiet(Code.PADDING_SIDE, reason)
 
 
-def _with_cu_seqlens(batch: PackedBatch, lengths: list[int], bucketed: bool) -> PackedBatch:
-    """The tokens that fill a bucket are one more document."""
-    size, slots, longest = batch.size, len(lengths), max(lengths)
-    if bucketed:
-        # Every batch of a bucket should launch alike. Programs beyond a document's end are cheap.
-        slots = power_of_two(slots)
-        longest = min(size, power_of_two(max(longest, 4 * size // slots, size - batch.real)))
-    bounds = numpy.full(slots + 2, size, numpy.int32)
-    bounds[: len(lengths) + 1] = numpy.cumsum([0, *lengths])
+def _for_recurrence(batch: PackedBatch, tokens: Tokens, padded: PackedBatch | None) -> PackedBatch:
+    """It starts at each row's first token, and where it would have started anew in the padded batch."""
     assert batch.indices is not None
-    cu_seqlens = torch.from_numpy(bounds).to(batch.indices.device, non_blocking=True)
-    return batch._replace(cu_seqlens=cu_seqlens, max_seqlen=longest)
+    starts = (batch.indices[None] // batch.width).diff() != 0
+    if tokens.padding > tokens.dropped:
+        is_real = batch.pack(torch.from_numpy(tokens.real).to(starts.device, non_blocking=True))
+        batch, starts = batch._replace(is_real=is_real), starts | ~is_real[:, :-1]
+    starts = F.pad(starts, (1, 0))
+    return batch._replace(
+        starts=starts if padded is None or padded.starts is None else starts | batch.pack(padded.starts)
+    )
 
 
-def _starts(batch: PackedBatch, indices: Tensor, padded: PackedBatch | None) -> Tensor:
-    """True at each row's first token, and where a recurrence would have started anew in the padded batch."""
-    firsts = F.pad((indices[None] // batch.width).diff() != 0, (1, 0))
-    return firsts if padded is None or padded.starts is None else firsts | batch.pack(padded.starts)
+def _pack(call: Call, packing: Packing, size: int) -> PackedBatch:
+    kept = numpy.flatnonzero(packing.tokens.kept)
+    indices = torch.from_numpy(numpy.pad(kept, (0, size - len(kept)), "edge"))
+    batch = PackedBatch(indices.to(call.inputs.device, non_blocking=True), len(kept), *call.shape)
+    if any(layer.has_recurrence for layer in packing.layers):
+        return _for_recurrence(batch, packing.tokens, call.given.get(BATCH))
+    return batch
 
 
-def pack(call: Call, tokens: Tokens, layers: list[Packable], flash: bool, bucketed: bool) -> PackedBatch:
-    lengths = tokens.lengths()
-    real = sum(lengths)
-    on_host = numpy.pad(numpy.flatnonzero(tokens.real), (0, bucket(real) - real if bucketed else 0), "edge")
-    indices = torch.from_numpy(on_host).to(call.inputs.device, non_blocking=True)
-    batch = PackedBatch(indices, real, *call.shape)
-    if any(layer.has_recurrence for layer in layers):
-        batch = batch._replace(starts=_starts(batch, indices, call.given.get(BATCH)))
-    if flash:
-        return _with_cu_seqlens(batch, lengths, bucketed)
-    is_by_document = all(layer.attention is not Attention.PADDED for layer in layers)
-    return batch._replace(lengths=tuple(filter(None, lengths))) if is_by_document else batch
+def _can_widen(call: Call) -> bool:
+    """Some kinds of RoPE rescale with the longest position."""
+    tensors = {name for name, value in call.given.items() if isinstance(value, Tensor | dict)}
+    return (
+        tensors <= {*WIDENED, *transformers.FOR_THE_LOSS}
+        and getattr(call.given.get("attention_mask"), "ndim", 0) == 2
+        and not transformers.rescales_rope(call.decoder.config)
+    )
+
+
+def _spares_a_dense_mask(call: Call) -> bool:
+    """Whether upstream would build one for full rows, or has. Its flash attentions are slower than ours."""
+    local = (getattr(call.decoder.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    return (
+        call.implementation is not Implementation.SDPA
+        or any(isinstance(size, int) and 0 < size <= call.shape[1] for size in local)
+        or any(len(mask.shape) == 4 for mask in given_masks(call))
+    )
 
 
 class Unpad:
@@ -117,31 +158,50 @@ class Unpad:
         call.check_is_ordinary()
         if tokens is None:
             raise quiet(Code.MASK, "its attention mask or its positions have not one value for each token")
-        if call.setting("is_causal") is False:
-            raise quiet(Code.MASK, "its attention is not causal")
-        real, width = tokens.real.size - tokens.padding, call.shape[1]
+        (rows, width), real = call.shape, tokens.real.size - tokens.padding
+        has_kernels = not hardware.lacks_fast_dots(call.inputs.device, call.matmul_dtype)
         may_be_replayed = bucket(real) <= most_replayed
-        needs_bucket = may_be_replayed and width != bucket(width)
-        if not real or not (tokens.padding or tokens.has_documents or needs_bucket):
+        gains_on_full_rows = (may_be_replayed and width != bucket(width)) or _spares_a_dense_mask(call)
+        if not real or not (tokens.padding or tokens.has_documents or (has_kernels and gains_on_full_rows)):
             return None
         if tokens.has_documents and call.state.joins_documents:
             return None
 
         layers = self.layers.current(call.decoder)
-        is_packed = all(layer.attention is not Attention.PADDED for layer in layers)
-        sizes, dtype = set().union(*(layer.head_sizes for layer in layers)), call.matmul_dtype
-        flash = is_packed and all(
-            n is not None and has_flash_attention(call.inputs.device, dtype, n) for n in sizes
-        )
+        packing = Packing(tokens, layers, call.state, width=width, by_document=not has_kernels)
         pays = tokens.padding >= MIN_DROPPED_SHARE * tokens.real.size
-        if not (flash or pays or (is_packed and tokens.has_documents)):
+        if packing.pads_attention:
+            fixed = has_kernels or all(layer.attention is not Attention.PACKED for layer in layers)
+            packing.is_bucket = may_be_replayed and fixed and tokens.padding > 0 and _can_widen(call)
+            pays |= packing.is_bucket
+        else:
+            packing.is_bucket = may_be_replayed and has_kernels
+            pays |= has_kernels or tokens.has_documents
+        if not pays:
             return None
+        # Under eager attention, a query that sees neither a key nor a sink averages the whole padded row.
+        averages = call.implementation is Implementation.EAGER and any(
+            layer.attention is Attention.PACKED and not layer.has_sinks for layer in layers
+        )
+        if not averages and not packing.pads_attention:
+            packing.tokens = tokens.with_last_left_padding()
+        try:
+            read = functools.partial(read_built, tokens=packing.tokens, kind=call.implementation)
+            packing.masks = {id(mask): read(mask) for mask in given_masks(call) if len(mask.shape) == 4}
+        except CannotPack as cause:
+            raise quiet(cause.code, cause.reason) from None
         if tokens.padding:
             can_rerun = self.contents.last(call.decoder).can_rerun()
             _check_padding(call, tokens, layers, can_rerun)
             # Where a read could not be made good, the padding stays until the program has once left it alone.
             if not can_rerun and not call.history.ignored_padding:
-                return Packing(tokens, layers, call.state, None)
-        return Packing(
-            tokens, layers, call.state, pack(call, tokens, layers, flash, flash and may_be_replayed)
-        )
+                return packing
+        size = tokens.real.size - packing.tokens.dropped
+        if packing.is_bucket and packing.pads_attention:
+            # Graphs are needed for each pair of the two, so both are coarser.
+            packing.width = bucket(width, sizes=4)
+            size = min(bucket(size, sizes=4), rows * packing.width)
+        elif packing.is_bucket:
+            size = bucket(size)
+        packing.batch = _pack(call, packing, size)
+        return packing

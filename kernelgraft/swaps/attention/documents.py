@@ -1,13 +1,17 @@
 """The two ways in which attention takes a packed batch: by document, or with its rows padded again."""
 
 import inspect
+import threading
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported
+from ...graft.proxy import Proxy
+from ...graft.rebind import rebind
 from ...graft.swap import Forward, Part, Recognition
 from ..packed_batch import BATCH, TokenMixerSwap
 from .interface import interface_in, with_own_interface
@@ -31,6 +35,37 @@ class DocumentAttentionSwap(TokenMixerSwap):
             raise Unsupported(Code.FORMULA, "it does not use Transformers' attention interface")
 
 
+class _Running(threading.local):
+    columns: Tensor | None = None
+
+
+_running = _Running()
+
+
+def _arange(*args: Any, **kwargs: Any) -> Tensor:
+    columns = None if torch.compiler.is_compiling() else _running.columns
+    return torch.arange(*args, **kwargs) if columns is None else columns.to(**kwargs)
+
+
+def _with_columns(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    _running.columns = getattr(kwargs.get("attention_mask"), "columns", None)
+    try:
+        return inner(module, *args, **kwargs)
+    finally:
+        _running.columns = None
+
+
+@dataclass(frozen=True)
+class CountingAttentionSwap(DocumentAttentionSwap):
+    """For attention that counts its tokens, as Llama 4's temperature does. It gets their columns."""
+
+    def rebound(self, forward: Forward) -> Forward:
+        return rebind(super().rebound(forward), {"torch": Proxy(torch, arange=_arange)}, helpers=False)
+
+    def recognise(self, module: nn.Module, found: Recognition) -> Part:
+        return _with_columns
+
+
 def _on_padded_rows(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     batch = kwargs.pop(BATCH, None)
     if batch is None or batch.indices is None:
@@ -42,7 +77,7 @@ def _on_padded_rows(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: 
 
 @dataclass(frozen=True)
 class PaddedAttentionSwap(TokenMixerSwap):
-    """Pads the rows again, for attention that picks or compresses its keys, or that is no SDPA."""
+    """Pads the rows again, for attention that picks or compresses its keys, or has no attention function."""
 
     switch = DocumentAttentionSwap.switch
     kernel = DocumentAttentionSwap.kernel

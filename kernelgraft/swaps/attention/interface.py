@@ -1,6 +1,7 @@
 """Our own copy of the table in which an attention's forward looks up its implementation."""
 
 import copy
+import itertools
 from types import FunctionType
 from typing import Any
 
@@ -8,55 +9,76 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...graft.libraries import transformers
+from ...graft.fallbacks import Code
 from ...graft.proxy import real_module
 from ...graft.rebind import helpers_in, rebind
 from ...graft.swap import Forward
-from ...kernels.runtime.device import FLASH_DTYPES, autocast_dtype
-from ...kernels.runtime.torch_private import flash_attention
+from ...kernels.ops.attention.api import MAX_HEAD_SIZE, packed_attention
+from ...kernels.runtime import device as hardware
+from ...kernels.runtime.device import autocast_dtype
 from ..packed_batch import CannotPack, PackedBatch
+from .implementations import options_of
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+_OF_SDPA = {"dropout", "scale"}
 
 
-def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any) -> Tensor:
-    length = q.shape[2]
-    if window is None or length <= window:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
-    band = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
-    return F.scaled_dot_product_attention(q, k, v, band, **options)
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: Any = None) -> Tensor:
+    """On [rows, tokens, heads, size]. Without a mask it is causal."""
+    # Only SDPA's 16-bit kernels for tensor cores take grouped heads.
+    if (
+        mask is not None
+        or q.element_size() > 2
+        or hardware.lacks_fast_dots(q.device, q.dtype)
+        or q.shape[3] > 256
+    ):
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    options = {"is_causal": mask is None, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, **options).transpose(1, 2)
 
 
-def _attend_by_document(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attention_mask: PackedBatch,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **others: Any,
+def _by_document(
+    q: Tensor, k: Tensor, v: Tensor, seen_by: Tensor, batch: PackedBatch, **options: Any
+) -> Tensor:
+    """For a device on which the op has no fast kernels."""
+    outputs = []
+    for start, end in itertools.pairwise(itertools.accumulate(batch.lengths, initial=0)):
+        own, intervals = slice(start, end), seen_by[:, start:end] - start
+        if options.keys() - _OF_SDPA:
+            outputs.append(packed_attention(q[own], k[own], v[own], intervals, **options))
+        else:
+            queries = torch.arange(end - start, device=q.device)[:, None]
+            mask = None if batch.is_triangular else (intervals[0] <= queries) & (queries < intervals[1])
+            outputs.append(_sdpa(q[None, own], k[None, own], v[None, own], mask, **options)[0])
+    return torch.cat(outputs)
+
+
+def _attend(
+    theirs: Forward, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: PackedBatch, **given: Any
 ) -> tuple[Tensor, None]:
-    """Attention within each document, from [1, heads, tokens, size] to [1, tokens, heads, size]."""
-    options = {"dropout_p": dropout, "scale": scaling}
-    cu_seqlens, lengths, window = attention_mask.cu_seqlens, attention_mask.lengths, attention_mask.window
-    for name, value in others.items():
-        if value is not None and value is not (name == "is_causal") and name in transformers.read_by_sdpa():
-            raise CannotPack(f"its attention function is given {name}")
-    if cu_seqlens is not None:
-        dtype, size, value_size = autocast_dtype(q) or q.dtype, q.shape[3], v.shape[3]
-        if dtype in FLASH_DTYPES and value_size <= size:
-            q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
-            # Latent attention has narrower values, and the kernel takes one size.
-            v = v if value_size == size else F.pad(v, (0, size - value_size))
-            y = flash_attention(q, k, v, cu_seqlens, attention_mask.max_seqlen, window, **options)[None]
-            return y if value_size == size else y[..., :value_size].contiguous(), None
-        # This layer's dtype or values are wider than those by which the kernel was chosen.
-        lengths = tuple(filter(None, cu_seqlens.diff().tolist()))
-    # With grouped heads, PyTorch would fall to its slowest kernel.
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    pieces = zip(*(x.split(list(lengths), 2) for x in (q, k, v)), strict=True)
-    outputs = [_attend_plainly(q, k, v, window, **options).transpose(1, 2) for q, k, v in pieces]
-    return torch.cat(outputs, 1), None
+    """From [1, heads, tokens, size] to [1, tokens, heads, size]."""
+    batch, dtype, size = attention_mask, autocast_dtype(q) or q.dtype, q.shape[3]
+    assert batch.seen_by is not None
+    if {(len(x), x.shape[2]) for x in (q, k, v)} != {(1, batch.seen_by.shape[1])}:
+        raise CannotPack(Code.MODULE, "its attention has other queries or keys than one for each token")
+    if size > MAX_HEAD_SIZE:
+        raise CannotPack(Code.SIZE, f"its attention's heads are wider than {MAX_HEAD_SIZE}")
+    options, seen_by = options_of(theirs, module, (q, k, v), batch, given), batch.seen_by.to(q.device)
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
+    is_plain = batch.is_triangular and options.keys() <= _OF_SDPA
+    if is_plain and len(set(batch.lengths)) == 1 and v.shape[2] == size:
+        q, k, v = (x.unflatten(0, (len(batch.lengths), -1)) for x in (q, k, v))
+        return _sdpa(q, k, v, None, **options).flatten(0, 1)[None].contiguous(), None
+    loops = batch.lengths and hardware.lacks_fast_dots(q.device, dtype)
+    outputs = [
+        _by_document(q, k, part, seen_by, batch, **options)
+        if loops
+        else packed_attention(q, k, part, seen_by, **options)
+        # Differential attention has wider values than keys.
+        for part in (v.split(size, 2) if v.shape[2] > size else (v,))
+    ]
+    return (torch.cat(outputs, 2) if outputs[1:] else outputs[0])[None], None
 
 
 def interface_in(forward: Forward) -> Any:
@@ -74,7 +96,7 @@ def with_own_interface(forward: Forward) -> Forward:
 
         def attend(module: Any, *args: Any, **kwargs: Any) -> Any:
             if type(args[3] if len(args) > 3 else kwargs.get("attention_mask")) is PackedBatch:
-                return _attend_by_document(*args, **kwargs)
+                return _attend(theirs, real_module(module), *args, **kwargs)
             return theirs(real_module(module), *args, **kwargs)
 
         return attend

@@ -33,6 +33,9 @@ def with_starts(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any)
         # The batch is packed, but the other arguments still describe the padded one, for attention.
         args = args[:2]
         kwargs["attention_mask"] = None
+    if batch is not None and batch.is_real is not None:
+        kwargs.pop("hidden_states", None)
+        args = x * batch.is_real.to(x.device)[..., None], *args[1:]
     kwargs[STARTS] = document_starts(x, named)
     return inner(module, *args, **kwargs)
 
