@@ -24,7 +24,7 @@ from .state import History, Mode, StepState, state_of
 IMAGE_POSITIONS = "visual_pos_masks"
 _INPUTS = (
     "input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "per_layer_inputs", IMAGE_POSITIONS,
-    "deepstack_visual_embeds",
+    "deepstack_visual_embeds", *transformers.FOR_THE_LOSS,
 )  # fmt: skip
 
 

@@ -18,7 +18,7 @@ RECORDED = ("output_hidden_states", ROUTER_LOGITS, "output_attentions")
 # The older and the newer name of the argument, and of the output's field.
 CACHE = ("past_key_values", "cache")
 # They pass through the decoder on their way to nowhere.
-FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index")
+FOR_THE_LOSS = ("labels", "num_items_in_batch", "shift_labels", "ignore_index")
 CHECKPOINTS, CHECKPOINT_FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 
 _RANDOM = re.compile(r".*(dropout|pdrop|drop_prob|jitter).*")

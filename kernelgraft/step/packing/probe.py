@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft import construction
@@ -33,7 +34,7 @@ _MASKS = {"full_attention", "sliding_attention", "chunked_attention", "attention
 _RECURRENT = {"linear_attention", "mamba", "hybrid"}
 # Longer than the small model's window, on either side, and of one token.
 _SPANS = (0, 40), (0, 7), (13, 40), (0, 1)
-_WIDTH, _DOCUMENT = 40, 23
+_WIDTH, _DOCUMENT, _MORE_PADDING = 40, 23, 9
 
 
 def _classes_in_layers(decoder: nn.Module) -> set[type[nn.Module]]:
@@ -159,11 +160,12 @@ def check_packing(swap: Swap, decoder: Any) -> None:
     real = torch.stack([(start <= places) & (places < end) for start, end in spans])
     tokens = _tokens(len(spans))
 
-    def padded() -> Sequence[Tensor]:
-        output = small(input_ids=tokens, attention_mask=real.long(), use_cache=False, return_dict=True)
+    def padded(more: int = 0) -> Sequence[Tensor]:
+        ids, mask = F.pad(tokens, (0, more)), F.pad(real, (0, more)).long()
+        output = small(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True)
         hidden, *others = output.values()
         # What a row has only one of, as a pooler's output, is taken from its first position.
-        return [*hidden[real], *(x[real[:, 0]] for x in others)]
+        return [*hidden[:, :_WIDTH][real], *(x[real[:, 0]] for x in others)]
 
     def packed() -> Sequence[Tensor]:
         return small(input_ids=tokens[:1], position_ids=places[None] % _DOCUMENT, use_cache=False)[0][
@@ -177,7 +179,8 @@ def check_packing(swap: Swap, decoder: Any) -> None:
     # This probe stands for that one, and the copy is on one rank alone.
     state.probed, state.histories[TRAINING].ignored_padding = frozenset(transformers.Implementation), True
     try:
-        actual = padded()
+        # A model's own attention may get wider rows, so that they fit a bucket.
+        actual = padded(_MORE_PADDING * pads_attention)
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise quiet(Code.MODULE, f"a small {name_of(decoder)} fails without its padding ({error})") from None
     if not state.total("dropped"):
