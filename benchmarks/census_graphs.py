@@ -18,7 +18,8 @@ STEPS = 3
 def _step(model: Any, batch: dict[str, Any]) -> list[Any]:
     loss = model(**batch).loss
     loss.backward()
-    found = [loss.detach(), *(parameter.grad for parameter in model.parameters())]
+    gradients = [parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None]
+    found = [loss.detach(), torch.cat(gradients)]
     model.zero_grad()
     return found
 

@@ -26,6 +26,8 @@ from .table import ADDED, ARCHITECTURES, NothingToSwap, Rule, architectures_in, 
 
 # Beside the modules whose linear layers we group, these have their adapters fused.
 _ADAPTED = (Kind.ATTENTION, Kind.MLP, Kind.DELTA_NET, Kind.LINEAR_ATTENTION)
+# BERT keeps the last layer of each sub-layer in a module of its own.
+_ALSO_ADAPTED = "Output", "GatedResidual"
 
 
 class Match(NamedTuple):
@@ -99,6 +101,7 @@ def _implied(module: nn.Module, swaps: list[Swap], scope: _Scope) -> Iterator[Sw
     kinds = LinearChildrenSwap | GatedMLPSwap | ActivationSwap
     has_layers = any(isinstance(swap, kinds) or type(swap) is Mamba2Swap for swap in swaps)
     has_layers |= (scope.in_text_model or scope.in_tower) and classify(module) in _ADAPTED
+    has_layers |= scope.in_text_model and upstream_class(module).__name__.endswith(_ALSO_ADAPTED)
     if has_layers and is_relu_squared_mlp(module):
         yield ReLUSquaredMLPSwap()
     if scope.in_text_model and (has_layers or any(isinstance(swap, RMSNormSwap) for swap in swaps)):

@@ -68,6 +68,13 @@ class RecomputedActivation:
             return inner(Proxy(module, **own), *args, **kwargs)
 
 
+def _makes_both_halves(mlp: nn.Module) -> bool:
+    """Whether it has two linear layers, of which the first makes twice as much as the second reads."""
+    outputs = linear_children(mlp)
+    reads = [2 * getattr(getattr(mlp, name), "in_features", 0) for name in outputs]
+    return len(reads) == 2 and next(iter(outputs.values())) == reads[1]
+
+
 @dataclass(frozen=True)
 class ActivationSwap(KernelSwap):
     """Replaces only the activation: in an MLP with no gate, or one that does more than `GatedMLPSwap`."""
@@ -90,6 +97,8 @@ class ActivationSwap(KernelSwap):
             yield from GatedMLPSwap().variants(module)
         gating = plain_gating(module, NO_UP)
         if gating.child is not None:
+            if _makes_both_halves(module):
+                yield ActivationSwap(gating, gated=True)
             yield ActivationSwap(gating, gated=layers > 2)
 
     def recognise(self, module: nn.Module, found: Recognition) -> RecomputedActivation:
@@ -102,6 +111,8 @@ class ActivationSwap(KernelSwap):
         self.gating.compare_activation(module)
         if self.gated:
             children: dict[str, nn.Module] = {name: nn.Identity() for name, _ in module.named_children()}
-            children |= {name: small_linear(WIDTH, WIDTH) for name in linear_children(module)}
+            first, *others = linear_children(module)
+            children |= {name: small_linear(WIDTH, WIDTH) for name in others}
+            children[first] = small_linear(WIDTH, WIDTH * (1 + _makes_both_halves(module)))
             small = probe_copy(module, children=children | self.gating.probe_children(module), training=False)
             compare_forwards(small, upstream, forward_with(self), rows_of_every_scale(WIDTH))

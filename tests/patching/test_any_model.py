@@ -10,7 +10,7 @@ import transformers
 from support import DEVICE, launches
 from support.graphs import dropped, report_on
 from support.guards import codes_left, warns_of_a_fallback, warns_when_patching
-from support.models import DEEPSEEK_V3, GEMMA3, GPT_OSS, PHI3, Model, with_lora
+from support.models import BERT, DEEPSEEK_V3, GEMMA3, GPT_OSS, MODERNBERT, PHI3, Model, with_lora
 from support.steps import assert_same_step, collate, records
 from transformers.models.phi3 import modeling_phi3
 
@@ -84,6 +84,31 @@ def test_adapters_on_a_layer_that_makes_gate_and_up_are_fused():
         assert_same_step(model, autocast=torch.bfloat16)
     assert launched["lora_down_gradient"]
     assert not [str(entry) for entry in report(model).left]
+
+
+@pytest.mark.parametrize(
+    ("row", "layers", "kernel"),
+    [
+        (Model("gpt2", None, {}, (), FORMS["tanh GELU between Conv1D layers"][1]), 4, "gelu_tanh"),
+        (BERT, 7, "gelu"),
+        (MODERNBERT, 5, "geglu"),
+    ],
+    ids=repr,
+)
+def test_every_adapter_of_a_classic_model_is_fused(row, layers, kernel):
+    model = with_lora(row.build(dtype=torch.bfloat16, num_hidden_layers=1), task_type=None)
+    apply_kernels(model)
+    with launches() as launched:
+        assert_same_step(model, autocast=torch.bfloat16)
+    assert launched["lora_down_gradient"] == layers and kernel in running(model)
+    assert not [str(entry) for entry in report(model).left]
+
+
+def test_a_transposed_layer_that_is_trained_beside_its_adapter():
+    model = with_lora(build("gpt2", **FORMS["tanh GELU between Conv1D layers"][1])).requires_grad_()
+    apply_kernels(model)
+    assert_same_step(model)
+    assert "fused LoRA" in running(model)
 
 
 @pytest.mark.parametrize("weight", [torch.float32, torch.bfloat16], ids=str)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from toolkit.architectures import NO_LORA
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 from transformers.models.mamba2 import modeling_mamba2
 
 from support import DEVICE
@@ -47,12 +47,15 @@ class Model:
     vision: dict | None = None
     # The settings of a multimodal model that are beside those two configs.
     outer: dict = field(default_factory=dict)
+    is_encoder: bool = False
 
     def __repr__(self):
         return self.model_type
 
     @property
     def auto(self):
+        if self.is_encoder:
+            return AutoModelForMaskedLM
         return AutoModelForCausalLM if self.vision is None else AutoModelForImageTextToText
 
     def make_config(self, **changes):
@@ -330,6 +333,22 @@ LLAMA4 = Model(
     },
     shallow={"num_hidden_layers": 1, "interleave_moe_layer_step": 1},
 )  # fmt: skip
+BERT = Model(
+    "bert",
+    None,
+    {"norm_forward": 6, "swiglu_forward": 3},
+    LLAMA.backward,
+    {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    is_encoder=True,
+)
+MODERNBERT = dataclasses.replace(
+    BERT,
+    model_type="modernbert",
+    forward=BERT.forward | {"rope": 2},
+    config={"head_dim": 12, "local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},
+    # A global layer and a local one.
+    shallow={},
+)
 # Its values are narrower than its keys.
 DEEPSEEK_V3 = Model(
     "deepseek_v3",

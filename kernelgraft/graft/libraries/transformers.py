@@ -42,6 +42,13 @@ def keywords_read_by(function: Any) -> frozenset[Any]:
     return frozenset((*code.co_varnames[: code.co_argcount], *code.co_consts))
 
 
+def transposed_linear() -> type[nn.Module]:
+    """GPT-2's linear layer, whose weight is [inputs, outputs]."""
+    from transformers.pytorch_utils import Conv1D
+
+    return Conv1D
+
+
 def setting(name: str, given: Mapping[str, Any], config: Any) -> Any:
     """A call's argument, or else the config's."""
     value = given.get(name)

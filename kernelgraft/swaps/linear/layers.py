@@ -13,7 +13,7 @@ from ...graft import probe
 from ...graft.code import is_stock
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
-from ...graft.libraries import bitsandbytes, deepspeed, peft
+from ...graft.libraries import bitsandbytes, deepspeed, peft, transformers
 from ...graft.proxy import Proxy
 from ...graft.records import note_fallback
 from ...graft.swap import Recognition
@@ -128,9 +128,11 @@ def _check_stock(module: nn.Module, cls: type[nn.Module], reader: Reader) -> Non
     _check_not_intercepted(module, reader)
 
 
-def _dtypes_of(linear: nn.Module, reader: Reader) -> tuple[torch.dtype | None, ...]:
+def _dtypes_of(
+    linear: nn.Module, reader: Reader, cls: type[nn.Module] = nn.Linear
+) -> tuple[torch.dtype | None, ...]:
     """The dtypes of a stock layer's weight, and of its bias if it has one."""
-    _check_stock(linear, nn.Linear, reader)
+    _check_stock(linear, cls, reader)
     kinds = [reader.parameter_kind(linear, name) for name in ("weight", "bias")]
     if kinds[1][0] is type(None) and "bias" in parameters_of(linear):
         del kinds[1]
@@ -141,7 +143,13 @@ def _dtypes_of(linear: nn.Module, reader: Reader) -> tuple[torch.dtype | None, .
     return tuple(dtype for _, dtype in kinds)
 
 
+def _transposed(weight: Tensor) -> Weight:
+    return Dense(weight.mT)
+
+
 def _base_of(linear: nn.Module, reader: Reader) -> tuple[Layer, set[torch.dtype | None]]:
+    if type(linear) is transformers.transposed_linear():
+        return Layer(linear, weight_of=_transposed), set(_dtypes_of(linear, reader, type(linear)))
     if not bitsandbytes.is_4bit_layer(linear):
         return Layer(linear), set(_dtypes_of(linear, reader))
     _check_not_intercepted(linear, reader)
@@ -201,7 +209,7 @@ def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition
         found.leave(next(swap for swap in found.swaps if swap.kernel == FP8), quiet(Code.SIZE, reason))
         fp8 = False
     adapted = any(layer.adapter for layer in layers)
-    quantised = any(layer.weight_of is not Dense for layer in layers)
+    quantised = any(layer.weight_of is four_bit.weight_of for layer in layers)
     return Layers(layers, None if others else dtype, adapted, quantised, fp8)
 
 
