@@ -23,7 +23,7 @@ from .api import apply_to_family
 def _step_hints(decoder: str, attention: str) -> Iterator[Rule]:
     yield Rule(decoder, DecoderSwap(known=True), required=False)
     # It picks or compresses its keys, and so needs its rows back.
-    yield Rule(attention, PaddedAttentionSwap(), required=False)
+    yield Rule(attention, PaddedAttentionSwap(known=True), required=False)
 
 
 DEEPSEEK_V4 = (

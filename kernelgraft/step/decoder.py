@@ -105,7 +105,7 @@ class Decoder:
         call.state.probed |= {call.implementation}
         layers = None if self.swap.known else run_probe(functools.partial(probe.check_layers, call.decoder))
         check = probe.check_outputs_are_passed_on
-        if not self.swap.known:
+        if not self.swap.known or probe.has_unknown_attention(call.decoder):
             check = functools.partial(probe.check_packing, DecoderSwap(known=True, cuda_graphs=False))  # type: ignore[assignment]
         packing = layers or (run_probe(functools.partial(check, call.decoder)) if self.swap.unpad else None)
         for switch, fallback in ((UNPAD, packing), (GRAPHS, layers), (BUDGET, layers)):

@@ -17,6 +17,7 @@ from support.images import (
     image_batch,
 )
 from support.models import GEMMA4, GPT_OSS, LLAMA, LLAMA4, QWEN4, QWEN4_MOE, slow_unless
+from support.older import skip_if_it_keeps_its_padding
 from support.steps import Expected, a_batch, assert_same_step, right_padded, step, unpatched_copy
 
 import kernelgraft
@@ -68,6 +69,7 @@ def _graphs(with_graphs):
 
 
 def built(row, auto=None, **changes):
+    skip_if_it_keeps_its_padding(row)
     is_encoder = row in (BERT, MODERNBERT)
     return row.build(auto or (transformers.AutoModelForMaskedLM if is_encoder else None), **changes)
 

@@ -88,7 +88,7 @@ def test_an_older_form_keeps_its_padding_and_says_so(row):
     model = row.build()
     kernelgraft.apply_kernels(model, strict=True)
     assert_same_step(model, right_padded())
-    assert not dropped(model) and "cannot keep documents apart" in said(model)
+    assert not dropped(model) and codes_of(model, "unpad") == {"module"}
 
 
 @pytest.mark.parametrize("row", [LLAMA, QWEN3_NEXT], ids=repr)

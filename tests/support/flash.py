@@ -3,8 +3,10 @@
 Transformers' own code around it runs: its mask, its unpadding and its choice of arguments.
 """
 
+import inspect
 import itertools
 
+import pytest
 import torch
 import transformers
 from transformers import masking_utils
@@ -58,6 +60,8 @@ def _version_3(
 
 def use_stand_in(model, name, monkeypatch):
     """Set the model to `name`, which is flash_attention_2, or a later version that has sinks."""
+    if "s_aux is not None" not in inspect.getsource(flash_attention_forward):
+        pytest.skip(f"in Transformers {transformers.__version__}, flash attention fails without sinks")
     varlen = _version_2 if name == "flash_attention_2" else _version_3
     for kept in [key for key in vars(utils) if key.endswith("_fn") and key.startswith("_")]:
         monkeypatch.setattr(utils, kept, getattr(utils, kept))

@@ -1,5 +1,6 @@
 """Where the oldest allowed Transformers builds a model otherwise, as told by its code."""
 
+import importlib
 import inspect
 
 import pytest
@@ -47,6 +48,9 @@ def keeps_its_padding(row):
         return hasattr(modeling_nemotron, "NemotronSdpaAttention")
     if keeps_its_scan(row):
         return True
+    if (name := row.model_type.removesuffix("_text")) in ("gemma4", "modernbert"):
+        code = inspect.getsource(importlib.import_module(f"transformers.models.{name}.modeling_{name}"))
+        return "ALL_ATTENTION_FUNCTIONS[" in code
     return row in DELTA_MODELS and "kwargs" not in inspect.signature(_DELTA_FORWARD).parameters
 
 

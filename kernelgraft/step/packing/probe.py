@@ -132,6 +132,13 @@ def _has(kind: Any, decoder: nn.Module) -> bool:
     return any(isinstance(swap, kind) for module in decoder.modules() for swap in swaps_of(module))
 
 
+def has_unknown_attention(decoder: nn.Module) -> bool:
+    """Whether it has one that needs its rows back, and that its table does not name."""
+    return PaddedAttentionSwap(known=False) in (
+        swap for module in decoder.modules() for swap in swaps_of(module)
+    )
+
+
 def check_outputs_are_passed_on(decoder: Any) -> None:
     """For a decoder with a table: check that it hands each layer the last one's output, and no more."""
     if not _has(DocumentAttentionSwap, decoder):

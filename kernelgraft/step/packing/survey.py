@@ -97,9 +97,6 @@ def _add_mixer(needs: Packable, mixer: nn.Module, swap: Swap, reader: Reader) ->
         if getattr(reader.child(mixer, "in_proj"), "bias", None) is not None:
             needs.needs_left_padding = "its convolution reads the padding through a bias"
     elif isinstance(swap, PaddedAttentionSwap):
-        if hasattr(mixer, "config"):
-            known = Implementation.EAGER, Implementation.SDPA
-            masks.check_is_stock(check_is_stock_attention(mixer, reader, known), reader)
         needs.attention = Attention.PADDED
         needs.needs_left_padding = "its attention counts positions from the row's start"
     else:
@@ -149,4 +146,8 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Packable]:
             if is_other and _needs_of(child, reader) != Packable():
                 raise quiet(Code.MODULE, f"its {name} mixes tokens outside its layers")
         parent = reader.child(parent, inner)
-    return [_needs_of_layer(layer, reader) for layer in layers_of(decoder, reader)]
+    layers = [_needs_of_layer(layer, reader) for layer in layers_of(decoder, reader)]
+    if any(layer.attention is Attention.PADDED for layer in layers):
+        known = Implementation.EAGER, Implementation.SDPA
+        masks.check_is_stock(check_is_stock_attention(decoder, reader, known), reader)
+    return layers

@@ -83,6 +83,9 @@ class PaddedAttentionSwap(TokenMixerSwap):
     kernel = DocumentAttentionSwap.kernel
     own_keywords = (BATCH,)
 
+    # True if a table vouches that its layer hands it the packed batch.
+    known: bool = False
+
     def recognise(self, module: nn.Module, found: Recognition) -> Part:
         return _on_padded_rows
 
