@@ -23,7 +23,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -n auto $(ARGS)
 
-# What a CPU cannot judge: real replay, its memory, streams and threads, and the flash kernel.
+# What a CPU cannot judge: real replay, its memory, streams and threads, and attention in 16 bits.
 test-gpu: $(READY)
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this needs an NVIDIA GPU")'
 	$(BIN)/python -m pytest -n auto tests/step tests/tracking tests/stacks/test_sharding.py $(ARGS)

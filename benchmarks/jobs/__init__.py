@@ -136,7 +136,7 @@ JOBS: dict[str, Job] = {
         replace(CHAT_1B, name="chat-gpt-oss", model=GPT_OSS, lora=ATTENTION_LORA, contenders=BESIDE_LIGER),
         Job("dense-gemma3", GEMMA, DENSE, contenders=BESIDE_LIGER),
         Job("dense-phi3", PHI, DENSE, contenders=BESIDE_LIGER),
-        # Its attention keeps every score for the backward pass, so it gets half the rows.
+        # Unpatched, its attention keeps every score for the backward pass, so it gets half the rows.
         Job("dense-gpt-oss", GPT_OSS, replace(DENSE, rows=2), contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="trl-sft-1b", trl="SFT", contenders=BESIDE_TRL),
         replace(CHAT_1B, name="trl-dpo-1b", trl="DPO", contenders=BESIDE_TRL),

@@ -103,6 +103,8 @@ def _check_what_a_small_model_hides(decoder: Any) -> None:
         others = {name for name in others if name in _RECURRENT or not name.endswith("attention")}
     if others:
         raise quiet(Code.MODULE, f"it has layers of type {min(others)}, which cannot keep documents apart")
+    if getattr(decoder.config, "chunk_size_feed_forward", 0):
+        raise quiet(Code.MODULE, "its MLPs run in chunks, which must divide the row")
     modules = {upstream_class(module): module for layer in layers_of(decoder) for module in layer.modules()}
     for cls, module in modules.items():
         code = getattr(inspect.unwrap(cls.forward), "__code__", None)
