@@ -3,12 +3,24 @@
 import torch
 from torch import Tensor
 
-from ...runtime.device import uses_kernels
+from ...runtime.device import describe, has_kernels, has_slow_dots, uses_kernels
 from ...runtime.rows import check_shape
+from .autograd import PackedAttentionFunction
+from .layout import plan_attention
 from .reference import Options, reference
 
 OP = "packed_attention"
 MAX_HEAD_SIZE = 512
+
+
+@torch.compiler.assume_constant_result
+def _fits(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    return size <= MAX_HEAD_SIZE and plan_attention(describe(device), size, dtype.itemsize) is not None
+
+
+def has_attention_kernel(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """Whether the kernels run such heads there, on tensor cores. The widest do not fit every device."""
+    return has_kernels(device) and not has_slow_dots(device) and _fits(device, dtype, size)
 
 
 def packed_attention(
@@ -55,9 +67,12 @@ def packed_attention(
     for name, value in (("softcap", softcap), ("window", window)):
         if value is not None and not value > 0:
             raise ValueError(f"{OP}: {name} must be positive or None, but is {value}")
-    uses_kernels(OP, q, k, v, sinks)
+    launches = uses_kernels(OP, q, k, v, sinks) and _fits(q.device, q.dtype, size)
+    run = PackedAttentionFunction.apply if launches else reference
+    scale = size**-0.5 if scale is None else float(scale)
+    if scale <= 0:
+        # The kernels take a row's maximum before they scale it.
+        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     seed = torch.randint(2**31, (2,), dtype=torch.int32, device=q.device) if dropout else None
-    options = Options(
-        float(size**-0.5 if scale is None else scale), softcap and float(softcap), float(dropout), window
-    )
-    return reference(q, k, v, sinks, seen_by, None if window is None else positions, seed, options)
+    options = Options(scale, softcap and float(softcap), float(dropout), window)
+    return run(q, k, v, sinks, seen_by, None if window is None else positions, seed, options)

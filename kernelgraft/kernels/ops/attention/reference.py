@@ -9,8 +9,8 @@ from ...runtime.device import without_autocast
 from ...runtime.function import REFERENCE_BLOCK, checkpointed
 from ...runtime.rows import widened
 
-# Odd multipliers of the hash from which dropout draws, and the bits of a draw.
-MIX_A, MIX_B, DRAW_BITS = 0x2C1B3C6D, 0x297A2D39, 24
+# Odd multipliers of the hash from which dropout draws.
+MIX_A, MIX_B = 0x2C1B3C6D, 0x297A2D39
 
 
 class Options(NamedTuple):
@@ -20,17 +20,22 @@ class Options(NamedTuple):
     window: int | None
 
 
+def dropout_terms(dropout: float) -> tuple[int, float]:
+    """The least int32 draw that keeps a weight, and the factor of a weight that is kept."""
+    return (int(dropout * 2**32) - 2**31, 1 / (1 - dropout)) if dropout < 1 else (0, 0.0)
+
+
 def _hashed(x: Tensor) -> Tensor:
     for multiplier in (MIX_A, MIX_B, MIX_A):
         x = (x ^ (x >> 15 & 0x1FFFF)) * multiplier
     return x
 
 
-def _kept(seed: Tensor, queries: Tensor, keys: Tensor, heads: int, dropout: float) -> Tensor:
-    """The kernels' dropout mask, [heads, queries, keys]."""
+def _draws(seed: Tensor, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
+    """The kernels' draws for dropout, [heads, queries, keys]."""
     of_heads = _hashed(seed[0] + torch.arange(heads, dtype=torch.int32, device=seed.device))
     x = (_hashed(of_heads[:, None] + queries)[..., None] ^ _hashed(seed[1] + keys)) * MIX_B
-    return (x ^ (x >> 15 & 0x1FFFF)) * MIX_A >> 32 - DRAW_BITS >= round((dropout - 0.5) * 2**DRAW_BITS)
+    return (x ^ (x >> 15 & 0x1FFFF)) * MIX_A
 
 
 def reference(
@@ -53,7 +58,8 @@ def reference(
         sink = sink.clamp(min=torch.finfo(sink.dtype).min)[:, None, None].expand(-1, len(q), 1)
         weights = torch.cat((scores.where(seen, -torch.inf), sink), -1).softmax(-1)[..., :-1]
         if seed is not None:
-            weights = weights * _kept(seed, queries, tokens, heads, dropout) / (1 - dropout or 1)
+            threshold, boost = dropout_terms(dropout)
+            weights = weights * (_draws(seed, heads, queries, tokens) >= threshold) * boost
         # A weight of zero would not hide a value that is not finite.
         finite = v.isfinite()
         out = torch.einsum("grij,jgd->igrd", weights.unflatten(0, (k.shape[1], -1)), v.where(finite, 0))
