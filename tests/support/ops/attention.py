@@ -64,4 +64,13 @@ OPS = [
         {"softcap": 2.0, "window": 4},
         main=False,
     ),
+    row(
+        "packed_attention-many-heads",
+        packed_attention,
+        plain_attention,
+        partial(attention_inputs, heads=104, key_heads=1, largest=48),
+        KERNELS,
+        main=False,
+        many_tokens=200,
+    ),
 ]

@@ -47,14 +47,13 @@ class _Pass:
         self.seen_by, self.sinks = inputs.seen_by.contiguous(), dense(inputs.sinks)
         layout = plan_attention(self.device, size, q.element_size())
         assert layout is not None
-        self.layout, lse_delta, dout_strides = layout, None, (0, 0, 1)
+        self.layout, lse_delta = layout, None
         if dout is not None:
             dout = dout if dout.stride(2) == 1 else dout.contiguous()
-            lse_delta, dout_strides = (
-                q.new_empty((heads, padded(n_tokens), 2), dtype=torch.float32),
-                dout.stride(),
-            )
-        by_token, by_head, _ = zip(q.stride(), k.stride(), v.stride(), dout_strides, strict=True)
+            lse_delta = q.new_empty((heads, padded(n_tokens), 2), dtype=torch.float32)
+        by_token, by_head, _ = zip(
+            *[(0, 0, 1) if x is None else x.stride() for x in (q, k, v, dout)], strict=True
+        )
         align, (scale, softcap, dropout, window) = math.gcd(8, size, v_size, *by_head), options
         threshold, boost = dropout_terms(dropout)
         # A window over the tokens' indices narrows the intervals.
@@ -99,9 +98,9 @@ class _Pass:
         fewest = WARPS_PER_CORE * self.device.cores // tiles.warps
         while shares < self.heads and (self.heads % shares or n_tiles * shares < fewest):
             shares += self.key_heads
-        parts = dk, dv
+        parts = [dk, dv]
         if shares > self.key_heads:
-            parts = tuple(x if x is None else x.new_empty((self.n_tokens, shares, x.shape[2])) for x in parts)
+            parts = [x if x is None else x.new_empty((self.n_tokens, shares, x.shape[2])) for x in parts]
         self._launch(
             attention_by_key_kernel, n_tiles * shares, tiles, self.seen_by, self.reach, *parts, shares,
             ROWS=tiles.step, KEYS=tiles.own,
