@@ -13,7 +13,8 @@ from support.ops.attention import documents, plain_attention
 from torch.utils.checkpoint import checkpoint
 
 from kernelgraft.kernels.ops.attention.api import has_attention_kernel, packed_attention
-from kernelgraft.kernels.ops.attention.schedule import schedule
+from kernelgraft.kernels.ops.attention.layout import listed_tiles
+from kernelgraft.kernels.ops.attention.schedule import padded
 from kernelgraft.kernels.runtime import device
 
 TOKENS = 300
@@ -135,19 +136,21 @@ def test_no_key_at_all_gives_zeros():
     assert not any(x.any() for x in results.values())
 
 
-@pytest.mark.parametrize("reach", [TOKENS, 50])
+@pytest.mark.parametrize("window", [TOKENS, 50])
 @pytest.mark.parametrize("mask", ["a tree", "two-way documents"])
-def test_the_schedule_lists_only_the_tiles_that_are_seen(mask, reach, monkeypatch):
-    monkeypatch.setattr("kernelgraft.kernels.ops.attention.schedule.CHUNK_KEYS", 128)
-    seen_by, tile, key_tiles = MASKS[mask]["seen_by"], 32, 10
-    seen = (seen_by[0] <= ORDER[:, None]) & (ORDER[:, None] < seen_by[1])
-    seen &= (ORDER[:, None] - ORDER).abs() < reach
-    counts = torch.nn.functional.pad(seen, (0, 20, 0, 84)).view(-1, tile, key_tiles, tile).sum((1, 3))
-    _, lists = schedule(seen_by.to(DEVICE), reach, tile, tile)
+def test_the_schedule_lists_only_the_tiles_that_are_seen(mask, window, small_tiles, monkeypatch):
+    monkeypatch.setattr("kernelgraft.kernels.ops.attention.passes.CHUNK_KEYS", 128)
+    out = packed_attention(**inputs_for(MASKS[mask], window=window))
+    (tokens, keys), length = listed_tiles(out.device, out.dtype, 16, 2), padded(TOKENS)
+    lists = out.grad_fn.saved_tensors[-1][2 * length :].view(length // tokens, -1)
+    first, last = MASKS[mask]["seen_by"]
+    seen = (first <= ORDER[:, None]) & (ORDER[:, None] < last) & ((ORDER[:, None] - ORDER).abs() < window)
+    seen = torch.nn.functional.pad(seen, (0, length - TOKENS) * 2)
+    counts, middle = seen.view(len(lists), tokens, -1, keys).sum((1, 3)), length // keys
     for own, (*entries, n_whole, n_masked) in zip(counts.tolist(), lists.tolist(), strict=True):
-        whole, masked = entries[key_tiles - n_whole : key_tiles], entries[key_tiles : key_tiles + n_masked]
-        assert whole[::-1] == [at for at, count in enumerate(own) if count == tile * tile]
-        assert masked == [at for at, count in enumerate(own) if 0 < count < tile * tile]
+        whole, masked = entries[middle - n_whole : middle], entries[middle : middle + n_masked]
+        assert whole[::-1] == [at for at, count in enumerate(own) if count == tokens * keys]
+        assert masked == [at for at, count in enumerate(own) if 0 < count < tokens * keys]
 
 
 @pytest.mark.parametrize("size", [64, 96, 128, 256, 512] if ON_GPU else [16])
@@ -208,6 +211,13 @@ def test_both_passes_and_the_reference_drop_the_same_weights(form, small_tiles, 
 
     inputs = inputs_for({"seen_by": documents([100, 28])}, softcap=4.0)
     assert_accurate(ours, partial(plain_attention, kept=kept), inputs)
+
+
+def test_compiled_with_dynamic_shapes():
+    torch.compiler.reset()
+    compiled = torch.compile(packed_attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (9, 140):
+        assert_accurate(compiled, plain_attention, inputs_for({"seen_by": documents([tokens])}, window=5))
 
 
 def test_heads_that_do_not_fit_the_device_run_the_reference(monkeypatch):

@@ -7,6 +7,7 @@ Triton's hardware-independent IR, since the rest takes Huawei's toolkit.
 """
 
 import functools
+import itertools
 import json
 import re
 import sys
@@ -17,6 +18,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
+from kernelgraft.kernels.ops.attention.api import packed_attention
+from kernelgraft.kernels.ops.attention.layout import HOPPER
 from kernelgraft.kernels.ops.linear import casts, epilogue, four_bit, fp8
 from kernelgraft.kernels.ops.linear.api import linear_group
 from kernelgraft.kernels.ops.linear.parts import Linear, LoRA
@@ -27,7 +30,7 @@ from support import SMALL_NPU, T4
 from support.accuracy import evaluate
 from support.descriptors import lost_descriptors
 from support.live_tiles import peak_bytes
-from support.ops import MAIN_OPS, Draw, experts, linear
+from support.ops import MAIN_OPS, Draw, attention, experts, linear
 from support.ops.serving import FP8, our_serving, serving_inputs
 
 
@@ -110,6 +113,14 @@ def compile_instead_of_launching(name):
     return launched
 
 
+def attend_at_other_sizes():
+    """Each row of attention's launch tables, without its options and with all of them."""
+    for size, with_options in itertools.product(HOPPER, (False, True)):
+        inputs = attention.attention_inputs(Draw(torch.bfloat16, width=size, device="cpu"), 8, 2, size)
+        options = {"softcap": 2.0, "dropout": 0.1, "window": 4, "positions": inputs["seen_by"][0].clone()}
+        evaluate(packed_attention, inputs | options if with_options else inputs)
+
+
 def main(name, *flags):
     launched, slow = compile_instead_of_launching(name), "--slow" in flags
 
@@ -176,6 +187,8 @@ def main(name, *flags):
         # Loops of one trip are compiled differently.
         for dropout in (0.0, 0.1):
             adapt(4, 2, width=48, outputs=128, dropout=dropout)
+    if slow:
+        attend_at_other_sizes()
     for op in experts.OTHER_FORMS if slow else ():
         for width in (48, 2688):
             run(op, torch.float16, width=width)

@@ -3,24 +3,20 @@
 import torch
 from torch import Tensor
 
-from ...runtime.device import describe, has_kernels, has_slow_dots, uses_kernels
+from ...runtime.device import has_kernels, has_slow_dots, uses_kernels
 from ...runtime.rows import check_shape
 from .autograd import PackedAttentionFunction
-from .layout import plan_attention
+from .layout import listed_tiles
 from .reference import Options, reference
 
 OP = "packed_attention"
 MAX_HEAD_SIZE = 512
 
 
-@torch.compiler.assume_constant_result
-def _fits(device: torch.device, dtype: torch.dtype, size: int) -> bool:
-    return size <= MAX_HEAD_SIZE and plan_attention(describe(device), size, dtype.itemsize) is not None
-
-
 def has_attention_kernel(device: torch.device, dtype: torch.dtype, size: int) -> bool:
     """Whether the kernels run such heads there, on tensor cores. The widest do not fit every device."""
-    return has_kernels(device) and not has_slow_dots(device) and _fits(device, dtype, size)
+    runs = has_kernels(device) and not has_slow_dots(device) and size <= MAX_HEAD_SIZE
+    return runs and bool(listed_tiles(device, dtype, size))
 
 
 def packed_attention(
@@ -67,7 +63,7 @@ def packed_attention(
     for name, value in (("softcap", softcap), ("window", window)):
         if value is not None and not value > 0:
             raise ValueError(f"{OP}: {name} must be positive or None, but is {value}")
-    launches = uses_kernels(OP, q, k, v, sinks) and _fits(q.device, q.dtype, size)
+    launches = uses_kernels(OP, q, k, v, sinks) and listed_tiles(q.device, q.dtype, size)
     run = PackedAttentionFunction.apply if launches else reference
     scale = size**-0.5 if scale is None else float(scale)
     if scale <= 0:

@@ -1,4 +1,4 @@
-"""Packed attention's autograd function, which saves its inputs, its output and each query's log-sum-exp."""
+"""Packed attention's autograd function, which saves its inputs, output, log-sum-exps and schedule."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ...runtime.rows import empty_rows
-from .passes import Inputs, packed_attention_backward, packed_attention_forward
+from .layout import listed_tiles
+from .passes import Inputs, Results, packed_attention_backward, packed_attention_forward
 from .reference import Options, reference
-from .schedule import padded
+from .schedule import padded, schedule_length
 
 
 class PackedAttentionFunction(OpFunction):
@@ -21,13 +22,18 @@ class PackedAttentionFunction(OpFunction):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, seen_by: Tensor,
         positions: Tensor | None, seed: Tensor | None, options: Options,
     ) -> Tensor:  # fmt: skip
-        inputs, (tokens, heads, _) = Inputs(q, k, v, sinks, seen_by, positions, seed), q.shape
+        (tokens, heads, size), (_, key_heads, value_size) = q.shape, v.shape
+        length = schedule_length(padded(tokens), *listed_tiles(q.device, q.dtype, size, heads // key_heads))
         out, lse = (
-            q.new_empty((tokens, heads, v.shape[2])),
+            q.new_empty((tokens, heads, value_size)),
             q.new_empty((heads, padded(tokens)), dtype=torch.float32),
         )
-        packed_attention_forward(inputs, options, out, lse)
-        ctx.save_for_backward(*inputs, out, lse)
+        inputs, results = (
+            Inputs(q, k, v, sinks, positions, seed),
+            Results(out, lse, seen_by.new_empty(length)),
+        )
+        packed_attention_forward(inputs, seen_by, options, results)
+        ctx.save_for_backward(*inputs, *results)
         ctx.options = options
         ctx.materialize_grads = False
         return out
@@ -35,10 +41,12 @@ class PackedAttentionFunction(OpFunction):
     @staticmethod
     @checked_backward("packed_attention")
     def backward(ctx: Any, dout: Tensor) -> Gradients:
-        *saved, out, lse = ctx.saved_tensors
+        *saved, out, lse, schedule = ctx.saved_tensors
         dq, dk, dv, dsinks = (
             empty_rows(x) if needed else None
             for x, needed in zip((*saved[:3], lse), ctx.needs_input_grad, strict=False)
         )
-        packed_attention_backward(Inputs(*saved), ctx.options, out, lse, dout, dq, dk, dv, dsinks)
+        packed_attention_backward(
+            Inputs(*saved), ctx.options, Results(out, lse, schedule), dout, dq, dk, dv, dsinks
+        )
         return dq, dk, dv, None if dsinks is None else dsinks.sum(1).to(saved[3].dtype)

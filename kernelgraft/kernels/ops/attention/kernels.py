@@ -10,10 +10,10 @@ import triton.language as tl
 from ...runtime.jit import LOG2_E, tanh
 from . import reference
 from .heads import accumulate, all_dots, load_heads, locate_rows, row_dots, store_heads, zero_heads
-from .schedule import load_intervals, locate_list
+from .schedule import locate_list
 
 MIX_A, MIX_B, INF = tl.constexpr(reference.MIX_A), tl.constexpr(reference.MIX_B), tl.constexpr(float("inf"))
-COUNTS = ["q_head", "k_head", "v_head", "dout_head", "n_tokens", "window", "threshold", "reach", "n_shares"]
+COUNTS = ["q_head", "k_head", "v_head", "dout_head", "n_tokens", "window", "threshold", "n_shares"]
 
 
 @triton.jit
@@ -57,11 +57,10 @@ def _draws(seed_ptr: tl.tensor, heads: tl.tensor, queries: tl.tensor, keys: tl.t
 def attention_by_query_kernel(
     q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, dout_ptr: tl.tensor,
     q_head: tl.tensor, k_head: tl.tensor, v_head: tl.tensor, dout_head: tl.tensor,
-    positions_ptr: tl.tensor, seed_ptr: tl.tensor, lse_delta_ptr: tl.tensor,
+    schedule_ptr: tl.tensor, positions_ptr: tl.tensor, seed_ptr: tl.tensor, lse_delta_ptr: tl.tensor,
     n_tokens: tl.tensor, n_padded: tl.tensor, window: tl.tensor, threshold: tl.tensor,
     scale: tl.tensor, to_tanh: tl.tensor, to_log2: tl.tensor, boost: tl.tensor,
-    intervals_ptr: tl.tensor, lists_ptr: tl.tensor, sinks_ptr: tl.tensor, out_ptr: tl.tensor,
-    lse_ptr: tl.tensor, dq_ptr: tl.tensor, dsinks_ptr: tl.tensor,
+    sinks_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor, dq_ptr: tl.tensor, dsinks_ptr: tl.tensor,
     Q_TOKEN: tl.constexpr, K_TOKEN: tl.constexpr, V_TOKEN: tl.constexpr, DOUT_TOKEN: tl.constexpr,
     ALIGN: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
     BLOCK: tl.constexpr, DEPTH: tl.constexpr, LOOPS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -70,7 +69,7 @@ def attention_by_query_kernel(
     # Makes out and lse; or given dout, δ, dsinks and dq. A tile's rows are `TOKENS` queries of a few heads.
     forward: tl.constexpr = dout_ptr is None
     runs: tl.constexpr = HEADS * TOKENS // ROWS
-    n_tiles, key_tiles, program = n_padded // TOKENS, tl.cdiv(n_tokens, KEYS), tl.program_id(0)
+    n_tiles, program = n_padded // TOKENS, tl.program_id(0)
     for item in range(program, n_tiles * runs if LOOPS else program + 1, tl.num_programs(0) if LOOPS else 1):
         # Late queries see the most keys, so they start first.
         tile, head = n_tiles - 1 - item // runs, item % runs * (ROWS // TOKENS)
@@ -78,9 +77,8 @@ def attention_by_query_kernel(
         valid, wide_queries, wide_heads = queries < n_tokens, queries.to(tl.int64), heads.to(tl.int64)
         rows, by_head = wide_queries * HEADS + heads, wide_heads * n_padded + queries
         key_head = tl.cast(head // GROUP, tl.int64) * ALIGN
-        if lists_ptr is not None:
-            list_ptr = locate_list(lists_ptr, tile, key_tiles)
-            n_whole, n_masked = tl.load(list_ptr + key_tiles), tl.load(list_ptr + key_tiles + 1)
+        list_ptr, counts_ptr = locate_list(schedule_ptr, tile, n_padded, KEYS)
+        n_whole, n_masked = tl.load(counts_ptr), tl.load(counts_ptr + 1)
         q = load_heads(q_ptr + wide_queries * Q_TOKEN + wide_heads * ALIGN * q_head, valid, SIZE, BLOCK)
         sinks = tl.full((ROWS,), -INF, tl.float32)
         if sinks_ptr is not None:
@@ -96,7 +94,7 @@ def attention_by_query_kernel(
         # In a matmul, a weight of zero does not hide a NaN in another document's v. So an output that is not
         # finite is made again, with such values moved into the scores, where the mask can remove them.
         unfinished = tl.full((), True, tl.int1)
-        for retry in tl.static_range(0 if lists_ptr is None else 2 if forward else 1):
+        for retry in tl.static_range(2 if forward else 0 if dq_ptr is None else 1):
             if unfinished:
                 totals = zero_heads(ROWS, V_SIZE if forward else SIZE, BLOCK)
                 # A finite start avoids −inf − −inf.
@@ -124,7 +122,7 @@ def attention_by_query_kernel(
                     if retry:
                         s += row_dots(v, zero_heads(RETRY_KEYS, V_SIZE, BLOCK))[None, :]
                     if True if retry else step >= (n_whole if positions_ptr is None else 0):
-                        first, count = _load_pairs(intervals_ptr, start, within.shape[0])
+                        first, count = _load_pairs(schedule_ptr, start, within.shape[0])
                         first, count = first[None, :], count[None, :]
                         s = _masked(s, queries[:, None], keys, first, count, positions_ptr, window, n_tokens)
                     if seed_ptr is not None:
@@ -154,10 +152,10 @@ def attention_by_query_kernel(
 def attention_by_key_kernel(
     q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, dout_ptr: tl.tensor,
     q_head: tl.tensor, k_head: tl.tensor, v_head: tl.tensor, dout_head: tl.tensor,
-    positions_ptr: tl.tensor, seed_ptr: tl.tensor, lse_delta_ptr: tl.tensor,
+    schedule_ptr: tl.tensor, positions_ptr: tl.tensor, seed_ptr: tl.tensor, lse_delta_ptr: tl.tensor,
     n_tokens: tl.tensor, n_padded: tl.tensor, window: tl.tensor, threshold: tl.tensor,
     scale: tl.tensor, to_tanh: tl.tensor, to_log2: tl.tensor, boost: tl.tensor,
-    seen_by_ptr: tl.tensor, reach: tl.tensor, dk_ptr: tl.tensor, dv_ptr: tl.tensor, n_shares: tl.tensor,
+    dk_ptr: tl.tensor, dv_ptr: tl.tensor, n_shares: tl.tensor,
     Q_TOKEN: tl.constexpr, K_TOKEN: tl.constexpr, V_TOKEN: tl.constexpr, DOUT_TOKEN: tl.constexpr,
     ALIGN: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
     BLOCK: tl.constexpr, DEPTH: tl.constexpr, LOOPS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -169,14 +167,15 @@ def attention_by_key_kernel(
         keys, share = item // n_shares * KEYS + tl.arange(0, KEYS), item % n_shares
         valid, wide_keys, first_head = keys < n_tokens, keys.to(tl.int64), share * n_heads
         key_head = tl.cast(first_head // GROUP, tl.int64) * ALIGN
-        first, last = load_intervals(seen_by_ptr, keys, n_tokens, reach)
+        first, count = tl.load(schedule_ptr + 2 * keys), tl.load(schedule_ptr + 2 * keys + 1)
+        last = tl.where(count > 0, first + count, 0)
         k = load_heads(k_ptr + key_head * k_head + wide_keys * K_TOKEN, valid, SIZE, BLOCK)
         v = load_heads(v_ptr + key_head * v_head + wide_keys * V_TOKEN, valid, V_SIZE, BLOCK)
         dk, dv = zero_heads(KEYS, SIZE, BLOCK), zero_heads(KEYS, V_SIZE, BLOCK)
         # Some key is seen from `start` to `end`, and all are from `whole_start` to `whole_end`.
         start, end = tl.min(first) // ROWS * ROWS, tl.max(last)
         whole_start, whole_end, head = tl.max(first), tl.min(last), first_head
-        first, count = first[:, None], tl.maximum(last - first, 0)[:, None]
+        first, count = first[:, None], count[:, None]
         # One loop over tiles and heads, so that the pipeline fills only once.
         for _ in range(tl.cdiv(tl.maximum(end - start, 0), ROWS) * n_heads):
             queries, inside = (start + tl.arange(0, ROWS))[None, :], tl.arange(0, ROWS) < n_tokens - start
