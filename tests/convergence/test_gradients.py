@@ -7,13 +7,13 @@ import torch
 from support import launches
 from support.accuracy import needs_gradient
 from support.faults import gradients_made_by, one_percent_off, one_percent_off_in, scaled_by
-from support.models import LEADS, LLAMA, MODELS, WITHOUT_A_TABLE, slow_unless
+from support.models import LEADS, LLAMA, MODELS, MODERNBERT, WITHOUT_A_TABLE, slow_unless
 from support.ops import MAIN_OPS, OPS, Draw
 from support.steps import Expected, assert_same_step
 
 from kernelgraft import apply_kernels
 
-ROWS = [*MODELS, *WITHOUT_A_TABLE]
+ROWS = [*MODELS, *WITHOUT_A_TABLE, MODERNBERT]
 PRECISIONS = {
     "fp32": (torch.float32, None),
     "bf16-autocast": (torch.float32, torch.bfloat16),

@@ -7,18 +7,22 @@ the same precision is, times the allowance for whole models.
 import contextlib
 import functools
 import itertools
+import re
 from dataclasses import dataclass
 
 import pytest
 import torch
-from support import launches
+from support import DEVICE, launches
 from support.accuracy import nudged
 from support.graphs import dropped, replayed
+from support.images import GEMMA4_IMAGES, QWEN3_VL_IMAGES, collate_with_images
 from support.models import (
     EXPERTS,
     GEMMA3,
+    GEMMA4,
     LLAMA,
     MODELS,
+    MODERNBERT,
     NEMOTRON,
     NEMOTRON_H,
     PHI3,
@@ -29,13 +33,14 @@ from support.models import (
 )
 from support.older import keeps_its_padding, skip_if_it_keeps_its_padding
 from support.runs import DRAWS, has_experts
-from support.steps import a_batch, in_float64, model_bound
+from support.steps import collate, in_float64, model_bound, records
 from support.tolerance import Error, assert_within, errors_of
 from support.training import arguments, logged_losses, make_trainer
 
 from kernelgraft.verify.choices import same_choices
 
 STEPS = 30
+WITH_IMAGES = [QWEN3_VL_IMAGES, GEMMA4_IMAGES]
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,25 @@ class ChoicesByCall(dict):
 
 def projections(model):
     """By their full names. PEFT takes a bare gate_proj to mean the experts too."""
-    return [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear) and "proj" in name]
+    return [
+        name
+        for name, m in model.named_modules()
+        if isinstance(m, torch.nn.Linear) and re.search(r"proj|\.W", name)
+    ]
+
+
+def with_masked_tokens(rows):
+    """For an encoder: every third token is hidden, and only those are scored."""
+    batch = collate(rows)
+    hidden = batch["attention_mask"].bool() & (torch.arange(batch["input_ids"].shape[1]) % 3 == 1)
+    tokens = batch["input_ids"]
+    return batch | {"input_ids": tokens.masked_fill(hidden, 0), "labels": tokens.masked_fill(~hidden, -100)}
+
+
+def collator_of(row, model):
+    if row in WITH_IMAGES:
+        return functools.partial(collate_with_images, model.config)
+    return with_masked_tokens if row.is_encoder else collate
 
 
 def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=None):
@@ -103,7 +126,8 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=N
         gradient_accumulation_steps=scenario.accumulation,
     )
     trainer = make_trainer(model, args)
-    batch = a_batch(8)
+    trainer.data_collator = collator_of(row, model)
+    batch = {name: x.to(DEVICE) for name, x in trainer.data_collator(records(8)).items()}
     with contextlib.nullcontext() if choices is None else choices.follow(model):
         trainer.train()
         assert bool(dropped(model)) == (patched and not keeps_its_padding(row))
@@ -137,16 +161,27 @@ def is_quick(row, name):
 
 @pytest.mark.parametrize(
     ("row", "name"),
-    [slow_unless(is_quick(r, n), r, n) for r in MODELS + WITHOUT_A_TABLE for n in SCENARIOS],
+    [slow_unless(is_quick(r, n), r, n) for r in [*MODELS, *WITHOUT_A_TABLE, MODERNBERT] for n in SCENARIOS],
     ids=str,
 )
 def test_training_follows_the_unpatched_model(row, name, tmp_path):
     assert_follows(row, name, tmp_path, ChoicesByCall())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("row", WITH_IMAGES, ids=repr)
+def test_training_with_images_follows_the_unpatched_model(row, name, tmp_path):
+    assert_follows(row, name, tmp_path, ChoicesByCall())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["bf16-full-checkpointing", "bf16-lora-checkpointing"])
-@pytest.mark.parametrize("row", [LLAMA, NEMOTRON, NEMOTRON_H, QWEN3_NEXT, GEMMA3, PHI3], ids=repr)
+@pytest.mark.parametrize(
+    "row",
+    [LLAMA, NEMOTRON, NEMOTRON_H, QWEN3_NEXT, GEMMA3, PHI3, GEMMA4, QWEN3_VL_IMAGES, MODERNBERT],
+    ids=repr,
+)
 def test_training_on_replayed_layers_follows_the_unpatched_model(row, name, tmp_path):
     skip_if_it_keeps_its_padding(row)
     assert_follows(row, name, tmp_path, None)

@@ -23,7 +23,13 @@ def family_call(row):
 
 
 def left_by_surprise(row, model):
-    return [e for e in report(model).left if not (keeps_its_scan(row) and e.switch == "linear_attention")]
+    """GLM's patch merger and the attention of HY's tower have forms that the probes refuse."""
+    left = [
+        entry
+        for entry in report(model).left
+        if not entry.module_class.endswith(("PatchMerger", "VLVisionAttention"))
+    ]
+    return [e for e in left if not (keeps_its_scan(row) and e.switch == "linear_attention")]
 
 
 def test_every_architecture_has_a_row():

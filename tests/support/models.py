@@ -102,6 +102,8 @@ LINEAR_LAYERS = r".*\.(self_attn|linear_attn|mlp)\.\w*proj\w*"
 def with_lora(model, **options):
     torch.manual_seed(1)
     options = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **options}
+    if type(model).__name__.endswith("ForMaskedLM"):
+        options["task_type"] = None
     options["exclude_modules"] = NO_LORA.get(model.config.model_type)
     # PEFT's default makes B zero, and so every gradient of A.
     return get_peft_model(model, LoraConfig(init_lora_weights=False, **options))

@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kernelgraft import apply_kernels, report, verify
+from kernelgraft.kernels.runtime.device import reference_only
 
 ATTENTION_KERNEL = "attention_by_query"
 
@@ -60,6 +61,23 @@ def test_a_tower_with_adapters_and_checkpointing_in_bfloat16(row):
     assert ("lora" in {entry.switch for entry in in_tower(report(model).swapped)}) == (
         row.model_type != "gemma4"
     )
+
+
+def test_a_norms_output_can_be_viewed_where_no_kernel_runs():
+    """A tower's patches come transposed, and Idefics takes a view of their last norm's output."""
+    model = GEMMA3_IMAGES.build(**GEMMA3_IMAGES.shallow)
+    apply_kernels(model)
+    norm = next(m for m in model.model.vision_tower.modules() if isinstance(m, torch.nn.LayerNorm))
+    with reference_only():
+        assert norm(torch.randn(2, 16, 5, device=model.device).mT).is_contiguous()
+
+
+def test_a_device_without_the_kernels_keeps_the_loop():
+    model = QWEN3_VL_IMAGES.build(**QWEN3_VL_IMAGES.shallow)
+    apply_kernels(model, strict=True)
+    with reference_only():
+        assert_same_step(model, image_batch(model))
+    assert list(attention_entry(model).fallback_codes) == ["hardware"]
 
 
 def test_verify_passes_with_images():

@@ -20,9 +20,10 @@ from ...graft.probe import compare, noise, probe_copy, small_linear
 from ...graft.proxy import Proxy, real_module
 from ...graft.rebind import helper_of, rebind
 from ...graft.recognition import forward_with
-from ...graft.records import note_fallback
+from ...graft.records import note_fallback, running
 from ...graft.swap import Forward, KernelSwap, Part, Recognition
 from ...kernels.ops.attention.api import MAX_HEAD_SIZE, packed_attention
+from ...kernels.runtime import device as hardware
 from ...kernels.runtime.device import autocast_dtype
 from ...kernels.runtime.torch_private import children_of
 from ..children import linear_children
@@ -49,17 +50,22 @@ def _attend(
 
 def _in_one_call(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     x = args[0] if args else kwargs["hidden_states"]
-    fallback = unsupported_tensor(x)
+    tokens, fallback = len(x), unsupported_tensor(x)
+    if x.ndim != 2:
+        fallback = quiet(Code.ARGUMENT, "its input is not [tokens, width]")
+    # A probe runs with no module, on the op's reference.
+    if running.module is not None and hardware.lacks_fast_dots(x.device, autocast_dtype(x) or x.dtype):
+        fallback = fallback or quiet(Code.HARDWARE, "PyTorch's attention is faster on this device")
     if transformers.setting("output_attentions", kwargs, module.config):
         fallback = quiet(Code.RECORDED_OUTPUTS, "its attention weights are asked for")
     if fallback is not None:
         note_fallback(VisionAttentionSwap.kernel, fallback)
         return inner(module, *args, **kwargs)
     bounds = (args[1] if len(args) > 1 else kwargs.pop(BOUNDARIES)).to(x.device, torch.int32)
-    images = torch.searchsorted(bounds[1:], torch.arange(len(x), device=x.device), right=True)
+    images = torch.searchsorted(bounds[1:], torch.arange(tokens, device=x.device), right=True)
     kwargs[_SEEN_BY] = bounds.unfold(0, 2, 1).T.index_select(1, images)
     kwargs.pop("hidden_states", None)
-    return inner(module, x, torch.tensor([0, len(x)], dtype=torch.int32, device="cpu"), *args[2:], **kwargs)
+    return inner(module, x, torch.tensor([0, tokens], dtype=torch.int32, device="cpu"), *args[2:], **kwargs)
 
 
 @dataclass(frozen=True)

@@ -41,5 +41,6 @@ def reference(
         y = y * (widened(weight) + kind.zero_centered)
     if gate is not None:
         y = y * gate
-    y = (y if bias is None else y + bias).to(dtype)
+    # Contiguous as the kernel's and `F.layer_norm`'s, since models take views of it.
+    y = (y if bias is None else y + bias).to(dtype).contiguous()
     return y if residual is None else (y, summed)
