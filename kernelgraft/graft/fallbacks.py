@@ -38,6 +38,7 @@ class Code(str, enum.Enum):
     LIBRARY_VERSION = "library_version"
     # The call, and what the program does with its outputs
     ARGUMENT = "argument"
+    DROPOUT = "dropout"
     MASK = "mask"
     PADDING_SIDE = "padding_side"
     PADDING_READ = "padding_read"
@@ -83,6 +84,7 @@ REMEDIES = {
     Code.DATA_PARALLEL: "launch with torchrun or accelerate, which use DDP",
     Code.LIBRARY_VERSION: "upgrade the library",
     Code.ARGUMENT: "leave that argument or setting out",
+    Code.DROPOUT: "set every dropout to zero, LoRA's too",
     Code.MASK: "use a causal mask, given as one flag for each token",
     Code.PADDING_SIDE: "pad on the right",
     Code.PADDING_READ: "mask the padded positions before you sum, average or score the outputs",

@@ -55,5 +55,7 @@ class Summary:
         if history.padding:
             dropped, share = history.dropped / history.padding, history.padding / history.positions
             padding = f"dropped {dropped:.0%} of the padding, which was {share:.0%} of all positions"
+        if history.shared:
+            padding += f", shared {history.shared / (history.positions - history.padding):.0%} of the tokens"
         steps = f"replayed {history.replayed / history.calls:.0%} of {history.calls:,} steps"
         return "\n".join([f"kernelgraft summary for {self.name}: {padding}, and {steps}.", *losses])

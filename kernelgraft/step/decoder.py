@@ -21,11 +21,12 @@ from ..graft.swap import Forward, Recognition, Swap
 from ..kernels.runtime.torch_private import is_replica, under_dynamo
 from ..swaps.packed_batch import CannotPack
 from .call import Cache, Call
+from .graphs.modes import GraphsByMode
 from .graphs.replay import Abandoned
 from .graphs.state import Graphs, Phase
 from .memory.budget import Budget
 from .modules import POOLER, has_pooler, path_to_layers
-from .packing import probe
+from .packing import prefixes, probe
 from .packing.contents import Contents
 from .packing.outputs import Outputs
 from .packing.rerun import Rerun
@@ -33,7 +34,7 @@ from .packing.tokens import Tokens
 from .packing.unpad import Unpad
 from .plan import Plan, Switches, plan_step
 from .run import run_pass
-from .state import BUDGET, GRAPHS, KERNELS, UNPAD, disable
+from .state import BUDGET, GRAPHS, KERNELS, SHARE, UNPAD, disable
 
 
 class _NotFinite(Exception):
@@ -44,23 +45,77 @@ def _run_padded(inner: Forward, module: Any, given: dict[str, Any]) -> Any:
     return inner(module, **given | {"return_dict": True})
 
 
+def _watches_hooks(call: Call, plan: Plan, graphs: Graphs | None) -> bool:
+    """The first step shows whether the program hooks recorded outputs, which a replay would hide."""
+    is_first = graphs is not None and graphs.phase is Phase.WARM_UP and graphs.memory is not None
+    return is_first and call.trains and call.records_outputs and GRAPHS not in plan.fallbacks
+
+
+def _run(call: Call, plan: Plan, switches: Switches, rerun: Rerun, inner: Forward, module: Any) -> Any:
+    graphs, budget, packing = switches.graphs, switches.budget, plan.packing
+    spending = budget.for_step(call.decoder) if budget is not None and plan.spends_budget else None
+    replay = graphs.begin(call, plan.shape) if graphs is not None and plan.replays else None
+    defers_cache = call.cache is Cache.BY_DEFAULT and (
+        plan.replays or (packing is not None and packing.packs)
+    )
+    given = call.given | {"use_cache": False} if defers_cache else call.given
+    with contextlib.nullcontext() if replay is None else replay.pool.exclusive():
+        output = run_pass(inner, module, given, packing, spending, replay)
+    if (
+        packing is not None
+        and packing.may_spread_nan
+        and not call.mode.has_gradients
+        and rerun.contents.can_rerun()
+        and not output[0].isfinite().all()
+    ):
+        raise _NotFinite
+    outputs = Outputs(call, rerun, packing, plan.replays)
+    if outputs.has_dropout and packing is not None and packing.tree is not None:
+        disable(call.decoder, SHARE, prefixes.DROPS_OUT)
+    output = outputs.track(output, defers_cache)
+    if packing is not None and has_pooler(call.decoder):
+        pooled = getattr(call.decoder, POOLER)(output.last_hidden_state)
+        output = type(output)(**{**output, "pooler_output": pooled})
+    return output
+
+
+def _note(call: Call, tokens: Tokens | None, plan: Plan) -> None:
+    history = call.state.histories[call.mode]
+    history.calls += 1
+    history.replayed += plan.replays
+    if tokens is not None:
+        history.positions += tokens.real.size
+        history.padding += tokens.padding
+        history.dropped += (
+            plan.packing.tokens.dropped if plan.packing is not None and plan.packing.packs else 0
+        )
+    batch = None if plan.packing is None else plan.packing.batch
+    if batch is not None and batch.copies is not None:
+        history.shared += batch.copies.shape[1]
+    if not call.trains:
+        return
+    for switch, fallback in plan.fallbacks.items():
+        has_padding = call.given.get("attention_mask") is not None if tokens is None else tokens.padding
+        if switch != UNPAD or has_padding:
+            note_fallback(KERNELS[switch], fallback.with_severity(Severity.QUIET))
+
+
 def release_graphs(model: nn.Module) -> None:
     """Give back the memory of its graphs, which `torch.cuda.empty_cache` cannot."""
     for module in model.modules():
         for part in parts_of(module):
-            if isinstance(part, Decoder) and part.switches.graphs is not None:
-                part.switches.graphs.release()
+            if isinstance(part, Decoder):
+                for graphs in part.graphs or ():
+                    graphs.release()
 
 
 class Decoder:
     def __init__(self, swap: "DecoderSwap", parameters: tuple[str, ...]) -> None:
         self.swap, self.parameters, self.contents = swap, parameters, Watched(Contents)
         self.cache_name = next((name for name in transformers.CACHE if name in parameters), None)
-        self.switches = Switches(
-            Unpad(self.contents) if swap.unpad else None,
-            Graphs() if swap.cuda_graphs else None,
-            Budget(swap.activation_budget) if swap.activation_budget else None,
-        )
+        self.unpad = Unpad(self.contents) if swap.unpad else None
+        self.graphs = GraphsByMode() if swap.cuda_graphs else None
+        self.budget = Budget(swap.activation_budget) if swap.activation_budget else None
         # A pass borrows the layers' settings and parameters, so threads take turns.
         self.lock = threading.RLock()
 
@@ -79,23 +134,28 @@ class Decoder:
                 )
             return inner(module, *args, **kwargs)
         with self.lock:
-            self._prepare(call)
-            tokens = Tokens.of(call) if self.switches.unpad is not None else None
-            plan, output = self._plan_and_run(call, tokens, inner, module)
+            switches = self._prepare(call)
+            tokens = Tokens.of(call, self.swap.share_prefixes) if self.unpad is not None else None
+            plan, output = self._plan_and_run(call, tokens, switches, inner, module)
             if output is None:
                 output = inner(module, *args, **kwargs)
             elif call.setting("return_dict") is False:
                 output = output.to_tuple()
-            self._note(call, tokens, plan)
+            _note(call, tokens, plan)
+            if switches.graphs is not None:
+                was_waiting = getattr(plan.fallbacks.get(GRAPHS), "code", None) is Code.BACK_OFF
+                switches.graphs.after_step(plan.tokens, plan.shape, was_waiting)
         return output
 
-    def _prepare(self, call: Call) -> None:
+    def _prepare(self, call: Call) -> Switches:
         if call.cache is not Cache.WANTED or call.trains:
             self.contents.expired()
             if call.implementation not in call.state.probed:
                 self._probe(call)
-        if self.switches.graphs is not None and call.trains:
-            self.switches.graphs.before_step(call)
+        graphs = None if self.graphs is None else self.graphs.of(call, self.contents.last(call.decoder))
+        if graphs is not None:
+            graphs.before_step(call)
+        return Switches(self.unpad, graphs, self.budget)
 
     def _probe(self, call: Call) -> None:
         """Check on a small copy that the switches change nothing.
@@ -104,23 +164,25 @@ class Decoder:
         """
         call.state.probed |= {call.implementation}
         layers = None if self.swap.known else run_probe(functools.partial(probe.check_layers, call.decoder))
-        check = probe.check_outputs_are_passed_on
+        check: Any = probe.check_outputs_are_passed_on
         if not self.swap.known or probe.has_unknown_attention(call.decoder):
-            check = functools.partial(probe.check_packing, DecoderSwap(known=True, cuda_graphs=False))  # type: ignore[assignment]
+            only_packs = DecoderSwap(known=True, share_prefixes=False, cuda_graphs=False)
+            check = functools.partial(probe.check_packing, only_packs)
         packing = layers or (run_probe(functools.partial(check, call.decoder)) if self.swap.unpad else None)
         for switch, fallback in ((UNPAD, packing), (GRAPHS, layers), (BUDGET, layers)):
             if fallback is not None:
                 disable(call.decoder, switch, fallback.with_severity(Severity.QUIET))
 
     def _plan_and_run(
-        self, call: Call, tokens: Tokens | None, inner: Forward, module: Any
+        self, call: Call, tokens: Tokens | None, switches: Switches, inner: Forward, module: Any
     ) -> tuple[Plan, Any]:
         """The plan that ran in the end, and its output, or None if upstream is to run as it was called."""
-        graphs, plan = self.switches.graphs, plan_step(call, tokens, self.switches)
+        graphs, plan = switches.graphs, plan_step(call, tokens, switches)
         while True:
-            if graphs is not None and not plan.replays:
-                graphs.make_room_for(call, plan.tokens)
-            if plan.changes_nothing and not self._watches_hooks(call, plan):
+            for each in self.graphs or ():
+                if each is not graphs or not plan.replays:
+                    each.make_room_for(call, plan.tokens)
+            if plan.changes_nothing and not _watches_hooks(call, plan, graphs):
                 return plan, None
             as_planned = functools.partial(run_pass, inner, module, packing=plan.packing)
             rerun = Rerun(
@@ -131,13 +193,13 @@ class Decoder:
                 functools.partial(_run_padded, inner, module),
             )
             try:
-                return plan, self._run(call, plan, rerun, inner, module)
+                return plan, _run(call, plan, switches, rerun, inner, module)
             except _NotFinite:
-                plan, abandoned = dataclasses.replace(plan, packing=None), None
+                plan, abandoned = dataclasses.replace(plan, packing=None, replays=False), None
             except CannotPack as cause:
                 assert plan.packing is not None
                 plan.packing.refuse(cause)
-                plan, abandoned = plan_step(call, tokens, self.switches), None
+                plan, abandoned = plan_step(call, tokens, switches), None
             except Abandoned as cause:
                 abandoned = cause.fallback
             # Outside the handler, whose traceback holds the graphs.
@@ -148,66 +210,17 @@ class Decoder:
                 )
             rerun.restore_random_state()
 
-    def _watches_hooks(self, call: Call, plan: Plan) -> bool:
-        """The first step shows whether the program hooks recorded outputs, which a replay would hide."""
-        graphs = self.switches.graphs
-        is_first = graphs is not None and graphs.phase is Phase.WARM_UP and graphs.memory is not None
-        return is_first and call.trains and call.records_outputs and GRAPHS not in plan.fallbacks
-
-    def _run(self, call: Call, plan: Plan, rerun: Rerun, inner: Forward, module: Any) -> Any:
-        graphs, budget, packing = self.switches.graphs, self.switches.budget, plan.packing
-        spending = budget.for_step(call.decoder) if budget is not None and plan.spends_budget else None
-        replay = graphs.begin(call, plan.shape) if graphs is not None and plan.replays else None
-        defers_cache = call.cache is Cache.BY_DEFAULT and (
-            plan.replays or (packing is not None and packing.packs)
-        )
-        given = call.given | {"use_cache": False} if defers_cache else call.given
-        with contextlib.nullcontext() if replay is None else replay.pool.exclusive():
-            output = run_pass(inner, module, given, packing, spending, replay)
-        if (
-            packing is not None
-            and packing.may_spread_nan
-            and not call.mode.has_gradients
-            and rerun.contents.can_rerun()
-            and not output[0].isfinite().all()
-        ):
-            raise _NotFinite
-        output = Outputs(call, rerun, packing, plan.replays).track(output, defers_cache)
-        if packing is not None and has_pooler(call.decoder):
-            pooled = getattr(call.decoder, POOLER)(output.last_hidden_state)
-            output = type(output)(**{**output, "pooler_output": pooled})
-        return output
-
-    def _note(self, call: Call, tokens: Tokens | None, plan: Plan) -> None:
-        history = call.state.histories[call.mode]
-        history.calls += 1
-        history.replayed += plan.replays
-        if tokens is not None:
-            history.positions += tokens.real.size
-            history.padding += tokens.padding
-            history.dropped += (
-                plan.packing.tokens.dropped if plan.packing is not None and plan.packing.packs else 0
-            )
-        if not call.trains:
-            return
-        for switch, fallback in plan.fallbacks.items():
-            has_padding = call.given.get("attention_mask") is not None if tokens is None else tokens.padding
-            if switch != UNPAD or has_padding:
-                note_fallback(KERNELS[switch], fallback.with_severity(Severity.QUIET))
-        if self.switches.graphs is not None:
-            was_waiting = getattr(plan.fallbacks.get(GRAPHS), "code", None) is Code.BACK_OFF
-            self.switches.graphs.after_step(plan.tokens, plan.shape, was_waiting)
-
 
 @dataclass(frozen=True)
 class DecoderSwap(Swap):
-    """It serves the three switches that span the layers. `step/report.py` describes each."""
+    """It serves the switches that span the layers. `step/report.py` describes each."""
 
     kernel = "whole steps"
 
     # True if a table vouches for the decoder. Otherwise its first step tries the switches on a small one.
     known: bool = False
     unpad: bool = True
+    share_prefixes: bool = True
     cuda_graphs: bool = True
     activation_budget: float = 0.0
 
@@ -221,6 +234,8 @@ class DecoderSwap(Swap):
 
     def configured(self, switches: Mapping[str, Any]) -> Swap | None:
         swap = dataclasses.replace(self, **{switch: switches[switch] for switch in KERNELS})
+        # Only a packed batch can share.
+        swap = dataclasses.replace(swap, share_prefixes=swap.share_prefixes and swap.unpad)
         return swap if swap.switches else None
 
     def recognise(self, module: nn.Module, found: Recognition) -> Decoder:

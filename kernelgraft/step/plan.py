@@ -10,14 +10,14 @@ from .graphs.state import Graphs, Shape, has_graphs
 from .memory.budget import Budget
 from .packing.tokens import Tokens
 from .packing.unpad import Packing, Unpad
-from .state import BUDGET, GRAPHS, UNPAD
+from .state import BUDGET, GRAPHS, SHARE, UNPAD
 
 T = TypeVar("T")
 
 
 @dataclass
 class Switches:
-    """Those that are on, each with what it has found out about the layers."""
+    """Those that are on for a call, each with what it has found out about the layers."""
 
     unpad: Unpad | None
     graphs: Graphs | None
@@ -54,13 +54,15 @@ def plan_step(call: Call, tokens: Tokens | None, switches: Switches) -> Plan:
             return None
 
     graphs, most_replayed = switches.graphs, 0
-    if graphs is not None and call.trains and has_graphs(call.decoder):
+    if graphs is not None and has_graphs(call.decoder):
         most_replayed = unless_unsupported(GRAPHS, graphs.most_tokens) or 0
     if switches.unpad is not None:
         plan.packing = unless_unsupported(UNPAD, switches.unpad.plan, tokens, most_replayed)
     batch = None if plan.packing is None else plan.packing.batch
     if batch is not None:
         plan.tokens = batch.size
+    if plan.packing is not None and plan.packing.unshared is not None:
+        plan.fallbacks[SHARE] = plan.packing.unshared
     if switches.budget is not None and call.trains:
         plan.spends_budget = bool(unless_unsupported(BUDGET, switches.budget.applies))
     if graphs is not None and most_replayed:

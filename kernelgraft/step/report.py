@@ -13,11 +13,19 @@ from .graphs import survey as replayable
 from .graphs.state import has_graphs
 from .graphs.threshold import threshold
 from .memory import budget
+from .packing import prefixes
 from .packing import survey as packable
 from .packing.unpad import check_padding_is_unread
-from .state import BUDGET, GRAPHS, TRAINING, UNPAD, StepState, state_of
+from .state import BUDGET, GRAPHS, SHARE, TRAINING, UNPAD, StepState, state_of
 
-_SURVEYS = {UNPAD: packable.survey, GRAPHS: replayable.survey, BUDGET: budget.survey}
+
+def _check_can_share(decoder: nn.Module, reader: Reader) -> None:
+    _check(UNPAD, decoder, state_of(decoder))
+    prefixes.check_model(packable.survey(decoder, reader))
+    prefixes.check_embeddings(decoder, reader)
+
+
+_SURVEYS = {UNPAD: packable.survey, SHARE: _check_can_share, GRAPHS: replayable.survey, BUDGET: budget.survey}
 
 
 class SwitchReport(NamedTuple):
@@ -42,6 +50,8 @@ def _detail(switch: str, decoder: nn.Module, swap: DecoderSwap, state: StepState
     if switch == GRAPHS:
         text, replayed = f"in steps of up to {threshold(decoder):,} tokens", state.total("replayed")
         return f"{text}; {replayed:,} so far" if replayed else text
+    if switch == SHARE:
+        return f"{state.total('shared'):,} tokens so far" if state.total("shared") else ""
     return _unpad_detail(swap, state) if switch == UNPAD else f"up to {swap.activation_budget:g} GiB"
 
 
@@ -56,7 +66,12 @@ def switch_reports(
     decoder: nn.Module, swap: DecoderSwap | None, fallback: Unsupported | None
 ) -> Iterator[SwitchReport]:
     """`fallback` is why the swap does not run at all, if it does not."""
-    wanted = {UNPAD: True, GRAPHS: has_graphs(decoder), BUDGET: swap is not None and swap.activation_budget}
+    wanted = {
+        UNPAD: True,
+        SHARE: True,
+        GRAPHS: has_graphs(decoder),
+        BUDGET: swap is not None and swap.activation_budget,
+    }
     for switch in filter(wanted.get, wanted):
         if swap is None or fallback is not None or not getattr(swap, switch):
             why = SWITCHED_OFF if swap is not None and not getattr(swap, switch) else fallback

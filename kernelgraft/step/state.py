@@ -12,9 +12,14 @@ from torch import nn
 from ..graft.fallbacks import Severity, Unsupported
 from ..graft.records import record_of
 
-UNPAD, GRAPHS, BUDGET = "unpad", "cuda_graphs", "activation_budget"
+UNPAD, SHARE, GRAPHS, BUDGET = "unpad", "share_prefixes", "cuda_graphs", "activation_budget"
 # By switch, what the report calls its work.
-KERNELS = {UNPAD: "real tokens only", GRAPHS: "layers replayed", BUDGET: "activations kept"}
+KERNELS = {
+    UNPAD: "real tokens only",
+    SHARE: "shared prefixes run once",
+    GRAPHS: "layers replayed",
+    BUDGET: "activations kept",
+}
 
 
 class Mode(NamedTuple):
@@ -36,6 +41,8 @@ class History:
     positions: int = 0
     padding: int = 0
     dropped: int = 0
+    # The real tokens for which another row's stood.
+    shared: int = 0
     # The calls whose padding was dropped or watched, and those of them in which it read a padded position.
     tracked: int = 0
     reads: int = 0

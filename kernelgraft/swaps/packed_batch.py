@@ -2,6 +2,7 @@
 
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..graft.classes import swaps_of
@@ -24,6 +25,9 @@ class PackedBatch(NamedTuple):
     real: int = 0
     rows: int = 0
     width: int = 0
+    # Where rows share prefixes: the padded batch's positions that have no token of their own, and below each
+    # the token that stands for it.
+    copies: Tensor | None = None
     # For our attention: the queries that see each key, as `packed_attention` takes them.
     seen_by: Tensor | None = None
     # What was assumed of the attention function's call: its `is_causal`, and a keyword that it is given.
@@ -32,8 +36,11 @@ class PackedBatch(NamedTuple):
     # Where SDPA may serve: the documents' lengths, and whether each is causal and no more.
     lengths: tuple[int, ...] = ()
     is_triangular: bool = False
-    # For attention that counts positions: each token's place in its padded row.
+    # Each token's place in its padded row, for attention that counts positions.
     columns: Tensor | None = None
+    # Over a tree, a window is a test on `positions`: the columns, or zeros in a layer that has none.
+    window: int | None = None
+    positions: Tensor | None = None
     # For a recurrence and its convolution: true at each document's first token.
     starts: Tensor | None = None
     # False at padding that was kept, where its input must be zero.
@@ -57,7 +64,21 @@ class PackedBatch(NamedTuple):
         """[1, tokens, ...] to [rows, width, ...]. The padding repeats the first token, to be as finite."""
         padded = x.detach()[0, :1].expand(self.rows * self.width, *x.shape[2:]).clone()
         padded.index_copy_(0, self._indices[: self.real].to(x.device), x.squeeze(0)[: self.real])
+        if self.copies is not None:
+            places, sources = self.copies.to(x.device)
+            padded.index_copy_(0, places, x.squeeze(0)[sources])
         return padded.unflatten(0, (self.rows, self.width))
+
+    def pack_gradient(self, x: Tensor) -> Tensor:
+        """The gradient of what `unpack` took, from that of what it gave, without the padding's."""
+        packed = self.pack(x)
+        packed[:, self.real :] = 0
+        if self.copies is None:
+            return packed
+        (places, sources), wide = self.copies.to(x.device), torch.promote_types(x.dtype, torch.float32)
+        # Unlike `index_add`, this sums in a fixed order.
+        total = packed[0].to(wide).index_put((sources,), x.flatten(0, 1)[places].to(wide), accumulate=True)
+        return total.to(x.dtype)[None]
 
 
 class CannotPack(Exception):

@@ -55,7 +55,7 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
 
 
 def _drops_out(module: nn.Module) -> bool:
-    return bool(module.p if isinstance(module, nn.Dropout) else transformers.random_rates(module))
+    return bool(transformers.random_rates(module))
 
 
 def _positions_beyond_memory(step: Step) -> int | None:

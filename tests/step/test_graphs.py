@@ -24,6 +24,7 @@ from support.models import (
     DEEPSEEK_V3,
     DEEPSEEK_V4,
     GEMMA3,
+    GEMMA4,
     GPT_OSS,
     KDA_MODELS,
     LIKE_LLAMA,
@@ -40,11 +41,12 @@ from support.models import (
 )
 from support.older import skip_if_it_keeps_its_padding
 from support.quantised import in_4_bits
-from support.steps import Expected, step
+from support.steps import Expected, step, unpatched_copy
 from support.training import arguments, logged_losses, make_trainer
 from torch.overrides import TorchFunctionMode
 
 import kernelgraft
+from kernelgraft.graft.probe import agree
 from kernelgraft.graft.recognition import parts_of
 from kernelgraft.graft.records import record_of
 from kernelgraft.kernels.runtime.device import reference_only
@@ -54,7 +56,8 @@ from kernelgraft.step.graphs import layer as layer_graphs
 from kernelgraft.step.graphs import replay as recordings
 from kernelgraft.step.graphs import state as graphs
 from kernelgraft.step.packing.tokens import Tokens
-from kernelgraft.step.plan import plan_step
+from kernelgraft.step.plan import Switches, plan_step
+from kernelgraft.step.state import state_of as step_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 AUTOCAST = torch.bfloat16 if ON_GPU else None
@@ -620,13 +623,13 @@ def run_without_the_adapter(model):
         loss_of(model, rows_of(9, 4) | {"use_cache": False})
 
 
-KEEPS_THE_GRAPHS = (load_weights, run_without_the_adapter)
+KEEPS_THE_GRAPHS = (load_weights, run_without_the_adapter, evaluate)
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        *KEEPS_THE_GRAPHS, evaluate, generate, halve_the_scale, set_adapter, merge_and_unload,
+        *KEEPS_THE_GRAPHS, generate, halve_the_scale, set_adapter, merge_and_unload,
         move_away_and_back, assign_weights, unfreeze_a_norm, change_a_setting, turn_dropout_off,
         start_checkpointing, add_a_bias,
     ],
@@ -846,12 +849,54 @@ def test_the_phases():
     kernelgraft.apply_kernels(model)
     evaluate(model)
     phases = [state_of(model).phase]
-    for action in (train_step, train_step, evaluate, train_step, evaluate, train_step):
+    for action in (train_step, train_step, generate, train_step, generate, train_step):
         action(model)
         phases.append(state_of(model).phase)
     names = "WARM_UP ACTIVE ACTIVE ACTIVE ACTIVE BACK_OFF ACTIVE"
     assert [phase.name for phase in phases] == names.split()
     assert codes_of(model, "cuda_graphs") == {"back_off"}
+
+
+def test_passes_without_gradients_are_replayed_beside_training():
+    """As in DPO with LoRA: the reference's pass comes between the policy's forward and backward passes."""
+    model, pools = warmed_up(dropout=0.0), set()
+    plain = unpatched_copy(model)
+    for seed in range(5):
+        batch, results = rows_of(20, 7, 13, seed=seed), []
+        for each in (model, plain):
+            loss = loss_of(each, batch)
+            with torch.no_grad():
+                with each.disable_adapter():
+                    reference = loss_of(each, batch)
+                with torch.inference_mode() if seed == 4 else torch.no_grad():
+                    evaluation = loss_of(each.eval(), batch)
+            each.train()
+            loss.backward()
+            results.append({"losses": torch.stack([loss, reference, evaluation]), **taken_gradients(each)})
+            # The graphs must read the live weights.
+            for parameter in each.parameters():
+                parameter.data *= 1.02
+        tolerance = 8 * torch.finfo(AUTOCAST).eps if ON_GPU else 1e-4
+        assert agree(*(list(result.values()) for result in results), tolerance)
+        assert reference != evaluation
+        pools.add(state_of(model).recordings)
+    histories = step_state(decoder_of(model)).histories
+    counts = {tuple(mode): history.replayed for mode, history in histories.items()}
+    # A first pass warms up, and two more show that a bucket is worth its capture.
+    assert counts == {(True, True): 5, (True, False): 2, (False, False): 2} and len(pools) == 1
+
+
+@pytest.mark.parametrize("row", [LLAMA, QWEN3_NEXT, DEEPSEEK_V4, GEMMA4], ids=repr)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_teacher_is_replayed(row, mode):
+    skip_if_it_keeps_its_padding(row)
+    teacher, results = row.build().eval(), []
+    kernelgraft.apply_kernels(teacher)
+    with mode():
+        for seed in (0, 1, 2, 3, 2):
+            results.append(loss_of(teacher, rows_of(20, 7, 13, seed=seed)))
+    assert replayed(teacher) == 2, report_on(teacher, "cuda_graphs")
+    assert results[4] == results[2] != results[3]
 
 
 def test_planning_changes_nothing():
@@ -862,7 +907,9 @@ def test_planning_changes_nothing():
     call = Call(decoder, {"attention_mask": batch["attention_mask"]}, batch["input_ids"], part.cache_name)
     before = copy.deepcopy(call.state), dict(vars(graphs)), list(graphs.recent)
     with torch.autocast(DEVICE, AUTOCAST, enabled=ON_GPU):
-        first, second = (plan_step(call, Tokens.of(call), part.switches) for _ in range(2))
+        first, second = (
+            plan_step(call, Tokens.of(call), Switches(part.unpad, graphs, None)) for _ in range(2)
+        )
     assert (first.replays, first.tokens, first.shape) == (True, 64, second.shape)
     assert (call.state, vars(graphs), list(graphs.recent)) == before
 
@@ -871,7 +918,7 @@ def test_a_job_that_keeps_discarding_its_graphs_stops_capturing():
     model = warmed_up(num_hidden_layers=1)
     for _ in range(16):
         train_step(model)
-        evaluate(model)
+        generate(model)
     assert replayed(model) == 5
 
 
@@ -953,7 +1000,7 @@ def test_memory_stops_growing_over_two_thousand_steps_of_random_lengths(checkpoi
 
     pool = tuple(recordings.pool.handle)
     del recordings
-    evaluate(model)
+    generate(model)
     assert not [
         segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) == pool
     ]

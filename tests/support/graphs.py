@@ -148,6 +148,6 @@ def codes_of(model, switch):
 def state_of(model):
     """The `Graphs` of the model's decoder."""
     parts = vars(decoder_of(model))["_kernelgraft_recognition"].found.parts
-    found = next(part.switches.graphs for _, part in parts if hasattr(part, "switches"))
+    found = next(part.graphs.training for _, part in parts if hasattr(part, "graphs"))
     assert isinstance(found, graphs.Graphs)
     return found

@@ -55,10 +55,15 @@ def setting(name: str, given: Mapping[str, Any], config: Any) -> Any:
     return getattr(config, name, None) if value is None else value
 
 
+def rates_in(owner: Any) -> list[str]:
+    """The settings of a module or a config that, unless zero, make it draw random numbers in training."""
+    names = [name for name, value in vars(owner).items() if isinstance(value, float)]
+    return ["p"] if isinstance(owner, nn.Dropout) else list(filter(_RANDOM.fullmatch, names))
+
+
 def random_rates(owner: Any) -> list[str]:
-    """The settings of a module or a config that make it draw random numbers in training."""
-    rates = {name: value for name, value in vars(owner).items() if isinstance(value, float) and value}
-    return list(filter(_RANDOM.fullmatch, rates))
+    """Those of them that are not zero."""
+    return [name for name in rates_in(owner) if vars(owner)[name]]
 
 
 def attention_of(config: Any) -> Any:

@@ -29,6 +29,7 @@ from ...kernels.runtime.torch_private import (
     without_subclass_dispatch,
 )
 from ..memory.footprint import without_cached_casts
+from ..modules import Places
 from . import capture
 from .capture import Graph, Pool
 from .survey import Replayable
@@ -88,7 +89,8 @@ class DetachedRun:
     def __init__(self, found: Replayable, tree: Tree, inputs: list[Tensor], recompute: bool) -> None:
         call = functools.partial(_call, found.layer, tree)
         # A parameter's gradient accumulator belongs to the main stream, and would draw it into a capture.
-        with found.trainable.aliased() as aliases, without_cached_casts(inputs[0].device):
+        trainable = found.trainable if torch.is_grad_enabled() else Places([])
+        with trainable.aliased() as aliases, without_cached_casts(inputs[0].device):
             if recompute:
                 # It stops recomputing at the last saved tensor. The random state is put back at each replay.
                 output = checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=False)
@@ -133,7 +135,7 @@ class LayerGraphs:
         self.inputs, self.outputs = [borrowed(x) for x in inputs], [borrowed(y) for y in run.outputs]
         self.output_tree, self.differentiable = run.tree, run.differentiable
         run.outputs.clear()
-        self._run: DetachedRun | None = run
+        self._run = run if torch.is_grad_enabled() else None
         if recompute:
             self.capture_backward()
 

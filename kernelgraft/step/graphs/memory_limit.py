@@ -1,5 +1,7 @@
 """Whether the GPU has room for a pool of graphs, beside everything else that the job needs."""
 
+from collections.abc import Iterable
+
 from torch import nn
 
 from .capture import Pool
@@ -13,8 +15,8 @@ OPTIMIZER_BYTES = 8
 class MemoryLimit:
     """Made at the first step, when the optimizer may have no state yet."""
 
-    def __init__(self, decoder: nn.Module, allocated: int) -> None:
-        trainable = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
+    def __init__(self, parameters: Iterable[nn.Parameter], allocated: int) -> None:
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
         # What the job holds between its steps, and their gradients.
         self.standing = allocated + sum(p.nbytes + OPTIMIZER_BYTES * p.numel() for p in trainable)
         # The most tokens that the layers have had in a step.
@@ -25,9 +27,9 @@ class MemoryLimit:
         needed = max(memory.peak, self.standing) + pool.bytes + 3 * scratch
         return needed <= USABLE_SHARE * memory.capacity
 
-    def allows_call_beside(self, pool: Pool, tokens: int) -> bool:
+    def allows_call_beside(self, pool: Pool, tokens: int, extra: int) -> bool:
         """Whether an ordinary call fits, if it needs as much more than any step so far as it is larger."""
         memory = pool.memory()
         passing = max(memory.peak, self.standing) - memory.allocated + pool.bytes
-        needed = memory.allocated + pool.bytes + passing * max(1, tokens / self.most_tokens)
+        needed = memory.allocated + pool.bytes + extra + passing * max(1, tokens / self.most_tokens)
         return needed <= USABLE_SHARE * memory.capacity

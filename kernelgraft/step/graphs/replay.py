@@ -4,6 +4,7 @@ from collections import UserDict
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...graft.fallbacks import Code, Severity, Unsupported, quiet
@@ -48,7 +49,7 @@ class Replay:
         self.token, self.calls = object(), 0
 
     def call_layer(self, index: int, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recompute = policy is Policy.RECOMPUTE
+        recompute = policy is Policy.RECOMPUTE and torch.is_grad_enabled()
         kwargs = {name: value for name, value in kwargs.items() if name not in transformers.FOR_THE_LOSS}
         tables = {name: dict(value) for name, value in kwargs.items() if isinstance(value, UserDict)}
         tree, inputs = take_apart((args, kwargs | tables))
@@ -62,7 +63,10 @@ class Replay:
                 quiet(Code.VARYING_SHAPES, "a layer was given other arguments than at its capture")
             )
         place = self.recordings.owner, self.token, position
-        outputs = Replayed.apply(graphs, *place, *inputs, *found.trainable.read())
+        if torch.is_grad_enabled():
+            outputs = Replayed.apply(graphs, *place, *inputs, *found.trainable.read())
+        else:
+            outputs = graphs.forward(inputs)
         output, recorded, stored = graphs.output_tree.around(outputs)
         if recompute and found.is_reentrant:
             recorded, stored = tree_map_only(Tensor, Tensor.detach, (recorded, stored))
@@ -100,8 +104,11 @@ class Replay:
     @staticmethod
     def _guarded(capture: Any, *args: Any) -> None:
         """Whatever goes wrong here ends replay. If the layer itself is at fault, it will fail again."""
+        has_gradients = torch.is_grad_enabled()
         try:
-            capture(*args)
+            # The same graphs then serve `inference_mode` and `no_grad`.
+            with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+                capture(*args)
         except CannotPack:
             raise
         except Unsupported as fallback:

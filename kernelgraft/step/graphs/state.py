@@ -2,15 +2,17 @@
 
 import contextlib
 import enum
+import math
 import threading
-from collections import deque
+import warnings
+from collections import Counter, deque
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from ...graft.fallbacks import Code, Unsupported, quiet
+from ...graft.fallbacks import Code, Severity, Unsupported, quiet
 from ...graft.guard import Watched
 from ...graft.libraries import transformers
 from ...graft.libraries.transformers import Implementation
@@ -30,6 +32,8 @@ MOST_SHAPES = 64
 RECENT_STEPS = 5
 # A capture costs about two ordinary passes, so graphs that served fewer than this each were a loss.
 PASSES_TO_PAY = 3
+# Whole logits, with a float32 copy and its softmax.
+LOGIT_BYTES = 10
 
 
 class Phase(enum.Enum):
@@ -79,10 +83,15 @@ def _check_nobody_watches(call: Call) -> None:
 
 
 class Graphs:
-    """`before_step`, `after_step` and what follows them change its state. The plan's questions do not."""
+    """Those of training, or of one kind of pass without gradients.
 
-    def __init__(self) -> None:
-        self.phase = Phase.WARM_UP
+    `before_step`, `after_step` and what follows them change its state. The plan's questions do not.
+    """
+
+    def __init__(self, trains: bool = True) -> None:
+        self.trains, self.phase = trains, Phase.WARM_UP
+        # How often each shape has come, without gradients.
+        self.counts: Counter[Shape] = Counter()
         # The steps that are left of this back-off, and those of the next.
         self.wait, self.next_wait = 0, 0
         self.layers = Watched(survey)
@@ -93,16 +102,20 @@ class Graphs:
         self.recent: deque[Shape] = deque(maxlen=RECENT_STEPS - 1)
 
     def most_tokens(self, call: Call) -> int:
-        """With how many tokens at most this training step may be replayed. Raises `Unsupported`."""
+        """With how many tokens at most this call may be replayed. Raises `Unsupported`."""
         _check_nobody_watches(call)
         if self.phase is Phase.BACK_OFF:
             raise quiet(
                 Code.BACK_OFF, "its last graphs were discarded before they had paid for their capture"
             )
-        if self.phase is Phase.WARM_UP:
+        if self.phase in (Phase.WARM_UP, Phase.DISABLED):
             return 0
         layers = self.layers.last(call.decoder)
-        if call.setting("output_hidden_states") and any(layer.is_reentrant for layer in layers):
+        if (
+            self.trains
+            and call.setting("output_hidden_states")
+            and any(layer.is_reentrant for layer in layers)
+        ):
             raise quiet(Code.RECORDED_OUTPUTS, "output_hidden_states is on, under reentrant checkpointing")
         return in_dtype(self.threshold, call.matmul_dtype)
 
@@ -131,6 +144,9 @@ class Graphs:
         known = {} if self.recordings is None else self.recordings.by_shape
         if shape in known:
             return True
+        # An evaluation may be over after a few batches.
+        if not self.trains and self.counts[shape] < PASSES_TO_PAY - 1:
+            raise quiet(Code.VARYING_SHAPES, "batches of this size have been too few to pay for a capture")
         # Beside ordinary steps, the pool would hold a second copy of the activations.
         if not shape.is_bucket and self.recent.count(shape) < max(1, len(self.recent) - 1):
             raise quiet(Code.VARYING_SHAPES, "its batches differ in shape")
@@ -143,7 +159,8 @@ class Graphs:
         if self.phase is Phase.DISABLED or not has_graphs(call.decoder):
             return
         if self.memory is None:
-            self.memory = MemoryLimit(call.decoder, capture.memory_of(call.weight.device).allocated)
+            trained = call.decoder.parameters() if self.trains else ()
+            self.memory = MemoryLimit(trained, capture.memory_of(call.weight.device).allocated)
         if self.phase is Phase.ACTIVE and self.layers.expired():
             self.release()
             self.threshold, self.too_many_to_fit = 0, torch.inf
@@ -169,16 +186,22 @@ class Graphs:
             self.phase = Phase.ACTIVE
         if shape is not None:
             self.recent.append(shape)
+            self.counts[shape] += 1
+            if len(self.counts) > 4 * MOST_SHAPES:
+                self.counts.clear()
             is_idle = self.recordings is not None and self.recordings.by_shape.keys().isdisjoint(self.recent)
             if is_idle and not shape.is_bucket:
                 self.release()
 
     def make_room_for(self, call: Call, tokens: int) -> None:
-        """Before a call that is not replayed. What evaluation and generation need cannot be foreseen."""
+        """Before a call that these graphs do not serve. What generation needs cannot be foreseen."""
         if self.recordings is None or self.memory is None:
             return
-        foreseeable = call.decoder.training and call.cache is not Cache.WANTED
-        if not foreseeable or not self.memory.allows_call_beside(self.recordings.pool, tokens):
+        vocabulary = 0 if call.decoder.training else getattr(call.decoder.config, "vocab_size", 0)
+        logits = LOGIT_BYTES * vocabulary * math.prod(call.shape)
+        if call.cache is Cache.WANTED or not self.memory.allows_call_beside(
+            self.recordings.pool, tokens, logits
+        ):
             self.release()
 
     def abandon(self, decoder: nn.Module, cause: Unsupported, tokens: int) -> None:
@@ -188,7 +211,12 @@ class Graphs:
             self.too_many_to_fit = tokens
         elif cause.code is not Code.VARYING_SHAPES:
             self.phase = Phase.DISABLED
-            disable(decoder, GRAPHS, cause)
+            if self.trains:
+                disable(decoder, GRAPHS, cause)
+            elif cause.severity is not Severity.QUIET:
+                warnings.warn(
+                    f"kernelgraft stops replaying without gradients, because {cause}.", stacklevel=1
+                )
 
     def release(self) -> None:
         """Give the pool back. A job that keeps discarding its graphs backs off twice as long each time."""

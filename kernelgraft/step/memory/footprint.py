@@ -63,7 +63,8 @@ def _measure(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     with trial_run(device), without_cached_casts(device), transformers.without_checkpointing(layer):
         with Allocations() as allocations:
             output = layer(*args, **kwargs)
-        held = allocations.still_held()
+        # Without a backward pass nothing is held, and all that was made bounds what the layer needs.
+        held = allocations.still_held() if torch.is_grad_enabled() else sum(allocations.sizes.values())
         del output
     return held
 

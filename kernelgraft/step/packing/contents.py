@@ -26,6 +26,9 @@ class Contents:
         # What a program may switch between a call and a read of its outputs.
         names = "training", *peft.SWITCHED
         self.modes = Places([(own, name) for own in self._tables for name in names if name in own])
+        self.random_rates = Places(
+            [(vars(module), name) for module in modules for name in transformers.rates_in(module)]
+        )
 
     def trainable(self) -> list[Any]:
         with without_subclass_dispatch():

@@ -15,7 +15,7 @@ from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import tree_leaves, tree_map_only
 from ...swaps.packed_batch import BATCH, CannotPack, PackedBatch
 from ..call import IMAGE_POSITIONS
-from . import intervals
+from . import intervals, prefixes
 from .masks import Masks
 from .survey import Attention, Packable
 from .unpad import WIDENED, Packing
@@ -88,21 +88,40 @@ class PackedPass:
             self._packed[id(x)] = x, packed
         return self._packed[id(x)][1]
 
+    def _for_tree(self, tree: prefixes.Tree, found: numpy.ndarray) -> PackedBatch:
+        """All layers of a model with a window get one, so that their launch does not depend on the batch."""
+        assert self.batch is not None and self.batch.indices is not None
+        tokens, window = self.masks.tokens, prefixes.window_of(self.masks.real_config)
+        has_window = prefixes.has_window(found, tokens, window)
+        seen_by = self._on_device(
+            prefixes.intervals_in(tree, tokens, window if has_window else None, self.batch.size)
+        )
+        columns = (self.batch.indices % self.batch.width).int()
+        # A flash attention's window is among its own arguments.
+        if self.masks.kind is transformers.Implementation.FLASH:
+            return PackedBatch(seen_by=seen_by, positions=columns)
+        return PackedBatch(seen_by=seen_by, window=window, positions=columns * has_window)
+
     def _for_mask(self, mask: Any, needs: Packable) -> PackedBatch:
         """What our attention gets in the mask's place."""
         assert self.batch is not None and self.batch.indices is not None
         is_causal = needs.is_causal if self.is_causal is None else bool(self.is_causal)
         if (id(mask), is_causal) not in self._for_masks:
             tokens, packing = self.masks.tokens, self.packing
-            seen_by = intervals.packed(self.masks.read(mask, is_causal), tokens, self.batch.size)
-            batch = PackedBatch(seen_by=self._on_device(seen_by), is_causal=is_causal)
-            # Full causal rows are SDPA's, unless the launch must not depend on them.
-            if packing.by_document or not (packing.is_bucket or tokens.padding or tokens.has_documents):
-                lengths, is_triangular = intervals.documents_in(seen_by)
-                batch = batch._replace(lengths=lengths, is_triangular=is_triangular)
+            found = self.masks.read(mask, is_causal)
+            if packing.tree is not None:
+                batch = self._for_tree(packing.tree, found)
+            else:
+                seen_by = intervals.packed(found, tokens, self.batch.size)
+                batch = PackedBatch(seen_by=self._on_device(seen_by))
+                # Full causal rows are SDPA's, unless the launch must not depend on them.
+                if packing.by_document or not (packing.is_bucket or tokens.padding or tokens.has_documents):
+                    lengths, is_triangular = intervals.documents_in(seen_by)
+                    batch = batch._replace(lengths=lengths, is_triangular=is_triangular)
             if any(layer.counts_positions for layer in packing.layers):
                 batch = batch._replace(columns=self.batch.indices % self.batch.width)
-            self._for_masks[id(mask), is_causal] = mask, batch._replace(documents_by=tokens.documents_by)
+            batch = batch._replace(is_causal=is_causal, documents_by=tokens.documents_by)
+            self._for_masks[id(mask), is_causal] = mask, batch
         return self._for_masks[id(mask), is_causal][1]
 
     def _check_masks(self, named: Mapping[str, Any], needs: Packable) -> None:

@@ -141,8 +141,9 @@ class Outputs:
         batch = self.batch
         if batch is None or gradient is None:
             return gradient
-        packed = batch.pack(gradient.unflatten(0, self.call.shape) if gradient.ndim == 2 else gradient)
-        packed[:, batch.real :] = 0
+        packed = batch.pack_gradient(
+            gradient.unflatten(0, self.call.shape) if gradient.ndim == 2 else gradient
+        )
         return packed[0] if gradient.ndim == 2 else packed
 
     def as_tracked(self) -> tuple[Tensor, ...]:
@@ -261,7 +262,7 @@ class Outputs:
             # A second run stands for the first, unless dropout drew other masks on the packed batch.
             if self.leaves and not (self.has_dropout and self.batch is not None):
                 return [None] * len(incoming) + self._through_padded_batch(incoming)
-            if lacks_padding or self.replayed:
+            if lacks_padding or self.replayed or (self.batch is not None and self.batch.copies is not None):
                 why = "the model is sharded, or its dropout cannot be repeated"
                 raise ValueUnavailable("the gradient of a hooked output", why, f"{UNPAD}=False and {GRAPHS}")
         self._attach_observers(self.computed, is_packed=self.batch is not None)

@@ -33,7 +33,7 @@ from . import masks
 # They run before the batch is packed, or after it has its shape back.
 _OUTSIDE = re.compile(rf"embed|rotary_emb|^(wte|wpe|{POOLER})$")
 # Their modules treat each token alone, or wrap one that does. Of PyTorch's own, only those listed do.
-_BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", peft.SAVED_MODULES, bitsandbytes.PACKAGE)
+BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", peft.SAVED_MODULES, bitsandbytes.PACKAGE)
 _TORCH_BY_TOKEN = {
     "Module", "Sequential", "Identity", "Linear", "Embedding", "Dropout", "ELU", "GELU", "LeakyReLU", "Mish",
     "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softplus", "Tanh",
@@ -115,7 +115,7 @@ def _needs_of(root: nn.Module, reader: Reader) -> Packable:
     needs, convolutions = Packable(), set()
     for module in modules_in(root, reader):
         check_unwatched(module, reader, sharding_is_fine=True)
-        check_known(module, reader, _BY_TOKEN)
+        check_known(module, reader, BY_TOKEN)
         if module not in convolutions:
             _check_is_by_token(module)
         if classify(module) in TOKEN_MIXERS or is_recurrent(module):
@@ -124,6 +124,10 @@ def _needs_of(root: nn.Module, reader: Reader) -> Packable:
             if is_recurrent(module):
                 convolutions.add(reader.child(module, "conv1d"))
     return needs
+
+
+def embeddings_of(decoder: nn.Module) -> list[nn.Module]:
+    return [child for name, child in decoder.named_children() if name != POOLER and _OUTSIDE.search(name)]
 
 
 def _needs_of_layer(layer: nn.Module, reader: Reader) -> Packable:
@@ -140,7 +144,7 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Packable]:
     check_reaches_layers(decoder, reader)
     parent = decoder
     for inner in path_to_layers(decoder) or ():
-        check_known(parent, reader, _BY_TOKEN)
+        check_known(parent, reader, BY_TOKEN)
         for name, child in reader.children(parent).items():
             is_other = child is not None and name != inner and not _OUTSIDE.search(name)
             if is_other and _needs_of(child, reader) != Packable():

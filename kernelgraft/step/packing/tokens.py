@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...graft.libraries import transformers
 from ...graft.libraries.transformers import Implementation
-from ...kernels.runtime.device import may_synchronize
+from ...kernels.runtime.device import Later, may_synchronize
 from ..call import Cache, Call
 
 _FLASH_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -41,6 +42,14 @@ def _real_in(mask: Any, shape: tuple[int, int]) -> numpy.ndarray | None:
     return mask.bool().cpu().numpy() if isinstance(mask, Tensor) and mask.shape == shape else None
 
 
+def _ids_of(inputs: Tensor) -> Tensor:
+    """The tokens, or a checksum of each embedding."""
+    if inputs.ndim == 2:
+        return inputs
+    weights = torch.arange(inputs.shape[2], device=inputs.device).sin()
+    return (inputs * weights).sum(2).float().view(torch.int32)
+
+
 def _text_positions(call: Call) -> Tensor | None:
     """Those from which upstream tells packed documents. M-RoPE has them as the first of four axes."""
     positions = call.given.get("position_ids")
@@ -60,9 +69,11 @@ class Tokens:
     starts: numpy.ndarray | None = None
     # The keyword that must reach a flash attention for it to tell the documents.
     documents_by: str = ""
+    # Where rows may share prefixes: equal for equal tokens, and hardly ever for others.
+    ids: numpy.ndarray | None = None
 
     @classmethod
-    def of(cls, call: Call) -> "Tokens | None":
+    def of(cls, call: Call, with_ids: bool = False) -> "Tokens | None":
         """This is the step's one host sync. None unless the mask and the positions have a value a token."""
         masks, positions = given_masks(call), call.given.get("position_ids")
         if (call.cache is Cache.WANTED and not call.trains) or not call.has_plain_input:
@@ -71,10 +82,12 @@ class Tokens:
             positions is not None and positions.shape[-1] != call.shape[1]
         ):
             return None
+        ids = Later(_ids_of(call.inputs.detach())) if with_ids and call.shape[0] > 1 else None
         real = _real_in(masks[0], call.shape) if masks else numpy.ones(call.shape, bool)
         if real is None:
             return None
         tokens, positions = cls(real, real), _text_positions(call)
+        tokens.ids = None if ids is None else ids.get().numpy().astype(numpy.int64)
         if call.implementation is Implementation.FLASH:
             return tokens._with_flash_documents(call, positions)
         if not masks and positions is not None:
@@ -106,9 +119,14 @@ class Tokens:
     def has_documents(self) -> bool:
         return self.starts is not None and bool(self.starts[:, 1:].any())
 
-    def runs_after_padding(self) -> numpy.ndarray:
-        """For each row, how many runs of real tokens follow a padded position."""
-        return (self.real[:, 1:] & ~self.real[:, :-1]).sum(1)
+    @property
+    def has_left_padding(self) -> bool:
+        return bool((self.real[:, 1:] & ~self.real[:, :-1]).any())
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether a row has padding between its tokens."""
+        return bool(((self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0] > 1).any())
 
     def with_last_left_padding(self) -> "Tokens":
         """Keep the padded position before each row's first token, from which that token is predicted."""

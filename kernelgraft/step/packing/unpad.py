@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...graft.fallbacks import Code, quiet
+from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Watched
 from ...graft.libraries import transformers
 from ...graft.libraries.transformers import Implementation
 from ...kernels.runtime import device as hardware
 from ...swaps.packed_batch import BATCH, CannotPack, PackedBatch
 from ..call import Call
-from ..state import UNPAD, History, StepState
+from ..state import SHARE, UNPAD, History, StepState
+from . import prefixes
 from .contents import Contents
 from .masks import read_built
 from .survey import Attention, Packable, survey
@@ -53,6 +54,9 @@ class Packing:
     width: int = 0
     # Whether attention must run on each document alone.
     by_document: bool = False
+    # Where rows begin alike: the tree that they share, or why they cannot.
+    tree: prefixes.Tree | None = None
+    unshared: Unsupported | None = None
 
     @property
     def packs(self) -> bool:
@@ -68,7 +72,7 @@ class Packing:
         if self.is_bucket and self.pads_attention:
             return len(self.tokens.real), self.width
         if self.is_bucket:
-            return self.batch is not None and self.batch.is_real is not None
+            return self.tree is not None, self.batch is not None and self.batch.is_real is not None
         starts = self.tokens.starts
         return (
             self.tokens.kept.shape,
@@ -83,7 +87,9 @@ class Packing:
 
     def refuse(self, cause: CannotPack) -> None:
         """Remember that such a call cannot be packed."""
-        if self.tokens.has_documents and not self.state.joins_documents and cause.code is Code.MASK:
+        if isinstance(cause, prefixes.CannotShare):
+            self.state.disabled.setdefault(SHARE, quiet(cause.code, cause.reason))
+        elif self.tokens.has_documents and not self.state.joins_documents and cause.code is Code.MASK:
             self.state.joins_documents = True
         else:
             self.state.disabled.setdefault(UNPAD, quiet(cause.code, cause.reason))
@@ -95,15 +101,15 @@ def check_padding_is_unread(history: History) -> None:
 
 
 def _check_padding(call: Call, tokens: Tokens, layers: list[Packable], can_rerun: bool) -> None:
-    history, after_padding = call.history, tokens.runs_after_padding()
+    history = call.history
     check_padding_is_unread(history)
     pays_if_read = tokens.padding >= MIN_DROPPED_SHARE_IF_READ * tokens.real.size
     if (history.reads_often and not pays_if_read) or (history.reads and not can_rerun):
         raise quiet(Code.PADDING_READ, "the program reads its outputs at padded positions")
     only_masks = not any(layer.has_recurrence or layer.attention is Attention.PADDED for layer in layers)
-    if (after_padding + tokens.real[:, 0] > 1).any() and not only_masks:
+    if not only_masks and tokens.has_gaps:
         raise quiet(Code.PADDING_SIDE, "a row has padding between its tokens")
-    if after_padding.any() and (reason := max(layer.needs_left_padding for layer in layers)):
+    if (reason := max(layer.needs_left_padding for layer in layers)) and tokens.has_left_padding:
         raise quiet(Code.PADDING_SIDE, reason)
 
 
@@ -121,9 +127,14 @@ def _for_recurrence(batch: PackedBatch, tokens: Tokens, padded: PackedBatch | No
 
 
 def _pack(call: Call, packing: Packing, size: int) -> PackedBatch:
-    kept = numpy.flatnonzero(packing.tokens.kept)
-    indices = torch.from_numpy(numpy.pad(kept, (0, size - len(kept)), "edge"))
-    batch = PackedBatch(indices.to(call.inputs.device, non_blocking=True), len(kept), *call.shape)
+    tree, kept = packing.tree, numpy.flatnonzero(packing.tokens.kept)
+    own = kept if tree is None else tree.indices
+    indices = torch.from_numpy(numpy.pad(own, (0, size - len(own)), "edge"))
+    batch = PackedBatch(indices.to(call.inputs.device, non_blocking=True), len(own), *call.shape)
+    if tree is not None:
+        places = kept[own[tree.sources[kept]] != kept]
+        copies = torch.from_numpy(numpy.stack((places, tree.sources[places])))
+        return batch._replace(copies=copies.to(call.inputs.device, non_blocking=True))
     if any(layer.has_recurrence for layer in packing.layers):
         return _for_recurrence(batch, packing.tokens, call.given.get(BATCH))
     return batch
@@ -152,6 +163,22 @@ def _spares_a_dense_mask(call: Call) -> bool:
 class Unpad:
     def __init__(self, contents: Watched[Contents]) -> None:
         self.layers, self.contents = Watched(survey), contents
+        self.embeddings = Watched(prefixes.check_embeddings)
+
+    def _share(self, call: Call, packing: Packing, tree: prefixes.Tree) -> None:
+        try:
+            call.state.check_enabled(SHARE)
+            prefixes.check_model(packing.layers)
+            if packing.by_document:
+                raise quiet(Code.HARDWARE, "packed attention has no fast kernels on this device")
+            if call.mode.training and any(self.contents.last(call.decoder).random_rates.read()):
+                raise prefixes.DROPS_OUT.copy()
+            self.embeddings.current(call.decoder)
+            prefixes.check_call(call, tree, packing.tokens, packing.masks.values())
+        except (Unsupported, CannotPack) as cause:
+            packing.unshared = quiet(cause.code, cause.reason)
+        else:
+            packing.tree = tree
 
     def plan(self, call: Call, tokens: Tokens | None, most_replayed: int) -> Packing | None:
         """None if there is nothing to gain. A batch that may be replayed is filled up to a bucket."""
@@ -160,8 +187,10 @@ class Unpad:
             raise quiet(Code.MASK, "its attention mask or its positions have not one value for each token")
         (rows, width), real = call.shape, tokens.real.size - tokens.padding
         has_kernels = not hardware.lacks_fast_dots(call.inputs.device, call.matmul_dtype)
+        tree = prefixes.tree_of(tokens)
         may_be_replayed = bucket(real) <= most_replayed
-        gains_on_full_rows = (may_be_replayed and width != bucket(width)) or _spares_a_dense_mask(call)
+        needs_bucket = may_be_replayed and width != bucket(width)
+        gains_on_full_rows = needs_bucket or tree is not None or _spares_a_dense_mask(call)
         if not real or not (tokens.padding or tokens.has_documents or (has_kernels and gains_on_full_rows)):
             return None
         if tokens.has_documents and call.state.joins_documents:
@@ -196,7 +225,14 @@ class Unpad:
             # Where a read could not be made good, the padding stays until the program has once left it alone.
             if not can_rerun and not call.history.ignored_padding:
                 return packing
+        if tree is not None and packing.tokens.dropped < tokens.dropped:
+            tree = prefixes.tree_of(packing.tokens)
+        if tree is not None:
+            self._share(call, packing, tree)
         size = tokens.real.size - packing.tokens.dropped
+        if packing.tree is not None:
+            size = len(packing.tree.indices)
+            packing.is_bucket = bucket(size) <= most_replayed
         if packing.is_bucket and packing.pads_attention:
             # Graphs are needed for each pair of the two, so both are coarser.
             packing.width = bucket(width, sizes=4)

@@ -65,6 +65,8 @@ def _attend(
     if size > MAX_HEAD_SIZE:
         raise CannotPack(Code.SIZE, f"its attention's heads are wider than {MAX_HEAD_SIZE}")
     options, seen_by = options_of(theirs, module, (q, k, v), batch, given), batch.seen_by.to(q.device)
+    if batch.positions is not None and (window := options.get("window", batch.window)):
+        options |= {"window": window, "positions": batch.positions.to(q.device)}
     q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
     is_plain = batch.is_triangular and options.keys() <= _OF_SDPA
     if is_plain and len(set(batch.lengths)) == 1 and v.shape[2] == size:
