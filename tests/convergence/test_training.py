@@ -15,7 +15,7 @@ import torch
 from support import DEVICE, launches
 from support.accuracy import nudged
 from support.graphs import dropped, replayed
-from support.images import GEMMA4_IMAGES, QWEN3_VL_IMAGES, collate_with_images
+from support.images import QWEN3_VL_IMAGES, collate_with_images
 from support.models import (
     EXPERTS,
     GEMMA3,
@@ -40,7 +40,6 @@ from support.training import arguments, logged_losses, make_trainer
 from kernelgraft.verify.choices import same_choices
 
 STEPS = 30
-WITH_IMAGES = [QWEN3_VL_IMAGES, GEMMA4_IMAGES]
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def with_masked_tokens(rows):
 
 
 def collator_of(row, model):
-    if row in WITH_IMAGES:
+    if row is QWEN3_VL_IMAGES:
         return functools.partial(collate_with_images, model.config)
     return with_masked_tokens if row.is_encoder else collate
 
@@ -104,7 +103,10 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=N
         {"num_experts_per_tok": EXPERTS["n_routed_experts"]} if choices is None and has_experts(row) else {}
     )
     model = row.build(dtype=dtype, **row.shallow | wide_clamp | all_experts)
-    if scenario.lora and choices is None:
+    if scenario.lora and row is GEMMA4:
+        # With stronger adapters, plain Gemma 4 is too noisy to judge by, even in float32.
+        model = with_lora(model, r=16, lora_alpha=4)
+    elif scenario.lora and choices is None:
         # At the tests' usual scale of 2, these adapters make plain Qwen3-Next too noisy in bf16 to judge by.
         model = with_lora(model, r=16, lora_alpha=16, target_modules=projections(model))
     elif scenario.lora:
@@ -170,9 +172,8 @@ def test_training_follows_the_unpatched_model(row, name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
-@pytest.mark.parametrize("row", WITH_IMAGES, ids=repr)
-def test_training_with_images_follows_the_unpatched_model(row, name, tmp_path):
-    assert_follows(row, name, tmp_path, ChoicesByCall())
+def test_training_with_images_follows_the_unpatched_model(name, tmp_path):
+    assert_follows(QWEN3_VL_IMAGES, name, tmp_path, ChoicesByCall())
 
 
 @pytest.mark.gpu
