@@ -17,6 +17,7 @@ from ..patching.report import FLOAT64, report
 from ..patching.table import read_switches
 from ..step.decoder import DecoderSwap
 from ..step.graphs.state import without_replay
+from ..swaps.kinds import Kind, classify
 from ..swaps.linear.fp8 import FP8Swap
 from ..swaps.loss.fused import FusedLossSwap
 from .ops import Judge, least_limits
@@ -55,7 +56,9 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
 
 
 def _drops_out(module: nn.Module) -> bool:
-    return bool(transformers.random_rates(module))
+    # BERT's attention only reads the rate of its child, and applies it by its own mode.
+    owners = [module, *module.children()] if classify(module) is Kind.ATTENTION else [module]
+    return any(map(transformers.random_rates, owners))
 
 
 def _positions_beyond_memory(step: Step) -> int | None:

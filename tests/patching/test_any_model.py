@@ -295,6 +295,15 @@ def test_packed_documents_are_kept_apart_only_if_upstream_does_so(joins, monkeyp
     assert ("reads across documents" in report_on(model, "unpad")) == joins
 
 
+def test_verify_allows_for_attention_that_reads_the_rate_of_a_dropout_module():
+    model = BERT.build(num_hidden_layers=1, attention_probs_dropout_prob=0.1)
+    apply_kernels(model)
+    verdict = kernelgraft.verify(model, uneven_rows())
+    assert verdict, verdict
+    model(**uneven_rows())
+    assert dropped(model)
+
+
 def test_verify_allows_for_dropout_that_is_no_module():
     model = build("biogpt", hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.0)
     apply_kernels(model)
