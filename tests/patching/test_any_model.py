@@ -87,20 +87,22 @@ def test_adapters_on_a_layer_that_makes_gate_and_up_are_fused():
 
 
 @pytest.mark.parametrize(
-    ("row", "layers", "kernel"),
+    ("row", "kernel"),
     [
-        (Model("gpt2", None, {}, (), FORMS["tanh GELU between Conv1D layers"][1]), 4, "gelu_tanh"),
-        (BERT, 7, "gelu"),
-        (MODERNBERT, 5, "geglu"),
+        (Model("gpt2", None, {}, (), FORMS["tanh GELU between Conv1D layers"][1]), "gelu_tanh"),
+        (BERT, "gelu"),
+        (MODERNBERT, "geglu"),
     ],
     ids=repr,
 )
-def test_every_adapter_of_a_classic_model_is_fused(row, layers, kernel):
-    model = with_lora(row.build(dtype=torch.bfloat16, num_hidden_layers=1), task_type=None)
+def test_every_adapter_of_a_classic_model_is_fused(row, kernel):
+    model = with_lora(row.build(dtype=torch.bfloat16, **row.shallow), task_type=None)
     apply_kernels(model)
     with launches() as launched:
         assert_same_step(model, autocast=torch.bfloat16)
-    assert launched["lora_down_gradient"] == layers and kernel in running(model)
+    # A head reads the tracked outputs, and so runs PEFT's own code.
+    adapters = sum(hasattr(module, "lora_A") for module in model.get_base_model().base_model.modules())
+    assert launched["lora_down_gradient"] == adapters >= 4 and kernel in running(model)
     assert not [str(entry) for entry in report(model).left]
 
 
