@@ -97,11 +97,11 @@ def test_adapters_on_a_layer_that_makes_gate_and_up_are_fused():
 )
 def test_every_adapter_of_a_classic_model_is_fused(row, kernel):
     model = with_lora(row.build(dtype=torch.bfloat16, **row.shallow), task_type=None)
-    apply_kernels(model)
+    # On tracked outputs, a head's adapter runs PEFT's own code.
+    apply_kernels(model, unpad=False)
     with launches() as launched:
         assert_same_step(model, autocast=torch.bfloat16)
-    # A head reads the tracked outputs, and so runs PEFT's own code.
-    adapters = sum(hasattr(module, "lora_A") for module in model.get_base_model().base_model.modules())
+    adapters = sum(hasattr(module, "lora_A") for module in model.modules())
     assert launched["lora_down_gradient"] == adapters >= 4 and kernel in running(model)
     assert not [str(entry) for entry in report(model).left]
 
