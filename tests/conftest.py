@@ -40,6 +40,15 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def with_fast_dots(monkeypatch):
+    """In the interpreter too, any padded batch is packed and attention runs on our op, as on a GPU."""
+    from kernelgraft.kernels.runtime import device
+
+    if device.INTERPRETED:
+        monkeypatch.setattr(device, "lacks_fast_dots", lambda _, dtype: dtype not in device.KERNEL_DTYPES)
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are slow without a GPU")
     parser.addoption("--plan", choices=["ascend", "sm_75"], help="use that hardware's launch plans here")

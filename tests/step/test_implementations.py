@@ -62,14 +62,14 @@ def test_the_padding_is_dropped(row, attention, monkeypatch):
 @pytest.mark.parametrize(
     ("row", "attention"), [(GEMMA2, "eager"), (GPT_OSS, "eager"), (MISTRAL, FLASH)], ids=str
 )
-def test_the_kernels_run_on_full_rows_too(row, attention, monkeypatch):
+def test_the_kernels_run_on_full_rows_too(row, attention, monkeypatch, with_fast_dots):
     model = patched(row, attention, monkeypatch)
     with launches() as launched:
         assert_same_step(model, batch_of("1" * 12, "1" * 12))
     assert launched["attention_by_key"] == 2
 
 
-def test_full_causal_rows_stay_with_sdpa_and_not_our_kernels(monkeypatch):
+def test_full_causal_rows_stay_with_sdpa_and_not_our_kernels(monkeypatch, with_fast_dots):
     model = patched(GEMMA3, "sdpa", monkeypatch)
     kernelgraft.apply_kernels(model, cuda_graphs=False)
     with launches() as launched:

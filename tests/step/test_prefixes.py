@@ -65,7 +65,7 @@ def test_a_shared_prefix_runs_once_and_is_replayed(row):
     assert "shared" in kernelgraft.report(model).summary
 
 
-def test_the_kernels_run_on_a_tree():
+def test_the_kernels_run_on_a_tree(with_fast_dots):
     model = patched(MISTRAL)
     with launches() as launched:
         assert_same_step(model, batch_of())

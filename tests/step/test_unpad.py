@@ -57,7 +57,7 @@ def said(model):
 
 
 @pytest.mark.parametrize("row", [slow_unless(row is LLAMA, row) for row in LEADS], ids=repr)
-def test_the_kernels_run_on_the_real_tokens(row):
+def test_the_kernels_run_on_the_real_tokens(row, with_fast_dots):
     model, widths = patched(row), []
     hook = torch.nn.modules.module.register_module_forward_hook
     with launches() as launched:

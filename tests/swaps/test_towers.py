@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import launches
+from support import ON_GPU, launches
 from support.images import BY_ROW, GEMMA3_IMAGES, PACKING, QWEN3_VL_IMAGES, image_batch
 from support.models import slow_unless, with_lora
 from support.steps import assert_same_step
@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kernelgraft import apply_kernels, report, verify
+from kernelgraft.kernels.runtime import device as hardware
 from kernelgraft.kernels.runtime.device import reference_only
 
 ATTENTION_KERNEL = "attention_by_query"
@@ -35,7 +36,7 @@ def attention_entry(model):
 
 
 @pytest.mark.parametrize("row", [*PACKING, *BY_ROW], ids=repr)
-def test_a_tower_runs_on_the_kernels_and_matches_float64(row):
+def test_a_tower_runs_on_the_kernels_and_matches_float64(row, with_fast_dots):
     model = row.build(**row.shallow)
     apply_kernels(model, strict=True)
     batch = image_batch(model)
@@ -49,10 +50,10 @@ def test_a_tower_runs_on_the_kernels_and_matches_float64(row):
 
 
 @pytest.mark.parametrize("row", [slow_unless(r is QWEN3_VL_IMAGES, r) for r in (*PACKING, *BY_ROW)], ids=repr)
-def test_a_tower_with_adapters_and_checkpointing_in_bfloat16(row):
+def test_a_tower_with_adapters_and_checkpointing_in_bfloat16(row, with_fast_dots):
     model = row.build(dtype=torch.bfloat16, **row.shallow)
     model.gradient_checkpointing_enable()
-    names = [n for n, m in model.named_modules() if type(m) is torch.nn.Linear and n != "lm_head"]
+    names = [n for n, m in model.named_modules() if type(m) is torch.nn.Linear and not n.endswith("lm_head")]
     model = with_lora(model, target_modules=names, lora_alpha=1)
     apply_kernels(model, strict=True)
     batch = image_batch(model)
@@ -72,7 +73,10 @@ def test_a_norms_output_can_be_viewed_where_no_kernel_runs():
         assert norm(torch.randn(2, 16, 5, device=model.device).mT).is_contiguous()
 
 
-def test_a_device_without_the_kernels_keeps_the_loop():
+def test_a_device_without_the_kernels_keeps_the_loop(monkeypatch):
+    if ON_GPU:
+        # `reference_only` leaves a GPU its kernels.
+        monkeypatch.setattr(hardware, "has_slow_dots", lambda _: True)
     model = QWEN3_VL_IMAGES.build(**QWEN3_VL_IMAGES.shallow)
     apply_kernels(model, strict=True)
     with reference_only():
@@ -96,7 +100,7 @@ class Boundaries(torch.Tensor):
         return result.as_subclass(torch.Tensor) if func.__name__ == "index_select" else result
 
 
-def test_attention_never_reads_the_boundaries_on_the_host():
+def test_attention_never_reads_the_boundaries_on_the_host(with_fast_dots):
     model = QWEN3_VL_IMAGES.build(**QWEN3_VL_IMAGES.shallow)
     attention, device = model.model.visual.blocks[0].attn, model.device
     x, tables = torch.randn(9, 16, device=device), torch.randn(2, 9, 8, device=device).unbind()
@@ -109,7 +113,7 @@ def test_attention_never_reads_the_boundaries_on_the_host():
     torch.testing.assert_close(found, expected)
 
 
-def test_someones_own_attention_function_runs_for_each_image(monkeypatch):
+def test_someones_own_attention_function_runs_for_each_image(monkeypatch, with_fast_dots):
     lengths = []
 
     def own(module, q, *args, **kwargs):
@@ -124,7 +128,7 @@ def test_someones_own_attention_function_runs_for_each_image(monkeypatch):
     assert lengths == [8, 16, 24] and attention_entry(model).code == "implementation"
 
 
-def test_asking_for_the_attention_weights_falls_back():
+def test_asking_for_the_attention_weights_falls_back(with_fast_dots):
     model = QWEN3_VL_IMAGES.build(**QWEN3_VL_IMAGES.shallow)
     model.set_attn_implementation("eager")
     apply_kernels(model, strict=True)

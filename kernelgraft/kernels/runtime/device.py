@@ -147,7 +147,7 @@ def has_slow_dots(device: torch.device) -> bool:
 
 def lacks_fast_dots(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a kernel of matrix products cannot run there, or would be slower than PyTorch's own ops."""
-    return dtype not in KERNEL_DTYPES or not has_kernels(device) or has_slow_dots(device)
+    return INTERPRETED or dtype not in KERNEL_DTYPES or not has_kernels(device) or has_slow_dots(device)
 
 
 def kernel_device() -> torch.device | None:
