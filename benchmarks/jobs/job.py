@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kernelgraft.commands.bench.timing.batches import Batch
+from kernelgraft.commands.bench.timing.batches import Batch, order_of
 
 from .contenders import everyone_but
 from .images import Image
@@ -155,4 +155,4 @@ class Schedule:
 
     def order(self) -> list[int]:
         """The batch of each step."""
-        return [*range(self.steps)] * 2 + [*range(self.profiled)] * (1 + self.host_profile)
+        return order_of(self.steps) + [*range(self.profiled)] * (1 + self.host_profile)

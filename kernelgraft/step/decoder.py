@@ -144,7 +144,8 @@ class Decoder:
             _note(call, tokens, plan)
             if switches.graphs is not None:
                 was_waiting = getattr(plan.fallbacks.get(GRAPHS), "code", None) is Code.BACK_OFF
-                switches.graphs.after_step(plan.tokens, plan.shape, was_waiting)
+                bucket = 0 if plan.packing is None else plan.packing.bucket
+                switches.graphs.after_step(plan.tokens, bucket, plan.shape, was_waiting)
         return output
 
     def _prepare(self, call: Call) -> Switches:

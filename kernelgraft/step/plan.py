@@ -57,7 +57,8 @@ def plan_step(call: Call, tokens: Tokens | None, switches: Switches) -> Plan:
     if graphs is not None and has_graphs(call.decoder):
         most_replayed = unless_unsupported(GRAPHS, graphs.most_tokens) or 0
     if switches.unpad is not None:
-        plan.packing = unless_unsupported(UNPAD, switches.unpad.plan, tokens, most_replayed)
+        size_for = None if graphs is None else graphs.size_for
+        plan.packing = unless_unsupported(UNPAD, switches.unpad.plan, tokens, most_replayed, size_for)
     batch = None if plan.packing is None else plan.packing.batch
     if batch is not None:
         plan.tokens = batch.size

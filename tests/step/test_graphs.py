@@ -899,6 +899,18 @@ def test_a_teacher_is_replayed(row, mode):
     assert results[4] == results[2] != results[3]
 
 
+def test_a_batch_uses_a_larger_buckets_graphs_until_a_capture_would_have_paid(monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_BORROWED", 64)
+    monkeypatch.setattr(threshold, "MOST_TOKENS", 128 if ON_GPU else 128 * threshold.FLOAT32_COST)
+    model, small, captured = warmed_up(num_hidden_layers=1), rows_of(20, 7, 13), []
+    train_step(model, rows_of(60, 50))
+    assert_replay_is_the_unpatched_step(model, small, AUTOCAST)
+    for _ in range(state_of(model).threshold // 64):
+        train_step(model, small)
+        captured.append({shape.tokens for shape in state_of(model).recordings.by_shape})
+    assert captured[-2:] == [{128}, {64, 128}]
+
+
 def test_planning_changes_nothing():
     model, batch = warmed_up(), rows_of(20, 7, 13)
     train_step(model)

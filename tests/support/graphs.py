@@ -105,6 +105,8 @@ class _Holding(TorchDispatchMode):
 @pytest.fixture
 def with_graphs(monkeypatch):
     """Yields the autocast dtype in which flattened batches can be replayed here."""
+    # So a twin that never replays fills its batches alike.
+    monkeypatch.setattr(graphs, "MOST_BORROWED", 0)
     if ON_GPU:
         yield torch.bfloat16
         return

@@ -14,7 +14,7 @@ from ...kernels.runtime.device import device_name
 from ...patching.report import report
 from .plan import Plan
 from .timing import training
-from .timing.batches import rows_of
+from .timing.batches import order_of, rows_of
 from .timing.worker import Worker
 
 Figures = dict[str, Any]
@@ -40,12 +40,12 @@ def measure(tell: Callable[[Figures], None], plan: Plan, patched: bool) -> None:
     batches = rows_of(plan.batch, plan.steps, plan.config.get_text_config().vocab_size)
     trainer = training.stock_trainer(
         training.with_lora(model, **plan.lora) if plan.lora else model,
-        [row for rows in batches * 2 for row in rows],
+        [row for step in order_of(plan.steps) for row in batches[step]],
         plan.switches if patched else None,
         **training.settings_for(plan.batch.rows, bool(plan.lora), plan.checkpointing),
     )
     trainer.add_callback(Progress())
-    train_timed(trainer, Passes(trainer, plan.steps, tell), 2 * plan.steps)
+    train_timed(trainer, Passes(trainer, plan.steps, tell), len(order_of(plan.steps)))
     if patched:
         tell({"report": str(report(trainer.model))})
 
@@ -54,7 +54,7 @@ def time_side(plan: Plan, side: str) -> Figures:
     """What `measure` told, with its output and any "error". Progress goes to the standard error."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-        tqdm(total=2 * plan.steps, desc=f"{side}: building", unit="step", file=sys.stderr) as bar,
+        tqdm(total=len(order_of(plan.steps)), desc=f"{side}: building", unit="step", file=sys.stderr) as bar,
     ):
 
         def show(found: Figures) -> None:

@@ -31,7 +31,7 @@ class Abandoned(Exception):
 class Recordings:
     def __init__(self, layers: list[Replayable], pool: Pool, memory: MemoryLimit) -> None:
         self.layers, self.pool, self.memory = layers, pool, memory
-        self.by_shape: dict[Hashable, list[LayerGraphs]] = {}
+        self.by_shape: dict[Any, list[LayerGraphs]] = {}
         self.owner, self.footprints = PoolOwner(), Footprints()
         # The kinds of layer, recomputed or not and by what they record, whose replay matched an ordinary run.
         self.trusted: set[Hashable] = set()

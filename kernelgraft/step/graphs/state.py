@@ -32,6 +32,8 @@ MOST_SHAPES = 64
 RECENT_STEPS = 5
 # A capture costs about two ordinary passes, so graphs that served fewer than this each were a loss.
 PASSES_TO_PAY = 3
+# A batch may be filled by so many more tokens, to use the graphs of a larger bucket.
+MOST_BORROWED = 128
 # Whole logits, with a float32 copy and its softmax.
 LOGIT_BYTES = 10
 
@@ -49,6 +51,7 @@ class Shape(NamedTuple):
     """Steps of equal shape share their graphs."""
 
     is_bucket: bool
+    tokens: int
     sizes: Hashable
     options: Hashable
 
@@ -92,6 +95,8 @@ class Graphs:
         self.trains, self.phase = trains, Phase.WARM_UP
         # How often each shape has come, without gradients.
         self.counts: Counter[Shape] = Counter()
+        # By bucket, the tokens that its batches have wasted in larger ones.
+        self.wasted: Counter[int] = Counter()
         # The steps that are left of this back-off, and those of the next.
         self.wait, self.next_wait = 0, 0
         self.layers = Watched(survey)
@@ -119,6 +124,17 @@ class Graphs:
             raise quiet(Code.RECORDED_OUTPUTS, "output_hidden_states is on, under reentrant checkpointing")
         return in_dtype(self.threshold, call.matmul_dtype)
 
+    def size_for(self, bucket: int) -> int:
+        """`bucket`, or a slightly larger one that has graphs, until that has cost as much as a capture.
+
+        A capture takes about as long as the GPU does for the threshold's tokens.
+        """
+        known = () if self.recordings is None else self.recordings.by_shape
+        sizes = [
+            shape.tokens for shape in known if shape.is_bucket and 0 <= shape.tokens - bucket <= MOST_BORROWED
+        ]
+        return min(sizes) if sizes and self.wasted[bucket] < self.threshold else bucket
+
     def shape_of(self, call: Call, packing: Packing | None, tokens: int, most_tokens: int) -> Shape:
         """Raises `Unsupported` if no step of this shape would be replayed."""
         if not _thread.replays:
@@ -133,11 +149,11 @@ class Graphs:
         settings = repr(list(map(call.setting, (*transformers.RECORDED, "is_causal"))))
         options = call.matmul_dtype, call.inputs.requires_grad, settings, names
         if packing is not None and packing.packs:
-            return Shape(packing.is_bucket, (tokens, packing.sizes), options)
+            return Shape(packing.is_bucket, tokens, packing.sizes, options)
         if call.implementation in (Implementation.FLASH, Implementation.FLEX):
             name = transformers.attention_of(call.decoder.config)
             raise quiet(Code.IMPLEMENTATION, f"{name} runs on the padded batch, and cannot be captured")
-        return Shape(False, call.shape, options)
+        return Shape(False, tokens, call.shape, options)
 
     def pays(self, call: Call, shape: Shape) -> bool:
         """True if this shape has graphs, or is worth a capture. Otherwise it raises `Unsupported`."""
@@ -177,11 +193,13 @@ class Graphs:
             self.recordings = Recordings(self.layers.last(call.decoder), pool, self.memory)
         return Replay(self.recordings, shape)
 
-    def after_step(self, tokens: int, shape: Shape | None, was_waiting: bool) -> None:
+    def after_step(self, tokens: int, bucket: int, shape: Shape | None, was_waiting: bool) -> None:
         if self.memory is None:
             return
         self.memory.most_tokens = max(self.memory.most_tokens, tokens)
         self.wait -= was_waiting
+        if 0 < bucket < tokens:
+            self.wasted[bucket] += tokens - bucket
         if self.phase is Phase.WARM_UP or (self.phase is Phase.BACK_OFF and not self.wait):
             self.phase = Phase.ACTIVE
         if shape is not None:

@@ -45,7 +45,7 @@ class Rerun:
         self.as_planned, self.padded = as_planned, padded
         self.inputs = list(map(Snapshot, call.tensors))
         self.modes = contents.modes.read()
-        device = call.weight.device if call.inputs.is_cpu else call.inputs.device
+        device = call.weight.device if call.inputs.is_cpu and not call.weight.is_meta else call.inputs.device
         self.autocast = (
             device.type,
             torch.get_autocast_dtype(device.type),

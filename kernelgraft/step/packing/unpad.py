@@ -1,7 +1,7 @@
 """Decide whether a batch runs on its real tokens alone, and pack it."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import numpy
@@ -50,6 +50,8 @@ class Packing:
     batch: PackedBatch | None = None
     # Whether it is filled up, so that batches of about its size launch alike.
     is_bucket: bool = False
+    # The smallest bucket that would hold it, where a larger one may be used.
+    bucket: int = 0
     # The width of the rows that a model's own attention gets.
     width: int = 0
     # Whether attention must run on each document alone.
@@ -180,8 +182,13 @@ class Unpad:
         else:
             packing.tree = tree
 
-    def plan(self, call: Call, tokens: Tokens | None, most_replayed: int) -> Packing | None:
-        """None if there is nothing to gain. A batch that may be replayed is filled up to a bucket."""
+    def plan(
+        self, call: Call, tokens: Tokens | None, most_replayed: int, size_for: Callable[[int], int] | None
+    ) -> Packing | None:
+        """None if there is nothing to gain. A batch that may be replayed is filled up to a bucket.
+
+        `size_for` may choose a larger one.
+        """
         call.check_is_ordinary()
         if tokens is None:
             raise quiet(Code.MASK, "its attention mask or its positions have not one value for each token")
@@ -237,7 +244,8 @@ class Unpad:
             # Graphs are needed for each pair of the two, so both are coarser.
             packing.width = bucket(width, sizes=4)
             size = min(bucket(size, sizes=4), rows * packing.width)
-        elif packing.is_bucket:
-            size = bucket(size)
+        elif packing.is_bucket and size_for is not None:
+            packing.bucket = bucket(size)
+            size = size_for(packing.bucket)
         packing.batch = _pack(call, packing, size)
         return packing

@@ -13,7 +13,7 @@ from ...graft.fallbacks import Code
 from ...graft.proxy import real_module
 from ...graft.rebind import helpers_in, rebind
 from ...graft.swap import Forward
-from ...kernels.ops.attention.api import MAX_HEAD_SIZE, packed_attention
+from ...kernels.ops.attention.api import MAX_HEAD_SIZE, has_attention_kernel, packed_attention
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.device import autocast_dtype
 from ..packed_batch import CannotPack, PackedBatch
@@ -62,8 +62,11 @@ def _attend(
     assert batch.seen_by is not None
     if {(len(x), x.shape[2]) for x in (q, k, v)} != {(1, batch.seen_by.shape[1])}:
         raise CannotPack(Code.MODULE, "its attention has other queries or keys than one for each token")
-    if size > MAX_HEAD_SIZE:
-        raise CannotPack(Code.SIZE, f"its attention's heads are wider than {MAX_HEAD_SIZE}")
+    loops = batch.lengths and hardware.lacks_fast_dots(q.device, dtype)
+    if size > MAX_HEAD_SIZE or (
+        not loops and hardware.has_kernels(q.device) and not has_attention_kernel(q.device, dtype, size)
+    ):
+        raise CannotPack(Code.SIZE, "its attention's heads are too wide for the kernel on this device")
     options, seen_by = options_of(theirs, module, (q, k, v), batch, given), batch.seen_by.to(q.device)
     if batch.positions is not None and (window := options.get("window", batch.window)):
         options |= {"window": window, "positions": batch.positions.to(q.device)}
@@ -72,7 +75,6 @@ def _attend(
     if is_plain and len(set(batch.lengths)) == 1 and v.shape[2] == size:
         q, k, v = (x.unflatten(0, (len(batch.lengths), -1)) for x in (q, k, v))
         return _sdpa(q, k, v, None, **options).flatten(0, 1)[None].contiguous(), None
-    loops = batch.lengths and hardware.lacks_fast_dots(q.device, dtype)
     outputs = [
         _by_document(q, k, part, seen_by, batch, **options)
         if loops
@@ -87,22 +89,28 @@ def interface_in(forward: Forward) -> Any:
     return helpers_in(forward, INTERFACE.__eq__).get(INTERFACE)
 
 
-def with_own_interface(forward: Forward) -> Forward:
-    """A clone that takes a `PackedBatch` for a mask. Anyone's implementation gets the module, not a proxy."""
+def redirected(forward: Forward, attend: Forward) -> Forward:
+    """A clone that calls `attend` with its attention function, the module, and that function's arguments."""
     shared = interface_in(forward)
-    if not hasattr(shared, "get_interface") or isinstance(vars(shared).get("get_interface"), FunctionType):
-        return forward
 
     def get_interface(*args: Any, **kwargs: Any) -> Forward:
         theirs = shared.get_interface(*args, **kwargs)
-
-        def attend(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if type(args[3] if len(args) > 3 else kwargs.get("attention_mask")) is PackedBatch:
-                return _attend(theirs, real_module(module), *args, **kwargs)
-            return theirs(real_module(module), *args, **kwargs)
-
-        return attend
+        # Anyone's implementation gets the module, not a proxy.
+        return lambda module, *args, **kwargs: attend(theirs, real_module(module), *args, **kwargs)
 
     own = copy.copy(shared)
     own.get_interface = get_interface
     return rebind(forward, {INTERFACE: own})
+
+
+def _attend_if_packed(theirs: Forward, *args: Any, **kwargs: Any) -> Any:
+    is_packed = type(args[4] if len(args) > 4 else kwargs.get("attention_mask")) is PackedBatch
+    return _attend(theirs, *args, **kwargs) if is_packed else theirs(*args, **kwargs)
+
+
+def with_own_interface(forward: Forward) -> Forward:
+    """A clone that takes a `PackedBatch` for a mask."""
+    shared = interface_in(forward)
+    if not hasattr(shared, "get_interface") or isinstance(vars(shared).get("get_interface"), FunctionType):
+        return forward
+    return redirected(forward, _attend_if_packed)

@@ -4,7 +4,6 @@ Upstream's forward is told that the tokens are one image, so it calls its attent
 no lengths from the device. That function is ours, and knows the real boundaries.
 """
 
-import copy
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +16,8 @@ from ...graft.code import UpstreamCode, homes_of
 from ...graft.fallbacks import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.libraries import transformers
 from ...graft.probe import compare, noise, probe_copy, small_linear
-from ...graft.proxy import Proxy, real_module
-from ...graft.rebind import helper_of, rebind
+from ...graft.proxy import Proxy
+from ...graft.rebind import helper_of
 from ...graft.recognition import forward_with
 from ...graft.records import note_fallback, running
 from ...graft.swap import Forward, KernelSwap, Part, Recognition
@@ -27,7 +26,7 @@ from ...kernels.runtime import device as hardware
 from ...kernels.runtime.device import autocast_dtype
 from ...kernels.runtime.torch_private import children_of
 from ..children import linear_children
-from .interface import INTERFACE
+from .interface import INTERFACE, redirected
 
 BOUNDARIES = "cu_seqlens"
 # The keyword that the forward passes on to our function.
@@ -38,14 +37,14 @@ def packs_images(module: nn.Module) -> bool:
     return list(inspect.signature(upstream_class(module).forward).parameters)[2:3] == [BOUNDARIES]
 
 
-def _attend(
-    seen_by: Tensor, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, dropout: float = 0.0,
-    scaling: float | None = None, **others: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
+def _attend(theirs: Forward, *args: Any, **kwargs: Any) -> Any:
     """Attention within each image, from [1, heads, tokens, size] to [1, tokens, heads, size]."""
-    dtype = autocast_dtype(v) or v.dtype
-    q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (q, k, v))
-    return packed_attention(q, k, v, seen_by, scale=scaling, dropout=dropout)[None], None
+    if (seen_by := kwargs.pop(_SEEN_BY, None)) is None:
+        return theirs(*args, **kwargs)
+    dtype = autocast_dtype(args[3]) or args[3].dtype
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(dtype) for x in args[1:4])
+    scale, dropout = kwargs.get("scaling"), kwargs.get("dropout", 0.0)
+    return packed_attention(q, k, v, seen_by, scale=scale, dropout=dropout)[None], None
 
 
 def _in_one_call(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,19 +78,7 @@ class VisionAttentionSwap(KernelSwap):
         code.add(upstream)
 
     def rebound(self, forward: Forward) -> Forward:
-        shared = helper_of(forward, INTERFACE)
-
-        def get_interface(*names: Any) -> Forward:
-            def attend(module: Any, *args: Any, **kwargs: Any) -> Any:
-                if (seen_by := kwargs.pop(_SEEN_BY, None)) is not None:
-                    return _attend(seen_by, *args, **kwargs)
-                return shared.get_interface(*names)(real_module(module), *args, **kwargs)
-
-            return attend
-
-        own = copy.copy(shared)
-        own.get_interface = get_interface
-        return rebind(forward, {INTERFACE: own})
+        return redirected(forward, _attend)
 
     def recognise(self, module: Any, found: Recognition) -> Part:
         chosen = found.reader.attribute(found.reader.attribute(module, "config"), "_attn_implementation")

@@ -33,6 +33,11 @@ class Batch:
         )
 
 
+def order_of(steps: int) -> list[int]:
+    """The batches of both passes, and of the untimed step between them."""
+    return [*range(steps), 0, *range(steps)]
+
+
 def lengths_of(batch: Batch, steps: int) -> list[list[int]]:
     draws = random.Random(0)
 

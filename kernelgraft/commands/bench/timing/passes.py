@@ -82,6 +82,8 @@ class Passes(TrainerCallback):
         first: list[float] = []
         yield from self._pass(first, wait_after=1)
         self.tell({"first_pass_ms": sum(first) / steps, "first_pass_steps_ms": first})
+        # A job's first step is never captured, so its batch runs once more before the clock starts.
+        yield
         yield from self._pass(self.second, wait_after)
         self.tell({
             "ms": sum(self.second) / steps,
