@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from ..kernels.runtime.torch_private import (
+    function_called,
     in_autograd_function,
     in_backward_pass,
     is_composite,
@@ -71,7 +72,7 @@ class Tracked(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        func, kwargs = function_called(func), kwargs or {}
         if func in _AROUND:
             return _AROUND[func](*args, **kwargs)
         before, _caller.is_python = _caller.is_python, True

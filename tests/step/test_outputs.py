@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import io
 import pickle
 import weakref
@@ -77,6 +78,32 @@ def test_every_output_in_every_mode(row, training, mode):
     (names, values), (expected_names, expected) = run(model), run(plain)
     assert names == expected_names and dropped(model)
     torch.testing.assert_close(values, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "log_softmax"])
+def test_a_wrapper_around_one_of_pytorchs_functions_acts_once(name, monkeypatch):
+    stock = getattr(F, name)
+
+    def run(model):
+        batch = right_padded()
+        labels = batch.pop("labels").flatten()
+        logits = model(**batch).logits.flatten(0, 1)
+        with monkeypatch.context() as changes:
+            changes.setattr(F, name, lambda *args, **kwargs: 2 * stock(*args, **kwargs))
+            return getattr(F, name)(logits, labels if name == "cross_entropy" else -1)
+
+    assert dropped(assert_same(run))
+
+
+@pytest.mark.skipif("weight" not in inspect.signature(F.l1_loss).parameters, reason="it takes no weight")
+def test_an_l1_loss_keeps_its_weight():
+    def run(model):
+        batch = right_padded()
+        hidden = model(**batch, output_hidden_states=True).hidden_states[-1]
+        weight = batch["attention_mask"][..., None].expand(hidden.shape).float()
+        return F.l1_loss(hidden, torch.zeros_like(weight), reduction="sum", weight=weight)
+
+    assert dropped(assert_same(run))
 
 
 def test_a_tuple_for_an_output():

@@ -4,10 +4,13 @@ import contextlib
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
@@ -247,3 +250,26 @@ def _checkpointed_region(pack: Any) -> tuple[dict[Any, Any] | None, bool]:
         return None, False
     frame = cells["target_frame_ref"].cell_contents() if recomputing else cells["frame"].cell_contents
     return vars(frame).setdefault("kernelgraft", {}), recomputing
+
+
+# Tensor subclasses
+
+
+def function_called(func: Any) -> Any:
+    """In `__torch_function__`: the function that was called, where PyTorch names it or its arguments wrongly.
+
+    One of `F` passes on whatever now has its name, which may be someone's wrapper that is already running.
+    And `F.l1_loss` does not pass on its weight.
+    """
+    if type(func) in (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType) or (
+        getattr(func, "__globals__", None) is vars(F) and func.__name__ != "l1_loss"
+    ):
+        return func
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
+        frame = frame.f_back
+    code = frame.f_code
+    if frame.f_globals is not vars(F) or vars(F).get(code.co_name) is not func:
+        return func
+    given = tuple(frame.f_locals[name] for name in code.co_varnames[: code.co_argcount])
+    return FunctionType(code, vars(F), argdefs=given)
