@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, launches
+from support import DEVICE, besides_attention, launches
 from support.guards import assert_alike, codes_left, codes_of_calls, layer_of, warmed, warns_of_a_fallback
 from support.models import DEEPSEEK_V4, LEADS, LLAMA, MODELS, NEMOTRON, QWEN3_NEXT, slow_unless
 from support.older import HOLDS_HELPERS
@@ -67,7 +67,7 @@ def test_code_that_is_replaced_after_patching_runs_with_a_warning(owner, name, r
     assert not report(model).left
     with launches() as launched:
         model(**a_batch(1))
-    assert set(launched) == set(LLAMA.forward)
+    assert set(besides_attention(launched)) == set(LLAMA.forward)
 
 
 @pytest.mark.parametrize("on_the_class", [False, True])
@@ -218,7 +218,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_two_steps(change):
-    models = warmed(lora={"lora_dropout": 0.2})
+    # A packed batch would draw other masks.
+    models = warmed(lora={"lora_dropout": 0.2}, switches={"unpad": False})
     for model in models:
         CHANGES[change](model)
     assert_alike(*map(step, models))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import launches
+from support import besides_attention, launches
 from support.guards import codes_left, codes_of_calls, warns_of_a_fallback, warns_when_patching
 from support.models import LLAMA
 from support.steps import a_batch, assert_same_step
@@ -116,7 +116,7 @@ def test_an_unknown_keyword_reaches_attention():
     with launches() as launched:
         model(**a_batch(), novel=7)
     assert seen == [7]
-    assert launched == LLAMA.forward
+    assert besides_attention(launched) == LLAMA.forward
 
 
 def test_a_call_that_falls_back_warns_once_and_is_counted():

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from accelerate.state import AcceleratorState
-from support import DEVICE, ON_GPU, launches
+from support import DEVICE, ON_GPU, besides_attention, launches
 from support.guards import codes_left, warns_when_patching
 from support.models import LLAMA, NEMOTRON, with_lora
 from support.steps import a_batch, assert_same_step, step
@@ -25,7 +25,7 @@ from kernelgraft.swaps.mlp import GatedMLPSwap
 def forward_launches(model):
     with launches() as launched:
         model(**a_batch())
-    return launched
+    return besides_attention(launched)
 
 
 def classes_of(model):

@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 import transformers
-from support import DEVICE, ON_GPU, launches
+from support import DEVICE, ON_GPU, besides_attention, launches
 from support.models import LEADS, MODELS, every_model, slow_unless, with_lora
 from support.older import keeps_its_scan, picks_query_by_query
 from support.steps import a_batch, assert_bit_identical, assert_same_step, step, unpatched_copy
@@ -44,6 +44,7 @@ def test_every_kernel_runs_as_often_as_it_should(row):
         model(**a_batch())
     # Two for each block of experts, and two more where this PEFT takes "all-linear" to mean them too.
     assert launched.pop("experts_matmul", 0) in (n * launched["experts_collect"] for n in (2, 4))
+    launched = besides_attention(launched)
     assert launched.keys() == row.forward.keys() if picks_query_by_query(model) else launched == row.forward
     assert not left_by_surprise(row, model)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from accelerate import init_empty_weights
-from support import DEVICE, ON_GPU, launches
+from support import DEVICE, ON_GPU, besides_attention, launches
 from support.models import LLAMA, NEMOTRON, QWEN3_5, with_lora
 from support.steps import a_batch, assert_same_step
 from support.training import logged_losses, make_trainer
@@ -105,7 +105,7 @@ def test_a_model_without_weights_runs_on_the_kernels_once_it_has_them(empty):
     model.model.rotary_emb = source.model.rotary_emb
     with launches() as launched:
         model(**a_batch())
-    assert launched == LLAMA.forward
+    assert besides_attention(launched) == LLAMA.forward
 
 
 def test_a_class_that_the_script_defines_later_is_patched_whole():

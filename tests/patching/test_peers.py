@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
-from support import DEVICE, ON_GPU, launches
-from support.models import GLM5_NEXT, LLAMA
+from support import DEVICE, ON_GPU, besides_attention, launches
+from support.models import LLAMA
 from support.steps import a_batch, assert_same_step, step
 from support.training import arguments, logged_losses, make_trainer
 from transformers.models.llama import modeling_llama
@@ -169,7 +169,7 @@ def assert_all_ours_run(model):
     assert not report(model).left
     with launches() as launched:
         model(**a_batch())
-    assert launched == LLAMA.forward
+    assert besides_attention(launched) == LLAMA.forward
 
 
 @pytest.mark.parametrize("hub_first", [False, True])
@@ -194,13 +194,23 @@ def test_the_hubs_come_back_where_ours_go(kernelize):
     assert hub_norms(model) == 5
 
 
+class Unknown(torch.nn.Module):
+    """It asks for the Hub's norm, but is none that we know."""
+
+    kernel_layer_name = "RMSNorm"
+
+    def forward(self, hidden_states):
+        return hidden_states
+
+
 def test_the_hubs_stay_where_we_have_none(kernelize):
-    model = GLM5_NEXT.build()
+    model = LLAMA.build()
+    model.unknown = Unknown()
     kernelize(model, RMSNorm="RMSNorm")
     apply_kernels(model, strict=True)
     kernelize(model, RMSNorm="RMSNorm")
     theirs = {type(module).__name__ for module in model.modules() if "_kernel_repo" in vars(module)}
-    assert theirs == {"Glm5NextRMSNorm"}
+    assert theirs == {"Unknown"}
 
 
 def test_a_hub_activation_does_not_stop_the_mlp(kernelize):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import DEVICE, launches
+from support import DEVICE, besides_attention, launches
 from support.guards import codes_left, layer_of, warns_when_patching
 from support.models import DEEPSEEK_V4, LLAMA, QWEN3_NEXT, Model, with_lora
 from support.steps import a_batch
@@ -68,7 +68,7 @@ def test_layers_that_will_be_called_are_not_named_as_fused(build, cause):
 
     with launches() as launched, torch.autocast(DEVICE, torch.bfloat16):
         model(**a_batch(1))
-    assert set(launched) == set(LLAMA.forward)
+    assert set(besides_attention(launched)) == set(LLAMA.forward)
     after = report(model)
     counted = {
         (e.switch, e.module_class): e.fallbacks.total() for e in after.swapped + after.left if e.fallbacks

@@ -47,9 +47,11 @@ ADAPTERS = {
 either_order = pytest.mark.parametrize("patched_first", [True, False], ids=["patched-first", "wrapped-first"])
 
 
-def adapted(version, row, adapt, patched_first, strict=True):
+def adapted(version, row, adapt, patched_first, strict=True, **switches):
     model = version.build(row)
-    return adapt(version.patch(model, strict)) if patched_first else version.patch(adapt(model), strict)
+    if patched_first:
+        return adapt(version.patch(model, strict, **switches))
+    return version.patch(adapt(model), strict, **switches)
 
 
 @either_order
@@ -65,7 +67,8 @@ def adapted(version, row, adapt, patched_first, strict=True):
 )
 def test_an_adapter_trains_as_it_does_unpatched(row, adapter, patched_first):
     def run(version):
-        model = adapted(version, row, ADAPTERS[adapter], patched_first)
+        # A packed batch would draw other masks.
+        model = adapted(version, row, ADAPTERS[adapter], patched_first, unpad=adapter != "dropout")
         results = step(model)
         assert len(results) > 1
         if version.patched:

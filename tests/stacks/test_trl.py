@@ -12,7 +12,7 @@ import torch
 import transformers
 from support import ON_GPU, launches
 from support.documents import with_separate_documents
-from support.graphs import dropped, replayed, with_graphs  # noqa: F401
+from support.graphs import decoder_of, dropped, replayed, with_graphs  # noqa: F401
 from support.models import LLAMA, PAD, VOCABULARY
 from support.runs import Version, assert_same_runs, llama_first, outcome_of, slow_leads
 from support.steps import a_batch, records
@@ -20,6 +20,7 @@ from support.training import arguments
 
 import kernelgraft
 from kernelgraft.kernels.ops.loss import autograd
+from kernelgraft.step.state import TRAINING, state_of
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="TRL is not installed")
 
@@ -150,7 +151,11 @@ def test_a_trainer_with_a_loss_of_its_own(job, metrics, tmp_path, with_graphs): 
     ]
     expected, actual = (trained(trainer, *metrics) for trainer in trainers)
     summary = kernelgraft.report(trainers[1].model).summary
-    assert "dropped 100% of the padding" in summary and "replayed 75% of 4 steps" in summary
+    # GKD pads its prompts on the left, where a row keeps the position from which its first token is scored.
+    assert (
+        f"dropped {99 if job is gkd else 100}% of the padding" in summary
+        and "replayed 75% of 4 steps" in summary
+    )
     for name, want in expected.items():
         assert (actual[name] - want).norm() <= torch.finfo(
             with_graphs or torch.float32
@@ -277,7 +282,11 @@ def test_the_padding_is_dropped_and_the_layers_are_replayed(kind, lora, tmp_path
         outcomes.append(trained(trainer, "entropy"))
     assert dropped(trainers[0].model) == dropped(trainers[1].model) > 0
     # Only the model's first pass is not.
-    assert [replayed(trainer.model) for trainer in trainers] == [7, 0]
+    histories = [state_of(decoder_of(trainer.model)).history(TRAINING) for trainer in trainers]
+    assert [(history.calls, history.replayed) for history in histories] == [(8, 7), (8, 0)]
+    # With adapters the model is its own reference, in passes without gradients.
+    assert (replayed(trainers[0].model) > 7) == (lora and kind != "SFT")
+    assert not replayed(trainers[1].model)
     if not ON_GPU:
         torch.testing.assert_close(*outcomes)
 

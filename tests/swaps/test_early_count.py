@@ -50,6 +50,8 @@ def test_per_token_losses_count_early_too(model, events):
 
 @pytest.mark.parametrize("name", ["labels", "shift_labels"])
 def test_labels_that_change_meanwhile_are_counted_anew(model, events, name):
+    # After a packed batch, late labels are also read to see whether they score the padding.
+    apply_kernels(model, strict=True, unpad=False)
     batch, plain = a_batch(2), unpatched_copy(model)
     batch[name] = batch["labels"].clone()
 
@@ -63,6 +65,7 @@ def test_labels_that_change_meanwhile_are_counted_anew(model, events, name):
 
 
 def test_labels_whose_changes_leave_no_trace_are_counted_late(model, events):
+    apply_kernels(model, strict=True, unpad=False)
     with torch.inference_mode():
         token_logprobs(model, a_batch(2))
     assert events == ["decoder", "count"]

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from support import DEVICE, ON_GPU, launches
+from support import DEVICE, ON_GPU, besides_attention, launches
 from support.documents import SeparatelyUnlessPatched, packed_batch
 from support.faults import one_percent_off
 from support.models import DELTA_MODELS, QWEN3_5, QWEN3_NEXT
@@ -187,7 +187,7 @@ def test_the_text_model_of_qwen3_5():
     apply_kernels_to_qwen3_next(model, strict=True)
     with launches() as launched:
         model(**a_batch())
-    assert launched == QWEN3_5.forward
+    assert besides_attention(launched) == QWEN3_5.forward
 
 
 def test_a_compiled_layer():

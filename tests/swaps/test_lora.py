@@ -30,9 +30,9 @@ def fused_steps(model):
     return tuple(sum(node.name() == name for node in seen) for name in (GROUP, MLP))
 
 
-def adapted_llama(**options):
+def adapted_llama(unpad=True, **options):
     model = with_lora(LLAMA.build(**LLAMA.shallow), **options)
-    apply_kernels(model, strict=True)
+    apply_kernels(model, strict=True, unpad=unpad)
     return model
 
 
@@ -76,7 +76,8 @@ def test_uneven_adapters(options):
 
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["kept", "checkpointed", "reentrant"])
 def test_dropout_drops_what_peft_drops_and_breaks_up_no_group(reentrant):
-    model = adapted_llama(lora_dropout=0.4)
+    # A packed batch would draw other masks.
+    model = adapted_llama(unpad=False, lora_dropout=0.4)
     assert fused_steps(model) == (2, 1)
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})

@@ -340,7 +340,9 @@ def test_a_formula_that_is_one_percent_off_is_refused(row, path, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         apply_kernels(model, strict=True)
-    assert codes_left(model) == [("linear_attention", "formula")]
+    # GLM's patch merger is no MLP that a kernel computes.
+    left = [entry for entry in report(model).left if not entry.module_class.endswith("PatchMerger")]
+    assert [(entry.switch, entry.code) for entry in left] == [("linear_attention", "formula")]
 
 
 class Ops(TorchDispatchMode):

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from kernelgraft.kernels.ops.attention.api import packed_attention
+from support import PACKED_ATTENTION
 
 from .row import row
 
@@ -49,18 +50,21 @@ def attention_inputs(draw, heads=4, key_heads=2, largest=128, narrower=0):
     }
 
 
-KERNELS = ("attention_lists", "attention_by_query", "attention_by_key")
-
 OPS = [
     row(
-        "packed_attention", packed_attention, plain_attention, attention_inputs, KERNELS, slow_in_float32=True
+        "packed_attention",
+        packed_attention,
+        plain_attention,
+        attention_inputs,
+        PACKED_ATTENTION,
+        slow_in_float32=True,
     ),
     row(
         "packed_attention-capped",
         packed_attention,
         plain_attention,
         partial(attention_inputs, heads=3, key_heads=1, largest=512, narrower=1),
-        KERNELS,
+        PACKED_ATTENTION,
         {"softcap": 2.0, "window": 4},
         main=False,
     ),
@@ -69,7 +73,7 @@ OPS = [
         packed_attention,
         plain_attention,
         partial(attention_inputs, heads=104, key_heads=1, largest=48),
-        KERNELS,
+        PACKED_ATTENTION,
         main=False,
         many_tokens=200,
     ),
