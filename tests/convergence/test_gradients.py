@@ -7,7 +7,7 @@ import torch
 from support import launches
 from support.accuracy import needs_gradient
 from support.faults import gradients_made_by, one_percent_off, one_percent_off_in, scaled_by
-from support.models import LEADS, LLAMA, MODELS, MODERNBERT, WITHOUT_A_TABLE, slow_unless
+from support.models import LEADS, LLAMA, MODELS, MODERNBERT, QWEN4, QWEN4_EXP, WITHOUT_A_TABLE, slow_unless
 from support.ops import MAIN_OPS, OPS, Draw
 from support.steps import Expected, assert_same_step
 
@@ -22,6 +22,9 @@ PRECISIONS = {
 
 
 def is_quick(row, tuning, precision):
+    # Qwen4's form with experts runs all that the other two do.
+    if row in (QWEN4, QWEN4_EXP):
+        return False
     if row in LEADS[:2] or (row in LEADS and (tuning, precision) == ("full", "bf16-autocast")):
         return True
     return (tuning, precision) in (("full", "fp32"), ("lora", "bf16-weights"))
@@ -80,7 +83,9 @@ def test_a_gradient_one_percent_off_fails_the_op_check(op):
             op.assert_accurate(inputs)
 
 
-@pytest.mark.parametrize("op", [slow_unless(op.main or "many-heads" in op.name, op) for op in OPS], ids=repr)
+@pytest.mark.parametrize(
+    "op", [slow_unless(op.main or op.name == "sink_attention-many-heads", op) for op in OPS], ids=repr
+)
 def test_a_gradient_one_percent_off_fails_the_op_check_in_bfloat16(op):
     """`test_values_and_gradients` passes these same inputs without the fault."""
     inputs = op.inputs(Draw(torch.bfloat16))

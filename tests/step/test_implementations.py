@@ -11,7 +11,7 @@ import torch
 from support import DEVICE, launches
 from support.flash import HUB, use_stand_in
 from support.graphs import codes_of, dropped, replayed, report_on
-from support.models import GEMMA3, GPT_OSS, LIKE_LLAMA, LLAMA, QWEN3_NEXT
+from support.models import GEMMA3, GPT_OSS, LIKE_LLAMA, LLAMA, QWEN3_NEXT, slow_unless
 from support.older import skip_if_it_keeps_its_padding
 from support.steps import assert_same_step, batch_of, right_padded, step, unpatched_copy
 from transformers.integrations import flash_attention
@@ -49,8 +49,15 @@ def patched(row, attention, monkeypatch, **changes):
     return model
 
 
-@pytest.mark.parametrize("attention", ["eager", FLASH, HUB])
-@pytest.mark.parametrize("row", [LLAMA, MISTRAL, GEMMA2, GPT_OSS, QWEN3_NEXT], ids=repr)
+@pytest.mark.parametrize(
+    ("row", "attention"),
+    [
+        slow_unless(attention != HUB or row is GPT_OSS, row, attention)
+        for row in (LLAMA, MISTRAL, GEMMA2, GPT_OSS, QWEN3_NEXT)
+        for attention in ("eager", FLASH, HUB)
+    ],
+    ids=str,
+)
 def test_the_padding_is_dropped(row, attention, monkeypatch):
     """Only the second of the flash attentions applies gpt-oss's sinks."""
     model = patched(row, attention, monkeypatch)
