@@ -71,7 +71,8 @@ def test_measuring_a_layer_records_no_output():
         expected = model(**a_batch())
         kernelgraft.apply_kernels(model, activation_budget=1)
         found = model(**a_batch())
-    assert_bit_identical(*((out.hidden_states, out.router_logits) for out in (found, expected)))
+        # Reading the padding runs the model again, which must be on the same ops.
+        assert_bit_identical(*((out.hidden_states, out.router_logits) for out in (found, expected)))
 
 
 @pytest.mark.parametrize(("work", "replays"), [(three_buckets, 5), (oldest_first, 2)])
