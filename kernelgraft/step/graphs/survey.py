@@ -16,6 +16,7 @@ from ...graft.libraries import accelerate, bitsandbytes, deepspeed, hub, peft, t
 from ...graft.records import RECORDS, SWITCHED_OFF, Record
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import parameters_of, tree_leaves, without_subclass_dispatch
+from ...swaps.attention.documents import PaddedAttentionSwap
 from ...swaps.attention.rope_convention import NOTHING_ROTATED
 from ...swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
 from ...swaps.experts import holds_experts
@@ -50,6 +51,7 @@ class Replayable:
     # Every parameter and buffer, and the scales of 4-bit weights.
     tensors: Places
     is_reentrant: bool
+    pads_attention: bool
 
 
 def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
@@ -145,6 +147,7 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
                 trainable,
                 tensors_in(modules),
                 transformers.is_reentrant(vars(layer)),
+                any(isinstance(swap, PaddedAttentionSwap) for module in modules for swap in swaps_of(module)),
             )
         )
         everything += modules

@@ -23,6 +23,16 @@ def warm_up(found: Replayable, tree: Tree, inputs: list[Tensor]) -> tuple[list[T
         return incoming, [*run.outputs, *(run.gradients(incoming) if torch.is_grad_enabled() else ())]
 
 
+def _worst(expected: list[Tensor | None], actual: list[Tensor | None]) -> str:
+    """Which of the outputs and gradients differs most."""
+    gaps = [
+        (float((got.float() - want.float()).norm() / want.float().norm()), place, list(want.shape))
+        for place, (want, got) in enumerate(zip(expected, actual, strict=True))
+        if want is not None and got is not None and want.any()
+    ]
+    return "by {:.1e} in result {}, of shape {}".format(*max(gaps)) if gaps else "in which results it has"
+
+
 def check_replay(
     pool: Pool, found: Replayable, tree: Tree, inputs: list[Tensor], recompute: bool, scratch: int
 ) -> None:
@@ -44,6 +54,6 @@ def check_replay(
     if not agree(expected, actual, torch.finfo(dtype).eps):
         raise Unsupported(
             Code.CAPTURE_FAILED,
-            "a replay of a layer differs from an ordinary run; please report that",
+            f"a replay of a layer differs from an ordinary run ({_worst(expected, actual)}); please report that",
             Severity.WARNING,
         )
