@@ -52,8 +52,9 @@ def check_replay(
     dtype = autocast_dtype(inputs[0]) or inputs[0].dtype
     # Both runs launch the same kernels, but SDPA's backward pass adds in any order.
     if not agree(expected, actual, torch.finfo(dtype).eps):
+        how = _worst(expected, actual)
         raise Unsupported(
             Code.CAPTURE_FAILED,
-            f"a replay of a layer differs from an ordinary run ({_worst(expected, actual)}); please report that",
+            f"a replay of a layer differs from an ordinary run ({how}); please report that",
             Severity.WARNING,
         )
