@@ -30,6 +30,7 @@ from transformers.models.auto import modeling_auto
 import kernelgraft
 from kernelgraft.graft.libraries.configs import shrunken_config, small_model
 from kernelgraft.graft.records import SWITCHED_OFF
+from kernelgraft.kernels.runtime import device as hardware
 from kernelgraft.kernels.runtime.device import kernel_device
 from kernelgraft.kernels.runtime.launch import uncounted
 from kernelgraft.patching.report import Entry
@@ -184,6 +185,9 @@ def _patched_step(full: Any, small: Any, batch: dict[str, Any], finding: Finding
 
 def examine(model_type: str) -> Finding:
     finding = Finding(model_type)
+    if hardware.INTERPRETED:
+        # Attention runs on its kernels, as on a GPU.
+        hardware.lacks_fast_dots = lambda device, dtype: not hardware.has_kernels(device)
     transformers.logging.set_verbosity_error()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
