@@ -34,7 +34,7 @@ from .packing.tokens import Tokens
 from .packing.unpad import Unpad
 from .plan import Plan, Switches, plan_step
 from .run import run_pass
-from .state import BUDGET, GRAPHS, KERNELS, SHARE, UNPAD, disable
+from .state import BUDGET, GRAPHS, KERNELS, UNPAD, disable
 
 
 class _NotFinite(Exception):
@@ -69,10 +69,12 @@ def _run(call: Call, plan: Plan, switches: Switches, rerun: Rerun, inner: Forwar
         and not output[0].isfinite().all()
     ):
         raise _NotFinite
-    outputs = Outputs(call, rerun, packing, plan.replays)
-    if outputs.has_dropout and packing is not None and packing.tree is not None:
-        disable(call.decoder, SHARE, prefixes.DROPS_OUT)
-    output = outputs.track(output, defers_cache)
+    if packing is not None and packing.tree is not None and rerun.has_drawn():
+        # Noise that no setting showed. One rank cannot start again alone.
+        if rerun.contents.can_rerun():
+            raise prefixes.drops_out()
+        packing.refuse(prefixes.drops_out())
+    output = Outputs(call, rerun, packing, plan.replays).track(output, defers_cache)
     if packing is not None and has_pooler(call.decoder):
         pooled = getattr(call.decoder, POOLER)(output.last_hidden_state)
         output = type(output)(**{**output, "pooler_output": pooled})

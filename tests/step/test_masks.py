@@ -10,7 +10,8 @@ import torch
 import transformers
 from support import DEVICE
 from support.graphs import codes_of, dropped
-from support.models import DEEPSEEK_V4, GEMMA3, LIKE_LLAMA, LLAMA
+from support.models import DEEPSEEK_V4, GEMMA3, LIKE_LLAMA, LLAMA, QWEN3_NEXT
+from support.older import skip_if_it_keeps_its_padding
 from support.steps import assert_same_step, batch_of, right_padded, step, unpatched_copy
 from transformers import masking_utils
 
@@ -123,6 +124,17 @@ def test_a_given_mask_that_intervals_cannot_hold_keeps_the_padding_for_that_call
     assert not dropped(model) and codes_of(model, "unpad") == {"mask"}
     model(**right_padded())
     assert dropped(model) == 30
+
+
+def test_a_recurrence_reads_left_padding_that_only_attentions_mask_hides():
+    skip_if_it_keeps_its_padding(QWEN3_NEXT)
+    model, batch = QWEN3_NEXT.build(), batch_of("0000011111", "1111111111")
+    causal = torch.ones(10, 10, dtype=torch.bool, device=DEVICE).tril()
+    batch["attention_mask"] = causal & batch["attention_mask"].bool()[:, None, None]
+    batch["input_ids"][0, :5] = 7
+    kernelgraft.apply_kernels(model)
+    assert_same_step(model, batch)
+    assert not dropped(model) and codes_of(model, "unpad") == {"padding_side"}
 
 
 def test_a_decoder_that_is_told_to_look_both_ways():

@@ -15,6 +15,7 @@ from support.steps import Expected, assert_same_step, step, unpatched_copy
 
 import kernelgraft
 from kernelgraft.step.packing import prefixes
+from kernelgraft.step.packing.contents import Contents
 from kernelgraft.step.packing.tokens import Tokens
 from kernelgraft.step.state import state_of
 
@@ -160,6 +161,17 @@ def test_dropout_must_differ_between_rows():
     with torch.no_grad():
         model.eval()(**batch_of(), use_cache=False)
     assert shared(model) == SHARED
+
+
+@pytest.mark.parametrize("noise", ["a module in training mode", "no setting"])
+def test_equal_rows_draw_their_own_noise_in_evaluation(noise, monkeypatch):
+    model = patched(attention_dropout=0.5).eval()
+    model.model.layers[0].self_attn.train()
+    if noise == "no setting":
+        monkeypatch.setattr(Contents, "drops_out", lambda _: False)
+    with torch.no_grad():
+        logits = model(**batch_of([PROMPT] * 2), use_cache=False).logits
+    assert not torch.allclose(logits[0], logits[1]) and not shared(model)
 
 
 def test_a_recurrence_goes_without_and_says_so():

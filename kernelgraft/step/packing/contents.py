@@ -26,9 +26,13 @@ class Contents:
         # What a program may switch between a call and a read of its outputs.
         names = "training", *peft.SWITCHED
         self.modes = Places([(own, name) for own in self._tables for name in names if name in own])
-        self.random_rates = Places(
-            [(vars(module), name) for module in modules for name in transformers.rates_in(module)]
-        )
+        self._rates = [
+            (vars(module), name) for module in modules[1:] for name in transformers.rates_in(module)
+        ]
+
+    def drops_out(self) -> bool:
+        """By each module's own mode, since dropout may be left on in evaluation."""
+        return any(own["training"] and own[name] for own, name in self._rates)
 
     def trainable(self) -> list[Any]:
         with without_subclass_dispatch():

@@ -24,12 +24,15 @@ MIN_SHARED_SHARE = 1 / 10
 _BY_TOKEN = ("position_ids", "token_type_ids", "per_layer_inputs")
 # Gradient checkpointing's hooks only make the embeddings require a gradient.
 _HARMLESS_HOOKS = ("transformers.modeling_utils", transformers.HOOKS, "peft.", *SHARDING)
-DROPS_OUT = quiet(Code.DROPOUT, "it has dropout or other noise, which must differ from row to row")
 _OTHER_MASK = "its mask is more than causal with a window"
 
 
 class CannotShare(CannotPack):
-    """A pass has met a mask that a tree cannot hold, and must start again with its rows apart."""
+    """A pass has met something that a tree cannot hold, and must start again with its rows apart."""
+
+
+def drops_out() -> CannotShare:
+    return CannotShare(Code.DROPOUT, "it has dropout or other noise, which must differ from row to row")
 
 
 @dataclass

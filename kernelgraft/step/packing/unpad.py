@@ -111,6 +111,9 @@ def _check_padding(call: Call, tokens: Tokens, layers: list[Packable], can_rerun
     only_masks = not any(layer.has_recurrence or layer.attention is Attention.PADDED for layer in layers)
     if not only_masks and tokens.has_gaps:
         raise quiet(Code.PADDING_SIDE, "a row has padding between its tokens")
+    hides_padding = getattr(call.given.get("attention_mask"), "ndim", 0) == 2
+    if not only_masks and not hides_padding and tokens.has_left_padding:
+        raise quiet(Code.PADDING_SIDE, "under this form of mask, its recurrence reads the padding")
     if (reason := max(layer.needs_left_padding for layer in layers)) and tokens.has_left_padding:
         raise quiet(Code.PADDING_SIDE, reason)
 
@@ -173,8 +176,8 @@ class Unpad:
             prefixes.check_model(packing.layers)
             if packing.by_document:
                 raise quiet(Code.HARDWARE, "packed attention has no fast kernels on this device")
-            if call.mode.training and any(self.contents.last(call.decoder).random_rates.read()):
-                raise prefixes.DROPS_OUT.copy()
+            if self.contents.last(call.decoder).drops_out():
+                raise prefixes.drops_out()
             self.embeddings.current(call.decoder)
             prefixes.check_call(call, tree, packing.tokens, packing.masks.values())
         except (Unsupported, CannotPack) as cause:
