@@ -134,5 +134,5 @@ def test_asking_for_the_attention_weights_falls_back(with_fast_dots):
     apply_kernels(model, strict=True)
     batch = image_batch(model)
     assert tower_launches(model, batch)[ATTENTION_KERNEL] == 1
-    model(**batch, output_attentions=True)
+    model.model.visual(batch["pixel_values"], batch["image_grid_thw"], output_attentions=True)
     assert list(attention_entry(model).fallback_codes) == ["recorded_outputs"]
