@@ -44,6 +44,11 @@ def swaps_of(module: nn.Module) -> tuple[Swap, ...]:
     return () if graft is None else graft.swaps
 
 
+def has_swap(root: nn.Module, kinds: Any) -> bool:
+    """Whether `root`, or a module beneath it, has a swap of `kinds`."""
+    return any(isinstance(swap, kinds) for module in root.modules() for swap in swaps_of(module))
+
+
 def recognise_child(child: nn.Module, kinds: Any, reader: Reader, alone: bool = False) -> Recognition:
     """What `child` runs now. Raises `Unsupported` unless that includes a swap of `kinds`.
 

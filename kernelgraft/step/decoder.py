@@ -88,12 +88,9 @@ def _note(call: Call, tokens: Tokens | None, plan: Plan) -> None:
     if tokens is not None:
         history.positions += tokens.real.size
         history.padding += tokens.padding
-        history.dropped += (
-            plan.packing.tokens.dropped if plan.packing is not None and plan.packing.packs else 0
-        )
-    batch = None if plan.packing is None else plan.packing.batch
-    if batch is not None and batch.copies is not None:
-        history.shared += batch.copies.shape[1]
+    if plan.packing is not None and (batch := plan.packing.batch) is not None:
+        history.dropped += plan.packing.tokens.dropped
+        history.shared += 0 if batch.copies is None else batch.copies.shape[1]
     if not call.trains:
         return
     for switch, fallback in plan.fallbacks.items():

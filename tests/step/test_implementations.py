@@ -17,7 +17,6 @@ from support.steps import assert_same_step, batch_of, right_padded, step, unpatc
 from transformers.integrations import flash_attention
 
 import kernelgraft
-from kernelgraft.kernels.runtime.device import reference_only
 
 MISTRAL, _, QWEN3, _ = LIKE_LLAMA
 # The cap is low enough to be met.
@@ -27,15 +26,7 @@ GEMMA2 = dataclasses.replace(
     config=GEMMA3.config | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
 )
 FLASH = "flash_attention_2"
-
-
-@pytest.fixture(autouse=True)
-def _ops_in_pytorch(request):
-    if "kernels" in request.node.name:
-        yield
-    else:
-        with reference_only():
-            yield
+pytestmark = pytest.mark.usefixtures("ops_in_pytorch")
 
 
 def patched(row, attention, monkeypatch, **changes):

@@ -26,23 +26,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import kernelgraft
-from kernelgraft.kernels.runtime.device import reference_only
 from kernelgraft.step.packing import intervals
 
 MISTRAL, QWEN2, _, QWEN3_MOE = LIKE_LLAMA
 # It scales by the longest position, which in `right_padded` is a padded one.
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0}
 AUTOCAST = torch.bfloat16 if ON_GPU else None
-
-
-@pytest.fixture(autouse=True)
-def _ops_in_pytorch(request):
-    """The layout is under test, and the interpreter is slow. One test keeps the kernels."""
-    if "kernels" in request.node.name:
-        yield
-    else:
-        with reference_only():
-            yield
+pytestmark = pytest.mark.usefixtures("ops_in_pytorch")
 
 
 def patched(row=LLAMA, **changes):

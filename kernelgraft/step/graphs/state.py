@@ -204,7 +204,8 @@ class Graphs:
             self.phase = Phase.ACTIVE
         if shape is not None:
             self.recent.append(shape)
-            self.counts[shape] += 1
+            if not self.trains:
+                self.counts[shape] += 1
             if len(self.counts) > 4 * MOST_SHAPES:
                 self.counts.clear()
             is_idle = self.recordings is not None and self.recordings.by_shape.keys().isdisjoint(self.recent)

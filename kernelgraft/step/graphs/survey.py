@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 from torch import Tensor, nn
 
-from ...graft.classes import graft_of, swaps_of, upstream_class
+from ...graft.classes import graft_of, has_swap, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
@@ -147,7 +147,7 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
                 trainable,
                 tensors_in(modules),
                 transformers.is_reentrant(vars(layer)),
-                any(isinstance(swap, PaddedAttentionSwap) for module in modules for swap in swaps_of(module)),
+                has_swap(layer, PaddedAttentionSwap),
             )
         )
         everything += modules

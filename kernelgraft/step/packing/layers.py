@@ -18,10 +18,11 @@ from ..call import IMAGE_POSITIONS
 from . import intervals, prefixes
 from .masks import Masks
 from .survey import Attention, Packable
+from .tokens import FLASH_BOUNDARIES
 from .unpad import WIDENED, Packing
 
 # They describe the padded batch.
-BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", BATCH)
+BOUNDARIES = (*FLASH_BOUNDARIES, "seq_idx", BATCH)
 _BY_TOKEN = ("input_ids", "per_layer_input", "position_embeddings", "position_ids")
 
 

@@ -42,7 +42,7 @@ class Tree:
     # For each, its index in the flattened padded batch, and the first token that does not descend from it.
     indices: numpy.ndarray
     ends: numpy.ndarray
-    # How many tokens, from it on, come before the next fork. The batch's width if there is none.
+    # How many tokens, from it on, come before the next fork. More than the batch's width if none does.
     to_fork: numpy.ndarray
     # For each position of the padded batch, the token that stands for it. That of the padding means nothing.
     sources: numpy.ndarray

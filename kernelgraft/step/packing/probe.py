@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft import construction
-from ...graft.classes import patched_class, set_class, swaps_of, upstream_class
+from ...graft.classes import has_swap, patched_class, set_class, swaps_of, upstream_class
 from ...graft.fallbacks import Code, quiet
 from ...graft.libraries import configs, transformers
 from ...graft.probe import WIDTH, agree, noise, probe_copy
@@ -99,7 +99,7 @@ def check_layers(decoder: Any) -> None:
 def _check_what_a_small_model_hides(decoder: Any) -> None:
     known = _MASKS | _RECURRENT if has_recurrence(decoder) else _MASKS
     others = set(getattr(decoder.config, "layer_types", None) or ()) - known
-    if _has(PaddedAttentionSwap, decoder):
+    if has_swap(decoder, PaddedAttentionSwap):
         others = {name for name in others if name in _RECURRENT or not name.endswith("attention")}
     if others:
         raise quiet(Code.MODULE, f"it has layers of type {min(others)}, which cannot keep documents apart")
@@ -110,7 +110,7 @@ def _check_what_a_small_model_hides(decoder: Any) -> None:
         code = getattr(inspect.unwrap(cls.forward), "__code__", None)
         # It may act only beyond thousands of tokens.
         counts = cls.__name__.endswith(("Attention", "Layer")) and code and "arange" in names_in(code)
-        if counts and not _has(CountingAttentionSwap | PaddedAttentionSwap, module):
+        if counts and not has_swap(module, CountingAttentionSwap | PaddedAttentionSwap):
             raise quiet(Code.MODULE, f"its {cls.__name__} counts positions by itself")
 
 
@@ -130,10 +130,6 @@ class _Unchanged(nn.Module):
         return x
 
 
-def _has(kind: Any, decoder: nn.Module) -> bool:
-    return any(isinstance(swap, kind) for module in decoder.modules() for swap in swaps_of(module))
-
-
 def has_unknown_attention(decoder: nn.Module) -> bool:
     """Whether it has one that needs its rows back, and that its table does not name."""
     return PaddedAttentionSwap(known=False) in (
@@ -143,7 +139,7 @@ def has_unknown_attention(decoder: nn.Module) -> bool:
 
 def check_outputs_are_passed_on(decoder: Any) -> None:
     """For a decoder with a table: check that it hands each layer the last one's output, and no more."""
-    if not _has(DocumentAttentionSwap, decoder):
+    if not has_swap(decoder, DocumentAttentionSwap):
         return
     x, calls = noise(2, 4, WIDTH), []
 
@@ -162,7 +158,7 @@ def check_outputs_are_passed_on(decoder: Any) -> None:
 
 def check_packing(swap: Swap, decoder: Any) -> None:
     """Check that the real tokens alone give a padded batch's outputs. `swap` packs without asking."""
-    pads_attention = _has(PaddedAttentionSwap, decoder)
+    pads_attention = has_swap(decoder, PaddedAttentionSwap)
     _check_what_a_small_model_hides(decoder)
     small, places = _small_decoder(decoder), torch.arange(_WIDTH)
     spans = [(start, end) for start, end in _SPANS if not (pads_attention and start)]

@@ -14,7 +14,7 @@ from ...graft.libraries.transformers import Implementation
 from ...kernels.runtime.device import Later, may_synchronize
 from ..call import Cache, Call
 
-_FLASH_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+FLASH_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def as_tensor(mask: Any) -> Tensor:
@@ -96,7 +96,7 @@ class Tokens:
 
     def _with_flash_documents(self, call: Call, positions: Tensor | None) -> "Tokens | None":
         """The flash attentions drop a mask that hides nothing, and then look for documents."""
-        has_bounds = all(call.given.get(name) is not None for name in _FLASH_BOUNDARIES)
+        has_bounds = all(call.given.get(name) is not None for name in FLASH_BOUNDARIES)
         if not has_bounds and (positions is None or call.shape[0] > 1):
             return self
         self.documents_by = "max_length_q" if has_bounds else "position_ids"

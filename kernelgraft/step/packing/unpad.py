@@ -64,7 +64,7 @@ class Packing:
     def packs(self) -> bool:
         return self.batch is not None
 
-    @property
+    @functools.cached_property
     def pads_attention(self) -> bool:
         return any(layer.attention is Attention.PADDED for layer in self.layers)
 
@@ -111,11 +111,11 @@ def _check_padding(call: Call, tokens: Tokens, layers: list[Packable], can_rerun
     only_masks = not any(layer.has_recurrence or layer.attention is Attention.PADDED for layer in layers)
     if not only_masks and tokens.has_gaps:
         raise quiet(Code.PADDING_SIDE, "a row has padding between its tokens")
+    if (reason := max(layer.needs_left_padding for layer in layers)) and tokens.has_left_padding:
+        raise quiet(Code.PADDING_SIDE, reason)
     hides_padding = getattr(call.given.get("attention_mask"), "ndim", 0) == 2
     if not only_masks and not hides_padding and tokens.has_left_padding:
         raise quiet(Code.PADDING_SIDE, "under this form of mask, its recurrence reads the padding")
-    if (reason := max(layer.needs_left_padding for layer in layers)) and tokens.has_left_padding:
-        raise quiet(Code.PADDING_SIDE, reason)
 
 
 def _for_recurrence(batch: PackedBatch, tokens: Tokens, padded: PackedBatch | None) -> PackedBatch:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...graft.code import homes_of
-from ...graft.fallbacks import Code, Unsupported, quiet
+from ...graft.fallbacks import Code, Unsupported
 from ...graft.libraries import transformers
 from ...graft.libraries.transformers import Implementation
 from ...graft.probe import check_once, noise
@@ -83,11 +83,11 @@ def _eager_options(
             try:
                 check_once((*settings, applied), "its eager attention", run)
             except Unsupported as fallback:
-                failure = quiet(fallback.code, fallback.cause)
+                failure = CannotPack(fallback.code, fallback.cause)
             else:
                 options = {_NAMES[name]: given[name] for name in applied}
                 return options if module.training else options | {"dropout": 0.0}
-    raise CannotPack(failure.code, failure.cause)
+    raise failure
 
 
 def options_of(
