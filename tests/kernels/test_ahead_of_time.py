@@ -71,5 +71,8 @@ def test_every_launch_obeys_an_npus_limits(pytestconfig):
     cores = {False: SMALL_NPU.cores, True: SMALL_NPU.matrix_cores}
     assert [k for k in launches if k["programs"] > cores[k["multiplies"]]] == []
     assert [k for k in launches if k["bytes"] > 96 * 1024] == []
-    # Only floats are counted, and that kernel has none.
-    assert {k["name"] for k in launches if not k["bytes"]} == {"attention_lists_kernel"}
+    # Only floats are counted, and those kernels have none.
+    assert {k["name"] for k in launches if not k["bytes"]} == {
+        "attention_lists_kernel",
+        "experts_route_kernel",
+    }

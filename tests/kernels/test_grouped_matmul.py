@@ -13,6 +13,7 @@ from support.ops import OPS, Draw
 from support.ops.experts import experts_inputs, in_pairs, our_experts, plain_experts
 
 from kernelgraft.kernels.ops.experts import layout
+from kernelgraft.kernels.ops.experts.routing import route
 from kernelgraft.kernels.runtime import device
 
 FORMS = [op for op in OPS if op.name.startswith("experts")]
@@ -40,6 +41,32 @@ def test_experts_with_no_rows_and_with_whole_tiles(sizes, monkeypatch):
         assert_accurate_experts(inputs)
     else:
         assert not any(value.any() for value in evaluate(our_experts, inputs).values())
+
+
+@pytest.mark.parametrize(("tokens", "k", "experts"), [(0, 2, 3), (1, 8, 512), (70, 9, 5)])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_routing_in_one_launch_is_the_sorts(tokens, k, experts, dtype):
+    choices = (Draw().integers(experts + 4, k, tokens) - 2).to(dtype).T
+    with launches() as launched:
+        counted = route("test", choices, experts, decoding=True)
+    assert launched == {"experts_route": 1}
+    torch.testing.assert_close(counted, route("test", choices, experts), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tokens", [1, slow_unless(False, 12), slow_unless(False, 60)])
+def test_decoding_takes_tiles_of_its_own_and_training_does_not(tokens, monkeypatch):
+    asked, fitted = [], layout._fitted
+    monkeypatch.setattr(layout, "_fitted", lambda *given: asked.append(given[1]) or fitted(*given))
+    inputs = experts_inputs(Draw(torch.bfloat16, 1, tokens), ranks=(4, 4), bias=True)
+    with launches() as launched:
+        our_experts(**inputs)
+    assert not launched["experts_route"] and not set(asked) & set(layout.DECODING.values())
+    asked.clear()
+    with launches() as launched:
+        assert_accurate(
+            torch.no_grad()(our_experts), plain_experts, {n: x.detach() for n, x in inputs.items()}
+        )
+    assert launched["experts_route"] and len(set(asked)) == 1 and asked[0] in layout.DECODING.values()
 
 
 def test_rows_that_nobody_wrote_reach_no_result(monkeypatch):

@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from kernelgraft.kernels.ops.attention.api import packed_attention
 from kernelgraft.kernels.ops.attention.layout import HOPPER
+from kernelgraft.kernels.ops.experts import layout as experts_layout
 from kernelgraft.kernels.ops.linear import casts, epilogue, four_bit, fp8
 from kernelgraft.kernels.ops.linear.api import linear_group
 from kernelgraft.kernels.ops.linear.parts import Linear, LoRA
@@ -192,6 +193,12 @@ def main(name, *flags):
     for op in experts.OTHER_FORMS if slow else ():
         for width in (48, 2688):
             run(op, torch.float16, width=width)
+    # With three experts and three choices, an expert has a row for each token.
+    for tokens in experts_layout.DECODING if slow else (1,):
+        with torch.no_grad():
+            experts.our_experts(
+                **experts.experts_inputs(Draw(torch.bfloat16, 1, tokens, 512, "cpu"), inner=256)
+            )
     for dtype in FP8 if slow else FP8[:1]:
         serve(dtype, width=4096)
     if slow:

@@ -17,6 +17,7 @@ from .. import swiglu
 from ..linear.parts import GatedMLP, Linear
 from .activation import UNCHANGED
 from .autograd import DownFunction, GatherFunction, SumFunction, UpFunction
+from .layout import is_decoding
 from .reference import down_reference, gather_reference, sum_reference, up_reference
 from .routing import route
 
@@ -84,11 +85,11 @@ def _experts(
     ):
         raise ValueError(f"{OP}: expected choices of shape [{x.shape[0]}, k], on the device of x")
     check_shape(OP, "weights", weights, choices.shape)
-    routing = route(OP, choices, experts)
     launches = uses_kernels(OP, x, weights, *first, *last)
     run_up, run_down = (UpFunction.apply, DownFunction.apply) if launches else (up_reference, down_reference)
     # Inside an autograd function, gradients are always off.
     grad_enabled = torch.is_grad_enabled()
+    routing = route(OP, choices, experts, launches and is_decoding(grad_enabled, x.shape[0]))
     rows = run_up(x, *first, _scale(up), *routing, grad_enabled)
     if called is not None:
         shape, rows = rows.shape, called(rows).to(x.dtype)

@@ -34,7 +34,7 @@ class UpFunction(OpFunction):
     ) -> Tensor:  # fmt: skip
         operands, routing = operands_of(x.dtype, weight, bias, a, b), Routing(slots, ends, order)
         x = x.contiguous()
-        layer, rows = GroupedLayer(operands, scale, routing), Rows(x, routing)
+        layer, rows = GroupedLayer(operands, scale, routing, grad_enabled), Rows(x, routing)
         low = layer.low(rows)
         ctx.scale, ctx.dtypes, ctx.materialize_grads = scale, gradient_dtypes(weight, bias, a, b), False
         if grad_enabled and True in ctx.needs_input_grad:
@@ -81,7 +81,7 @@ class DownFunction(OpFunction):
         if how != UNCHANGED:
             hidden = how.empty_output(x, None)
             swiglu_forward(x, None, hidden, how)
-        layer, rows = GroupedLayer(operands, scale, routing), Rows(hidden)
+        layer, rows = GroupedLayer(operands, scale, routing, grad_enabled), Rows(hidden)
         y = x.new_empty((slots.shape[0], weight.shape[1]))
         experts_collect(layer.output(rows, layer.low(rows)), slots, weights, y)
         return y

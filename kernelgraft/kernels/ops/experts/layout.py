@@ -29,6 +29,15 @@ GRADIENT = Tiles(rows=128, block=256, depth=64, warps=8, stages=3, programs_per_
 # For a result that is no wider than their block, as an adapter's is. These only move memory.
 NARROW_MATMUL = Tiles(rows=64, block=64, depth=128, warps=4, stages=4)
 NARROW_GRADIENT = Tiles(rows=128, block=64, depth=32, warps=4, stages=4)
+# A call without gradients on at most so many tokens is taken for a step of decoding.
+DECODING_TOKENS = 256
+# Its tiles, by the most rows that an expert has on average, in rising order. Reading the chosen experts'
+# weights takes all the time, so the tiles are small enough for one token to occupy every core.
+DECODING = {
+    4: Tiles(rows=16, block=64, depth=128, warps=4, stages=4),
+    16: Tiles(rows=32, block=64, depth=128, warps=4, stages=4),
+    64: Tiles(rows=64, block=128, depth=64, warps=4, stages=4),
+}
 # Its operands are split into 16-bit terms, which take registers.
 FLOAT32 = Tiles(rows=64, block=64, depth=32, warps=4, stages=3)
 # They fit an NPU's buffer in float32.
@@ -59,8 +68,16 @@ def prefers_pytorch(where: torch.device, which: str) -> bool:
     return device.grouped_bf16 and (getattr(BY_PYTORCH, which) or not device.own_matmuls)
 
 
-def matmul_tiles(device: Device, itemsize: int, width: int, inner: int) -> Tiles:
+def is_decoding(grad_enabled: bool, tokens: int) -> bool:
+    """Whether a call takes the launches for few tokens. Under `torch.compile` that would guard on a size."""
+    return not grad_enabled and not torch.compiler.is_compiling() and tokens <= DECODING_TOKENS
+
+
+def matmul_tiles(device: Device, itemsize: int, width: int, inner: int, few_rows: float | None) -> Tiles:
+    """`few_rows` is the mean of the experts' rows while decoding, and otherwise None."""
     tuning = NARROW_MATMUL if width <= NARROW_MATMUL.block else MATMUL
+    if few_rows is not None:
+        tuning = next((tiles for most, tiles in DECODING.items() if few_rows <= most), tuning)
     return _fitted(device, FLOAT32 if itemsize == 4 else tuning, itemsize, None, width, inner)
 
 

@@ -159,11 +159,11 @@ def _sizes(tiles: layout.Tiles, x: Tensor) -> dict[str, int]:
 @opaque("out")
 def experts_matmul(
     out: Tensor, x: Tensor, matrices: Tensor, ends: Tensor, order: Tensor | None, choices: int,
-    low: Tensor | None, factors: Tensor | None, bias: Tensor | None, scale: float | None,
+    low: Tensor | None, factors: Tensor | None, bias: Tensor | None, scale: float | None, decoding: bool,
 ) -> None:  # fmt: skip
     """out = (x · matrixᵀ + low · factorᵀ + bias) · scale, by each row's expert. Rows of none are skipped."""
     (experts, width, inner), n_rows, device = matrices.shape, len(out), describe(out.device)
-    tiles = layout.matmul_tiles(device, x.itemsize, width, inner)
+    tiles = layout.matmul_tiles(device, x.itemsize, width, inner, n_rows / experts if decoding else None)
     matrices, transposed = _packed(matrices)
     factors, factors_transposed = (None, False) if factors is None else _packed(factors)
     rank = 0 if factors is None else factors.shape[2]

@@ -80,12 +80,13 @@ def _pytorch_takes(weight: Tensor) -> bool:
 class GroupedLayer:
     """y = x · Wᵀ + low · Bᵀ + bias, where low = scale · x · Aᵀ, with the tensors of each row's expert."""
 
-    def __init__(self, operands: Operands, scale: float, routing: Routing) -> None:
+    def __init__(self, operands: Operands, scale: float, routing: Routing, grad_enabled: bool = True) -> None:
         self.weight, self.bias, self.a, self.b = operands
         self.scale, self.routing = scale, routing
         self.n_rows, self.choices = routing.order.shape[0], routing.slots.shape[1]
+        self.decoding = layout.is_decoding(grad_enabled, routing.slots.shape[0])
         is_bare = self.bias is None and self.a is None
-        self.pytorch_takes = is_bare and self.n_rows > 0 and _pytorch_takes(self.weight)
+        self.pytorch_takes = is_bare and not self.decoding and self.n_rows > 0 and _pytorch_takes(self.weight)
 
     def _by_pytorch(self, which: str, *operands: Rows) -> bool:
         wins = self.pytorch_takes and layout.prefers_pytorch(self.weight.device, which)
@@ -100,7 +101,9 @@ class GroupedLayer:
             with without_autocast(matrices):
                 return F.grouped_mm(x.gathered(), matrices.mT, offs=ends)
         out = x.tensor.new_empty((self.n_rows, matrices.shape[1]), dtype=dtype)
-        experts_matmul(out, x.tensor, matrices, ends, x.order, self.choices, low, factors, bias, scale)
+        experts_matmul(
+            out, x.tensor, matrices, ends, x.order, self.choices, low, factors, bias, scale, self.decoding
+        )
         return out
 
     def _gradient(self, like: Tensor, dtype: torch.dtype, dy: Rows, x: Rows) -> Tensor:
