@@ -87,7 +87,7 @@ def parsed(words: list[str] | None) -> argparse.Namespace:
         text = f"adds the contender {name}, from a folder that holds {package}/"
         jobs.add_argument(f"--{name.lower()}", dest=name, type=Path, metavar="FOLDER", help=text)
     jobs.add_argument("--steps", type=positive, help="the steps of each pass; most jobs take 12")
-    jobs.add_argument("--profiled", type=positive, default=4, help="the steps whose GPU time is taken")
+    jobs.add_argument("--profiled", type=positive, help="the steps whose GPU time is taken; mostly 4")
     jobs.add_argument("--host-profile", action="store_true", help="also run those steps under cProfile")
     jobs.add_argument("--timeout", type=positive, default=600, help="seconds for one contender on one job")
     jobs.add_argument("--tiny", action="store_true", help="shrink the jobs to check a set-up; needs no GPU")
@@ -112,7 +112,7 @@ def job_entries(options: argparse.Namespace) -> list[Entry]:
 
 def schedule_of(options: argparse.Namespace, job: Job) -> Schedule:
     steps = options.steps or job.steps
-    return Schedule(steps, min(options.profiled, steps), options.host_profile)
+    return Schedule(steps, min(options.profiled or job.profiled, steps), options.host_profile)
 
 
 def run_cases(
@@ -183,8 +183,8 @@ def main(words: list[str] | None = None) -> None:
         race(
             entries, partial(schedule_of, options), options.processes, options.timeout, results["jobs"], save
         )
-    if chosen:
-        run_cases([case for name, case in CASES.items() if name in chosen], options, results, save)
+    if cases := [case for name, case in CASES.items() if name in chosen]:
+        run_cases(cases, options, results, save)
     for name, study in STUDIES.items():
         if name in chosen:
             start = time.perf_counter()

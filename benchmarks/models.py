@@ -114,6 +114,20 @@ def random_model(model_type: str, config: dict[str, Any], auto_class: str | None
         return auto.from_config(settings, dtype=torch.bfloat16).train()
 
 
+def in_nf4() -> dict[str, Any]:
+    """The keywords with which `from_pretrained` loads a model for QLoRA."""
+    from transformers import BitsAndBytesConfig
+
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    place = {"": 0 if torch.cuda.is_available() else "cpu"}
+    return {"dtype": torch.bfloat16, "quantization_config": nf4, "device_map": place}
+
+
 def apply_liger(model: Any) -> None:
     name = f"apply_liger_kernel_to_{model.config.model_type}"
     peer(f"liger_kernel.transformers.monkey_patch.{name}")(model=model)

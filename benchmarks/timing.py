@@ -1,10 +1,12 @@
 """GPU time, wall time, peak memory, and the card's two ceilings."""
 
+import contextlib
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.autograd import DeviceType
@@ -77,6 +79,20 @@ def peak_bytes(step: Step) -> tuple[int, int]:
     before = torch.cuda.memory_allocated()
     step()
     return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_allocated() - before
+
+
+@contextlib.contextmanager
+def counted_replays() -> Iterator[Callable[[], int]]:
+    """Gives a function that says how often any CUDA graph has been replayed within the block."""
+    replay, count = torch.cuda.CUDAGraph.replay, 0
+
+    def counted(graph: torch.cuda.CUDAGraph) -> None:
+        nonlocal count
+        count += 1
+        replay(graph)
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", counted):
+        yield lambda: count
 
 
 def ceilings() -> tuple[float, float]:

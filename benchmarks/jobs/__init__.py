@@ -34,6 +34,8 @@ from .objectives import CLASSIFICATION, EMBEDDING, OWN_LOSS, SMOOTHING
 
 SMALL = Model("llama-1b", "llama", LLAMA_1B)
 LARGE = Model("llama-8b", "llama", LLAMA_8B)
+# Unsloth would scale RoPE for rows beyond the default of 2,048 positions.
+SMALL_LONG = Model("llama-1b, 8k positions", "llama", LLAMA_1B | {"max_position_embeddings": 8192})
 LARGE_CUT = Model("llama-8b, cut", "llama", LLAMA_8B | {"num_hidden_layers": 8})
 NEXT = Model("qwen3-next", "qwen3_next", QWEN3_NEXT, shallow={})
 MOE = Model("qwen3-moe", "qwen3_moe", QWEN3_MOE)
@@ -67,6 +69,10 @@ MODERNBERT = Model("modernbert-base", "modernbert", {})
 CHAT = Batch(8, 2048, sigma=0.8, median=math.exp(5.7), shortest=16, prompt=0.4)
 MANY_CHATS = replace(CHAT, rows=16)
 DENSE = Batch(4, 2048)
+# Twice and half the lengths of the chats' rows.
+LONG_PROMPTS = Batch(4, 4096, sigma=CHAT.sigma, median=2 * CHAT.median, shortest=32)
+SHORT_REPLIES = Batch(8, 1024, sigma=CHAT.sigma, median=CHAT.median / 2, shortest=8)
+QUESTIONS = Batch(2, 768, sigma=0.2, median=560, shortest=384)
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 LORA = {"r": 16, "lora_alpha": 16, "target_modules": [*ATTENTION, "gate_proj", "up_proj", "down_proj"]}
@@ -90,6 +96,13 @@ BESIDE_LIGER = OURS, "eager", "Liger"
 BESIDE_EAGER = OURS, "eager"
 # Here "eager" is TRL alone.
 BESIDE_TRL = OURS, "eager", UNSLOTH
+BESIDE_UNSHARED = OURS, "share_prefixes=False"
+
+GRPO_1B = replace(
+    CHAT_1B, name="grpo-1b",
+    batch=Batch(16, 128), prompts=QUESTIONS, trl="GRPO", steps=4, profiled=1, contenders=BESIDE_TRL,
+)  # fmt: skip
+GRPO_8B = replace(GRPO_1B, name="grpo-8b", model=LARGE, contenders=BESIDE_EAGER)
 
 JOBS: dict[str, Job] = {
     f"job {job.name}": job
@@ -140,6 +153,27 @@ JOBS: dict[str, Job] = {
         Job("dense-gpt-oss", GPT_OSS, replace(DENSE, rows=2), contenders=BESIDE_LIGER),
         replace(CHAT_1B, name="trl-sft-1b", trl="SFT", contenders=BESIDE_TRL),
         replace(CHAT_1B, name="trl-dpo-1b", trl="DPO", contenders=BESIDE_TRL),
+        replace(
+            CHAT_1B, name="dpo-long-prompt",
+            model=SMALL_LONG, batch=SHORT_REPLIES, prompts=LONG_PROMPTS, trl="DPO",
+            contenders=(OURS, UNSLOTH),
+        ),
+        GRPO_1B,
+        GRPO_8B,
+        replace(GRPO_8B, name="grpo-qlora-8b", nf4=True),
+        # Unpatched, Mamba-2 makes a float32 tensor of 4 MiB a token, so a step trains in two halves.
+        replace(
+            GRPO_8B, name="grpo-nemotron-h",
+            model=HYBRID, lora={}, batch=Batch(8, 128), prompts=replace(QUESTIONS, rows=1), accumulation=2,
+        ),
+        replace(GRPO_8B, name="grpo-qwen3-next", model=NEXT, lora={}),
+        replace(CHAT_1B, name="system-prompt", prompts=Batch(1, 768), contenders=BESIDE_UNSHARED),
+        # Twice the steps, since its contenders differ so little. chat-1b-eval has the same batches.
+        replace(CHAT_1B, name="nothing-shared", steps=24, contenders=BESIDE_UNSHARED),
+        replace(
+            CHAT_1B, name="chat-1b-eval",
+            evaluates=True, checkpointing=False, steps=24, contenders=(OURS, "cuda_graphs=False"),
+        ),
         replace(CHAT_1B, name="own-loss", objective=OWN_LOSS, contenders=BESIDE_EAGER),
         replace(CHAT_1B, name="smoothing", objective=SMOOTHING, contenders=BESIDE_EAGER),
         replace(

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kernelgraft.commands.bench.timing.batches import Batch, order_of
+import torch
 
-from .contenders import everyone_but
+from kernelgraft.commands.bench.timing.batches import IGNORED, Batch, Row, rows_of
+
+from ..case import OURS
+from .contenders import Contender, everyone_but
 from .images import Image
 from .objectives import NEXT_TOKEN, Objective
 
@@ -75,6 +78,16 @@ def _merged(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return config | changes | nested
 
 
+def _shorter(batch: Batch) -> Batch:
+    longest, median = batch.longest // TINY_LENGTHS, batch.median / TINY_LENGTHS
+    return replace(batch, longest=longest, median=median, shortest=min(batch.shortest, 3))
+
+
+def _after(prompt: Row, row: Row) -> Row:
+    unscored = prompt | {"labels": torch.full_like(prompt["labels"], IGNORED)}
+    return {name: torch.cat((unscored[name], row[name])) for name in row}
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
@@ -97,22 +110,46 @@ class Job:
     accumulation: int = 1
     # The steps of each pass, unless the command line says otherwise.
     steps: int = 12
+    # The same for the steps under the profiler.
+    profiled: int = 4
+    # Unscored tokens before the rows. Each prompt begins an equal share of them, which are neighbours.
+    prompts: Batch | None = None
     image: Image | None = None
     # The GiB that the process may take, as on a smaller card.
     cap: float | None = None
-    # One of TRL's trainers, as "SFT" or "DPO", in place of Transformers' own.
+    # "SFT", "DPO" or "GRPO": that trainer of TRL's. GRPO generates the rows that follow the prompts.
     trl: str | None = None
+    # Times `Trainer.evaluate` for the loss alone, in place of training.
+    evaluates: bool = False
     objective: Objective = NEXT_TOKEN
     # Our own switches.
     switches: dict[str, Any] = field(default_factory=dict)
     # Who runs unless the command line names others.
     contenders: tuple[str, ...] = everyone_but()
 
+    def batches(self, count: int, vocabulary: int) -> list[list[Row]]:
+        batches = rows_of(self.batch, count, vocabulary)
+        if not self.prompts:
+            return batches
+        return [
+            [_after(prompts[index * len(prompts) // len(rows)], row) for index, row in enumerate(rows)]
+            for prompts, rows in zip(rows_of(self.prompts, count, vocabulary), batches, strict=True)
+        ]
+
+    @property
+    def shape(self) -> str:
+        if not self.prompts:
+            return str(self.batch)
+        sizes = self.prompts
+        lengths = f"{sizes.shortest} to {sizes.longest}" if sizes.sigma else sizes.longest
+        return f"{self.batch}, after {sizes.rows} prompt{'s' * (sizes.rows > 1)} of {lengths}"
+
     @property
     def training(self) -> str:
         dropout = self.lora.get("lora_dropout")
         words = [
             f"TRL's {self.trl}" if self.trl else "",
+            "loss-only evaluation" if self.evaluates else "",
             self.objective.description,
             ("QLoRA" if self.nf4 else "LoRA") if self.lora else "all weights",
             f"dropout {dropout}" if dropout else "",
@@ -134,15 +171,14 @@ class Job:
 
     def tiny(self) -> "Job":
         """Takes the same path through the benchmark in seconds. Its figures mean nothing."""
-        batch = replace(
-            self.batch,
-            longest=self.batch.longest // TINY_LENGTHS,
-            median=self.batch.median / TINY_LENGTHS,
-            shortest=min(self.batch.shortest, 3),
-        )
         sizes = {"text_config": TINY} if "text_config" in self.model.config else TINY
         changes = _merged(_merged(self.model.shallow, sizes), TINY_BY_TYPE[self.model.model_type])
-        return replace(self._with_config("tiny", changes), batch=batch, image=self.image and Image(2))
+        return replace(
+            self._with_config("tiny", changes),
+            batch=_shorter(self.batch),
+            prompts=self.prompts and _shorter(self.prompts),
+            image=self.image and Image(2),
+        )
 
 
 @dataclass(frozen=True)
@@ -152,7 +188,22 @@ class Schedule:
     steps: int
     profiled: int
     host_profile: bool = False
+    # The untimed batches between the passes. A job's first step is never captured, so it runs once more.
+    between: tuple[int, ...] = (0,)
+    # Whether an untimed GRPO step with short replies goes first.
+    warm_up: bool = False
+
+    def fitted(self, job: Job, contender: Contender) -> "Schedule":
+        """The schedule by which `contender` runs `job`."""
+        if job.evaluates:
+            # Without gradients, a bucket is replayed from its third batch on.
+            return replace(self, between=(*range(self.steps),) * 2)
+        if job.trl == "GRPO" and (contender.method != OURS or contender.switches.get("generate") is False):
+            # Such a step takes many seconds, and launches too many kernels to profile.
+            return Schedule(steps=1, profiled=0, between=(), warm_up=True)
+        return self
 
     def order(self) -> list[int]:
         """The batch of each step."""
-        return order_of(self.steps) + [*range(self.profiled)] * (1 + self.host_profile)
+        timed, profiled = [*range(self.steps)], [*range(self.profiled)] * (1 + self.host_profile)
+        return [*[0] * self.warm_up, *timed, *self.between, *timed, *profiled]

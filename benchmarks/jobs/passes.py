@@ -1,10 +1,11 @@
-"""After the timed passes, some batches run again under the profilers."""
+"""Times the passes of a schedule, and then runs some batches again under the profilers."""
 
 import cProfile
 import io
 import pstats
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from kernelgraft.commands.bench.timing.passes import Figures, Passes, wait
 
 from ..timing import busy_ms, gpu_events, longest_kernels
 from .job import Schedule
+
+WARM_UP_TOKENS = 2
 
 
 def gpu_figures(profiler: Any, steps: int, wall_ms: float) -> Figures:
@@ -40,12 +43,30 @@ def gpu_figures(profiler: Any, steps: int, wall_ms: float) -> Figures:
 
 class ProfiledPasses(Passes):
     def __init__(self, trainer: Any, schedule: Schedule, tell: Callable[[Figures], None]) -> None:
-        self.schedule = schedule
+        self.trainer, self.schedule = trainer, schedule
         super().__init__(trainer, schedule.steps, tell)
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        self.on_step_end()
+
+    def _warm_up(self) -> Iterator[None]:
+        config = self.trainer.generation_config
+        usual, config.max_new_tokens = config.max_new_tokens, WARM_UP_TOKENS
+        yield
+        config.max_new_tokens = usual
 
     def _script(self, wait_after: int = 0) -> Iterator[None]:
         profiled, on_gpu = self.schedule.profiled, torch.cuda.is_available()
-        yield from super()._script(wait_after=profiled)
+        if self.schedule.warm_up:
+            yield from self._warm_up()
+        passes = super()._script(wait_after=profiled)
+        yield from islice(passes, self.steps)
+        # The schedule's untimed steps take the place of the single one after the first pass.
+        next(passes)
+        yield from [None] * len(self.schedule.between)
+        yield from passes
+        if not profiled:
+            return
 
         # Once the profiler has run, it slows every launch in the process, so the clock goes first.
         with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:

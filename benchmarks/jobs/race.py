@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kernelgraft.commands.bench.timing.batches import tokens_of
+from kernelgraft.commands.bench.timing.batches import SPECIAL_TOKENS
 from kernelgraft.commands.bench.timing.worker import TIMED_OUT, Worker
 
 from . import tasks
@@ -28,14 +28,16 @@ Chore = tuple[Contender, Callable[..., None], tuple[Any, ...]]
 
 
 def _described(job: Job, schedule: Schedule) -> Found:
-    image_tokens = job.batch.rows * job.image.tokens if job.image else 0
-    tokens = tokens_of(job.batch, schedule.steps * job.accumulation)
+    image_tokens = job.image.tokens if job.image else 0
+    batches = job.batches(schedule.steps * job.accumulation, len(SPECIAL_TOKENS) + 1)
+    lengths = [[len(row["input_ids"]) + image_tokens for row in rows] for rows in batches]
     return {
         "model": job.model.name,
-        "batch": str(job.batch),
+        "batch": job.shape,
         "training": job.training,
         "schedule": asdict(schedule),
-        **{name: job.accumulation * (count + image_tokens) for name, count in tokens.items()},
+        "real_tokens": sum(map(sum, lengths)) / schedule.steps,
+        "padded_tokens": sum(len(rows) * max(rows) for rows in lengths) / schedule.steps,
         "contenders": {},
     }
 
@@ -54,7 +56,9 @@ def _summary(found: Found) -> str:
         words.append(f"{found['launches_in_graphs']:.0f} of {found['launches']:.0f} launches in graphs")
     if found.get("compiled_kernels"):
         words.append(f"COMPILED {found['compiled_kernels']} kernels")
-    if found.get("losses"):
+    if "reply_tokens" in found:
+        words.append(f"replies of {found['reply_tokens']:.1f} tokens")
+    if found.get("gradient_norms"):
         words.append(f"last loss {found['losses'][-1]:.4f}, norm {found['gradient_norms'][-1]:.4g}")
         if not all(map(math.isfinite, found["gradient_norms"])):
             words.append("NOT FINITE")
@@ -65,8 +69,8 @@ def _summary(found: Found) -> str:
     return "; ".join(words)
 
 
-def _side_by_side(chores: Mapping[str, Chore], start: Start, processes: int) -> None:
-    """The GPU may lack room for all at once, so those that fail get a second turn among fewer."""
+def side_by_side(chores: Mapping[str, Chore], start: Start, processes: int) -> None:
+    """Run the chores. The GPU may lack room for all, so those that fail get a second turn among fewer."""
 
     def error_of(name: str) -> str:
         contender, task, arguments = chores[name]
@@ -100,12 +104,12 @@ def _prepare(
         f"rehearsing {job.name}, {who.name}": (
             who,
             tasks.rehearse,
-            (job, who, scratch / job.model.name, schedule_of(job)),
+            (job, who, scratch / job.model.name, schedule_of(job).fitted(job, who)),
         )
         for job, who in shallow
     }
-    _side_by_side(saving(shallow), start, processes)
-    _side_by_side(saving(entries) | rehearsals, start, processes)
+    side_by_side(saving(shallow), start, processes)
+    side_by_side(saving(entries) | rehearsals, start, processes)
 
 
 def race(
@@ -137,7 +141,7 @@ def race(
         print(f"imports and rehearsals took {time.perf_counter() - begun:.0f} s", flush=True)
         for (job, contender), worker in zip(entries, waiting, strict=True):
             begun = time.perf_counter()
-            arguments = job, contender, scratch / job.model.name, schedule_of(job)
+            arguments = job, contender, scratch / job.model.name, schedule_of(job).fitted(job, contender)
             found = worker.run(tasks.measure, *arguments, keep=partial(keep, job, contender))
             keep(job, contender, found)
             took = time.perf_counter() - begun

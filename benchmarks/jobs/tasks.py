@@ -1,6 +1,7 @@
 """What a contender's process is asked to do. Each task takes `tell`, which sends figures to the parent."""
 
 import importlib.metadata
+import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 import kernelgraft
-from kernelgraft.commands.bench.timing.batches import IGNORED, Row, right_padded, rows_of
+from kernelgraft.commands.bench.timing.batches import IGNORED, Row, right_padded
 from kernelgraft.commands.bench.timing.training import settings_for
 
 from ..case import OURS
@@ -19,7 +20,7 @@ from . import trainers
 from .contenders import Contender
 from .images import text_vocabulary
 from .job import Job, Model, Schedule
-from .trl_trainers import as_pairs
+from .trl_trainers import as_pairs, prompt_of
 
 Tell = Callable[[dict[str, Any]], None]
 LIBRARIES = (
@@ -44,7 +45,11 @@ def scored_tokens(batch: Row) -> Tensor:
     return batch["labels"][scored].cpu()
 
 
-def _is_the_jobs(batch: Row, rows: list[Row], job: Job) -> bool:
+def _is_the_jobs(batch: Any, rows: list[Row], job: Job) -> bool:
+    """Whether the trainer's first batch holds `rows`, those of the first step."""
+    if job.trl == "GRPO":
+        return [record["prompt"] for record in batch] == [prompt_of(row) for row in rows]
+    rows = rows[: job.batch.rows]
     if job.objective.auto_class:
         return torch.equal(batch["input_ids"].cpu(), right_padded(rows)["input_ids"])
     if job.trl != "DPO":
@@ -70,7 +75,7 @@ def prepared_trainer(
         raise RuntimeError("the model was loaded without NF4 weights")
     text = model.config.get_text_config()
     tell({"parameters": model.num_parameters(), "layers": text.num_hidden_layers})
-    batches = rows_of(job.batch, (max(order) + 1) * job.accumulation, text_vocabulary(model.config))
+    batches = job.batches((max(order) + 1) * job.accumulation, text_vocabulary(model.config))
     if job.image:
         batches = [[job.image.before(row, model.config) for row in batch] for batch in batches]
     places = (step * job.accumulation + part for step in order for part in range(job.accumulation))
@@ -79,14 +84,21 @@ def prepared_trainer(
     settings |= {"gradient_accumulation_steps": job.accumulation} | job.objective.settings | changes
     trainer = trainers.trainer_of(job, contender, model, tokenizer, rows, **settings)
     first = next(iter(trainer.get_train_dataloader()))
-    if not _is_the_jobs(first, batches[0], job):
+    if not _is_the_jobs(first, rows[: job.batch.rows * job.accumulation], job):
         raise RuntimeError("the trainer's first batch does not score the tokens of the job's first batch")
     tell({
         "trainer": type(trainer).__name__,
-        "first_batch": list(first["input_ids"].shape),
+        "first_batch": [len(first)] if job.trl == "GRPO" else list(first["input_ids"].shape),
         "versions": _versions(),
     })  # fmt: skip
     return trainer
+
+
+def _evaluate(trainer: Any) -> float:
+    """The mean loss on the trainer's training rows."""
+    trainer.args.per_device_eval_batch_size = trainer.args.per_device_train_batch_size
+    trainer.args.prediction_loss_only = True
+    return trainer.evaluate(trainer.train_dataset)["eval_loss"]
 
 
 def save(tell: Tell, model: Model, folder: Path) -> None:
@@ -96,7 +108,8 @@ def save(tell: Tell, model: Model, folder: Path) -> None:
 def rehearse(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: Schedule) -> None:
     """Meets every batch once. Other processes share the GPU, so the optimizer is one without state."""
     share_the_gpu()
-    prepared_trainer(tell, job, contender, saved, [*range(schedule.steps)], optim="sgd").train()
+    trainer = prepared_trainer(tell, job, contender, saved, [*range(schedule.steps)], optim="sgd")
+    _evaluate(trainer) if job.evaluates else trainer.train()
 
 
 def measure(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: Schedule) -> None:
@@ -108,6 +121,14 @@ def measure(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: S
         torch.cuda.set_per_process_memory_fraction(job.cap * 2**30 / torch.cuda.mem_get_info()[1])
     order = schedule.order()
     trainer = prepared_trainer(tell, job, contender, saved, order)
-    train_timed(trainer, ProfiledPasses(trainer, schedule, tell), len(order))
+    passes = ProfiledPasses(trainer, schedule, tell)
+    if job.evaluates:
+        trainer.add_callback(passes)
+        passes.on_train_begin()
+        tell({"losses": [_evaluate(trainer)]})
+    else:
+        train_timed(trainer, passes, len(order))
+    if job.trl == "GRPO":
+        tell({"reply_tokens": statistics.mean(trainer.reward_funcs[0].lengths[schedule.warm_up :])})
     if contender.method == OURS:
         tell({"report": str(kernelgraft.report(trainer.model))})

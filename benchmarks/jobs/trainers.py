@@ -1,5 +1,6 @@
 """A job's model and Trainer, as each contender's users would set them up."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from kernelgraft.commands.bench.timing.batches import SPECIAL_TOKENS, Row
 from kernelgraft.commands.bench.timing.training import arguments_of
 
 from ..case import OURS
-from ..models import apply_compile, apply_liger, apply_torchao, random_model, with_lora
+from ..models import apply_compile, apply_liger, apply_torchao, in_nf4, random_model, with_lora
 from .contenders import TORCHAO, UNSLOTH, Contender
 from .job import Job, Model
 from .objectives import NEXT_TOKEN
@@ -41,7 +42,7 @@ def base_model(job: Job, contender: Contender, saved: Path) -> tuple[Any, Any]:
 
         return FastLanguageModel.from_pretrained(
             str(saved),
-            max_seq_length=job.batch.longest,
+            max_seq_length=job.batch.longest + (job.prompts.longest if job.prompts else 0),
             dtype=torch.bfloat16,
             load_in_4bit=job.nf4,
             full_finetuning=not job.lora,
@@ -49,19 +50,9 @@ def base_model(job: Job, contender: Contender, saved: Path) -> tuple[Any, Any]:
         )
     if not job.nf4:
         return random_model(job.model.model_type, job.model.config, job.objective.auto_class), None
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    from transformers import AutoModelForCausalLM
 
-    nf4 = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.bfloat16,
-    )
-    place = {"": 0 if torch.cuda.is_available() else "cpu"}
-    model = AutoModelForCausalLM.from_pretrained(
-        saved, dtype=torch.bfloat16, quantization_config=nf4, device_map=place
-    )
-    return model, None
+    return AutoModelForCausalLM.from_pretrained(saved, **in_nf4()), None
 
 
 def trainer_of(
@@ -79,7 +70,7 @@ def trainer_of(
         model = with_lora(model, job.objective.peft_task, **job.lora)
     switches = job.switches | contender.switches if contender.method == OURS else None
     if job.trl:
-        return trl_trainer(job.trl, model, tokenizer, rows, switches, **settings)
+        return trl_trainer(job, model, tokenizer, rows, switches, **settings)
     return _trainer(job, model, rows, switches, **settings)
 
 
@@ -107,6 +98,6 @@ def _unsloth_trainer(job: Job, model: Any, tokenizer: Any, rows: list[Row], **se
         model = FastLanguageModel.get_peft_model(
             model, use_gradient_checkpointing=job.checkpointing and "unsloth", random_state=0, **job.lora
         )
-    if job.trl == "DPO":
-        return trl_trainer("DPO", model, None, rows, None, **settings)
-    return trl_trainer("SFT", model, tokenizer, rows, None, padding_free=True, **settings)
+    if job.trl in ("DPO", "GRPO"):
+        return trl_trainer(job, model, None, rows, None, **settings)
+    return trl_trainer(replace(job, trl="SFT"), model, tokenizer, rows, None, padding_free=True, **settings)

@@ -19,6 +19,12 @@ def timed(case: Results) -> Results:
     return {name: found for name, found in case["contenders"].items() if "ms" in found}
 
 
+def failure(found: Results) -> str:
+    if "error" not in found:
+        return "interrupted"
+    return "out of memory" if "out of memory" in found["error"] else "failed"
+
+
 def figure(ms: float) -> str:
     return f"{ms:.{1 if ms >= 10 else 2 if ms >= 1 else 3}f}"
 

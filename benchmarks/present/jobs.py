@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from ..case import OURS
 from ..jobs import JOBS
-from . import Results, Row, figure, listed, setups, table, timed
+from . import Results, Row, failure, figure, listed, setups, table, timed
 
 # What the tables and the plot read of a contender.
 FIGURES = ("ms", "gpu_ms", "idle", "first_pass_ms", "first_pass_steps_ms", "reserved_mib", "losses")
-FIGURES += ("parameters", "layers", "error")
+FIGURES += ("parameters", "layers", "reply_tokens", "error")
 
 
 def versions_of(job: Results) -> str:
@@ -37,12 +37,6 @@ def _definitions(jobs: Results) -> Iterator[Row]:
         yield [name, _model(job), job["batch"], real, job["training"], steps]
 
 
-def _failure(found: Results) -> str:
-    if "error" not in found:
-        return "interrupted"
-    return "out of memory" if "out of memory" in found["error"] else "failed"
-
-
 def _time(found: Results, ours: Results, key: str) -> str:
     if key not in found:
         return ""
@@ -51,7 +45,8 @@ def _time(found: Results, ours: Results, key: str) -> str:
 
 
 def _loss_gap(found: Results, ours: Results) -> str:
-    if found is ours or "losses" not in found or "losses" not in ours:
+    # In GRPO each contender draws its own replies.
+    if found is ours or "losses" not in found or "losses" not in ours or "reply_tokens" in ours:
         return ""
     return f"{max(abs(a - b) for a, b in zip(found['losses'], ours['losses'], strict=False)):.1e}"
 
@@ -61,7 +56,7 @@ def _times(jobs: Results) -> Iterator[Row]:
         ours = job["contenders"].get(OURS, {})
         for contender, found in job["contenders"].items():
             if "ms" not in found:
-                yield [name, contender, _failure(found), *[""] * 7]
+                yield [name, contender, failure(found), *[""] * 7]
                 continue
             yield [
                 name,
@@ -96,8 +91,6 @@ def job_tables(jobs: Results) -> dict[str, str]:
 
 def untimed_jobs(jobs: Results) -> str:
     rows = (
-        [job.name, job.model.name, str(job.batch), job.training]
-        for job in JOBS.values()
-        if job.name not in jobs
+        [job.name, job.model.name, job.shape, job.training] for job in JOBS.values() if job.name not in jobs
     )
     return table(["Job", "Model", "Batch", "Training"], rows) or "None."

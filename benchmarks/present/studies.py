@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Callable, Iterator
 
 from ..case import OURS
-from ..studies import CURVES, FIRST_STEP, GROWTH, LONGEST, VERIFY
+from ..studies import CURVES, DECODING_1B, DECODING_8B, FIRST_STEP, GROWTH, LONGEST, VERIFY
 from ..studies.curves import LAST
-from . import Results, Row, figure, table
+from . import Results, Row, failure, figure, table
 
 
 def _first_steps(study: Results) -> Iterator[Row]:
@@ -69,6 +69,28 @@ def _verify(study: Results) -> Iterator[Row]:
         ]
 
 
+def _decoding(study: Results) -> Iterator[Row]:
+    for weights, contenders in study.items():
+        for contender, found in contenders.items():
+            for rows, times in sorted(found.get("rows", {}).items(), key=lambda item: int(item[0])):
+                yield [
+                    weights,
+                    contender,
+                    rows,
+                    figure(times["ms"]),
+                    figure(times["floor_ms"]),
+                    f"{times['ms'] / times['floor_ms']:.2f}",
+                    " / ".join(f"{ms:,.0f}" for ms in times["short_calls_ms"]),
+                    " / ".join(f"{times[key]:,.0f}" for key in ("first_long_call_ms", "long_call_ms")),
+                ]
+            if "error" in found:
+                yield [weights, contender, "", failure(found), *[""] * 4]
+
+
+DECODING = [
+    "Weights", "Contender", "Rows", "A token, ms", "Floor, ms", "Over the floor",
+    "Short call, ms: first / second", "Long call, ms: first / later",
+]  # fmt: skip
 TABLES: dict[str, tuple[Row, Callable[[Results], Iterator[Row]]]] = {
     FIRST_STEP: (["Model", OURS, "compile"], _first_steps),
     LONGEST: (["Contender", "Tokens"], _longest),
@@ -84,6 +106,8 @@ TABLES: dict[str, tuple[Row, Callable[[Results], Iterator[Row]]]] = {
         ],
         _verify,
     ),
+    DECODING_1B: (DECODING, _decoding),
+    DECODING_8B: (DECODING, _decoding),
 }  # fmt: skip
 
 

@@ -1,9 +1,12 @@
 """Measurements that are no race on one step. Each returns what goes into results.json."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from ..jobs import GRPO_1B, GRPO_8B
 from .curves import loss_curves
+from .decoding import PEERS, token_times
 from .first_step import first_steps
 from .length import growth, longest_sequences
 from .verify import verify_at_size
@@ -13,6 +16,8 @@ CURVES = "study loss curves"
 GROWTH = "study growth"
 LONGEST = "study longest sequence"
 VERIFY = "study verify"
+DECODING_1B = "study decoding 1b"
+DECODING_8B = "study decoding 8b"
 
 STUDIES: dict[str, Callable[[], Any]] = {
     FIRST_STEP: first_steps,
@@ -20,4 +25,6 @@ STUDIES: dict[str, Callable[[], Any]] = {
     GROWTH: growth,
     LONGEST: longest_sequences,
     VERIFY: verify_at_size,
+    DECODING_1B: partial(token_times, GRPO_1B, PEERS),
+    DECODING_8B: partial(token_times, GRPO_8B),
 }

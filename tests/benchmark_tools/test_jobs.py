@@ -166,6 +166,63 @@ def test_a_step_with_accumulation_takes_its_own_batches_in_each_pass(tmp_path):
     assert lengths == lengths_of(job.batch, 8) + lengths_of(job.batch, 4)
 
 
+@pytest.mark.parametrize(("name", "group"), [("system-prompt", 8), ("dpo-long-prompt", 2), ("grpo-1b", 8)])
+def test_neighbours_begin_with_the_same_unscored_prompt(name, group):
+    job = JOBS[f"job {name}"]
+    (rows,), (lengths,) = job.batches(1, 1000), lengths_of(job.prompts, 1)
+    prompts = [tuple(row["input_ids"][: lengths[index // group]].tolist()) for index, row in enumerate(rows)]
+    assert [prompts.index(prompt) for prompt in prompts] == [i - i % group for i in range(len(rows))]
+    for row, prompt, own in zip(rows, prompts, *lengths_of(job.batch, 1), strict=True):
+        assert (row["labels"][: len(prompt)] == IGNORED).all() and len(row["labels"]) == len(prompt) + own
+
+
+def measured(name, tmp_path, monkeypatch, watch):
+    """The figures of a tiny job's eager contender. `watch` gets the trainer before it runs."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("triton.knobs.compilation.listener", None)
+    prepare, job, told = tasks.prepared_trainer, JOBS[f"job {name}"].tiny(), {}
+
+    def prepare_and_watch(*arguments):
+        watch(trainer := prepare(*arguments))
+        return trainer
+
+    monkeypatch.setattr(tasks, "prepared_trainer", prepare_and_watch)
+    tasks.measure(told.update, job, PLAIN, tmp_path, Schedule(2, 1).fitted(job, PLAIN))
+    return told
+
+
+@pytest.mark.parametrize("name", ["grpo-1b", pytest.param("grpo-nemotron-h", marks=pytest.mark.slow)])
+def test_trl_alone_takes_a_short_grpo_step_and_two_timed_ones_with_a_cache(name, tmp_path, monkeypatch):
+    shapes = []
+
+    def watch(trainer):
+        embedding = trainer.model.get_input_embeddings()
+        embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+
+    told = measured(name, tmp_path, monkeypatch, watch)
+    # Replies of 2, 4 and 4 tokens, whose first comes from the prefill.
+    assert shapes.count((16, 1)) == 1 + 3 + 3
+    assert len(told["first_pass_steps_ms"]) == len(told["steps_ms"]) == 1
+    assert 3.5 < told["reply_tokens"] <= 4 and all(told["gradient_norms"])
+
+
+@pytest.mark.parametrize(("name", "steps"), [("kernelgraft", 10), ("generate=False", 3), ("eager", 3)])
+def test_only_slow_contenders_take_few_grpo_steps(name, steps):
+    assert len(Schedule(4, 1).fitted(JOBS["job grpo-1b"], contender_named(name, {})).order()) == steps
+
+
+def test_an_evaluation_is_timed_batch_by_batch_without_gradients(tmp_path, monkeypatch):
+    modes = []
+
+    def watch(trainer):
+        embedding = trainer.model.get_input_embeddings()
+        embedding.register_forward_pre_hook(lambda *_: modes.append(torch.is_grad_enabled()))
+
+    told = measured("chat-1b-eval", tmp_path, monkeypatch, watch)
+    assert modes == [False] * (2 + 4 + 2 + 1)
+    assert len(told["steps_ms"]) == 2 and told["losses"] == pytest.approx([math.log(512)], abs=0.15)
+
+
 def test_the_loss_by_row_weighs_rows_alike_and_hides_the_labels():
     logits = torch.tensor([[[0.0, 0.0]] * 3, [[0.0, math.log(3)]] * 3])
     batch = {"input_ids": None, "labels": torch.tensor([[0, 1, IGNORED], [0, 0, 0]])}
