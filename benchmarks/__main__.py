@@ -32,11 +32,13 @@ from .rehearsal import rehearse, release
 from .studies import STUDIES
 from .timing import ceilings
 
-PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "fla-core", "cut-cross-entropy")
+PACKAGES = ("torch", "triton", "transformers", "trl", "liger-kernel", "fla-core", "cut-cross-entropy")
 
 
 def versions() -> dict[str, str]:
-    found = {d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    # Reversed, so that the first on the path counts, which is the one that gets imported.
+    installed = reversed(list(importlib.metadata.distributions()))
+    found = {d.name.lower().replace("_", "-"): d.version for d in installed}
     return {name: found[name] for name in PACKAGES if name in found}
 
 

@@ -4,9 +4,12 @@ import statistics
 from collections.abc import Callable, Iterator
 
 from ..case import OURS
-from ..studies import CURVES, DECODING_1B, DECODING_8B, FIRST_STEP, GROWTH, LONGEST, VERIFY
+from ..studies import CURVES, DECODING_1B, DECODING_8B, FIRST_STEP, GROWTH, LONGEST, REWARDS, VERIFY
 from ..studies.curves import LAST
+from ..studies.rewards import STEPS, WINDOW
 from . import Results, Row, failure, figure, table
+
+WINDOWS = range(0, STEPS, WINDOW)
 
 
 def _first_steps(study: Results) -> Iterator[Row]:
@@ -69,6 +72,17 @@ def _verify(study: Results) -> Iterator[Row]:
         ]
 
 
+def _rewards(study: list[Results]) -> Iterator[Row]:
+    for seed, sides in enumerate(study):
+        for side, found in sides.items():
+            if "error" in found:
+                yield [str(seed), side, failure(found), *[""] * (len(WINDOWS) + 1)]
+                continue
+            parts = [found["rewards"][start : start + WINDOW] for start in WINDOWS]
+            means = (f"{statistics.mean(part):.3f}" for part in (*parts, found["rewards"]))
+            yield [str(seed), side, *means, f"{sum(map(bool, found['replays']))} of {len(found['replays'])}"]
+
+
 def _decoding(study: Results) -> Iterator[Row]:
     for weights, contenders in study.items():
         for contender, found in contenders.items():
@@ -105,6 +119,13 @@ TABLES: dict[str, tuple[Row, Callable[[Results], Iterator[Row]]]] = {
             "Seconds", "Reserved GiB, verify / training",
         ],
         _verify,
+    ),
+    REWARDS: (
+        [
+            "Seed", "Side", *(f"Steps {start + 1} to {start + WINDOW}" for start in WINDOWS), "All steps",
+            "Steps whose decoding was replayed",
+        ],
+        _rewards,
     ),
     DECODING_1B: (DECODING, _decoding),
     DECODING_8B: (DECODING, _decoding),

@@ -9,6 +9,7 @@ from .curves import loss_curves
 from .decoding import PEERS, token_times
 from .first_step import first_steps
 from .length import growth, longest_sequences
+from .rewards import reward_curves
 from .verify import verify_at_size
 
 FIRST_STEP = "study first step"
@@ -16,6 +17,7 @@ CURVES = "study loss curves"
 GROWTH = "study growth"
 LONGEST = "study longest sequence"
 VERIFY = "study verify"
+REWARDS = "study reward curves"
 DECODING_1B = "study decoding 1b"
 DECODING_8B = "study decoding 8b"
 
@@ -25,6 +27,7 @@ STUDIES: dict[str, Callable[[], Any]] = {
     GROWTH: growth,
     LONGEST: longest_sequences,
     VERIFY: verify_at_size,
+    REWARDS: reward_curves,
     DECODING_1B: partial(token_times, GRPO_1B, PEERS),
     DECODING_8B: partial(token_times, GRPO_8B),
 }
