@@ -20,9 +20,10 @@ if __name__ == "__main__" and not parse_options().model:
 import torch
 from accelerate import PartialState
 from toolkit.comparison import report_comparison
-from toolkit.loading import load_model, load_sequences, load_tokenizer
+from toolkit.loading import has_bf16, load_model, load_sequences, load_tokenizer
 from toolkit.lora import add_lora
 from toolkit.monitoring import LossBar, Meter
+from toolkit.output import make_output_folder, save_checkpoint
 from toolkit.sequences import Sequences
 from transformers import DataCollatorForSeq2Seq, ProgressCallback, Trainer, set_seed
 
@@ -36,10 +37,7 @@ CHECKPOINTING = "activation_checkpointing" if RENAMED else "gradient_checkpointi
 def main(options: Namespace) -> None:
     process = PartialState(cpu=not torch.cuda.is_available())
     process.print(f"Device: {describe_device()}")
-    try:
-        options.output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SystemExit(f"error: cannot create --output {options.output}: {error.strerror}.") from error
+    make_output_folder(options)
     sequences = load_sequences(options, load_tokenizer(options))
 
     patched = train(options, sequences, use_kernelgraft=True)
@@ -50,8 +48,7 @@ def main(options: Namespace) -> None:
 
 
 def train(options: Namespace, sequences: Sequences, *, use_kernelgraft: bool) -> Meter:
-    tokenizer, on_gpu = sequences.tokenizer, torch.cuda.is_available()
-    bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    tokenizer, on_gpu, bf16 = sequences.tokenizer, torch.cuda.is_available(), has_bf16()
 
     meter = Meter(options.steps)
     set_seed(options.seed)
@@ -89,12 +86,7 @@ def train(options: Namespace, sequences: Sequences, *, use_kernelgraft: bool) ->
 
     if use_kernelgraft:
         say(f"\n{kernelgraft.report(model)}\n\nResult: {meter}")
-        checkpoint = options.output / ("adapter" if options.lora else "model")
-        model.config.use_cache = True  # Trainer turned it off, and whoever loads the model will generate.
-        trainer.save_model(str(checkpoint))
-        if trainer.args.should_save:  # This pickle is the only file that would need kernelgraft to open.
-            (checkpoint / "training_args.bin").unlink(missing_ok=True)
-        say(f"Saved {checkpoint}")
+        save_checkpoint(trainer, options)
     return meter
 
 

@@ -17,6 +17,10 @@ from .options import READING_OPTIONS
 from .sequences import Sequences
 
 
+def has_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def load_tokenizer(options: Namespace) -> PreTrainedTokenizerBase:
     if not options.model:
         return builtin_tokenizer(ARCHITECTURES[options.architecture][options.size]["vocab_size"])

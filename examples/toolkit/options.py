@@ -1,4 +1,4 @@
-"""The command line of finetune.py."""
+"""The command line of finetune.py, whose options for the model grpo.py shares."""
 
 import argparse
 import importlib.util
@@ -23,26 +23,30 @@ def parse_options(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = _make_parser()
     options = parser.parse_args(argv)
 
-    if options.model and (options.architecture or options.size):
-        parser.error("--architecture and --size describe a built-in model; drop them or --model")
     for name in READING_OPTIONS:
         if options.data is None and getattr(options, name):
             parser.error(f"--{name.replace('_', '-')} describes the data given with --data")
+    settle_model_options(parser, options)
+    return options
+
+
+def settle_model_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    """Checks the options, and fills in the defaults that depend on the model."""
+    if options.model and (options.architecture or options.size):
+        parser.error("--architecture and --size describe a built-in model; drop them or --model")
     options.lora |= options.qlora
     for flag, package in NEEDED_PACKAGES.items():
-        if getattr(options, flag) and importlib.util.find_spec(package) is None:
+        if getattr(options, flag, None) and importlib.util.find_spec(package) is None:
             parser.error(f"--{flag} needs {package}: pip install {package}")
 
     defaults = DEFAULTS["pretrained"] | ({"learning_rate": LORA_LEARNING_RATE} if options.lora else {})
     if not options.model:
         defaults = {"architecture": "nemotron", "size": "tiny", **DEFAULTS[options.size or "tiny"]}
-    vars(options).update({name: value for name, value in defaults.items() if getattr(options, name) is None})
-    return options
+    unset = {name for name, value in vars(options).items() if value is None}
+    vars(options).update({name: defaults[name] for name in unset & defaults.keys()})
 
 
-def _make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Fine-tune a causal language model with kernelgraft.")
-
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="a hub name or a folder (default: a built-in model with random weights)")
     add("--architecture", choices=ARCHITECTURES, help="of the built-in model (default: nemotron)")
@@ -50,6 +54,11 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--lora", action="store_true", help="train LoRA adapters on every linear layer but the head")
     add("--qlora", action="store_true", help="as --lora, over weights in bitsandbytes' NF4")
     add("--lora-rank", type=at_least(1), default=16, metavar="N", help="default: %(default)s")
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Fine-tune a causal language model with kernelgraft.")
+    add_model_options(parser)
 
     add = parser.add_argument_group("data").add_argument
     sources = "a text, JSONL, CSV or Parquet file, a data set's folder, or its hub name"

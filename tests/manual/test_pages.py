@@ -56,6 +56,8 @@ def test_every_public_name_is_in_the_manual():
 
 def test_every_option_of_the_example_is_on_its_page():
     options = {f"--{name.replace('_', '-')}" for name in vars(parse_options([]))}
+    # The only one that grpo.py adds.
+    options.add("--reply-length")
     assert options == set(re.findall(r"--[a-z][\w-]+", (ROOT / "docs/example.md").read_text()))
 
 
