@@ -64,6 +64,8 @@ def is_compiled(module: nn.Module) -> bool:
 # Counts the in-place changes. An inference tensor has no count.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 tensor_without_storage = Tensor._make_wrapper_subclass
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+TO_COPY = torch.ops.aten._to_copy.default
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 without_python_dispatch = torch._C._DisableTorchDispatch
 
@@ -75,6 +77,13 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors among its arguments that an ATen op writes to."""
+    parameters = schema_of(op).arguments
+    named = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
+    return tree_leaves([named[p.name] for p in parameters if p.alias_info and p.alias_info.is_write])
 
 
 def is_composite(op: Any) -> bool:
