@@ -26,7 +26,8 @@ T = TypeVar("T")
 _NONE, _DTYPE = itertools.repeat(None), itertools.repeat("dtype")
 
 # `verify` watches through hooks that read no result, and must see the path that training takes.
-_OURS = ("kernelgraft.",)
+# Those of bitsandbytes' 4-bit parameters only turn a cache of weights on for the call.
+_OURS = ("kernelgraft.", "bitsandbytes.nn.parametrize")
 
 
 class Reader:
