@@ -1,5 +1,6 @@
 """A mixture of experts, and its glue alone."""
 
+import copy
 from functools import partial
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 
 from kernelgraft import kernels
 from kernelgraft.kernels.ops.experts.api import gated_experts, ungated_experts
+from kernelgraft.kernels.ops.linear.four_bit import CodedScales, FourBit
 from kernelgraft.kernels.ops.linear.parts import GatedMLP, Linear, LoRA
 from kernelgraft.kernels.ops.linear.weights import Dense
 from kernelgraft.kernels.ops.swiglu import PAIRS, Activation
@@ -65,9 +67,8 @@ SCALES = {"up": 0.7, "down": 1.5}
 
 def layer_of(named, name):
     a, b = named.get(f"{name}_a"), named.get(f"{name}_b")
-    return Linear(
-        Dense(named[name]), named.get(f"{name}_bias"), None if a is None else LoRA(a, b, SCALES[name])
-    )
+    weight = named[name] if isinstance(named[name], FourBit) else Dense(named[name])
+    return Linear(weight, named.get(f"{name}_bias"), None if a is None else LoRA(a, b, SCALES[name]))
 
 
 def our_experts(x, choices, weights, how=Activation(), **named):  # noqa: B008
@@ -99,8 +100,19 @@ def in_pairs(limit=None):
     return partial(our_experts, how=how), partial(plain_experts, activation=activation)
 
 
+def plain_matrices(weight):
+    scales = weight.scales
+    if weight.coded:
+        levels, outer, offset, block = weight.coded
+        scales = levels[scales.long()] * outer.repeat_interleave(block)[: len(scales)] + offset
+    codes = torch.cat((weight.stored // 16, weight.stored % 16), 1).view(len(scales), -1)
+    values = (weight.levels[codes.long()] * scales[:, None]).to(weight.dtype)
+    return values.view(weight.mT.shape).mT if weight.transposed else values.view(weight.shape)
+
+
 def plain_experts(x, choices, weights, activation=plain_swiglu, **named):
     """Each expert in turn, on the tokens that chose it."""
+    named = {name: plain_matrices(x) if isinstance(x, FourBit) else x for name, x in named.items()}
 
     def project(rows, name, expert):
         own = {key: value[expert].to(rows.dtype) for key, value in named.items() if key.startswith(name)}
@@ -146,6 +158,27 @@ def experts_inputs(
     return inputs
 
 
+def four_bit_inputs(draw, inner=64, transposed=False, block=64, **options):
+    """The width is rounded up to whole blocks. The first layer's scales are coded, across its experts."""
+    draw = copy.copy(draw)
+    draw.width += -draw.width % block
+    inputs, wide = (
+        experts_inputs(draw, inner=inner, transposed=transposed, **options),
+        {"dtype": torch.float32},
+    )
+    for name in SCALES:
+        shape = (inputs[name].mT if transposed else inputs[name]).shape
+        blocks, coded = shape.numel() // block, None
+        scales = draw.constant(blocks, scale=inputs[name].shape[2] ** -0.5, **wide)
+        if name == "up":
+            coded = CodedScales(draw.constant(256, **wide), scales[: blocks // 7 + 1], scales[-1].clone(), 7)
+            scales = draw.integers(256, blocks).byte()
+        codes, levels = draw.integers(256, shape.numel() // 2, 1).byte(), draw.constant(16, **wide).tanh()
+        weight = FourBit(codes, shape, levels, scales, block, coded, draw.dtype)
+        inputs[name] = weight.mT if transposed else weight
+    return inputs
+
+
 GROUPED = ("experts_matmul", "experts_collect", "experts_activation_backward", "experts_gradient")
 experts_row = partial(row, launched=GROUPED, widest=4096, slow_in_float32=True)
 GLUE = ("experts_spread", "experts_collect")
@@ -163,6 +196,10 @@ OTHER_FORMS = [
         "experts-ungated", our_ungated_experts,
         partial(plain_experts, activation=lambda x: x.relu().square()),
         partial(experts_inputs, halves=1), main=False,
+    ),
+    experts_row(
+        "experts-4-bit", our_experts, plain_experts, partial(four_bit_inputs, ranks=(4, 0)),
+        launched=(*GROUPED, "dequantise"), main=False,
     ),
 ]  # fmt: skip
 OPS = [

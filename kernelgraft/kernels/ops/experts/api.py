@@ -1,7 +1,8 @@
 """The experts' MLP, which is internal, and the public gather and sum around a matmul of one's own.
 
 The MLP's parts are a dense one's, where each tensor has the experts as a further, first dimension. Their
-adapters have no dropout. It computes in the dtype of its input.
+adapters have no dropout. It computes in the dtype of its input. A 4-bit weight is dequantised for a group of
+experts at a time, or while decoding in registers, for the chosen experts alone.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ...runtime.device import uses_kernels
 from ...runtime.rows import check_shape
 from ...runtime.torch_private import assert_on_device, version_of
 from .. import swiglu
+from ..linear.four_bit import FourBit
 from ..linear.parts import GatedMLP, Linear
 from .activation import UNCHANGED
 from .autograd import DownFunction, GatherFunction, SumFunction, UpFunction
@@ -47,13 +49,23 @@ def ungated_experts(
     return _experts(x, choices, weights, up, activation, UNCHANGED, down)
 
 
-def _checked(layer: Linear, experts: int, outputs: int, width: int) -> tuple[Tensor, Any, Any, Any]:
+def _matrices(layer: Linear) -> Any:
+    return layer.weight if isinstance(layer.weight, FourBit) else layer.weight.stored
+
+
+def _checked(layer: Linear, experts: int, outputs: int, width: int, x: Tensor) -> tuple[Any, Any, Any, Any]:
     """Check the layer's shapes, and return its weight, bias, A and B."""
-    weight, bias, adapter = layer.weight.stored, layer.bias, layer.adapter
+    weight, bias, adapter = _matrices(layer), layer.bias, layer.adapter
     check_shape(OP, "a weight", weight, (experts, outputs, width))
     check_shape(OP, "a bias", bias, (experts, outputs))
     if outputs * width > MOST_ELEMENTS:
         raise ValueError(f"{OP}: an expert's matrix may have at most {MOST_ELEMENTS:,} elements")
+    if isinstance(weight, FourBit):
+        weight.check_size()
+        if (outputs if weight.transposed else width) % weight.block:
+            raise ValueError(f"{OP}: a 4-bit weight's rows must be whole blocks of {weight.block}")
+        if not weight.stored.device == weight.scales.device == x.device:
+            raise ValueError(f"{OP}: a 4-bit weight's codes and scales must be on {x.device}, as x is")
     if adapter is None:
         return weight, bias, None, None
     if adapter.dropout:
@@ -72,11 +84,11 @@ def _experts(
     x: Tensor, choices: Tensor, weights: Tensor,
     up: Linear, called: Callable[[Tensor], Tensor] | None, fused: swiglu.Activation, down: Linear,
 ) -> Tensor:  # fmt: skip
-    if x.ndim != 2 or down.weight.stored.ndim != 3:
+    if x.ndim != 2 or len(_matrices(down).shape) != 3:
         raise ValueError(f"{OP}: expected x of shape [tokens, width], and a matrix for each expert")
-    experts, outputs, inner = down.weight.stored.shape
-    first = _checked(up, experts, inner * (1 if fused.packing == swiglu.NO_UP else 2), x.shape[1])
-    last = _checked(down, experts, outputs, inner)
+    experts, outputs, inner = _matrices(down).shape
+    first = _checked(up, experts, inner * (1 if fused.packing == swiglu.NO_UP else 2), x.shape[1], x)
+    last = _checked(down, experts, outputs, inner, x)
     if (
         choices.ndim != 2
         or choices.shape[0] != x.shape[0]
@@ -85,16 +97,16 @@ def _experts(
     ):
         raise ValueError(f"{OP}: expected choices of shape [{x.shape[0]}, k], on the device of x")
     check_shape(OP, "weights", weights, choices.shape)
-    launches = uses_kernels(OP, x, weights, *first, *last)
+    launches = uses_kernels(OP, x, weights, *[each for each in (*first, *last) if isinstance(each, Tensor)])
     run_up, run_down = (UpFunction.apply, DownFunction.apply) if launches else (up_reference, down_reference)
     # Inside an autograd function, gradients are always off.
-    grad_enabled = torch.is_grad_enabled()
-    routing = route(OP, choices, experts, launches and is_decoding(grad_enabled, x.shape[0]))
-    rows = run_up(x, *first, _scale(up), *routing, grad_enabled)
+    grad_enabled, decoding = torch.is_grad_enabled(), launches and is_decoding(x.shape[0])
+    routing = route(OP, choices, experts, decoding)
+    rows = run_up(x, *first, _scale(up), *routing, grad_enabled, decoding)
     if called is not None:
         shape, rows = rows.shape, called(rows).to(x.dtype)
         check_shape(OP, "the activation's output", rows, shape)
-    return run_down(rows, weights, fused, *last, _scale(down), *routing, grad_enabled)
+    return run_down(rows, weights, fused, *last, _scale(down), *routing, grad_enabled, decoding)
 
 
 def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,19 @@ class Activations(NamedTuple):
     weights: Tensor | None = None
 
 
+def _save(ctx: Any, operands: Operands, routing: Routing, activations: Activations) -> None:
+    """A 4-bit weight stays out of autograd. Its codes live on anyway, and an offloader would copy them."""
+    ctx.four_bit = None if isinstance(operands.weight, Tensor) else operands.weight
+    save(ctx, operands if ctx.four_bit is None else Operands(None, *operands[1:]), routing, activations)
+
+
+def _restore(ctx: Any) -> tuple[GroupedLayer, Routing, Any]:
+    operands, routing, activations = restore(ctx)
+    if ctx.four_bit is not None:
+        operands = Operands(ctx.four_bit, *operands[1:])
+    return GroupedLayer(operands, ctx.scale, routing), routing, activations
+
+
 class UpFunction(OpFunction):
     """From tokens to rows, through the first layer."""
 
@@ -30,23 +43,23 @@ class UpFunction(OpFunction):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None,
-        scale: float, slots: Tensor, ends: Tensor, order: Tensor, grad_enabled: bool,
+        scale: float, slots: Tensor, ends: Tensor, order: Tensor, grad_enabled: bool, decoding: bool,
     ) -> Tensor:  # fmt: skip
         operands, routing = operands_of(x.dtype, weight, bias, a, b), Routing(slots, ends, order)
         x = x.contiguous()
-        layer, rows = GroupedLayer(operands, scale, routing, grad_enabled), Rows(x, routing)
+        layer, rows = GroupedLayer(operands, scale, routing, decoding), Rows(x, routing)
         low = layer.low(rows)
         ctx.scale, ctx.dtypes, ctx.materialize_grads = scale, gradient_dtypes(weight, bias, a, b), False
         if grad_enabled and True in ctx.needs_input_grad:
             reads_input = weight.requires_grad or (a is not None and a.requires_grad)
-            save(ctx, operands, routing, Activations(x if reads_input else None, low))
+            _save(ctx, operands, routing, Activations(x if reads_input else None, low))
         return layer.output(rows, low)
 
     @staticmethod
     @checked_backward("a block of experts")
     def backward(ctx: Any, incoming: Tensor) -> Gradients:
-        operands, routing, (x, low, _) = restore(ctx)
-        layer, dy = GroupedLayer(operands, ctx.scale, routing), Rows(incoming.contiguous())
+        layer, routing, (x, low, _) = _restore(ctx)
+        dy = Rows(incoming.contiguous())
         dlow, dx = layer.low_gradient(dy), None
         gradients = layer.parameter_gradients(ctx.dtypes, Rows(x, routing), low, dy, dlow)
         if ctx.needs_input_grad[0]:
@@ -70,18 +83,18 @@ class DownFunction(OpFunction):
     def forward(
         ctx: Any, x: Tensor, weights: Tensor, how: Activation,
         weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None,
-        scale: float, slots: Tensor, ends: Tensor, order: Tensor, grad_enabled: bool,
+        scale: float, slots: Tensor, ends: Tensor, order: Tensor, grad_enabled: bool, decoding: bool,
     ) -> Tensor:  # fmt: skip
         operands, routing = operands_of(x.dtype, weight, bias, a, b), Routing(slots, ends, order)
         hidden = x = x.contiguous()
         ctx.scale, ctx.dtypes, ctx.materialize_grads = scale, gradient_dtypes(weight, bias, a, b), False
         ctx.how = how
         if grad_enabled and True in ctx.needs_input_grad:
-            save(ctx, operands, routing, Activations(x, weights=weights))
+            _save(ctx, operands, routing, Activations(x, weights=weights))
         if how != UNCHANGED:
             hidden = how.empty_output(x, None)
             swiglu_forward(x, None, hidden, how)
-        layer, rows = GroupedLayer(operands, scale, routing, grad_enabled), Rows(hidden)
+        layer, rows = GroupedLayer(operands, scale, routing, decoding), Rows(hidden)
         y = x.new_empty((slots.shape[0], weight.shape[1]))
         experts_collect(layer.output(rows, layer.low(rows)), slots, weights, y)
         return y
@@ -89,8 +102,8 @@ class DownFunction(OpFunction):
     @staticmethod
     @checked_backward("a block of experts")
     def backward(ctx: Any, incoming: Tensor) -> Gradients:
-        operands, routing, (x, _, weights) = restore(ctx)
-        layer, dy = GroupedLayer(operands, ctx.scale, routing), Rows(incoming.contiguous(), routing)
+        layer, routing, (x, _, weights) = _restore(ctx)
+        dy = Rows(incoming.contiguous(), routing)
         dlow = layer.low_gradient(dy)
         dx = empty_rows(x) if ctx.needs_input_grad[0] else None
         dweights = empty_rows(weights) if ctx.needs_input_grad[1] else None

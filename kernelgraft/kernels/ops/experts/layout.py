@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...runtime.device import Device, describe
-from ...runtime.plan import MIN_DOT, power_of_two
+from ...runtime.plan import MIN_DOT, ceil_div, power_of_two
+from ...runtime.torch_private import in_autograd_function
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ DECODING = {
 FLOAT32 = Tiles(rows=64, block=64, depth=32, warps=4, stages=3)
 # They fit an NPU's buffer in float32.
 BUFFERED = Tiles(rows=32, block=64, depth=32, warps=4, stages=1)
+# The most elements of a 4-bit weight that are dequantised at once, unless one expert has more.
+GROUP_ELEMENTS = 2**27
 # The shared memory in which a gather's indices are staged.
 INDEX_BYTES = 2048
 
@@ -68,9 +71,12 @@ def prefers_pytorch(where: torch.device, which: str) -> bool:
     return device.grouped_bf16 and (getattr(BY_PYTORCH, which) or not device.own_matmuls)
 
 
-def is_decoding(grad_enabled: bool, tokens: int) -> bool:
+def is_decoding(tokens: int) -> bool:
     """Whether a call takes the launches for few tokens. Under `torch.compile` that would guard on a size."""
-    return not grad_enabled and not torch.compiler.is_compiling() and tokens <= DECODING_TOKENS
+    # Reentrant checkpointing runs its first pass in an autograd function, and must round as its second does.
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or in_autograd_function():
+        return False
+    return tokens <= DECODING_TOKENS
 
 
 def matmul_tiles(device: Device, itemsize: int, width: int, inner: int, few_rows: float | None) -> Tiles:
@@ -114,6 +120,13 @@ def _fitted(
     # A smaller tile has no work for more than four warps.
     warps = min(tiles.warps, max(rows * block // 2048, 4), device.max_threads // device.warp_size)
     return replace(tiles, rows=rows, block=block, depth=depth, warps=warps, stages=stages)
+
+
+def groups_of(shape: torch.Size) -> list[range]:
+    """The fewest groups of experts that may each be dequantised at once, of nearly one size."""
+    experts, most = shape[0], max(GROUP_ELEMENTS // shape[1:].numel(), 1)
+    size = ceil_div(experts, ceil_div(experts, most))
+    return [range(first, min(first + size, experts)) for first in range(0, experts, size)]
 
 
 def programs_for(device: Device, tiles: Tiles, items: int) -> int:

@@ -59,10 +59,11 @@ def _read_matrix(
     return tl.load(pointer + expert.to(tl.int64) * (INNER * WIDTH) + offsets, mask=mask, other=0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group_start", "group_stop"])
 def experts_matmul_kernel(
     out_ptr: tl.tensor, x_ptr: tl.tensor, matrices_ptr: tl.tensor, ends_ptr: tl.tensor, order_ptr: tl.tensor,
     low_ptr: tl.tensor, factors_ptr: tl.tensor, bias_ptr: tl.tensor, scale: tl.tensor,
+    group_start: tl.tensor, group_stop: tl.tensor,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, CHOICES: tl.constexpr, INNER: tl.constexpr,
     WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr,
     RANK: tl.constexpr, RANK_DEPTH: tl.constexpr, FACTORS_TRANSPOSED: tl.constexpr,
@@ -75,6 +76,9 @@ def experts_matmul_kernel(
     ends = tl.load(ends_ptr + experts, mask=experts < EXPERTS, other=0)
     starts = tl.load(ends_ptr + experts - 1, mask=(experts > 0) & (experts < EXPERTS), other=0)
     counts = tl.cdiv(ends - starts, ROWS) * blocks
+    if group_start is not None:
+        counts = tl.where((experts >= group_start) & (experts < group_stop), counts, 0)
+        matrices_ptr -= tl.cast(group_start, tl.int64) * (INNER * WIDTH)
     item_ends = tl.cumsum(counts, 0)
     for item in tl.range(tl.program_id(0), tl.sum(counts, 0), tl.num_programs(0), num_stages=1):
         passed = item_ends <= item
@@ -160,18 +164,23 @@ def _sizes(tiles: layout.Tiles, x: Tensor) -> dict[str, int]:
 def experts_matmul(
     out: Tensor, x: Tensor, matrices: Tensor, ends: Tensor, order: Tensor | None, choices: int,
     low: Tensor | None, factors: Tensor | None, bias: Tensor | None, scale: float | None, decoding: bool,
+    first: int | None = None,
 ) -> None:  # fmt: skip
-    """out = (x · matrixᵀ + low · factorᵀ + bias) · scale, by each row's expert. Rows of none are skipped."""
-    (experts, width, inner), n_rows, device = matrices.shape, len(out), describe(out.device)
+    """out = (x · matrixᵀ + low · factorᵀ + bias) · scale, by each row's expert. Rows of none are skipped.
+
+    With `first`, the matrices are those of a group of experts from that one on, and only its rows are made.
+    """
+    (count, width, inner), experts, n_rows, device = matrices.shape, len(ends), len(out), describe(out.device)
     tiles = layout.matmul_tiles(device, x.itemsize, width, inner, n_rows / experts if decoding else None)
     matrices, transposed = _packed(matrices)
     factors, factors_transposed = (None, False) if factors is None else _packed(factors)
     rank = 0 if factors is None else factors.shape[2]
     # The most that there can be: each expert with rows has one tile that is not full.
-    items = (n_rows // tiles.rows + min(experts, n_rows)) * ceil_div(width, tiles.block)
+    items = (n_rows // tiles.rows + min(count, n_rows)) * ceil_div(width, tiles.block)
     launch(
         experts_matmul_kernel, layout.programs_for(device, tiles, items), tiles.warps,
         out, x.contiguous(), matrices, ends, order, dense(low), factors, dense(bias), scale,
+        first, None if first is None else first + count,
         EXPERTS=experts, PADDED=max(power_of_two(experts), MIN_DOT), CHOICES=choices,
         INNER=inner, WIDTH=width, TRANSPOSED=transposed, FACTORS_TRANSPOSED=factors_transposed,
         RANK=rank, RANK_DEPTH=min(max(power_of_two(rank), MIN_DOT), tiles.depth), **_sizes(tiles, x),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...runtime.device import without_autocast
 from ...runtime.plan import MIN_DOT
+from ..linear.four_bit import FourBit
 from . import layout
 from .glue import experts_spread
 from .matmul import experts_gradient, experts_matmul, is_transposed
@@ -26,12 +27,12 @@ class Operands(NamedTuple):
     b: Any
 
 
-def operands_of(dtype: torch.dtype, weight: Tensor, bias: Tensor | None, *factors: Tensor | None) -> Operands:
-    """The matrices in `dtype`, each contiguous or the transpose of that."""
+def operands_of(dtype: torch.dtype, weight: Any, bias: Tensor | None, *factors: Tensor | None) -> Operands:
+    """The matrices in `dtype`, each contiguous or the transpose of that. A 4-bit weight stays as it is."""
 
-    def packed(matrices: Tensor | None) -> Tensor | None:
-        if matrices is None:
-            return None
+    def packed(matrices: Any) -> Any:
+        if not isinstance(matrices, Tensor):
+            return matrices
         if is_transposed(matrices):
             return matrices.to(dtype)
         return matrices.to(dtype, memory_format=torch.contiguous_format).contiguous()
@@ -80,12 +81,11 @@ def _pytorch_takes(weight: Tensor) -> bool:
 class GroupedLayer:
     """y = x · Wᵀ + low · Bᵀ + bias, where low = scale · x · Aᵀ, with the tensors of each row's expert."""
 
-    def __init__(self, operands: Operands, scale: float, routing: Routing, grad_enabled: bool = True) -> None:
+    def __init__(self, operands: Operands, scale: float, routing: Routing, decoding: bool = False) -> None:
         self.weight, self.bias, self.a, self.b = operands
-        self.scale, self.routing = scale, routing
+        self.scale, self.routing, self.decoding = scale, routing, decoding
         self.n_rows, self.choices = routing.order.shape[0], routing.slots.shape[1]
-        self.decoding = layout.is_decoding(grad_enabled, routing.slots.shape[0])
-        is_bare = self.bias is None and self.a is None
+        is_bare = self.bias is None and self.a is None and isinstance(self.weight, Tensor)
         self.pytorch_takes = is_bare and not self.decoding and self.n_rows > 0 and _pytorch_takes(self.weight)
 
     def _by_pytorch(self, which: str, *operands: Rows) -> bool:
@@ -93,7 +93,7 @@ class GroupedLayer:
         return wins and all(rows.routing is not None or _is_aligned(rows.tensor) for rows in operands)
 
     def _matmul(
-        self, x: Rows, matrices: Tensor, low: Tensor | None = None, factors: Tensor | None = None,
+        self, x: Rows, matrices: Any, low: Tensor | None = None, factors: Tensor | None = None,
         bias: Tensor | None = None, scale: float | None = None, dtype: torch.dtype | None = None,
     ) -> Tensor:  # fmt: skip
         ends = self.routing.ends
@@ -101,9 +101,12 @@ class GroupedLayer:
             with without_autocast(matrices):
                 return F.grouped_mm(x.gathered(), matrices.mT, offs=ends)
         out = x.tensor.new_empty((self.n_rows, matrices.shape[1]), dtype=dtype)
-        experts_matmul(
-            out, x.tensor, matrices, ends, x.order, self.choices, low, factors, bias, scale, self.decoding
-        )
+        rest = ends, x.order, self.choices, low, factors, bias, scale, self.decoding
+        if not isinstance(matrices, FourBit):
+            experts_matmul(out, x.tensor, matrices, *rest)
+        elif self.n_rows:
+            for group in layout.groups_of(matrices.shape):
+                experts_matmul(out, x.tensor, matrices.matrix(None, out.dtype, group), *rest, group.start)
         return out
 
     def _gradient(self, like: Tensor, dtype: torch.dtype, dy: Rows, x: Rows) -> Tensor:
@@ -134,7 +137,7 @@ class GroupedLayer:
     def dots_with_bias(self, dy: Rows) -> Tensor | None:
         if self.bias is None:
             return None
-        return self._matmul(dy, self.bias.to(self.weight.dtype)[:, None], dtype=torch.float32)
+        return self._matmul(dy, self.bias.to(dy.tensor.dtype)[:, None], dtype=torch.float32)
 
     def _bias_gradient(self, dtype: torch.dtype, dy: Rows, weights: Tensor | None) -> Tensor:
         """A matmul with a column of the rows' weights, repeated to the width that the kernel loads fast."""

@@ -69,8 +69,8 @@ _outer_matmul.register_fake(
 _outer_matmul.register_autograd(_outer_matmul_gradients, setup_context=_save_inputs)
 
 
-def _layer(rows: Tensor, weight: Tensor, bias: Any, a: Any, b: Any, scale: float, ends: Tensor) -> Tensor:
-    y = _matmul(rows, weight.to(rows.dtype), ends)
+def _layer(rows: Tensor, weight: Any, bias: Any, a: Any, b: Any, scale: float, ends: Tensor) -> Tensor:
+    y = _matmul(rows, (weight if isinstance(weight, Tensor) else weight.reference()).to(rows.dtype), ends)
     if bias is not None:
         y = y + _matmul(rows.new_ones((rows.shape[0], 1)), bias.to(rows.dtype)[..., None], ends)
     if a is not None:
