@@ -10,7 +10,7 @@ from typing import Any
 
 from .commands.run.command import SETTINGS, run
 from .kernels.runtime.device import INTERPRETED, kernel_device
-from .patching.table import BUDGET, FP8, SWITCHES
+from .patching.table import BUDGET, FP8, QUANTIZE_EXPERTS, SWITCHES
 
 LORA_RANK = 16
 MODEL_HELP = "a hub name, a model's folder or a config.json"
@@ -75,6 +75,9 @@ def _add_run(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("--strict", action="store_true", help="fail where a required kernel is left out")
+    parser.add_argument(
+        "--quantize-experts", action="store_true", help="have load_in_4bit quantise the experts too"
+    )
     _add_switches(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
     parser.set_defaults(error=parser.error)
@@ -150,7 +153,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         words = options.words[1:] if options.words[:1] == ["--"] else options.words
         if not words:
             options.error("give a command, as in: kernelgraft run python train.py")
-        return run(words, _switches(options) | {"strict": options.strict})
+        return run(
+            words, _switches(options) | {"strict": options.strict, QUANTIZE_EXPERTS: options.quantize_experts}
+        )
     # Inside `kernelgraft run`, these would otherwise find their plain models patched.
     os.environ.pop(SETTINGS, None)
     if options.command == "bench":

@@ -23,6 +23,8 @@ class Listener:
     initialised: Callable[[nn.Module, type], None]
     # A model that is no part of another is whole, and has its weights if it came from `from_pretrained`.
     finished: Callable[[nn.Module], None]
+    # The context in which `from_pretrained` runs.
+    loading: Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class _Thread(threading.local):
@@ -94,7 +96,8 @@ def _wrap_loading(base: Any) -> None:
     @functools.wraps(base.from_pretrained)
     def from_pretrained(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         with nested() as outermost:
-            loaded = load.__get__(None, cls)(*args, **kwargs)
+            with contextlib.nullcontext() if _listener is None else _listener.loading():
+                loaded = load.__get__(None, cls)(*args, **kwargs)
             if _listener is not None and outermost:
                 # With `output_loading_info`, the model comes first.
                 _listener.finished(loaded[0] if isinstance(loaded, tuple) else loaded)

@@ -6,10 +6,16 @@ from torch import nn
 
 from ..patching.apply import Patch, patch_model
 from ..patching.future import EVERY_MODEL, FuturePatch
-from ..patching.table import architectures_in, read_switches
+from ..patching.table import ONLY_AS_IT_LOADS, QUANTIZE_EXPERTS, architectures_in, read_switches
 
 
-def apply_kernels(model: nn.Module | None = None, *, strict: bool = False, **switches: float | None) -> Patch:
+def apply_kernels(
+    model: nn.Module | None = None,
+    *,
+    strict: bool = False,
+    quantize_experts: bool = False,
+    **switches: float | None,
+) -> Patch:
     """Run `model` on our kernels, in place. It may be bare or wrapped, as by PEFT.
 
     With no model, do so for each that is built from now on and that we can help, and give every Trainer what
@@ -17,7 +23,13 @@ def apply_kernels(model: nn.Module | None = None, *, strict: bool = False, **swi
 
     Every switch is on unless it is set to False, but for `fp8` and `activation_budget`, which is a number of
     GiB. With `strict`, it is an error to leave out a kernel that the architecture's table requires.
+
+    With `quantize_experts` and no model, `load_in_4bit` also quantises the experts, as they load.
     """
+    if not isinstance(quantize_experts, bool):
+        raise TypeError(f"{QUANTIZE_EXPERTS} must be True or False, but got {quantize_experts!r}")
+    if model is not None and quantize_experts:
+        raise TypeError(ONLY_AS_IT_LOADS)
     chosen = read_switches(switches)
     if model is not None:
         return patch_model(model, chosen, strict)
@@ -25,7 +37,7 @@ def apply_kernels(model: nn.Module | None = None, *, strict: bool = False, **swi
     from ..trainer import flag as trainer
 
     trainer.install()
-    return FuturePatch(EVERY_MODEL, chosen, strict)
+    return FuturePatch(EVERY_MODEL, chosen, strict, quantize_experts)
 
 
 def apply_to_family(family: str, model: nn.Module | None, strict: bool, switches: dict[str, Any]) -> Patch:

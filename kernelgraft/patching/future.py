@@ -1,18 +1,26 @@
 """Patch the models that are built from now on: those of one family, or all that we can help."""
 
 import contextlib
+import warnings
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..graft import construction
 from ..graft.classes import swaps_of
+from ..graft.libraries import bitsandbytes
+from ..swaps.experts import plain_bytes
 from . import announce
 from .apply import Patch, patch_model
-from .table import ARCHITECTURES, SWITCHES, NothingToSwap, Switches, model_types_of
+from .table import ARCHITECTURES, QUANTIZE_EXPERTS, SWITCHES, NothingToSwap, Switches, model_types_of
 
-Request = tuple[Switches, bool]
+
+class Request(NamedTuple):
+    switches: Switches
+    strict: bool
+    quantize_experts: bool
+
 
 # In place of a family's name.
 EVERY_MODEL = "Transformers"
@@ -38,7 +46,7 @@ def _family_of(cls: type) -> str | None:
 def _patch_for_its_family(model: nn.Module, cls: type) -> None:
     family = _family_of(cls)
     if family in _requests and is_supported(model):
-        patch_model(model, *_requests[family])
+        patch_model(model, *_requests[family][:2])
 
 
 def takes_every_model() -> bool:
@@ -51,13 +59,33 @@ def adopt(model: nn.Module) -> Patch | None:
         return None
     # The report tells of it.
     with contextlib.suppress(NothingToSwap):
-        patch = patch_model(model, *_requests[EVERY_MODEL])
+        patch = patch_model(model, *_requests[EVERY_MODEL][:2])
         _adopted.add(model)
         return patch
     return None
 
 
+def _quantises_experts() -> bool:
+    return takes_every_model() and _requests[EVERY_MODEL].quantize_experts
+
+
+def _loading() -> contextlib.AbstractContextManager[None]:
+    if not _quantises_experts():
+        return contextlib.nullcontext()
+    # It imports Transformers' quantizers.
+    from .quantizer import quantising_experts
+
+    return quantising_experts()
+
+
 def _adopt_and_announce(model: nn.Module) -> None:
+    if _quantises_experts() and (size := plain_bytes(model)):
+        warnings.warn(
+            f"kernelgraft: {QUANTIZE_EXPERTS} left {size / 2**30:.3g} GiB of experts as they were. It needs "
+            f"load_in_4bit, widths that are multiples of {bitsandbytes.BLOCK}, and experts that are not in "
+            "llm_int8_skip_modules",
+            stacklevel=3,
+        )
     if takes_every_model():
         adopt(model)
         announce.at_the_first_step(model)
@@ -72,7 +100,7 @@ def _set_request(family: str, request: Request | None) -> None:
         _requests[family] = request
     if _requests:
         construction.listen(
-            PreTrainedModel, construction.Listener(_patch_for_its_family, _adopt_and_announce)
+            PreTrainedModel, construction.Listener(_patch_for_its_family, _adopt_and_announce, _loading)
         )
     else:
         construction.stop_listening()
@@ -81,10 +109,10 @@ def _set_request(family: str, request: Request | None) -> None:
 class FuturePatch(Patch):
     """Patches new models until it is undone. Those that it has patched keep their kernels."""
 
-    def __init__(self, family: str, switches: Switches, strict: bool) -> None:
+    def __init__(self, family: str, switches: Switches, strict: bool, quantize_experts: bool = False) -> None:
         self._family = family
         self._before = _requests.get(family)
-        _set_request(family, (switches, strict))
+        _set_request(family, Request(switches, strict, quantize_experts))
 
     def undo(self) -> None:
         _set_request(self._family, None)
@@ -95,7 +123,8 @@ class FuturePatch(Patch):
     def __str__(self) -> str:
         if self._family not in _requests:
             return f"kernelgraft no longer patches new {self._family} models"
-        on = ", ".join(name for name in SWITCHES if _requests[self._family][0][name])
+        switches, _, quantises = _requests[self._family]
+        on = ", ".join([name for name in SWITCHES if switches[name]] + [QUANTIZE_EXPERTS] * quantises)
         return (
             f"kernelgraft patches every {self._family} model built from now on "
             f"(switches on: {on or 'none'}). `kernelgraft.report(model)` describes one."

@@ -10,7 +10,7 @@ from torch import nn
 from ..graft.classes import graft_of, swaps_of, upstream_class
 from ..graft.fallbacks import REMEDIES, Code, Severity, Unsupported, quiet
 from ..graft.guard import Reader
-from ..graft.libraries import fsdp, liger
+from ..graft.libraries import bitsandbytes, fsdp, liger
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
 from ..graft.swap import KernelSwap, Recognition, Swap
 from ..kernels.runtime.device import INTERPRETED, has_kernels
@@ -18,11 +18,12 @@ from ..kernels.runtime.torch_private import is_compiled
 from ..step.decoder import DecoderSwap
 from ..step.report import switch_reports
 from ..step.state import KERNELS
+from ..swaps.experts import plain_bytes
 from ..swaps.loss.fused import FusedLossSwap
 from .matching import matched_modules, rules_for
 from .peers import hidden_by, notes_on_peers
 from .summary import Summary
-from .table import FP8, STEP_SWITCHES, SWITCHES, Rule
+from .table import FP8, QUANTIZE_EXPERTS, STEP_SWITCHES, SWITCHES, Rule
 
 NOT_PATCHED = Unsupported(Code.NOT_PATCHED, "not patched")
 COMPILED = quiet(Code.COMPILED, "torch.compile fuses this by itself")
@@ -155,6 +156,14 @@ def _count_fallbacks(entry: Entry, record: Record, kernel: str) -> None:
             entry.fallback_codes[code] += count
 
 
+def _notes_on_experts(model: nn.Module) -> Iterator[str]:
+    if any(map(bitsandbytes.is_4bit_layer, model.modules())) and (size := plain_bytes(model)):
+        yield (
+            f"load_in_4bit left {size / 2**30:.3g} GiB of experts in 16 bits or more; "
+            f"apply_kernels({QUANTIZE_EXPERTS}=True), called before the model loads, quantises them too"
+        )
+
+
 def report(model: nn.Module) -> Report:
     """What runs in `model` now, what is left alone and why, and how many calls fell back."""
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
@@ -202,7 +211,7 @@ def report(model: nn.Module) -> Report:
         _backend(model),
         swapped=tuple(entry for entry in kernels if entry.reason is None),
         left=tuple(entry for entry in kernels if entry.reason is not None),
-        notes=notes_on_peers(model),
+        notes=(*notes_on_peers(model), *_notes_on_experts(model)),
         step=tuple(entry for entry in listed if entry.switch in STEP_SWITCHES),
         summary=str(Summary(model)),
     )

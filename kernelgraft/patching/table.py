@@ -26,6 +26,9 @@ SWITCHES = (
     FP8,
     *STEP_SWITCHES,
 )
+# No switch, since it changes a model's weights, and only as they load.
+QUANTIZE_EXPERTS = "quantize_experts"
+ONLY_AS_IT_LOADS = f"{QUANTIZE_EXPERTS} acts as a model loads: give it to apply_kernels() before then"
 
 
 # The family of the tables that users add.
@@ -116,6 +119,8 @@ Switches = Mapping[str, Any]
 
 def read_switches(given: Mapping[str, Any]) -> Switches:
     for name, value in given.items():
+        if name == QUANTIZE_EXPERTS:
+            raise TypeError(ONLY_AS_IT_LOADS)
         if name not in SWITCHES:
             raise TypeError(f"unknown switch {name!r}; the switches are {', '.join(SWITCHES)}")
         if name != BUDGET and not isinstance(value, bool):

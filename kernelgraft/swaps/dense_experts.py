@@ -7,6 +7,7 @@ columns, it makes k copies, and the experts are told which of them each row is f
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from torch import Tensor, nn
 
 from ..graft.classes import hiding_forward, recognise_child
 from ..graft.code import UpstreamCode, is_stock
-from ..graft.fallbacks import Code, Unsupported, quiet, unsupported_tensor
+from ..graft.fallbacks import Code, Unsupported, quiet
 from ..graft.guard import Reader
-from ..graft.libraries import peft, transformers
+from ..graft.libraries import bitsandbytes, peft, transformers
 from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
 from ..graft.proxy import Proxy
 from ..graft.recognition import forward_with
@@ -24,12 +25,13 @@ from ..graft.records import note_fallback
 from ..graft.swap import Forward, Part, Recognition, Swap
 from ..kernels.runtime.torch_private import children_of
 from .children import SHARDING, interception
-from .experts import ExpertsSwap, is_dense, tensors_in
+from .experts import AdaptedWeight, ExpertsSwap, is_dense, stored, unsupported_in
 from .gating import plain_gating
 from .modules import ExpertsModule
 
 # The keyword that holds each row's expert, [rows, 1].
 _CHOICES = "_kernelgraft_choices"
+_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
 def has_dense_experts(module: nn.Module) -> bool:
@@ -60,18 +62,16 @@ class DenseExpertsSwap(ExpertsSwap):
         return self._on_chosen_rows
 
     def _on_chosen_rows(self, inner: Forward, module: ExpertsModule, /, *args: Any, **kwargs: Any) -> Tensor:
-        choices = kwargs.pop(_CHOICES, None)
+        choices, weights = kwargs.pop(_CHOICES, None), [stored(module, name) for name in _WEIGHTS]
         if choices is None:
             fallback = quiet(Code.ARGUMENT, "it was not told which expert each row is for")
-            if len(tensors_in([module.gate_up_proj, module.down_proj])) > 2:
+            if any(isinstance(weight, AdaptedWeight) for weight in weights):
                 # Upstream cannot take adapted weights. Whoever gave them must call PEFT.
                 raise fallback
             note_fallback(self.kernel, fallback)
             return inner(module, *args, **kwargs)
         (x,) = args
-        return self.run(
-            module, x, choices, x.new_ones(choices.shape), [module.gate_up_proj, module.down_proj]
-        )
+        return self.run(module, x, choices, x.new_ones(choices.shape), weights)
 
     def probe(self, module: ExpertsModule, upstream: Forward) -> None:
         assert self.gating is not None
@@ -88,7 +88,8 @@ def _with_top_scores(inner: Forward, module: Any, /, *args: Any, **kwargs: Any) 
 
     def route(x: Tensor) -> tuple[Any, ...]:
         scores, *others = router(x)
-        if unsupported_tensor(x, *experts.parameters()) is None:
+        # The loader makes no 4-bit weight that the op cannot take.
+        if unsupported_in([x, *filterfalse(bitsandbytes.is_4bit_weight, experts.parameters())]) is None:
             scores, choices = scores.topk(router.top_k, dim=1)
             chosen[_CHOICES] = choices.T.reshape(-1, 1)
         return scores, *others

@@ -23,7 +23,7 @@ from ..graft.records import note_fallback
 from ..graft.swap import Forward, KernelSwap, Part, Recognition
 from ..kernels.runtime.torch_private import COMPILED_CALL
 from .children import interception
-from .experts import AdaptedWeight, ExpertsSwap, holds_experts, parameter_names
+from .experts import AdaptedWeight, ExpertsSwap, holds_experts, parameter_names, stored
 from .linear.adapters import WithChildren
 
 
@@ -54,7 +54,7 @@ class AdaptedExperts:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         weights = {
-            name: AdaptedWeight(getattr(self.experts, name), *stacked.factors(), stacked.adapter.scale)
+            name: AdaptedWeight(stored(self.experts, name), *stacked.factors(), stacked.adapter.scale)
             for name, stacked in self.adapters.items()
         }
         try:

@@ -10,26 +10,31 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.code import REPLACED_AFTER, UpstreamCode
-from ..graft.fallbacks import Code, Severity, Unsupported, unsupported_tensor
+from ..graft.fallbacks import Code, Severity, Unsupported, quiet, unsupported_tensor
 from ..graft.guard import Reader
-from ..graft.libraries import peft
+from ..graft.libraries import bitsandbytes, peft
 from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
+from ..graft.proxy import Proxy
 from ..graft.rebind import helper_of, rebind
 from ..graft.recognition import forward_with
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, KernelSwap, Part, Recognition, Swap
 from ..kernels.ops.experts.api import gated_experts, ungated_experts
+from ..kernels.ops.linear.four_bit import FourBit
 from ..kernels.ops.linear.parts import GatedMLP, Linear, LoRA
-from ..kernels.ops.linear.weights import Dense
+from ..kernels.ops.linear.weights import Dense, Weight
 from ..kernels.ops.swiglu import HALVES, PAIRS
-from ..kernels.runtime.device import SLOW_DOTS, autocast_dtype, has_slow_dots
+from ..kernels.runtime.device import KERNEL_DTYPES, SLOW_DOTS, autocast_dtype, has_slow_dots
 from ..kernels.runtime.torch_private import children_of, parameters_of
 from .gating import Gating, gatings_of
+from .linear.four_bit import four_bit
 from .modules import ExpertsModule
 
 INTERFACE, CHOICE = "experts_interface", "_experts_implementation"
 # Transformers' defaults. Whoever chooses another implementation keeps it.
 REPLACED = ("grouped_mm", "auto")
+# `generate` chooses this one while it decodes. It would dequantise every expert for each token.
+BATCHED = "batched_mm"
 
 
 def parameter_names(module: ExpertsModule) -> list[str]:
@@ -51,27 +56,73 @@ def holds_experts(module: nn.Module | None, reader: Reader) -> bool:
     return inner is not None and ("has_gate" in vars(inner) or is_dense(inner))
 
 
+def stacks_of(module: nn.Module) -> list[str]:
+    """The names of its two weights if it is a block of experts that we may swap, and otherwise none."""
+    return parameter_names(module)[:2] if "has_gate" in vars(module) or is_dense(module) else []  # type: ignore[arg-type]
+
+
+def is_in_4_bits(module: nn.Module) -> bool:
+    return any(bitsandbytes.packed(module, name) for name in stacks_of(module))
+
+
+def plain_bytes(model: nn.Module) -> int:
+    """The size of those weights of its experts that are not quantised."""
+    stacks = [parameters_of(module).get(name) for module in model.modules() for name in stacks_of(module)]
+    return sum(x.numel() * x.itemsize for x in stacks if x is not None and not bitsandbytes.is_4bit_weight(x))
+
+
+class Quantised(NamedTuple):
+    """Stands for a parameter in 4 bits, which reading it would dequantise to `dtype`."""
+
+    weight: FourBit
+    dtype: torch.dtype
+
+
+def stored(module: nn.Module, name: str) -> Any:
+    """The parameter as the op takes it. PEFT computes a weight each time that it is read."""
+    if type(module) is Proxy and name in vars(module):
+        return vars(module)[name]
+    if (packed := bitsandbytes.packed(module, name)) is None:
+        return getattr(module, name)
+    return Quantised(four_bit(*packed), parameters_of(module).get(name, packed[1]).dtype)
+
+
 class AdaptedWeight(NamedTuple):
     """Stands for the parameter weight + scale · left · right. Code that takes it for a tensor fails."""
 
-    weight: Tensor
+    weight: Tensor | Quantised
     left: Tensor
     right: Tensor
     scale: float
 
 
-def _layer(module: ExpertsModule, matrices: Tensor | AdaptedWeight, bias: Tensor | None = None) -> Linear:
+def _layer(module: ExpertsModule, matrices: Any, bias: Tensor | None = None) -> Linear:
     adapter, is_transposed = None, getattr(module, "is_transposed", True)
     if isinstance(matrices, AdaptedWeight):
         matrices, left, right, scale = matrices
         adapter = LoRA(left.mT, right.mT, scale) if is_transposed else LoRA(right, left, scale)
     # Only views are saved. ZeRO-3 may empty a parameter between its recomputation and its backward pass.
-    weight = Dense(matrices.mT if is_transposed else matrices.view_as(matrices))
+    if isinstance(matrices, Quantised):
+        weight: Weight = matrices.weight.mT if is_transposed else matrices.weight
+    else:
+        weight = Dense(matrices.mT if is_transposed else matrices.view_as(matrices))
     return Linear(weight, None if bias is None else bias.view_as(bias), adapter)
 
 
-def tensors_in(parameters: list[Tensor | AdaptedWeight]) -> list[Tensor]:
-    return [x for each in parameters for x in (each[:3] if isinstance(each, AdaptedWeight) else [each])]
+def _parts_of(parameter: Any) -> tuple[Any, ...]:
+    """The weight, and then any factors of its adapter."""
+    return parameter[:3] if isinstance(parameter, AdaptedWeight) else (parameter,)
+
+
+def unsupported_in(parameters: list[Any]) -> Unsupported | None:
+    """Why the op cannot take what `stored` gave, if it cannot."""
+    parts = [x for parameter in parameters for x in _parts_of(parameter)]
+    for weight, dtype in (x for x in parts if isinstance(x, Quantised)):
+        if dtype not in KERNEL_DTYPES:
+            return Unsupported(Code.DTYPE, f"it was given {dtype}")
+        if weight.shape[-1] % weight.block:
+            return quiet(Code.WEIGHT_FORMAT, f"a 4-bit weight's rows are no whole blocks of {weight.block}")
+    return unsupported_tensor(*[x for x in parts if not isinstance(x, Quantised)])
 
 
 def _is_on_slow_dots(module: ExpertsModule) -> bool:
@@ -110,13 +161,13 @@ class ExpertsSwap(KernelSwap):
 
     def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         code.add(upstream)
-        for name in REPLACED:
+        for name in (*REPLACED, BATCHED):
             code.add(helper_of(upstream, INTERFACE).get(name))
 
     def recognise(self, module: ExpertsModule, found: Recognition) -> Part | None:
         reader = found.reader
         chosen = reader.attribute(reader.attribute(module, "config"), CHOICE)
-        if chosen not in REPLACED:
+        if chosen not in REPLACED and not (chosen == BATCHED and reader.result(is_in_4_bits, module)):
             raise Unsupported(Code.IMPLEMENTATION, f"the model was set to experts_implementation={chosen!r}")
         if reader.attribute(module, "has_post_expert_norm"):
             raise Unsupported(Code.MODULE, "its experts have a norm")
@@ -132,6 +183,9 @@ class ExpertsSwap(KernelSwap):
         if self.gating is not None:
             self.gating.check(module, reader)
 
+    def detail(self, module: ExpertsModule) -> str:
+        return "in 4 bits" if is_in_4_bits(module) else ""
+
     def fallback_for_call(
         self, fallback: Unsupported, module: ExpertsModule, given: Mapping[str, Any]
     ) -> Unsupported:
@@ -142,7 +196,7 @@ class ExpertsSwap(KernelSwap):
         self, module: ExpertsModule, x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Any]
     ) -> Tensor:
         up, down = _layer(module, *parameters[::2]), _layer(module, *parameters[1::2])
-        tokens = x.to(autocast_dtype(x) or up.weight.stored.dtype)
+        tokens = x.to(autocast_dtype(x) or _parts_of(parameters[0])[0].dtype)
         if self.gating is None:
             return ungated_experts(tokens, choices, weights, up, module.act_fn, down).to(x.dtype)
         mlp = GatedMLP(up, None, down, self.gating.read(module))
@@ -150,14 +204,13 @@ class ExpertsSwap(KernelSwap):
 
     def rebound(self, forward: Forward) -> Forward:
         shared = helper_of(forward, INTERFACE)
-        probed = {name: shared[name] for name in REPLACED if name in shared}
+        probed = {name: shared[name] for name in (*REPLACED, BATCHED) if name in shared}
 
         def experts(
             module: ExpertsModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
         ) -> Tensor:
-            # PEFT computes a weight each time that it is read.
-            parameters = [getattr(module, name) for name in parameter_names(module)]
-            fallback = unsupported_tensor(hidden_states, top_k_weights, *tensors_in(parameters))
+            parameters = [stored(module, name) for name in parameter_names(module)]
+            fallback = unsupported_in([hidden_states, top_k_weights, *parameters])
             chosen = getattr(module.config, CHOICE)
             theirs = shared[chosen]
             if theirs is not probed.get(chosen):
@@ -174,7 +227,7 @@ class ExpertsSwap(KernelSwap):
 
         # An interface's own entries hide the shared ones, and no other model sees them.
         own = copy.deepcopy(shared)
-        for name in REPLACED:
+        for name in (*REPLACED, BATCHED):
             own[name] = experts
         return rebind(forward, {INTERFACE: own})
 

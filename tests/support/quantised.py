@@ -10,11 +10,11 @@ from support import DEVICE
 from support.models import NO_LORA
 
 
-def in_4_bits(row, model, precision=torch.float32, kind="nf4", coded_scales=True):
+def in_4_bits(row, model, precision=torch.float32, kind="nf4", coded_scales=True, skipped=()):
     """Give it widths of whole blocks of 64, as real models have."""
     pytest.importorskip("bitsandbytes")
     # A grouped layer is no plain matmul, and bitsandbytes would turn it into one.
-    skipped = ["lm_head", *(f".*{name}" for name in NO_LORA.get(row.model_type, ()))]
+    skipped = ["lm_head", *skipped, *(f".*{name}" for name in NO_LORA.get(row.model_type, ()))]
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=coded_scales,
         bnb_4bit_compute_dtype=precision, llm_int8_skip_modules=skipped,

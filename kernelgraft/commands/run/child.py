@@ -5,7 +5,7 @@ import os
 import sys
 
 from ...patching.future import EVERY_MODEL, FuturePatch
-from ...patching.table import read_switches
+from ...patching.table import QUANTIZE_EXPERTS, read_switches
 from .command import SETTINGS
 
 _TRAINER = "kernelgraft.trainer.flag"
@@ -16,8 +16,8 @@ def patch_new_models() -> None:
     # The script may have taken the variable out, to run without us.
     if SETTINGS in os.environ:
         settings = json.loads(os.environ[SETTINGS])
-        strict = settings.pop("strict")
-        FuturePatch(EVERY_MODEL, read_switches(settings), strict)
+        strict, quantize_experts = settings.pop("strict"), settings.pop(QUANTIZE_EXPERTS, False)
+        FuturePatch(EVERY_MODEL, read_switches(settings), strict, quantize_experts)
 
 
 def patch_trainer() -> None:

@@ -13,7 +13,11 @@ from ...kernels.ops.linear.four_bit import WORD, CodedScales, FourBit
 
 
 def weight_of(parameter: Any) -> FourBit:
-    state, codes, coded = parameter.quant_state, bitsandbytes.codes_of(parameter), None
+    return four_bit(bitsandbytes.codes_of(parameter), parameter.quant_state)
+
+
+def four_bit(codes: Tensor, state: Any) -> FourBit:
+    coded = None
     if (inner := state.state2) is not None:
         coded = CodedScales(inner.code, inner.absmax, state.offset, inner.blocksize)
     levels = bitsandbytes.levels(state.quant_type, codes.device)
