@@ -17,7 +17,7 @@ from .guard import Reader
 from .libraries import accelerate, hub, tensor_parallel
 from .recognition import KEPT, Graft
 from .records import RECORDS, record_of
-from .swap import Forward, Recognition, Swap
+from .swap import Forward, Part, Recognition, Swap
 
 MARK = "_kernelgraft"
 
@@ -42,6 +42,12 @@ def upstream_class(module: nn.Module) -> type[nn.Module]:
 def swaps_of(module: nn.Module) -> tuple[Swap, ...]:
     graft = graft_of(module)
     return () if graft is None else graft.swaps
+
+
+def current_parts(module: nn.Module) -> list[Part | None]:
+    """The parts that a call of it would run now."""
+    graft = graft_of(module)
+    return [] if graft is None else [part for _, part in graft.recognition(module).parts]
 
 
 def has_swap(root: nn.Module, kinds: Any) -> bool:
@@ -132,6 +138,8 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
         "forward": forward,
         MARK: graft,
     }
+    for swap in swaps:
+        members |= swap.methods(upstream)
     if any(swap.displaces_hub for swap in swaps):
         members |= hub.OPTING_OUT
     metaclass: Any = type(upstream)

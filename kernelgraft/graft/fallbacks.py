@@ -53,6 +53,7 @@ class Code(str, enum.Enum):
     LARGE_BATCH = "large_batch"
     VARYING_SHAPES = "varying_shapes"
     BACK_OFF = "back_off"
+    SHORT_CALL = "short_call"
     HOST_SYNC = "host_sync"
     CAPTURE_FAILED = "capture_failed"
 
@@ -90,14 +91,15 @@ REMEDIES = {
     Code.PADDING_READ: "mask the padded positions before you sum, average or score the outputs",
     Code.LOGITS_READ: "write the loss with cross_entropy, or with log_softmax and gather",
     Code.TRACKED_OUTPUT: "only unpad=False helps, which loses more",
-    Code.CACHE: "pass use_cache=False",
+    Code.CACHE: "pass use_cache=False in training, and leave generate its default cache",
     Code.RECORDED_OUTPUTS: "do not ask for those outputs in training",
     Code.HARDWARE: "no setting helps on this device",
     Code.ALLOCATOR: "use PyTorch's default allocator",
     Code.MEMORY: "use a smaller batch, or gradient checkpointing",
     Code.LARGE_BATCH: "nothing is lost",
     Code.VARYING_SHAPES: "pad all batches to one length",
-    Code.BACK_OFF: "evaluate, generate or change the model less often",
+    Code.BACK_OFF: "evaluate or change the model less often",
+    Code.SHORT_CALL: "nothing is lost",
     Code.HOST_SYNC: "leave the experts switch on, and experts_implementation at its default",
     Code.CAPTURE_FAILED: "report the message",
 }

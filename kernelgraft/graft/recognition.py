@@ -96,7 +96,7 @@ class Graft:
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return self.recognise(module, Reader(), compiling=True).forward(module, *args, **kwargs)
-        found = self._recognition(module)
+        found = self.recognition(module)
         outer, running.module = running.module, module
         try:
             for swap, reported in found.reported:
@@ -111,7 +111,7 @@ class Graft:
         finally:
             running.module = outer
 
-    def _recognition(self, module: nn.Module) -> Recognition:
+    def recognition(self, module: nn.Module) -> Recognition:
         hooks = saved_tensor_hooks()
         notes = None if hooks is None else hooks.notes
         # A recomputation must save what the forward pass saved, whatever has changed in between.

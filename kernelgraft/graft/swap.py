@@ -1,6 +1,6 @@
 """The interface of a swap: how it is chosen when patching, and what it runs for one module."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -54,6 +54,10 @@ class Swap:
     def rebound(self, forward: Forward) -> Forward:
         """`forward`, or a clone of it that finds our helpers."""
         return forward
+
+    def methods(self, upstream: type) -> Mapping[str, Callable[..., Any]]:
+        """What the patched class has in the place of upstream's other methods."""
+        return {}
 
     def recognise(self, module: Any, found: "Recognition") -> Part | None:
         """The part for `module` as it is now, or None if helpers do all the work. Raises `Unsupported`.

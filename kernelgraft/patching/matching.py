@@ -9,6 +9,7 @@ from torch import nn
 
 from ..graft.classes import upstream_class
 from ..graft.swap import Swap
+from ..step.decoding.swap import GenerateSwap, generates
 from ..swaps.activation import ActivationSwap
 from ..swaps.dense_experts import TopScoresSwap, has_dense_experts
 from ..swaps.expert_adapters import ExpertAdaptersSwap, is_parent_of_experts
@@ -88,6 +89,8 @@ def _proposed(path: str, module: nn.Module, scope: _Scope) -> Iterator[Swap]:
         yield from proposals(path, module)
     elif scope.towers and not scope.in_text_model:
         yield from tower_proposals(module)
+    if not scope.in_tower and generates(module):
+        yield GenerateSwap()
     # Whoever named a model's parts and left out its loss may read the logits after the optimizer's step.
     if not (scope.in_tower or scope.is_added) and has_language_head(module):
         yield FusedLossSwap()

@@ -16,6 +16,8 @@ from ..graft.swap import KernelSwap, Recognition, Swap
 from ..kernels.runtime.device import INTERPRETED, has_kernels
 from ..kernels.runtime.torch_private import is_compiled
 from ..step.decoder import DecoderSwap
+from ..step.decoding.swap import generates
+from ..step.modules import decoder_in
 from ..step.report import switch_reports
 from ..step.state import KERNELS
 from ..swaps.experts import plain_bytes
@@ -172,6 +174,7 @@ def report(model: nn.Module) -> Report:
     # A wrapper's loss stands for that of the language model inside it.
     served: set[str] = set()
     compiled = _compiled_modules(model)
+    decoding = set(map(decoder_in, filter(generates, model.modules())))
 
     def entry_for(
         path: str, module: nn.Module, switch: str, kernel: str, why: Unsupported | None, detail: str
@@ -190,7 +193,9 @@ def report(model: nn.Module) -> Report:
         for swap in (rule.swap for rule in matching):
             if isinstance(swap, DecoderSwap):
                 outcome = next(_outcomes(module, swap, found, module in compiled))
-                for switch, fallback, detail in switch_reports(module, chosen.get(swap.kernel), outcome):  # type: ignore[arg-type]
+                for switch, fallback, detail in switch_reports(
+                    module, chosen.get(swap.kernel), outcome, module in decoding
+                ):  # type: ignore[arg-type]
                     entry = entry_for(path, module, switch, KERNELS[switch], fallback, detail)
                     _count_fallbacks(entry, record, KERNELS[switch])
             elif isinstance(swap, KernelSwap) and swap.has_work(module):

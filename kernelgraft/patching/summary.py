@@ -9,7 +9,7 @@ from ..graft.classes import swaps_of
 from ..graft.fallbacks import REMEDIES, Code
 from ..graft.records import RECORDS, Record
 from ..step.decoder import DecoderSwap
-from ..step.state import KERNELS, TRAINING, History
+from ..step.state import GENERATE, KERNELS, TRAINING, History
 from .table import SWITCHES
 
 
@@ -41,7 +41,9 @@ class Summary:
         for switch, code in sorted(reasons, key=lambda key: SWITCHES.index(key[0])):
             counts = reasons[switch, code]
             share = (
-                f"{counts.total():,} of {steps:,} steps" if switch in KERNELS else f"{counts.total():,} calls"
+                f"{counts.total():,} of {steps:,} steps"
+                if switch in KERNELS and switch != GENERATE
+                else f"{counts.total():,} calls"
             )
             yield f"  {switch} fell back in {share}: {counts.most_common(1)[0][0]}. Remedy: {REMEDIES[code]}."
 

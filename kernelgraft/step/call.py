@@ -21,10 +21,10 @@ from ..kernels.runtime.torch_private import (
 from .state import History, Mode, StepState, state_of
 
 # Qwen3-VL adds image features to the hidden state at these positions, between its layers.
-IMAGE_POSITIONS = "visual_pos_masks"
+IMAGE_POSITIONS, IMAGE_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"
 _INPUTS = (
     "input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "per_layer_inputs", IMAGE_POSITIONS,
-    "deepstack_visual_embeds", *transformers.FOR_THE_LOSS,
+    IMAGE_FEATURES, *transformers.FOR_THE_LOSS,
 )  # fmt: skip
 
 

@@ -19,8 +19,11 @@ from ..graft.recognition import parts_of
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, Recognition, Swap
 from ..kernels.runtime.torch_private import is_replica, under_dynamo
+from ..swaps.decoding import current_step
 from ..swaps.packed_batch import CannotPack
 from .call import Cache, Call
+from .decoding.prefill import PREFILL
+from .decoding.state import Decoding
 from .graphs.modes import GraphsByMode
 from .graphs.replay import Abandoned
 from .graphs.state import Graphs, Phase
@@ -106,6 +109,8 @@ def release_graphs(model: nn.Module) -> None:
             if isinstance(part, Decoder):
                 for graphs in part.graphs or ():
                     graphs.release()
+                if part.decoding is not None:
+                    part.decoding.release()
 
 
 class Decoder:
@@ -115,6 +120,7 @@ class Decoder:
         self.unpad = Unpad(self.contents) if swap.unpad else None
         self.graphs = GraphsByMode() if swap.cuda_graphs else None
         self.budget = Budget(swap.activation_budget) if swap.activation_budget else None
+        self.decoding = Decoding() if swap.generate else None
         # A pass borrows the layers' settings and parameters, so threads take turns.
         self.lock = threading.RLock()
 
@@ -123,7 +129,7 @@ class Decoder:
         inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         # Upstream has the message for a call that makes no sense.
         is_valid = isinstance(inputs, Tensor) and inputs.ndim > 1 and len(given) == len(args) + len(kwargs)
-        if under_dynamo() or not is_valid:
+        if under_dynamo() or not is_valid or current_step() is not None:
             return inner(module, *args, **kwargs)
         call = Call(real_module(module), given, inputs, self.cache_name)  # type: ignore[arg-type]
         if is_replica(call.decoder):
@@ -133,6 +139,8 @@ class Decoder:
                 )
             return inner(module, *args, **kwargs)
         with self.lock:
+            if self.decoding is not None and self.decoding.is_generating():
+                return self._prefill(call, inner, module)
             switches = self._prepare(call)
             tokens = Tokens.of(call, self.swap.share_prefixes) if self.unpad is not None else None
             plan, output = self._plan_and_run(call, tokens, switches, inner, module)
@@ -146,6 +154,14 @@ class Decoder:
                 bucket = 0 if plan.packing is None else plan.packing.bucket
                 switches.graphs.after_step(plan.tokens, bucket, plan.shape, was_waiting)
         return output
+
+    def _prefill(self, call: Call, inner: Forward, module: Any) -> Any:
+        prefill = getattr(call.given.get(call.cache_name or ""), PREFILL, None)
+        if prefill is None:
+            return inner(module, **call.given)
+        if call.implementation not in call.state.probed:
+            self._probe(call)
+        return prefill(call, self.unpad, self.contents.last(call.decoder).drops_out(), inner, module)
 
     def _prepare(self, call: Call) -> Switches:
         if call.cache is not Cache.WANTED or call.trains:
@@ -166,7 +182,7 @@ class Decoder:
         layers = None if self.swap.known else run_probe(functools.partial(probe.check_layers, call.decoder))
         check: Any = probe.check_outputs_are_passed_on
         if not self.swap.known or probe.has_unknown_attention(call.decoder):
-            only_packs = DecoderSwap(known=True, share_prefixes=False, cuda_graphs=False)
+            only_packs = DecoderSwap(known=True, share_prefixes=False, cuda_graphs=False, generate=False)
             check = functools.partial(probe.check_packing, only_packs)
         packing = layers or (run_probe(functools.partial(check, call.decoder)) if self.swap.unpad else None)
         for switch, fallback in ((UNPAD, packing), (GRAPHS, layers), (BUDGET, layers)):
@@ -178,6 +194,8 @@ class Decoder:
     ) -> tuple[Plan, Any]:
         """The plan that ran in the end, and its output, or None if upstream is to run as it was called."""
         graphs, plan = switches.graphs, plan_step(call, tokens, switches)
+        if self.decoding is not None:
+            self.decoding.make_room_for(plan.tokens)
         while True:
             for each in self.graphs or ():
                 if each is not graphs or not plan.replays:
@@ -223,6 +241,7 @@ class DecoderSwap(Swap):
     share_prefixes: bool = True
     cuda_graphs: bool = True
     activation_budget: float = 0.0
+    generate: bool = True
 
     @property
     def switches(self) -> list[str]:
@@ -234,8 +253,12 @@ class DecoderSwap(Swap):
 
     def configured(self, switches: Mapping[str, Any]) -> Swap | None:
         swap = dataclasses.replace(self, **{switch: switches[switch] for switch in KERNELS})
-        # Only a packed batch can share.
-        swap = dataclasses.replace(swap, share_prefixes=swap.share_prefixes and swap.unpad)
+        # Only a packed batch can share, and generation gains by its graphs.
+        swap = dataclasses.replace(
+            swap,
+            share_prefixes=swap.share_prefixes and swap.unpad,
+            generate=swap.generate and swap.cuda_graphs,
+        )
         return swap if swap.switches else None
 
     def recognise(self, module: nn.Module, found: Recognition) -> Decoder:

@@ -47,6 +47,16 @@ def path_to_layers(decoder: nn.Module) -> tuple[str, ...] | None:
     return None
 
 
+def decoder_in(model: nn.Module) -> nn.Module | None:
+    """The one stack of layers with the config of the model's text part. An encoder-decoder model has none."""
+    config = getattr(model, "config", None)
+    if config is None or config.is_encoder_decoder:
+        return None
+    text = config.get_text_config(decoder=True)
+    found = [part for part in model.modules() if vars(part).get("config") is text and path_to_layers(part)]
+    return found[0] if len(found) == 1 else None
+
+
 def layers_of(decoder: nn.Module, reader: Reader | None = None) -> list[nn.Module]:
     reader = reader or Reader()
     return list(

@@ -9,6 +9,7 @@ from ..graft.fallbacks import Severity, Unsupported
 from ..graft.guard import Reader
 from ..graft.records import SWITCHED_OFF
 from .decoder import DecoderSwap
+from .decoding.survey import check_decoder
 from .graphs import survey as replayable
 from .graphs.state import has_graphs
 from .graphs.threshold import threshold
@@ -16,7 +17,7 @@ from .memory import budget
 from .packing import prefixes
 from .packing import survey as packable
 from .packing.unpad import check_padding_is_unread
-from .state import BUDGET, GRAPHS, SHARE, TRAINING, UNPAD, StepState, state_of
+from .state import BUDGET, GENERATE, GRAPHS, SHARE, TRAINING, UNPAD, StepState, state_of
 
 
 def _check_can_share(decoder: nn.Module, reader: Reader) -> None:
@@ -25,7 +26,13 @@ def _check_can_share(decoder: nn.Module, reader: Reader) -> None:
     prefixes.check_embeddings(decoder, reader)
 
 
-_SURVEYS = {UNPAD: packable.survey, SHARE: _check_can_share, GRAPHS: replayable.survey, BUDGET: budget.survey}
+_SURVEYS = {
+    UNPAD: packable.survey,
+    SHARE: _check_can_share,
+    GRAPHS: replayable.survey,
+    BUDGET: budget.survey,
+    GENERATE: check_decoder,
+}
 
 
 class SwitchReport(NamedTuple):
@@ -50,6 +57,8 @@ def _detail(switch: str, decoder: nn.Module, swap: DecoderSwap, state: StepState
     if switch == GRAPHS:
         text, replayed = f"in steps of up to {threshold(decoder):,} tokens", state.total("replayed")
         return f"{text}; {replayed:,} so far" if replayed else text
+    if switch == GENERATE:
+        return f"{state.decoded_by_graphs:,} of {state.decoded:,} steps so far" if state.decoded else ""
     if switch == SHARE:
         return f"{state.total('shared'):,} tokens so far" if state.total("shared") else ""
     return _unpad_detail(swap, state) if switch == UNPAD else f"up to {swap.activation_budget:g} GiB"
@@ -63,7 +72,7 @@ def _check(switch: str, decoder: nn.Module, state: StepState) -> None:
 
 
 def switch_reports(
-    decoder: nn.Module, swap: DecoderSwap | None, fallback: Unsupported | None
+    decoder: nn.Module, swap: DecoderSwap | None, fallback: Unsupported | None, generates: bool
 ) -> Iterator[SwitchReport]:
     """`fallback` is why the swap does not run at all, if it does not."""
     wanted = {
@@ -71,6 +80,7 @@ def switch_reports(
         SHARE: True,
         GRAPHS: has_graphs(decoder),
         BUDGET: swap is not None and swap.activation_budget,
+        GENERATE: generates and has_graphs(decoder),
     }
     for switch in filter(wanted.get, wanted):
         if swap is None or fallback is not None or not getattr(swap, switch):

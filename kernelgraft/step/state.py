@@ -13,12 +13,14 @@ from ..graft.fallbacks import Severity, Unsupported
 from ..graft.records import record_of
 
 UNPAD, SHARE, GRAPHS, BUDGET = "unpad", "share_prefixes", "cuda_graphs", "activation_budget"
+GENERATE = "generate"
 # By switch, what the report calls its work.
 KERNELS = {
     UNPAD: "real tokens only",
     SHARE: "shared prefixes run once",
     GRAPHS: "layers replayed",
     BUDGET: "activations kept",
+    GENERATE: "decoding replayed",
 }
 
 
@@ -65,7 +67,7 @@ class History:
 
 @dataclass
 class StepState:
-    # The attention implementations with which the decoder has been probed.
+    # The attention implementations with which the decoder has been probed, and `GENERATE` once that has.
     probed: frozenset[object] = frozenset()
     # An encoder makes none, whatever its config says.
     makes_cache: bool = True
@@ -74,6 +76,10 @@ class StepState:
     # By switch: why it never acts on this model again.
     disabled: dict[str, Unsupported] = field(default_factory=dict)
     histories: dict[Mode, History] = field(default_factory=lambda: defaultdict(History))
+    # In generation: the prompts' tokens that the layers got, the steps after them, and the replayed ones.
+    prefilled: int = 0
+    decoded: int = 0
+    decoded_by_graphs: int = 0
 
     def __copy__(self) -> "StepState":
         return dataclasses.replace(

@@ -41,8 +41,8 @@ class MLP:
         if self.layers is not None and self.layers.gains() and has_kernels(x.device):
             operands = self.layers.read(x, GatedMLPSwap.kernel)
             if operands is not None:
-                rows, (gate, *up, down), fp8 = operands
-                return gated_mlp(rows, GatedMLP(gate, up[0] if up else None, down, how), fp8)
+                rows, (gate, *up, down), fp8, decodes = operands
+                return gated_mlp(rows, GatedMLP(gate, up[0] if up else None, down, how), fp8, decodes)
         halves = [layer(x) for layer in self.first]
         fallback = unsupported_tensor(*halves)
         if fallback is not None:

@@ -52,7 +52,7 @@ class ReLUSquaredMLP:
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         usual = len(args) == 1 and not kwargs and self._gains(args[0])
         if usual and (operands := self.layers.read(args[0], ReLUSquaredMLPSwap.kernel)):
-            x, (up, down), fp8 = operands
+            x, (up, down), fp8, _ = operands
             return relu_squared_mlp(x, up, down, fp8)
         return inner(module, *args, **kwargs)
 

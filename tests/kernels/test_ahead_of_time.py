@@ -20,7 +20,8 @@ ONLY_FOR_WIDE_ROWS = {"norm_wide_statistics_kernel", "norm_wide_gradient_means_k
 NEED_A_FEATURE = {
     "multiplies_fp8": ("amax_kernel", "fp8_cast_kernel"),
     "own_matmuls": ("relu_squared_matmul_kernel",),
-    "fast_dots": [name for name in vars(lora_kernels) if name.endswith("_kernel")],
+    "fast_dots": [name for name in vars(lora_kernels) if name.endswith("_kernel")]
+    + ["few_rows_matmul_kernel", "few_rows_sum_kernel"],
 }
 
 

@@ -21,17 +21,17 @@ from triton.runtime.jit import JITFunction
 from kernelgraft.kernels.ops.attention.api import packed_attention
 from kernelgraft.kernels.ops.attention.layout import HOPPER
 from kernelgraft.kernels.ops.experts import layout as experts_layout
-from kernelgraft.kernels.ops.linear import casts, epilogue, four_bit, fp8
+from kernelgraft.kernels.ops.linear import casts, epilogue, few_rows, four_bit, fp8
 from kernelgraft.kernels.ops.linear.api import linear_group
 from kernelgraft.kernels.ops.linear.parts import Linear, LoRA
 from kernelgraft.kernels.ops.linear.weights import Dense
 from kernelgraft.kernels.ops.norm.api import norm_with_amax
 from kernelgraft.kernels.runtime import device
-from support import SMALL_NPU, T4
+from support import DTYPES, SMALL_NPU, T4
 from support.accuracy import evaluate
 from support.descriptors import lost_descriptors
 from support.live_tiles import peak_bytes
-from support.ops import MAIN_OPS, Draw, attention, experts, linear
+from support.ops import MAIN_OPS, Draw, attention, decoding, experts, linear
 from support.ops.serving import FP8, our_serving, serving_inputs
 
 
@@ -94,7 +94,7 @@ def compile_instead_of_launching(name):
     """Returns a list that fills with a description of each launch."""
     target, device.assumed = TARGETS[name]
     triton.runtime.driver.set_active(AbsentDriver(target))
-    for module in (device, casts, four_bit, fp8):
+    for module in (device, casts, few_rows, four_bit, fp8):
         module.has_kernels = lambda _: True
     launched, lowered, run = [], {}, JITFunction.run
     if name == "ascend":
@@ -120,6 +120,19 @@ def attend_at_other_sizes():
         inputs = attention.attention_inputs(Draw(torch.bfloat16, width=size, device="cpu"), 8, 2, size)
         options = {"softcap": 2.0, "dropout": 0.1, "window": 4, "positions": inputs["seen_by"][0].clone()}
         evaluate(packed_attention, inputs | options if with_options else inputs)
+
+
+def decode(slow):
+    """The kernels of a decoding step. Only the slow form tries each row of their launch tables."""
+    for rows in (1, 64, 256) if slow else (256,):
+        draw = Draw(torch.bfloat16, rows, 1, 512, "cpu")
+        inputs = decoding.layer_inputs([(256, 512), (256, 512), (512, 256)], draw, (16, 16, 16))
+        evaluate(decoding.our_mlp, decoding.in_four_bits(inputs, draw, coded=True))
+        if slow:
+            evaluate(decoding.our_mlp, inputs)
+    for dtype, size in itertools.product(DTYPES[:2], (64, 128, 512)) if slow else [(torch.bfloat16, 128)]:
+        inputs = decoding.attention_inputs(Draw(dtype, 1, 40, size, "cpu"), 4, 1)
+        evaluate(decoding.our_attention, inputs | {"softcap": 2.0, "window": 8})
 
 
 def main(name, *flags):
@@ -199,6 +212,7 @@ def main(name, *flags):
             experts.our_experts(
                 **experts.experts_inputs(Draw(torch.bfloat16, 1, tokens, 512, "cpu"), inner=256)
             )
+    decode(slow)
     for dtype in FP8 if slow else FP8[:1]:
         serve(dtype, width=4096)
     if slow:

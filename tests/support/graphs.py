@@ -2,14 +2,20 @@
 
 import contextlib
 import threading
+import types
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_leaves
 
 import kernelgraft
 from kernelgraft.graft.classes import swaps_of
+from kernelgraft.kernels.ops.attention import paged
 from kernelgraft.kernels.runtime import device
 from kernelgraft.kernels.runtime.torch_private import without_any_autocast
 from kernelgraft.step.decoder import DecoderSwap
@@ -25,11 +31,13 @@ ROOMY = capture.Memory(allocated=0, peak=0, capacity=2**40)
 class RecordedOps(TorchDispatchMode):
     """Like a graph, it repeats the same ops on the same memory, and runs no Python of the model's."""
 
-    def __init__(self):
+    def __init__(self, undoes=False):
         super().__init__()
-        self.ops = []
+        self.ops, self.undoes, self.overwritten = [], undoes, []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func._schema.is_mutable and self.undoes and isinstance(args[0], torch.Tensor):
+            self.overwritten.append((args[0], args[0].clone()))
         result = func(*args, **kwargs or {})
         if "empty" in func.__name__ or func.__name__.startswith("set_."):
             # Unlike a capture, this runs the ops, and indices that nobody wrote yet would be out of range.
@@ -62,9 +70,9 @@ def _alias(x):
 class ImitatedPool:
     memory_now = ROOMY
 
-    def __init__(self, device):
+    def __init__(self, device, aside=False):
         self.generator, self.bytes, self.held = torch.default_generator, 0, []
-        self.lock = threading.RLock()
+        self.lock, self.aside = threading.RLock(), aside
 
     def exclusive(self):
         return self.lock
@@ -72,11 +80,17 @@ class ImitatedPool:
     def memory(self):
         return self.memory_now
 
+    def replay_aside(self, graph):
+        graph.replay()
+        return lambda: None
+
     @contextlib.contextmanager
     def capturing(self, scratch):
-        with torch.random.fork_rng([]), _Holding(self.held), RecordedOps() as graph:
+        with torch.random.fork_rng([]), _Holding(self.held), RecordedOps(undoes=self.aside) as graph:
             yield graph
         # A capture runs nothing.
+        while graph.overwritten:
+            torch.Tensor.copy_(*graph.overwritten.pop())
         for x in graph.made():
             if isinstance(x, torch.Tensor) and x.is_floating_point() and x.is_contiguous():
                 x.fill_(torch.nan)
@@ -102,6 +116,21 @@ class _Holding(TorchDispatchMode):
         return result
 
 
+def _as_one_op(reference):
+    """Paged attention finds its cache when it is replayed, and its reference reads values on the host."""
+
+    def run(*args):
+        with _disable_current_modes():
+            result = reference(*args)
+        for mode in _get_current_dispatch_mode_stack():
+            if isinstance(mode, RecordedOps):
+                mode.ops.append((run, args, {}, result))
+        return result
+
+    run._schema = types.SimpleNamespace(is_mutable=False)
+    return run
+
+
 @pytest.fixture
 def with_graphs(monkeypatch):
     """Yields the autocast dtype in which flattened batches can be replayed here."""
@@ -113,6 +142,7 @@ def with_graphs(monkeypatch):
     monkeypatch.setattr(device, "has_graphs", lambda _: True)
     monkeypatch.setattr(device, "matmul_speed", lambda _: 1.0)
     monkeypatch.setattr(capture, "Pool", ImitatedPool)
+    monkeypatch.setattr(paged, "reference", _as_one_op(paged.reference))
     monkeypatch.setattr(capture, "memory_of", lambda _: ROOMY)
     monkeypatch.setattr(device, "lacks_fast_dots", lambda _, dtype: dtype == torch.float64)
     # The interpreter's launches are no ops that could be recorded.

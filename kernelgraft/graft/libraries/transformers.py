@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from torch import nn
 
 # Its hooks record hidden states and attention weights, and only when a keyword asks for them.
 HOOKS = "transformers.utils."
+# Gradient checkpointing's hooks only make the embeddings require a gradient.
+HARMLESS_HOOKS = ("transformers.modeling_utils", HOOKS, "peft.")
 ROUTER_LOGITS = "output_router_logits"
 RECORDED = ("output_hidden_states", ROUTER_LOGITS, "output_attentions")
 # The older and the newer name of the argument, and of the output's field.
@@ -114,6 +117,14 @@ def flash_boundaries(positions: Any) -> Any:
 def rescales_rope(config: Any) -> bool:
     """Whether its RoPE depends on the longest position in a batch."""
     return bool(re.search("dynamic|longrope", str(getattr(config, "rope_parameters", ""))))
+
+
+def longest_without_rescaling(config: Any) -> float:
+    """The length up to which its RoPE stays as it is."""
+    originals = re.findall(
+        r"original_max_position_embeddings': (\d+)", str(getattr(config, "rope_parameters", ""))
+    )
+    return min([*map(int, originals), config.max_position_embeddings]) if rescales_rope(config) else math.inf
 
 
 def is_checkpointed(module: nn.Module) -> bool:

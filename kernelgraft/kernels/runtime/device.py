@@ -55,6 +55,8 @@ class Device:
     widens_bf16: bool = True
     # Whether products keep their results in tensor memory, of which a program gets 512 columns at most.
     tensor_memory: bool = False
+    # Whether a kernel may hold NVIDIA's assembly.
+    runs_ptx: bool = False
 
     @property
     def max_dot_programs(self) -> int:
@@ -73,6 +75,7 @@ def nvidia(capability: int, cores: int, shared_bytes: int) -> Device:
         fast_dots=capability >= 80,
         widens_bf16=capability >= 80,
         tensor_memory=capability // 10 in (10, 11),
+        runs_ptx=True,
     )
 
 

@@ -6,7 +6,7 @@ import math
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from ...kernels.runtime.torch_private import leave_pool, without_any_autocast
 
 SEGMENT_BYTES = 2**28
 _SYNC = "called a synchronizing CUDA operation"
+# All pools of a device capture on the same streams.
+_capturing = threading.RLock()
 
 
 class Memory(NamedTuple):
@@ -56,18 +58,25 @@ class Graph:
 
 
 @functools.cache
-def _side_of(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+def _side_of(device: torch.device, aside: bool) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
     """The stream that captures, and memory for cuBLAS' workspaces on it.
 
     Every graph writes to those, so they may neither lie in one model's pool nor ever go back to the driver.
+    Graphs that are replayed `aside` may overlap the others, and so have their own.
     """
     with torch.cuda.device(device):
         return torch.cuda.Stream(), torch.cuda.MemPool()
 
 
+@functools.cache
+def _replay_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 class Pool:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, aside: bool = False) -> None:
         self.device, self.generator = device, torch.cuda.default_generators[device.index]
+        self._side = _side_of(device, aside)
         self.bytes = 0
         # A capture cannot take memory that earlier steps left in the allocator's cache.
         give_back()
@@ -84,6 +93,14 @@ class Pool:
                 stream.wait_stream(self._stream)
                 self._stream = stream
             yield
+
+    def replay_aside(self, graph: Graph) -> Callable[[], None]:
+        """Replay after what the current stream has queued. Returns what makes that stream wait for it."""
+        main, stream = torch.cuda.current_stream(self.device), _replay_stream(self.device)
+        stream.wait_stream(main)
+        with torch.cuda.stream(stream):
+            graph.replay()
+        return functools.partial(main.wait_event, stream.record_event())
 
     def memory(self) -> Memory:
         return memory_of(self.device)
@@ -108,9 +125,9 @@ class Pool:
     @contextlib.contextmanager
     def capturing(self, scratch: int) -> Iterator[Graph]:
         """The block's launches go into the graph. They need about `scratch` bytes beyond what is in use."""
-        graph, (stream, workspaces) = Graph(), _side_of(self.device)
+        graph, (stream, workspaces) = Graph(), self._side
         before = torch.cuda.memory_reserved(self.device)
-        with self._aside(stream):
+        with _capturing, self._aside(stream):
             with torch.cuda.use_mem_pool(workspaces), without_any_autocast(), torch.no_grad():
                 x = torch.empty(16, 16, dtype=torch.float16, device=self.device)
                 F.linear(x @ x, x, x[0])

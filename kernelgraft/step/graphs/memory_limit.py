@@ -12,6 +12,11 @@ USABLE_SHARE = 0.85
 OPTIMIZER_BYTES = 8
 
 
+def has_room_beside(pool: Pool, size: int) -> bool:
+    memory = pool.memory()
+    return memory.allocated + pool.bytes + size <= USABLE_SHARE * memory.capacity
+
+
 class MemoryLimit:
     """Made at the first step, when the optimizer may have no state yet."""
 

@@ -22,7 +22,7 @@ from ..call import Cache, Call, any_weight
 from ..packing.unpad import Packing
 from ..state import GRAPHS, disable
 from . import capture
-from .memory_limit import MemoryLimit
+from .memory_limit import MemoryLimit, has_room_beside
 from .replay import Recordings, Replay
 from .survey import survey
 from .threshold import in_dtype, threshold
@@ -213,7 +213,7 @@ class Graphs:
                 self.release()
 
     def make_room_for(self, call: Call, tokens: int) -> None:
-        """Before a call that these graphs do not serve. What generation needs cannot be foreseen."""
+        """Before a call that these graphs do not serve. What Transformers' own decoding needs cannot be foreseen."""
         if self.recordings is None or self.memory is None:
             return
         vocabulary = 0 if call.decoder.training else getattr(call.decoder.config, "vocab_size", 0)
@@ -221,6 +221,11 @@ class Graphs:
         if call.cache is Cache.WANTED or not self.memory.allows_call_beside(
             self.recordings.pool, tokens, logits
         ):
+            self.release()
+
+    def make_room(self, size: int) -> None:
+        """Before a generation takes so many further bytes."""
+        if self.recordings is not None and not has_room_beside(self.recordings.pool, size):
             self.release()
 
     def abandon(self, decoder: nn.Module, cause: Unsupported, tokens: int) -> None:

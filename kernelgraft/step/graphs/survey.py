@@ -97,7 +97,7 @@ def _states_of(numbers: list[Any]) -> list[Any]:
     return [x.data_ptr() if isinstance(x, Tensor) and not x.is_cpu else x.tolist() for x in numbers]
 
 
-def _watch_settings(module: nn.Module, reader: Reader) -> None:
+def watch_settings(module: nn.Module, reader: Reader) -> None:
     own = vars(module)
     settings = [reader.own(module, name) for name in own if not name.startswith("_") and name != "forward"]
     if "config" in own:
@@ -117,7 +117,7 @@ def _code_of(cls: type[nn.Module]) -> UpstreamCode:
     return code
 
 
-def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
+def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Replayable]:
     """Raises `Unsupported` unless every layer can be replayed."""
     check_reaches_layers(decoder, reader)
     reader.result(hardware.math_settings)
@@ -134,10 +134,10 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
                 module, reader, (bitsandbytes.MODULES,) if bitsandbytes.is_4bit_layer(module) else STOCK
             )
             _check_runs_as_recognised(module, reader)
-            _watch_settings(module, reader)
+            watch_settings(module, reader)
             code_of(upstream_class(module)).fallback(module, reader)
         options = reader.result(functools.partial(transformers.plain_checkpoint_options, vars(layer)))
-        if reader.own(layer, transformers.CHECKPOINTS) and options is None:
+        if trains and reader.own(layer, transformers.CHECKPOINTS) and options is None:
             raise quiet(Code.CHECKPOINTING, "its checkpointing is selective, or offloads")
         trainable = Places.of_tensors(list(map(parameters_of, modules))).where(lambda x: x.requires_grad)
         found.append(
@@ -160,14 +160,14 @@ def survey(decoder: nn.Module, reader: Reader) -> list[Replayable]:
     if len(devices) != 1 or not hardware.has_graphs(devices.pop()):
         raise quiet(Code.HARDWARE, "its layers are not all on one NVIDIA GPU")
     first = next((layer.trainable for layer in found if layer.trainable.names), found[0].trainable)
-    if reader.result(lambda: any(map(deepspeed.reduces_in_order_of_arrival, first.read()[:1]))):
+    if trains and reader.result(lambda: any(map(deepspeed.reduces_in_order_of_arrival, first.read()[:1]))):
         raise quiet(
             Code.GRADIENT_ORDER,
             "ZeRO sums the ranks' gradients in their order of arrival, which a replay changes",
         )
     if not reader.result(hardware.has_graph_pools):
         raise quiet(Code.ALLOCATOR, "the cudaMallocAsync allocator has no pools for graphs")
-    reader.result(functools.partial(_addresses, tensors))
+    reader.result(functools.partial(addresses, tensors))
     return found
 
 
@@ -175,7 +175,7 @@ def _sizes(tables: list[dict[str, Any]]) -> list[int]:
     return list(map(len, tables))
 
 
-def _addresses(tensors: Places) -> list[Any]:
+def addresses(tensors: Places) -> list[Any]:
     values = tensors.read()
     with without_subclass_dispatch():
         return [*map(Tensor.data_ptr, values), *map(Tensor.stride, values)]

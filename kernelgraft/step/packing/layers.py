@@ -155,6 +155,9 @@ class PackedPass:
             return layer(hidden, *args, **kwargs)
         if self.first is None:
             self.first, hidden = hidden, self.pack(hidden)  # type: ignore[assignment]
+        if self.packing.fills_cache and needs.has_recurrence:
+            output = layer(batch.unpack(hidden), *args, **kwargs)
+            return batch.pack(output) if isinstance(output, Tensor) else (batch.pack(output[0]), *output[1:])
         if self.packing.pads_attention and needs.attention is not Attention.PACKED:
             # The model's own attention keeps its mask and positions.
             self._check_masks(named, needs)

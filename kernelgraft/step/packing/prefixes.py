@@ -22,8 +22,6 @@ from .tokens import Tokens
 MIN_SHARED_SHARE = 1 / 10
 # Beside the tokens, these must agree.
 _BY_TOKEN = ("position_ids", "token_type_ids", "per_layer_inputs")
-# Gradient checkpointing's hooks only make the embeddings require a gradient.
-_HARMLESS_HOOKS = ("transformers.modeling_utils", transformers.HOOKS, "peft.", *SHARDING)
 _OTHER_MASK = "its mask is more than causal with a window"
 
 
@@ -103,7 +101,7 @@ def check_embeddings(decoder: nn.Module, reader: Reader) -> None:
     for embedding in embeddings_of(decoder):
         for module in modules_in(embedding, reader):
             check_known(module, reader, BY_TOKEN)
-            if reader.is_hooked(module, besides=_HARMLESS_HOOKS):
+            if reader.is_hooked(module, besides=(*transformers.HARMLESS_HOOKS, *SHARDING)):
                 raise quiet(Code.HOOK, f"its {name_of(module)} has a hook, which may tell the rows apart")
 
 

@@ -41,7 +41,7 @@ def _classes_in_layers(decoder: nn.Module) -> set[type[nn.Module]]:
     return {upstream_class(module) for layer in layers_of(decoder) for module in layer.modules()}
 
 
-def _small_decoder(decoder: Any) -> nn.Module:
+def small_decoder(decoder: Any) -> nn.Module:
     try:
         config = configs.shrunken_config(decoder.config)
         vars(config).update(dict.fromkeys(transformers.random_rates(config), 0.0))
@@ -86,7 +86,7 @@ def check_layers(decoder: Any) -> None:
         raise quiet(Code.MODULE, "it skips layers at random")
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         raise quiet(Code.MODULE, "it is one half of an encoder-decoder model")
-    small = _small_decoder(decoder)
+    small = small_decoder(decoder)
     with contextlib.ExitStack() as hooks:
         for layer in layers_of(small):
             hooks.enter_context(layer.register_forward_hook(_check_layer_call, with_kwargs=True))
@@ -114,7 +114,7 @@ def _check_what_a_small_model_hides(decoder: Any) -> None:
             raise quiet(Code.MODULE, f"its {cls.__name__} counts positions by itself")
 
 
-def _give_swaps(
+def give_swaps(
     small: nn.Module, decoder: nn.Module, choose: Callable[[Swap], Swap | None], *of_decoder: Swap
 ) -> None:
     """Each module of `small` gets what `choose` makes of the swaps of its like in `decoder`."""
@@ -160,7 +160,7 @@ def check_packing(swap: Swap, decoder: Any) -> None:
     """Check that the real tokens alone give a padded batch's outputs. `swap` packs without asking."""
     pads_attention = has_swap(decoder, PaddedAttentionSwap)
     _check_what_a_small_model_hides(decoder)
-    small, places = _small_decoder(decoder), torch.arange(_WIDTH)
+    small, places = small_decoder(decoder), torch.arange(_WIDTH)
     spans = [(start, end) for start, end in _SPANS if not (pads_attention and start)]
     real = torch.stack([(start <= places) & (places < end) for start, end in spans])
     tokens = _tokens(len(spans))
@@ -177,9 +177,9 @@ def check_packing(swap: Swap, decoder: Any) -> None:
             0
         ].unbind()
 
-    _give_swaps(small, decoder, lambda own: own.baseline())
+    give_swaps(small, decoder, lambda own: own.baseline())
     expected_padded, expected_packed = padded(), packed()
-    _give_swaps(small, decoder, lambda own: own if separates_documents(own) else own.baseline(), swap)
+    give_swaps(small, decoder, lambda own: own if separates_documents(own) else own.baseline(), swap)
     state = state_of(small)
     # This probe stands for that one, and the copy is on one rank alone.
     state.probed, state.histories[TRAINING].ignored_padding = frozenset(transformers.Implementation), True

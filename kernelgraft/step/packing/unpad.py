@@ -59,6 +59,8 @@ class Packing:
     # Where rows begin alike: the tree that they share, or why they cannot.
     tree: prefixes.Tree | None = None
     unshared: Unsupported | None = None
+    # Whether a recurrence must leave a state for each row in the cache, and so gets its rows back.
+    fills_cache: bool = False
 
     @property
     def packs(self) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported
 from ...graft.proxy import Proxy
 from ...graft.rebind import rebind
-from ...graft.swap import Forward, Part, Recognition
+from ...graft.swap import Forward, Part, Recognition, Swap
 from ..packed_batch import BATCH, TokenMixerSwap
 from .interface import interface_in, with_own_interface
 
@@ -23,6 +24,10 @@ HIDDEN = "hidden_states"
 class DocumentAttentionSwap(TokenMixerSwap):
     switch = "unpad"
     kernel = "attention on a packed batch"
+
+    def configured(self, switches: Mapping[str, Any]) -> Swap | None:
+        """It also reads a paged cache."""
+        return self if switches[self.switch] or (switches["generate"] and switches["cuda_graphs"]) else None
 
     def relies_on(self, upstream: Forward, code: UpstreamCode) -> None:
         code.add(upstream)

@@ -14,8 +14,10 @@ from ...graft.proxy import real_module
 from ...graft.rebind import helpers_in, rebind
 from ...graft.swap import Forward
 from ...kernels.ops.attention.api import MAX_HEAD_SIZE, has_attention_kernel, packed_attention
+from ...kernels.ops.attention.paged import paged_attention
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.device import autocast_dtype
+from ..decoding import DecodingStep, current_step
 from ..packed_batch import CannotPack, PackedBatch
 from .implementations import options_of
 
@@ -85,6 +87,31 @@ def _attend(
     return (torch.cat(outputs, 2) if outputs[1:] else outputs[0])[None], None
 
 
+def _attend_next(
+    step: DecodingStep,
+    theirs: Forward,
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Any,
+    **given: Any,
+) -> tuple[Tensor, None]:
+    """From [rows, heads, 1, size] to [rows, 1, heads, size]."""
+    pages = next((pages for keys, values, pages in step.updates if keys is k and values is v), None)
+    if pages is None or attention_mask is not step.mask:
+        raise CannotPack(Code.MODULE, "its attention is not given its mask and its cache's keys as they are")
+    options = options_of(theirs, module, (q, k, v), PackedBatch(), given)
+    options.pop("window", None)
+    if options.pop("dropout"):
+        raise CannotPack(Code.DROPOUT, "its attention has dropout")
+    if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
+        raise CannotPack(Code.SIZE, "its attention's heads are too wide for the kernel")
+    pages.dtype = autocast_dtype(q) or q.dtype
+    q, k, v = (x[:, :, 0].to(pages.dtype) for x in (q, k, v))
+    return paged_attention(q, k, v, pages, step.cursor, **options)[:, None], None
+
+
 def interface_in(forward: Forward) -> Any:
     return helpers_in(forward, INTERFACE.__eq__).get(INTERFACE)
 
@@ -104,12 +131,14 @@ def redirected(forward: Forward, attend: Forward) -> Forward:
 
 
 def _attend_if_packed(theirs: Forward, *args: Any, **kwargs: Any) -> Any:
+    if (step := current_step()) is not None:
+        return _attend_next(step, theirs, *args, **kwargs)
     is_packed = type(args[4] if len(args) > 4 else kwargs.get("attention_mask")) is PackedBatch
     return _attend(theirs, *args, **kwargs) if is_packed else theirs(*args, **kwargs)
 
 
 def with_own_interface(forward: Forward) -> Forward:
-    """A clone that takes a `PackedBatch` for a mask."""
+    """A clone that takes a `PackedBatch` for a mask, and reads a paged cache in a decoding step."""
     shared = interface_in(forward)
     if not hasattr(shared, "get_interface") or isinstance(vars(shared).get("get_interface"), FunctionType):
         return forward

@@ -30,6 +30,7 @@ from ...kernels.runtime.torch_private import (
     parameters_of,
 )
 from ..children import interception
+from ..decoding import current_step
 from . import four_bit, fp8_limits
 from .fp8_limits import FP8
 
@@ -70,6 +71,7 @@ class Operands(NamedTuple):
     x: Tensor
     layers: list[Linear]
     fp8: bool
+    decodes: bool
 
 
 @dataclass(eq=False)
@@ -84,7 +86,12 @@ class Layers:
     fp8: bool
 
     def gains(self) -> bool:
-        """Whether fusing helps now. Plain layers gain only in backward, and 4-bit ones only in training."""
+        """Whether fusing helps now. Plain layers gain only in backward, and 4-bit ones only in training.
+
+        All gain in a decoding step.
+        """
+        if current_step() is not None:
+            return True
         if self.quantised:
             # Reentrant checkpointing runs its first pass in an autograd function.
             return torch.is_grad_enabled() or in_autograd_function()
@@ -102,13 +109,14 @@ class Layers:
             )
             return None
         rows = x if dtype is None or dtype == x.dtype else x.to(dtype)
-        fp8 = self.fp8 and fp8_limits.has_hardware(x.device)
+        decodes = current_step() is not None
+        fp8 = self.fp8 and not decodes and fp8_limits.has_hardware(x.device)
         if fp8 and not fp8_limits.has_enough_rows(x):
             note_fallback(FP8, quiet(Code.SIZE, f"fp8 gains nothing below {fp8_limits.LIMITS.rows:,} tokens"))
             fp8 = False
         if fp8 and rows is not x:
             note_amax(rows, noted_amax(x))
-        return Operands(rows, [layer.read(dtype is not None) for layer in self.layers], fp8)
+        return Operands(rows, [layer.read(dtype is not None) for layer in self.layers], fp8, decodes)
 
 
 def _check_not_intercepted(module: nn.Module, reader: Reader) -> None:

@@ -1,0 +1,141 @@
+"""Check that a model, and one call of `generate`, can be decoded from graphs. All here raises `Unsupported`."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from ...graft.classes import instance_forward, upstream_class
+from ...graft.fallbacks import Code, quiet
+from ...graft.guard import Reader
+from ...graft.libraries import accelerate, generation, transformers
+from ...kernels.runtime.torch_private import (
+    COMPILED_CALL,
+    dispatch_mode_count,
+    function_mode_count,
+    is_compiled,
+)
+from ..graphs import survey as replayable
+from ..modules import check_known, decoder_in, layers_of, name_of, watch_tensors
+from ..packing import survey as packable
+from .steps import BY_TOKEN, states_in
+
+
+def check_decoder(decoder: Any, reader: Reader) -> None:
+    if unknown := generation.unknown_in(generation.new_cache(decoder.config)):
+        raise quiet(Code.CACHE, f"we do not know its cache, which has a {unknown}")
+    for layer in packable.survey(decoder, reader):
+        if layer.attention is packable.Attention.PADDED or not layer.is_causal:
+            raise quiet(Code.MODULE, "its attention is not one that can read a paged cache")
+    replayable.survey(decoder, reader, trains=False)
+
+
+def _around_layers(
+    module: nn.Module, decoder: nn.Module, skipped: set[nn.Module], reader: Reader
+) -> Iterator[nn.Module]:
+    """The modules that a step may call, beside the layers. A tower only runs in the prefill."""
+    from transformers import PreTrainedModel
+
+    if module not in skipped and (not isinstance(module, PreTrainedModel) or decoder in module.modules()):
+        yield module
+        for child in reader.children(module).values():
+            if child is not None:
+                yield from _around_layers(child, decoder, skipped, reader)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """By its result alone, since turning checkpointing on adds another harmless hook each time."""
+    return Reader().is_hooked(module, transformers.HARMLESS_HOOKS)
+
+
+def _is_replaced(module: nn.Module) -> bool:
+    forward = instance_forward(module)
+    return forward is not None and not accelerate.only_autocasts(module)
+
+
+def check_model(model: nn.Module, reader: Reader) -> None:
+    """A replay runs no Python of the embeddings, the head or the model around the decoder either."""
+    from transformers import PreTrainedModel
+
+    decoder = decoder_in(model)
+    assert decoder is not None
+    check_decoder(decoder, reader)
+    modules = list(_around_layers(model, decoder, set(layers_of(decoder)), reader))
+    for module in modules:
+        if reader.own(module, COMPILED_CALL) is not None or is_compiled(module):
+            raise quiet(Code.COMPILED, "torch.compile runs it")
+        if reader.result(_is_hooked, module) or accelerate.has_device_hook(module, reader):
+            raise quiet(Code.HOOK, f"its {name_of(module)} has a hook")
+        if reader.result(_is_replaced, module):
+            raise quiet(Code.REPLACED, f"its {name_of(module)} has had its forward replaced")
+        reader.result(accelerate.has_captured, module)
+        if upstream_class(module).forward is not nn.Module.forward:
+            check_known(module, reader, packable.BY_TOKEN)
+        if isinstance(module, PreTrainedModel):
+            # Its other attributes change from call to call.
+            reader.attribute(module.config, "__dict__")
+        else:
+            replayable.watch_settings(module, reader)
+    tensors = watch_tensors(modules, reader)
+    if len({x.device for x in tensors.read()}) > 1:
+        raise quiet(Code.HARDWARE, "it is not all on one device")
+    reader.result(functools.partial(replayable.addresses, tensors))
+
+
+def check_call(decoder: Any, config: Any, kwargs: Mapping[str, Any], length: int) -> None:
+    """`kwargs` are those of Transformers' loop, and `length` is the most that a sequence may reach."""
+    cache = next((kwargs[name] for name in transformers.CACHE if kwargs.get(name) is not None), None)
+    if cache is None or not kwargs.get("use_cache") or transformers.is_checkpointed(decoder):
+        raise quiet(Code.CACHE, "it decodes without a cache, or with gradient checkpointing on")
+    if unknown := generation.unknown_in(cache):
+        raise quiet(Code.CACHE, f"we do not know its cache, which has a {unknown}")
+    if any(
+        getattr(config, name, None) or transformers.setting(name, kwargs, decoder.config)
+        for name in transformers.RECORDED
+        if name != transformers.ROUTER_LOGITS
+    ):
+        raise quiet(Code.RECORDED_OUTPUTS, "its hidden states or attention weights are asked for")
+    if kwargs.get("synced_gpus"):
+        raise quiet(Code.SHARDED, "its ranks decode in step")
+    if function_mode_count() or dispatch_mode_count() or torch.compiler.is_compiling():
+        raise quiet(Code.TRACED, "a function mode, a dispatch mode or the compiler must see each op")
+    if length > transformers.longest_without_rescaling(decoder.config):
+        raise quiet(Code.SIZE, "its RoPE may rescale before the call ends")
+
+
+def check_first_step(
+    inputs: Mapping[str, Any], cache: Any, sources: numpy.ndarray | None, is_packed: bool
+) -> int:
+    """Check the arguments of the step after a prefill, which has filled `cache`. Returns that step's column."""
+    lengths = {int(layer.get_seq_length()) for layer in cache.layers if generation.has_keys(layer)}
+    if not any(inputs.get(name) is cache for name in transformers.CACHE) or (is_packed and sources is None):
+        raise quiet(Code.CACHE, "its decoder is not given the call's cache")
+    if len(lengths) > 1 or generation.unknown_in(cache) or not (lengths or states_in(cache)):
+        raise quiet(Code.CACHE, "its layers do not all fill their cache")
+    column = max(lengths, default=0) if sources is None else sources.shape[1]
+    by_token = [inputs[name] for name in BY_TOKEN if inputs.get(name) is not None]
+    if inputs.get("input_ids") is None or any(x.shape[-1] != 1 for x in by_token):
+        raise quiet(Code.ARGUMENT, "its steps are not given one token each")
+    mask = inputs.get("attention_mask")
+    if lengths and (
+        inputs.get("position_ids") is None or (isinstance(mask, Tensor) and mask.shape[-1] != column + 1)
+    ):
+        raise quiet(
+            Code.ARGUMENT, "its steps are given no positions, or a mask of another length than its cache"
+        )
+    return column
+
+
+def first_columns(mask: Any, rows: int) -> numpy.ndarray:
+    """Where each row's tokens begin."""
+    if mask is None:
+        return numpy.zeros(rows, numpy.int64)
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        raise quiet(Code.MASK, "its attention mask has not one value for each token")
+    real = mask.bool().cpu().numpy()
+    if not real[:, -1].all() or (real[:, :-1] > real[:, 1:]).any():
+        raise quiet(Code.MASK, "its prompts have padding elsewhere than on the left")
+    return real.argmax(1)
