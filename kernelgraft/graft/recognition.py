@@ -138,6 +138,11 @@ class _Kept:
         """A copy of the module is recognised anew."""
 
 
+def attribute_counts(tables: list[dict[str, Any]]) -> list[int]:
+    """For a guard, since a new attribute may hide a method. A module's first call changes none of them."""
+    return [len(table) - (KEPT in table) for table in tables]
+
+
 def parts_of(module: nn.Module) -> list[Part | None]:
     """The parts that its last call ran."""
     kept = vars(module).get(KEPT)

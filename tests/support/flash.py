@@ -20,15 +20,15 @@ def _document(q, k, v, softmax_scale, causal, window_size=(-1, -1), softcap=0.0,
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("ihd,jhd->hij", q, k) * (softmax_scale or q.shape[2] ** -0.5)
     scores = softcap * (scores / softcap).tanh() if softcap else scores
-    places = torch.arange(len(q), device=q.device)
+    places = torch.arange(len(k), device=q.device)
     back, (before, after) = (
-        places[:, None] - places,
-        (size % (len(q) + 1) if size < 0 else size for size in window_size),
+        places[-len(q) :, None] - places,
+        (size % (len(k) + 1) if size < 0 else size for size in window_size),
     )
     scores = scores.masked_fill((back > before) | (-back > (0 if causal else after)), -torch.inf)
     if s_aux is not None:
         scores = torch.cat((scores, s_aux[:, None, None].expand(-1, len(q), 1)), -1)
-    weights = torch.nn.functional.dropout(scores.softmax(-1)[..., : len(q)], dropout_p)
+    weights = torch.nn.functional.dropout(scores.softmax(-1)[..., : len(k)], dropout_p)
     return torch.einsum("hij,jhd->ihd", weights.to(v.dtype), v)
 
 
@@ -36,9 +36,11 @@ def _rows(q, k, v, **options):
     return torch.stack([_document(*row, **options) for row in zip(q, k, v, strict=True)])
 
 
-def _documents(q, k, v, cu_seqlens_q, options):
-    spans = itertools.starmap(slice, itertools.pairwise(cu_seqlens_q.tolist()))
-    return torch.cat([_document(q[span], k[span], v[span], **options) for span in spans])
+def _documents(q, k, v, cu_seqlens_q, cu_seqlens_k, options):
+    spans = (itertools.starmap(slice, itertools.pairwise(x.tolist())) for x in (cu_seqlens_q, cu_seqlens_k))
+    return torch.cat(
+        [_document(q[own], k[seen], v[seen], **options) for own, seen in zip(*spans, strict=True)]
+    )
 
 
 # Transformers reads from these signatures what a kernel supports.
@@ -47,7 +49,9 @@ def _version_2(
     dropout_p=0.0, window_size=(-1, -1), softcap=0.0,
 ):  # fmt: skip
     options = {"window_size": window_size, "softcap": softcap, "dropout_p": dropout_p}
-    return _documents(q, k, v, cu_seqlens_q, options | {"causal": causal, "softmax_scale": softmax_scale})
+    return _documents(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, options | {"causal": causal, "softmax_scale": softmax_scale}
+    )
 
 
 def _version_3(
@@ -55,7 +59,9 @@ def _version_3(
     window_size=(-1, -1), softcap=0.0, s_aux=None,
 ):  # fmt: skip
     options = {"window_size": window_size, "softcap": softcap, "s_aux": s_aux}
-    return _documents(q, k, v, cu_seqlens_q, options | {"causal": causal, "softmax_scale": softmax_scale})
+    return _documents(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, options | {"causal": causal, "softmax_scale": softmax_scale}
+    )
 
 
 def use_stand_in(model, name, monkeypatch):

@@ -166,6 +166,12 @@ def dropped(model):
     return step_state(decoder_of(model)).total("dropped")
 
 
+def decoded(model):
+    """The decoding steps so far, and the replayed ones among them."""
+    state = step_state(decoder_of(model))
+    return state.decoded, state.decoded_by_graphs
+
+
 def report_on(model, switch):
     return "\n".join(str(entry) for entry in kernelgraft.report(model).step if entry.switch == switch)
 

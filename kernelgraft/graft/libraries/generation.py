@@ -73,7 +73,7 @@ def is_users(cache: Any) -> bool:
 
 
 def unknown_in(cache: Any) -> str | None:
-    """The class in `cache` that does more than to append keys and values, and to keep a recurrence's states."""
+    """The class in `cache` that does more than to append keys and values, or to keep recurrent states."""
     from transformers import DynamicCache
 
     if type(cache) is not DynamicCache or cache.offloading:

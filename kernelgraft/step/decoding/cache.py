@@ -93,7 +93,8 @@ class PagedCache:
             places = torch.from_numpy(numpy.stack(divmod(kept, olds[0][0].shape[1]))).to(device)
             table.on_device = torch.from_numpy(table.pages).to(device)
             for index, old in zip(layers, olds, strict=True):
-                new = [x.new_empty((count, *x.shape[2:]), dtype=self.pages[index].dtype) for x in old]
+                with torch.inference_mode(False):
+                    new = [x.new_empty((count, *x.shape[2:]), dtype=self.pages[index].dtype) for x in old]
                 for before, after in zip(old, new, strict=True):
                     after[: len(kept)] = before[places[0], places[1]]
                 old[:] = (x[None] for x in new)

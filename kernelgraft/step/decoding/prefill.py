@@ -33,7 +33,7 @@ class _Prompts(Call):
 
 
 def _by_row(call: Call, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-    """The call's arguments, with each tensor that has a value for each row changed. It gets the rows first."""
+    """The call's arguments, with `change` applied to each tensor that has rows. It gets those first."""
     given, rows = dict(call.given), call.shape[0]
 
     def changed(x: Tensor, dim: int = 0) -> Tensor:

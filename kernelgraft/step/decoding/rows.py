@@ -76,7 +76,7 @@ class Rows:
         )
 
     def start(self, sequences: Tensor) -> None:
-        """Replay the next step beside the current stream, so that the loop's host syncs do not wait for it."""
+        """Replay the next step beside the current stream, so that the loop's syncs do not wait for it."""
         if self.size in self.steps.graphs:
             self._feed(sequences)
             graph, logits = self.steps.graphs[self.size]

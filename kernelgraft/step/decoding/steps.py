@@ -93,7 +93,7 @@ def _no_mask(*args: Any, **kwargs: Any) -> None:
 
 
 class Steps:
-    """For calls like that with `inputs` for its first step and `cache` from its prefill, of up to `size` rows.
+    """For calls of up to `size` rows, like that whose prefill has left `cache` and these next `inputs`.
 
     A graph of fewer rows works on the first rows of the same tensors.
     """

@@ -1,4 +1,4 @@
-"""Check that a model, and one call of `generate`, can be decoded from graphs. All here raises `Unsupported`."""
+"""Check that a model, and one call of `generate`, can be decoded from graphs, or raise `Unsupported`."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -109,7 +109,7 @@ def check_call(decoder: Any, config: Any, kwargs: Mapping[str, Any], length: int
 def check_first_step(
     inputs: Mapping[str, Any], cache: Any, sources: numpy.ndarray | None, is_packed: bool
 ) -> int:
-    """Check the arguments of the step after a prefill, which has filled `cache`. Returns that step's column."""
+    """Check the arguments of the step after the prefill that has filled `cache`. Returns its column."""
     lengths = {int(layer.get_seq_length()) for layer in cache.layers if generation.has_keys(layer)}
     if not any(inputs.get(name) is cache for name in transformers.CACHE) or (is_packed and sources is None):
         raise quiet(Code.CACHE, "its decoder is not given the call's cache")

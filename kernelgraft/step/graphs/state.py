@@ -213,7 +213,7 @@ class Graphs:
                 self.release()
 
     def make_room_for(self, call: Call, tokens: int) -> None:
-        """Before a call that these graphs do not serve. What Transformers' own decoding needs cannot be foreseen."""
+        """Before a call that these graphs do not serve. What a cache will need cannot be foreseen."""
         if self.recordings is None or self.memory is None:
             return
         vocabulary = 0 if call.decoder.training else getattr(call.decoder.config, "vocab_size", 0)

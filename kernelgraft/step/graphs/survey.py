@@ -13,6 +13,7 @@ from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import accelerate, bitsandbytes, deepspeed, hub, peft, transformers
+from ...graft.recognition import attribute_counts
 from ...graft.records import RECORDS, SWITCHED_OFF, Record
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import parameters_of, tree_leaves, without_subclass_dispatch
@@ -151,8 +152,7 @@ def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Repl
             )
         )
         everything += modules
-    # A new attribute may hide a method.
-    reader.result(functools.partial(_sizes, [vars(module) for module in everything]))
+    reader.result(functools.partial(attribute_counts, [vars(module) for module in everything]))
     tensors = watch_tensors(everything, reader)
     if not all(type(x) in (Tensor, nn.Parameter) or bitsandbytes.is_4bit_weight(x) for x in tensors.read()):
         raise quiet(Code.WEIGHT_FORMAT, "a weight is sharded, or quantised in a way that we do not know")
@@ -169,10 +169,6 @@ def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Repl
         raise quiet(Code.ALLOCATOR, "the cudaMallocAsync allocator has no pools for graphs")
     reader.result(functools.partial(addresses, tensors))
     return found
-
-
-def _sizes(tables: list[dict[str, Any]]) -> list[int]:
-    return list(map(len, tables))
 
 
 def addresses(tensors: Places) -> list[Any]:

@@ -1,6 +1,7 @@
 """Find out whether each layer of a decoder can take a packed batch, and in which form."""
 
 import enum
+import functools
 import inspect
 import re
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, peft
 from ...graft.libraries.transformers import Implementation
+from ...graft.recognition import attribute_counts
 from ...graft.swap import Swap
 from ...swaps.attention.documents import CountingAttentionSwap, PaddedAttentionSwap
 from ...swaps.kinds import TOKEN_MIXERS, classify
@@ -69,8 +71,7 @@ def _swap_that_separates_documents(mixer: nn.Module, reader: Reader) -> Swap:
     swaps = [] if graft is None else [swap for swap in graft.swaps if separates_documents(swap)]
     if graft is None or not swaps or hiding_forward(mixer) is not None:
         raise quiet(Code.MODULE, f"its {name_of(mixer)} cannot keep documents apart")
-    # A new attribute may hide a method.
-    reader.result(vars(mixer).__len__)
+    reader.result(functools.partial(attribute_counts, [vars(mixer)]))
     found = graft.recognise(mixer, reader, only=swaps[0])
     if not found.runs(swaps[0]):
         why = "".join(f": {fallback}" for fallback in found.fallbacks_of(swaps[0]))

@@ -1,7 +1,7 @@
 """Attention of one new token in each row, over a paged cache to which it adds that token. Forward only.
 
-The kernel reads the cache's addresses from the device, so a CUDA graph outlives the cache that it was captured
-with. A row's keys are split among programs, and a second kernel joins their parts.
+The kernel reads the cache's addresses from the device, so a CUDA graph outlives the cache of its capture.
+A row's keys are split among programs, and a second kernel joins their parts.
 """
 
 from dataclasses import dataclass
@@ -83,7 +83,8 @@ def _address(pointer: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["items", "n_splits"])
 def paged_attention_kernel(
-    q_ptr: tl.tensor, q_row: tl.tensor, q_head: tl.tensor, k_ptr: tl.tensor, k_row: tl.tensor, k_head: tl.tensor,
+    q_ptr: tl.tensor, q_row: tl.tensor, q_head: tl.tensor,
+    k_ptr: tl.tensor, k_row: tl.tensor, k_head: tl.tensor,
     v_ptr: tl.tensor, v_row: tl.tensor, v_head: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor,
     addresses_ptr: tl.tensor, rows_ptr: tl.tensor, firsts_ptr: tl.tensor, column_ptr: tl.tensor,
     sinks_ptr: tl.tensor, scale: tl.tensor, softcap: tl.tensor, items: tl.tensor, n_splits: tl.tensor,
@@ -208,7 +209,7 @@ def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, pages: Pages, cursor: Cursor,
     scale: float | None = None, sinks: Tensor | None = None, softcap: float | None = None,
 ) -> Tensor:  # fmt: skip
-    """From `q`, [rows, heads, size], and the new `k` and `v`, [rows, key heads, size], in the cache's dtype."""
+    """From `q`, [rows, heads, size], and the new `k` and `v`, [rows, key heads, size], of one dtype."""
     (rows, heads, size), (_, key_heads, value_size) = q.shape, v.shape
     scale, softcap = size**-0.5 if scale is None else float(scale), softcap and float(softcap)
     if not uses_kernels(OP, q, k, v, sinks):

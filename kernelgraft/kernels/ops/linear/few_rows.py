@@ -80,7 +80,7 @@ def few_rows_matmul_kernel(
     SCALED: tl.constexpr, CODED: tl.constexpr, IN_PTX: tl.constexpr,
     SPLITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The parts are [splits, rows, TOTAL]: `LOW` columns for the As, and then the weights', in whole tiles."""
+    """The parts are [splits, rows, TOTAL]: `LOW` columns for the As, then the weights', in whole tiles."""
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     steps: tl.constexpr = (WIDTH + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
     row_tiles = tl.cdiv(n_rows, ROWS)
@@ -265,9 +265,9 @@ def linear_group(
     parts = x.new_empty((sizes["SPLITS"], n_rows, sizes["TOTAL"]), dtype=torch.float32)
     launch(
         few_rows_matmul_kernel, min(items, device.max_dot_programs), warps, x, parts,
-        tuple(tensor for weight, _, _ in layers for tensor in _tensors_of(weight)), getattr(first, "levels", None),
-        tuple(lora.a for _, _, lora in layers if lora is not None) or None, n_rows,
-        SCALED=scaled, CODED=coded, **sizes,
+        tuple(tensor for weight, _, _ in layers for tensor in _tensors_of(weight)),
+        getattr(first, "levels", None), tuple(lora.a for _, _, lora in layers if lora is not None) or None,
+        n_rows, SCALED=scaled, CODED=coded, **sizes,
     )  # fmt: skip
     ys = tuple(x.new_empty((*x.shape[:-1], size)) for size, _, _ in shapes[: 1 if activation else None])
     items = ceil_div(n_rows, MIN_DOT) * sum(ceil_div(y.shape[-1], finished["BLOCK"]) for y in ys)
