@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -193,9 +194,8 @@ def report(model: nn.Module) -> Report:
         for swap in (rule.swap for rule in matching):
             if isinstance(swap, DecoderSwap):
                 outcome = next(_outcomes(module, swap, found, module in compiled))
-                for switch, fallback, detail in switch_reports(
-                    module, chosen.get(swap.kernel), outcome, module in decoding
-                ):  # type: ignore[arg-type]
+                its: Any = chosen.get(swap.kernel)
+                for switch, fallback, detail in switch_reports(module, its, outcome, module in decoding):
                     entry = entry_for(path, module, switch, KERNELS[switch], fallback, detail)
                     _count_fallbacks(entry, record, KERNELS[switch])
             elif isinstance(swap, KernelSwap) and swap.has_work(module):

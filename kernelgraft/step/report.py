@@ -1,6 +1,6 @@
 """What the report says of the switches that span the layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import nn
@@ -26,7 +26,7 @@ def _check_can_share(decoder: nn.Module, reader: Reader) -> None:
     prefixes.check_embeddings(decoder, reader)
 
 
-_SURVEYS = {
+_SURVEYS: dict[str, Callable[[nn.Module, Reader], object]] = {
     UNPAD: packable.survey,
     SHARE: _check_can_share,
     GRAPHS: replayable.survey,

@@ -164,10 +164,13 @@ def test_prompts_with_images(row):
     for name, x in batch.items():
         is_by_token = name.endswith(("input_ids", "attention_mask", "type_ids"))
         batch[name] = (torch.stack(list(map(torch.roll, x, shifts))) if is_by_token else x).to(DEVICE)
-    assert_decodes_alike(model, partial(forced, batch=batch, do_sample=True, num_return_sequences=2))
+    # Equal tokens with other images are other prompts, and then each prompt comes again.
+    batch = {name: torch.cat((x, x)) for name, x in batch.items()}
+    assert_decodes_alike(model, partial(forced, batch=batch))
     assert_replayed(model)
-    # Equal tokens with other images are other prompts.
-    assert prefilled(model) <= batch["attention_mask"].sum() + len(texts), report_on(model, SWITCH)
+    assert prefilled(model) < batch["input_ids"].numel() and not codes_of(model, SWITCH), report_on(
+        model, SWITCH
+    )
 
 
 @pytest.mark.parametrize("name", ["eager", "flash_attention_2"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from ..code import is_stock
 from ..proxy import Proxy
+from . import transformers
 
 # The methods that `generate` calls once it has checked and prepared its arguments.
 SAMPLE, BEAM_SEARCH = "_sample", "_beam_search"
+PREPARE_CACHE = "_prepare_cache_for_generation"
 LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer")
 HOME = "transformers.generation."
 _CACHES = "transformers.cache_utils"
@@ -19,6 +22,8 @@ _LAYERS = {
     "DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer",
     "LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer",
 }  # fmt: skip
+# Those that `generate` has made. Nobody else can read one, unless it is returned.
+own_caches: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def has_own_loops(cls: type) -> bool:
@@ -68,8 +73,15 @@ class _Logits(dict[str, Any]):
         self.logits = logits
 
 
-def is_users(cache: Any) -> bool:
-    return getattr(cache, "_is_user_defined", False)
+def prepare_cache(
+    upstream: Any, model: Any, config: Any, kwargs: dict[str, Any], *args: Any, **named: Any
+) -> Any:
+    """Transformers' method, after which we know whether the cache is the call's own or the program's."""
+    is_given = any(kwargs.get(name) is not None for name in transformers.CACHE)
+    result = getattr(upstream, PREPARE_CACHE)(model, config, kwargs, *args, **named)
+    if not is_given:
+        own_caches.update(kwargs[name] for name in transformers.CACHE if kwargs.get(name) is not None)
+    return result
 
 
 def unknown_in(cache: Any) -> str | None:

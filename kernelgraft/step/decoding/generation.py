@@ -69,8 +69,10 @@ class Generation:
         self.config, self.weight = kwargs["generation_config"], any_weight(decoder)
         self.for_model = {name: x for name, x in kwargs.items() if name not in generation.LOOP_ARGUMENTS}
         self.cache_name = next((name for name in transformers.CACHE if name in kwargs), "")
-        self.cache = kwargs.get(self.cache_name)
-        self.returns_cache = bool(self.config.return_dict_in_generate or generation.is_users(self.cache))
+        self.cache: Any = kwargs.get(self.cache_name)
+        self.returns_cache = bool(
+            self.config.return_dict_in_generate or self.cache not in generation.own_caches
+        )
         embeddings = kwargs.get("inputs_embeds")
         self.width = (input_ids if embeddings is None else embeddings).shape[1]
         self.allowed = self.config.max_length - input_ids.shape[1]
@@ -143,7 +145,7 @@ class Generation:
         paged = PagedCache(cache, steps.pages, column, sources, self._make_room)
         if prefill is not None:
             cache.layers.clear()
-            state_of(self.decoder).prefilled += prefill.tokens
+            state_of(self.decoder).prefilled += int(prefill.tokens)
             if prefill.fallback is not None and firsts.any():
                 self.note(prefill.fallback)
         pool = functools.partial(self.decoding.pool, self.decoder, self.weight.device)

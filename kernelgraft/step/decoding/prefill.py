@@ -113,7 +113,9 @@ class Prefill:
             for shares in (True, False)[not self.shares :]:
                 packing = self._plan(call, unpad, shares)
                 try:
-                    output = packing and run_pass(inner, module, call.given | cached, packing)
+                    output = (
+                        None if packing is None else run_pass(inner, module, call.given | cached, packing)
+                    )
                     break
                 except CannotPack as cause:
                     self.cache.layers, packing = generation.keeping_all(self.empty).layers, None

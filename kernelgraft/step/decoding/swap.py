@@ -30,6 +30,11 @@ def _loop(name: str, upstream: type, model: Any, input_ids: Tensor, *args: Any, 
     return getattr(upstream, name)(model, input_ids, *args, **kwargs)
 
 
+def _as_method(call: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """With the signature of `theirs`, which `generate` reads."""
+    return functools.wraps(theirs)(lambda *args, **kwargs: call(*args, **kwargs))
+
+
 @dataclass(frozen=True)
 class GenerateSwap(Swap):
     """The report describes it among the switches of its decoder."""
@@ -41,12 +46,9 @@ class GenerateSwap(Swap):
         return self if switches[GENERATE] and switches[GRAPHS] else None
 
     def methods(self, upstream: type) -> Mapping[str, Callable[..., Any]]:
-        def method(name: str) -> Callable[..., Any]:
-            # `generate` reads the loop's signature.
-            @functools.wraps(getattr(upstream, name))
-            def loop(*args: Any, **kwargs: Any) -> Any:
-                return _loop(name, upstream, *args, **kwargs)
-
-            return loop
-
-        return {name: method(name) for name in (generation.SAMPLE, generation.BEAM_SEARCH)}
+        ours = {
+            name: functools.partial(_loop, name, upstream)
+            for name in (generation.SAMPLE, generation.BEAM_SEARCH)
+        }
+        ours[generation.PREPARE_CACHE] = functools.partial(generation.prepare_cache, upstream)
+        return {name: _as_method(call, getattr(upstream, name)) for name, call in ours.items()}
