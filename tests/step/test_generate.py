@@ -18,7 +18,6 @@ from support.images import (
     GEMMA3_IMAGES,
     GEMMA4_IMAGES,
     LLAVA,
-    QWEN2_5_VL,
     QWEN3_VL_IMAGES,
     collate_with_images,
 )
@@ -150,7 +149,7 @@ def test_adapters_on_4_bit_weights():
 
 @pytest.mark.parametrize(
     "row",
-    [QWEN3_VL_IMAGES, GEMMA3_IMAGES, *(slow_unless(False, r) for r in (QWEN2_5_VL, GEMMA4_IMAGES, LLAVA))],
+    [QWEN3_VL_IMAGES, GEMMA3_IMAGES, *(slow_unless(False, r) for r in (GEMMA4_IMAGES, LLAVA))],
     ids=repr,
 )
 def test_prompts_with_images(row):

@@ -38,12 +38,13 @@ def _is_plain(value: Any) -> bool:
 
 def _settings(inputs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that are the same in each step."""
-    ours = *BY_TOKEN, *transformers.CACHE, "attention_mask"
+    ours = *_by_token(inputs), *transformers.CACHE, "attention_mask"
     return {name: x if _is_plain(x) else ... for name, x in inputs.items() if name not in ours}
 
 
 def _by_token(inputs: dict[str, Any]) -> dict[str, Tensor]:
-    return {name: inputs[name] for name in BY_TOKEN if inputs.get(name) is not None}
+    """Older releases hand on the types of all tokens, which no step reads."""
+    return {name: x for name in BY_TOKEN if (x := inputs.get(name)) is not None and x.shape[-1] == 1}
 
 
 def _other_fields(layer: Any) -> dict[str, Any]:

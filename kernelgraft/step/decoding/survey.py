@@ -21,7 +21,7 @@ from ...kernels.runtime.torch_private import (
 from ..graphs import survey as replayable
 from ..modules import check_known, decoder_in, layers_of, name_of, watch_tensors
 from ..packing import survey as packable
-from .steps import BY_TOKEN, states_in
+from .steps import states_in
 
 
 def check_decoder(decoder: Any, reader: Reader) -> None:
@@ -116,12 +116,14 @@ def check_first_step(
     if len(lengths) > 1 or generation.unknown_in(cache) or not (lengths or states_in(cache)):
         raise quiet(Code.CACHE, "its layers do not all fill their cache")
     column = max(lengths, default=0) if sources is None else sources.shape[1]
-    by_token = [inputs[name] for name in BY_TOKEN if inputs.get(name) is not None]
-    if inputs.get("input_ids") is None or any(x.shape[-1] != 1 for x in by_token):
+    widths = {
+        name: x.shape[-1] for name in ("input_ids", "position_ids") if (x := inputs.get(name)) is not None
+    }
+    if "input_ids" not in widths or max(widths.values()) > 1:
         raise quiet(Code.ARGUMENT, "its steps are not given one token each")
     mask = inputs.get("attention_mask")
     if lengths and (
-        inputs.get("position_ids") is None or (isinstance(mask, Tensor) and mask.shape[-1] != column + 1)
+        "position_ids" not in widths or (isinstance(mask, Tensor) and mask.shape[-1] != column + 1)
     ):
         raise quiet(
             Code.ARGUMENT, "its steps are given no positions, or a mask of another length than its cache"
