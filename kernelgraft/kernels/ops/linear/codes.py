@@ -75,5 +75,10 @@ def dequantised(
         level = tl.load(weight[2] + (scales.to(tl.int32) & 0xFF))
         scales = level * tl.load(weight[3] + blocks // CODED, mask=mask, other=0.0)
         scales += tl.load(weight[4]).to(tl.float32)
-    levels = tl.reshape(levels_of(words, table, IN_PTX), (rows.shape[0], DEPTH // SCALED, SCALED))
+    if len(table) == 1:
+        # The pointer to the levels themselves, for a matmul in float32.
+        levels = tl.load(table[0] + ((words[:, :, :, None] >> (tl.arange(0, 8) ^ 1) * 4) & 0xF))
+    else:
+        levels = levels_of(words, table, IN_PTX)
+    levels = tl.reshape(levels, (rows.shape[0], DEPTH // SCALED, SCALED))
     return tl.reshape(levels * scales, (rows.shape[0], DEPTH))
