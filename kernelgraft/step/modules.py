@@ -81,7 +81,9 @@ def modules_in(module: nn.Module, reader: Reader) -> Iterator[nn.Module]:
     """`module` and those beneath it that can be called."""
     if type(module) not in _NEVER_CALLED:
         yield module
-    for child in reader.children(module).values():
+    for name, child in reader.children(module).items():
+        if name == bitsandbytes.PARAMETRIZED and reader.result(bitsandbytes.only_dequantises, module):
+            continue
         if child is not None:
             yield from modules_in(child, reader)
 
