@@ -1,15 +1,19 @@
 """Experts with 4-bit weights, beyond what the table of ops checks."""
 
+import dataclasses
+
 import pytest
 import torch
-from support import launches
+from support import DTYPES, ON_GPU, launches, short_name
 from support.accuracy import assert_accurate, evaluate
 from support.models import slow_unless
 from support.ops import Draw
-from support.ops.experts import four_bit_inputs, in_pairs, our_experts
+from support.ops.experts import four_bit_inputs, in_pairs, our_experts, plain_experts
+from torch.utils.checkpoint import checkpoint
 
 from kernelgraft.kernels.ops.experts import layout
 from kernelgraft.kernels.ops.linear.four_bit import FourBit
+from kernelgraft.kernels.runtime import device
 
 
 @pytest.mark.parametrize("transposed", [slow_unless(False, False), True])
@@ -24,6 +28,55 @@ def test_a_group_of_experts_is_dequantised_at_a_time(transposed, monkeypatch):
     # In each pass, three groups of the first layer and two of the last, which is half as large.
     assert launched["dequantise"] == 2 * (3 + 2) and max(sizes) == 3
     assert_accurate(ours, plain, inputs)
+
+
+def detached(inputs):
+    return {name: x.detach() if torch.is_tensor(x) else x for name, x in inputs.items()}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("tokens", [2, slow_unless(False, 14), slow_unless(False, 90)])
+def test_decoding_dequantises_in_the_matmul(tokens, transposed, dtype):
+    draw, (ours, plain) = Draw(dtype, 1, tokens, 320), in_pairs()
+    inputs = four_bit_inputs(
+        draw, 192, transposed, ranks=(4, 2), bias=transposed, adapter_dtype=torch.float32
+    )
+    with launches() as launched:
+        assert_accurate(torch.no_grad()(ours), plain, detached(inputs))
+    assert launched["experts_matmul"] == 4 and "dequantise" not in launched
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("block", [slow_unless(False, 32), 128, slow_unless(False, 256)])
+def test_decoding_with_other_blocks_on_a_small_device(block, transposed, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(device, "assumed", dataclasses.replace(device.assumed, tile_elements=4096))
+    inputs = four_bit_inputs(Draw(torch.bfloat16, 1, 2, 256), 256, transposed, block)
+    with launches() as launched:
+        assert_accurate(torch.no_grad()(our_experts), plain_experts, detached(inputs))
+    assert ("dequantise" in launched) == (block > layout.WIDEST_SCALED)
+
+
+def test_a_reentrant_checkpoint_rounds_alike_in_both_passes():
+    inputs = four_bit_inputs(Draw(torch.bfloat16))
+    x = inputs.pop("x")
+    first_pass = checkpoint(lambda x: our_experts(x, **inputs), x, use_reentrant=True)
+    assert torch.equal(first_pass, our_experts(x, **inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_captured_step_of_decoding_follows_new_choices(transposed):
+    inputs = detached(four_bit_inputs(Draw(torch.bfloat16, 1, 16, 2880), 768, transposed, experts=32))
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        our_experts(**inputs)
+        with torch.cuda.graph(graph):
+            replayed = our_experts(**inputs)
+        inputs["choices"].add_(1)
+        graph.replay()
+        assert_accurate(lambda **_: replayed, plain_experts, inputs)
 
 
 def test_no_weight_is_saved():

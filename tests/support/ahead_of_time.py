@@ -213,6 +213,11 @@ def main(name, *flags):
                 **experts.experts_inputs(Draw(torch.bfloat16, 1, tokens, 512, "cpu"), inner=256)
             )
     decode(slow)
+    forms = [(torch.bfloat16, 1, False), (torch.bfloat16, 64, True), (torch.float32, 1, False)]
+    for dtype, tokens, transposed in forms if slow else forms[:1]:
+        inputs = experts.four_bit_inputs(Draw(dtype, 1, tokens, 512, "cpu"), 256, transposed)
+        with torch.no_grad():
+            experts.our_experts(**inputs)
     for dtype in FP8 if slow else FP8[:1]:
         serve(dtype, width=4096)
     if slow:

@@ -8,6 +8,7 @@ import torch
 from ...runtime.device import Device, describe
 from ...runtime.plan import MIN_DOT, ceil_div, power_of_two
 from ...runtime.torch_private import in_autograd_function
+from ..linear.four_bit import FourBit
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,13 @@ DECODING = {
     16: Tiles(rows=32, block=64, depth=128, warps=4, stages=4),
     64: Tiles(rows=64, block=128, depth=64, warps=4, stages=4),
 }
+# The same for 4-bit weights, which are dequantised in registers. A tile must hold whole blocks of a scale.
+DECODING_4_BIT = {
+    4: Tiles(rows=16, block=32, depth=256, warps=4, stages=3),
+    16: Tiles(rows=32, block=64, depth=128, warps=4, stages=3),
+    64: Tiles(rows=64, block=64, depth=128, warps=4, stages=3),
+}
+WIDEST_SCALED = 128
 # Its operands are split into 16-bit terms, which take registers.
 FLOAT32 = Tiles(rows=64, block=64, depth=32, warps=4, stages=3)
 # They fit an NPU's buffer in float32.
@@ -85,6 +93,19 @@ def matmul_tiles(device: Device, itemsize: int, width: int, inner: int, few_rows
     if few_rows is not None:
         tuning = next((tiles for most, tiles in DECODING.items() if few_rows <= most), tuning)
     return _fitted(device, FLOAT32 if itemsize == 4 else tuning, itemsize, None, width, inner)
+
+
+def four_bit_tiles(device: Device, itemsize: int, weight: FourBit, few_rows: float) -> Tiles:
+    *_, largest = DECODING_4_BIT.values()
+    tuning = next((tiles for most, tiles in DECODING_4_BIT.items() if few_rows <= most), largest)
+    tiles = _fitted(device, FLOAT32 if itemsize == 4 else tuning, itemsize, None, *weight.shape[1:])
+    if device.buffer_bytes is not None:
+        tiles = replace(tiles, rows=MIN_DOT, block=MIN_DOT, depth=MIN_DOT)
+    if not weight.transposed:
+        return replace(tiles, depth=max(tiles.depth, weight.block))
+    # As many elements, since they take registers.
+    block = max(tiles.block, weight.block)
+    return replace(tiles, block=block, depth=max(tiles.depth * tiles.block // block, MIN_DOT))
 
 
 def gradient_tiles(device: Device, itemsize: int, height: int, width: int) -> Tiles:

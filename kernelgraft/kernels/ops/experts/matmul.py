@@ -3,17 +3,21 @@
 Rows are contiguous. With an `order`, they are the tokens', and row r is that of token order[r] // CHOICES.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import describe
 from ...runtime.dot import dot, terms_of
-from ...runtime.jit import load, store
+from ...runtime.jit import load, rounded, store
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import MIN_DOT, ceil_div, power_of_two
 from ...runtime.rows import dense
+from ..linear.codes import dequantised, level_bytes
 from ..linear.epilogue import corner
+from ..linear.four_bit import TRITON_DTYPES, FourBit
 from . import layout
 
 
@@ -59,18 +63,38 @@ def _read_matrix(
     return tl.load(pointer + expert.to(tl.int64) * (INNER * WIDTH) + offsets, mask=mask, other=0.0)
 
 
+@triton.jit
+def _read_codes(
+    weight: tl.tuple, table: tl.tuple, expert: tl.tensor, start: tl.tensor, column: tl.tensor,
+    TRANSPOSED: tl.constexpr, INNER: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr, SCALED: tl.constexpr, CODED: tl.constexpr, IN_PTX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """As `_read_matrix`, of a 4-bit weight and in float32."""
+    if TRANSPOSED:
+        inner = start + tl.arange(0, DEPTH)
+        rows = expert.to(tl.int64) * INNER + inner
+        return dequantised(weight, table, rows, column, inner < INNER, WIDTH, BLOCK, SCALED, CODED, IN_PTX)
+    else:
+        columns = column + tl.arange(0, BLOCK)
+        rows = expert.to(tl.int64) * WIDTH + columns
+        return dequantised(weight, table, rows, start, columns < WIDTH, INNER, DEPTH, SCALED, CODED, IN_PTX).T
+
+
 @triton.jit(do_not_specialize=["group_start", "group_stop"])
 def experts_matmul_kernel(
     out_ptr: tl.tensor, x_ptr: tl.tensor, matrices_ptr: tl.tensor, ends_ptr: tl.tensor, order_ptr: tl.tensor,
     low_ptr: tl.tensor, factors_ptr: tl.tensor, bias_ptr: tl.tensor, scale: tl.tensor,
-    group_start: tl.tensor, group_stop: tl.tensor,
+    group_start: tl.tensor, group_stop: tl.tensor, levels_ptr: tl.tensor,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, CHOICES: tl.constexpr, INNER: tl.constexpr,
     WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr,
     RANK: tl.constexpr, RANK_DEPTH: tl.constexpr, FACTORS_TRANSPOSED: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr, STAGES: tl.constexpr,
-    TERMS: tl.constexpr,
+    TERMS: tl.constexpr, SCALED: tl.constexpr, CODED: tl.constexpr, DTYPE: tl.constexpr, IN_PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`experts_matmul`. An item is a tile of one expert's rows, numbered through all the experts."""
+    """`experts_matmul`. An item is a tile of one expert's rows, numbered through all the experts.
+
+    With `SCALED`, the matrices are the tensors of a 4-bit weight, whose elements are rounded to `DTYPE`.
+    """
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     experts = tl.arange(0, PADDED)
     ends = tl.load(ends_ptr + experts, mask=experts < EXPERTS, other=0)
@@ -79,6 +103,8 @@ def experts_matmul_kernel(
     if group_start is not None:
         counts = tl.where((experts >= group_start) & (experts < group_stop), counts, 0)
         matrices_ptr -= tl.cast(group_start, tl.int64) * (INNER * WIDTH)
+    if SCALED:
+        table = (levels_ptr,) if x_ptr.dtype.element_ty == tl.float32 else level_bytes(levels_ptr)
     item_ends = tl.cumsum(counts, 0)
     for item in tl.range(tl.program_id(0), tl.sum(counts, 0), tl.num_programs(0), num_stages=1):
         passed = item_ends <= item
@@ -94,9 +120,18 @@ def experts_matmul_kernel(
         for start in tl.range(0, INNER, DEPTH, num_stages=STAGES):
             inner = start + tl.arange(0, DEPTH)
             x = _read_rows(x_ptr, sources, rows < end, inner[None, :], INNER, DEPTH)
-            matrix = _read_matrix(
-                matrices_ptr, expert, inner, columns, TRANSPOSED, INNER, WIDTH, DEPTH, BLOCK
-            )
+            if SCALED:
+                values = _read_codes(
+                    matrices_ptr, table, expert, start, column,
+                    TRANSPOSED, INNER, WIDTH, DEPTH, BLOCK, SCALED, CODED, IN_PTX,
+                )  # fmt: skip
+                matrix = rounded(values, DTYPE)
+                if x.dtype != DTYPE:
+                    matrix = rounded(matrix.to(tl.float32), x.dtype)
+            else:
+                matrix = _read_matrix(
+                    matrices_ptr, expert, inner, columns, TRANSPOSED, INNER, WIDTH, DEPTH, BLOCK
+                )
             total = dot(x, matrix, total, TERMS)
         if low_ptr is not None:
             for step in tl.static_range(0, RANK, RANK_DEPTH):
@@ -160,6 +195,38 @@ def _sizes(tiles: layout.Tiles, x: Tensor) -> dict[str, int]:
     return sizes | {"BAND": tiles.band, "STAGES": tiles.stages, "TERMS": terms_of(x)}
 
 
+def launch_matmul(
+    out: Tensor, x: Tensor, matrices: Tensor | FourBit, ends: Tensor, order: Tensor | None, choices: int,
+    low: Tensor | None, factors: Tensor | None, bias: Tensor | None, scale: float | None, decoding: bool,
+    first: int | None = None,
+) -> None:  # fmt: skip
+    """Launch `experts_matmul`. Unlike a custom op, this also takes a 4-bit weight, for decoding."""
+    (count, width, inner), experts, n_rows, device = matrices.shape, len(ends), len(out), describe(out.device)
+    form: dict[str, Any] = {"SCALED": 0, "CODED": 0, "DTYPE": None, "IN_PTX": device.runs_ptx}
+    if isinstance(matrices, FourBit):
+        tiles = layout.four_bit_tiles(device, x.itemsize, matrices, n_rows / experts)
+        stored: Any = matrices.stored, matrices.scales, *(matrices.coded or ())[:3]
+        levels, transposed, coded = matrices.levels, matrices.transposed, matrices.coded
+        form.update(
+            SCALED=matrices.block, CODED=coded.block if coded else 0, DTYPE=TRITON_DTYPES[matrices.dtype]
+        )
+    else:
+        tiles = layout.matmul_tiles(device, x.itemsize, width, inner, n_rows / experts if decoding else None)
+        (stored, transposed), levels = _packed(matrices), None
+    factors, factors_transposed = (None, False) if factors is None else _packed(factors)
+    rank = 0 if factors is None else factors.shape[2]
+    # The most that there can be: each expert with rows has one tile that is not full.
+    items = (n_rows // tiles.rows + min(count, n_rows)) * ceil_div(width, tiles.block)
+    launch(
+        experts_matmul_kernel, layout.programs_for(device, tiles, items), tiles.warps,
+        out, x.contiguous(), stored, ends, order, dense(low), factors, dense(bias), scale,
+        first, None if first is None else first + count, levels,
+        EXPERTS=experts, PADDED=max(power_of_two(experts), MIN_DOT), CHOICES=choices,
+        INNER=inner, WIDTH=width, TRANSPOSED=transposed, FACTORS_TRANSPOSED=factors_transposed,
+        RANK=rank, RANK_DEPTH=min(max(power_of_two(rank), MIN_DOT), tiles.depth), **_sizes(tiles, x), **form,
+    )  # fmt: skip
+
+
 @opaque("out")
 def experts_matmul(
     out: Tensor, x: Tensor, matrices: Tensor, ends: Tensor, order: Tensor | None, choices: int,
@@ -170,21 +237,7 @@ def experts_matmul(
 
     With `first`, the matrices are those of a group of experts from that one on, and only its rows are made.
     """
-    (count, width, inner), experts, n_rows, device = matrices.shape, len(ends), len(out), describe(out.device)
-    tiles = layout.matmul_tiles(device, x.itemsize, width, inner, n_rows / experts if decoding else None)
-    matrices, transposed = _packed(matrices)
-    factors, factors_transposed = (None, False) if factors is None else _packed(factors)
-    rank = 0 if factors is None else factors.shape[2]
-    # The most that there can be: each expert with rows has one tile that is not full.
-    items = (n_rows // tiles.rows + min(count, n_rows)) * ceil_div(width, tiles.block)
-    launch(
-        experts_matmul_kernel, layout.programs_for(device, tiles, items), tiles.warps,
-        out, x.contiguous(), matrices, ends, order, dense(low), factors, dense(bias), scale,
-        first, None if first is None else first + count,
-        EXPERTS=experts, PADDED=max(power_of_two(experts), MIN_DOT), CHOICES=choices,
-        INNER=inner, WIDTH=width, TRANSPOSED=transposed, FACTORS_TRANSPOSED=factors_transposed,
-        RANK=rank, RANK_DEPTH=min(max(power_of_two(rank), MIN_DOT), tiles.depth), **_sizes(tiles, x),
-    )  # fmt: skip
+    launch_matmul(out, x, matrices, ends, order, choices, low, factors, bias, scale, decoding, first)
 
 
 @opaque("out")

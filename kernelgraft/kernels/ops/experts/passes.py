@@ -11,7 +11,7 @@ from ...runtime.plan import MIN_DOT
 from ..linear.four_bit import FourBit
 from . import layout
 from .glue import experts_spread
-from .matmul import experts_gradient, experts_matmul, is_transposed
+from .matmul import experts_gradient, experts_matmul, is_transposed, launch_matmul
 from .routing import Routing
 
 # What PyTorch's kernel asks of addresses and strides, in bytes, and the fewest experts that it refuses.
@@ -104,6 +104,8 @@ class GroupedLayer:
         rest = ends, x.order, self.choices, low, factors, bias, scale, self.decoding
         if not isinstance(matrices, FourBit):
             experts_matmul(out, x.tensor, matrices, *rest)
+        elif self.decoding and matrices.block <= layout.WIDEST_SCALED:
+            launch_matmul(out, x.tensor, matrices, *rest)
         elif self.n_rows:
             for group in layout.groups_of(matrices.shape):
                 experts_matmul(out, x.tensor, matrices.matrix(None, out.dtype, group), *rest, group.start)

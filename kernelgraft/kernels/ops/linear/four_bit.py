@@ -22,7 +22,7 @@ from .weights import Dense
 TUNING = Tuning(tile_elements=4096, per_thread=32)
 # The codes in 32 bits, which the kernel reads as one.
 WORD = 8
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 class CodedScales(NamedTuple):
@@ -103,7 +103,7 @@ class FourBit(NamedTuple):
             dequantise_kernel, plan.programs(ceil_div(words, plan.rows)) if amax is None else len(amax),
             plan.warps, self.stored, self.levels, self.scales, coded, matrix, amax, first // WORD, words,
             WORDS_PER_SCALE=self.block // WORD, CODED_BLOCK=coded_block,
-            DTYPE=_DTYPES[self.dtype], ROWS=plan.rows,
+            DTYPE=TRITON_DTYPES[self.dtype], ROWS=plan.rows,
         )  # fmt: skip
 
     def _values(self, first: int, count: int) -> Tensor:
