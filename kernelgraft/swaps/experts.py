@@ -1,7 +1,7 @@
 """The swap for a block of experts. It takes the place of `grouped_mm` in Transformers' experts interface."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -78,13 +78,19 @@ class Quantised(NamedTuple):
     dtype: torch.dtype
 
 
+@torch.compiler.disable
+def _uncompiled(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it in a graph break, since the kernels that read 4-bit weights are no custom ops."""
+    return function(*args)
+
+
 def stored(module: nn.Module, name: str) -> Any:
     """The parameter as the op takes it. PEFT computes a weight each time that it is read."""
     if type(module) is Proxy and name in vars(module):
         return vars(module)[name]
     if (packed := bitsandbytes.packed(module, name)) is None:
         return getattr(module, name)
-    return Quantised(four_bit(*packed), parameters_of(module).get(name, packed[1]).dtype)
+    return Quantised(_uncompiled(four_bit, *packed), parameters_of(module).get(name, packed[1]).dtype)
 
 
 class AdaptedWeight(NamedTuple):
@@ -195,6 +201,8 @@ class ExpertsSwap(KernelSwap):
     def run(
         self, module: ExpertsModule, x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Any]
     ) -> Tensor:
+        if torch.compiler.is_compiling() and any(isinstance(each, Quantised) for each in parameters):
+            return _uncompiled(self.run, module, x, choices, weights, parameters)
         up, down = _layer(module, *parameters[::2]), _layer(module, *parameters[1::2])
         tokens = x.to(autocast_dtype(x) or _parts_of(parameters[0])[0].dtype)
         if self.gating is None:

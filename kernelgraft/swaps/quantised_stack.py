@@ -44,6 +44,7 @@ class QuantisedStack(Tensor, bitsandbytes.Holds4bit):
     def __init__(self, *_: Any) -> None:
         pass
 
+    @torch.compiler.disable
     def dequantised(self) -> Tensor:
         return four_bit(self.codes, self.quant_state).matrix(None, self.dtype)
 
@@ -125,8 +126,10 @@ class QuantisedStack(Tensor, bitsandbytes.Holds4bit):
         if isinstance(values, QuantisedStack):
             Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
             self.codes, self.quant_state = values.codes, values.quant_state
-        else:
+        elif values.shape == self.shape:
             self.detach().copy_(values)
+        else:
+            raise RuntimeError("experts in 4 bits cannot be sharded; use DDP, or leave quantize_experts off")
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """It is empty. safetensors asks for its address, and PyTorch's error would not name the cause."""

@@ -103,7 +103,9 @@ def test_a_weight_that_was_repacked_for_the_cpu_falls_back():
     model = adapted(quantised(Version()))
     apply_kernels(model, strict=True)
     step(model)
-    model.get_base_model().model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True
+    state = model.get_base_model().model.layers[0].mlp.up_proj.weight.quant_state
+    state.packing_format_for_cpu = True
+    del state.state2
     assert ("lora", "weight_format") in codes_left(model)
 
 

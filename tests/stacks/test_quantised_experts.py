@@ -3,14 +3,19 @@
 import copy
 import os
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from support import DEVICE, launches
-from support.graphs import codes_of, dropped, replayed, with_graphs  # noqa: F401
+from support.generation import forced
+from support.graphs import codes_of, decoded, dropped, replayed, report_on, with_graphs  # noqa: F401
 from support.models import GPT_OSS, LIKE_LLAMA, LLAMA4, NEMOTRON_H, QWEN3_NEXT, slow_unless, with_lora
 from support.older import skip_if_it_keeps_its_padding
+from support.processes import ROOT, free_port
 from support.quantised import in_4_bits
 from support.runs import Version, assert_same_runs, outcome_of
 from support.steps import a_batch, assert_bit_identical, right_padded, step
@@ -19,6 +24,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from kernelgraft import apply_kernels, apply_kernels_to_llama, report, verify
 from kernelgraft.graft.libraries import bitsandbytes as library
+from kernelgraft.kernels.ops.linear.four_bit import FourBit
 from kernelgraft.patching.apply import unpatch
 from kernelgraft.swaps.experts import stacks_of
 from kernelgraft.swaps.quantised_stack import QuantisedStack
@@ -26,6 +32,7 @@ from kernelgraft.swaps.quantised_stack import QuantisedStack
 peft, bitsandbytes = pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
 QWEN3_MOE = next(row for row in LIKE_LLAMA if row.model_type == "qwen3_moe")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Could not find a config file")
+SCRIPT = Path(__file__).parent / "scripts" / "qlora_under_ddp.py"
 ROWS = [QWEN3_MOE, *(slow_unless(False, row) for row in (GPT_OSS, NEMOTRON_H, QWEN3_NEXT))]
 WIDTHS = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 128}
 # So that the other layers' rows are whole blocks too.
@@ -232,10 +239,12 @@ def test_the_option_is_refused_where_it_cannot_act():
         apply_kernels(quantize_experts="yes")
 
 
-def test_the_experts_cannot_be_trained_or_saved_raw(tmp_path):
+def test_the_experts_cannot_be_trained_sharded_or_saved_raw(tmp_path):
     model = loaded()
     with pytest.raises(RuntimeError, match="cannot be trained"):
         model.get_decoder().layers[0].mlp.experts.requires_grad_()
+    with pytest.raises(RuntimeError, match="cannot be sharded"):
+        getattr(*stacks_in(model)[0]).data = torch.empty(0)
     with pytest.raises(RuntimeError, match="save_pretrained"):
         safetensors.torch.save_file(model.state_dict(), tmp_path / "raw.safetensors")
 
@@ -277,6 +286,33 @@ def test_copies_moves_pickles_and_dequantize():
         assert_same_experts(plain, expected)
 
 
+@pytest.mark.parametrize("row", ROWS, ids=repr)
+@pytest.mark.parametrize("implementation", [slow_unless(False, "grouped_mm"), "batched_mm"])
+def test_decoding_dequantises_no_stack(row, implementation, monkeypatch):
+    """On a GPU, Transformers' own loop chooses `batched_mm`. In evaluation, bitsandbytes may repack."""
+    model, plain = adapted(loaded(row)), adapted(rounded(row))
+    apply_kernels(model, strict=True)
+    model.set_experts_implementation(implementation)
+    settings = {
+        "max_new_tokens": 3,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    prompts, matrix = a_batch()["input_ids"][:, :6], FourBit.matrix
+
+    def only_for_a_matrix(weight, *given):
+        assert len(weight.shape) == 2
+        return matrix(weight, *given)
+
+    monkeypatch.setattr(FourBit, "matrix", only_for_a_matrix)
+    with launches() as launched:
+        found = model.generate(prompts, **settings)
+    assert launched["experts_route"] >= 3
+    assert_experts_kept_their_kernels(model)
+    torch.testing.assert_close(found.logits, plain.generate(prompts, **settings).logits, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.slow
 def test_verify():
     model = adapted(loaded())
@@ -296,11 +332,13 @@ def test_bitsandbytes_own_4_bit_parameters_are_read(patched_first, monkeypatch):
     apply_kernels(model, strict=True)
     monkeypatch.delattr(bitsandbytes.nn.parametrize.Bnb4bitParametrization, "forward")
     assert_bit_identical(step(model), step(ours))
+    shapes = [sorted(library.shapes_in(each).values()) for each in (model, ours)]
+    assert shapes[0] == shapes[1]
     assert_experts_kept_their_kernels(model)
 
 
 @pytest.mark.parametrize("row", ROWS, ids=repr)
-@pytest.mark.parametrize("load", [loaded], ids=lambda load: load.__name__)
+@pytest.mark.parametrize("load", [loaded, parametrized], ids=lambda load: load.__name__)
 def test_layers_drop_their_padding_and_replay(row, load, with_graphs):  # noqa: F811
     skip_if_it_keeps_its_padding(row)
     model = adapted(load(row), on_experts=load is loaded)
@@ -310,3 +348,47 @@ def test_layers_drop_their_padding_and_replay(row, load, with_graphs):  # noqa: 
     assert dropped(model) and replayed(model), str(report(model))
     assert not codes_of(model, "unpad")
     torch.testing.assert_close(results[-1], results[0])
+
+
+@pytest.mark.parametrize("row", ROWS, ids=repr)
+def test_generate_replays(row, with_graphs):  # noqa: F811
+    skip_if_it_keeps_its_padding(row)
+    model, plain = adapted(loaded(row)), adapted(rounded(row))
+    apply_kernels(model, strict=True)
+    torch.testing.assert_close(forced(model), forced(plain), rtol=1e-4, atol=1e-4)
+    assert decoded(model) == (11, 10), report_on(model, "generate")
+    assert_experts_kept_their_kernels(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_experts", [False, True])
+def test_under_torch_compile(on_experts):
+    model = adapted(loaded(), on_experts)
+    apply_kernels(model, strict=True)
+    expected = step(model)
+    torch.compiler.reset()
+    model.get_decoder().layers[0].compile(backend="aot_eager")
+    with launches() as launched:
+        torch.testing.assert_close(step(model), expected)
+    assert launched["experts_matmul"] == 4
+
+
+@pytest.mark.slow
+def test_under_kernelgraft_run_and_ddp(tmp_path):
+    built(QWEN3_MOE).save_pretrained(tmp_path)
+    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
+    words = "-m", "kernelgraft", "run", "--quantize-experts", sys.executable, *launcher, SCRIPT, tmp_path
+    settings = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "GLOO_SOCKET_IFNAME": "lo"}
+    process = subprocess.run(
+        [sys.executable, *map(str, words)],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert process.returncode == 0, process.stderr[-4000:]
+    assert "grouped experts (in 4 bits)" in process.stderr and "grouped LoRA" in process.stderr
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
+    assert_bit_identical(first, second)
+    assert torch.equal(first["experts"].to(DEVICE), rounded().get_decoder().layers[0].mlp.experts.down_proj)
+    assert all(x.any() for x in first.values())

@@ -71,9 +71,18 @@ def packed(module: Any, name: str) -> tuple[Tensor, Any] | None:
     return None if own is None else (own.original, own[0].quant_state)
 
 
+def shapes_in(root: nn.Module) -> dict[str, torch.Size]:
+    """The shape of each parameter by its name. That of a 4-bit one is its shape when dequantised."""
+    lists = [own for module in root.modules() for own in parametrized(module).values()]
+    states = {own.original: own[0].quant_state for own in lists}
+    return {
+        name: torch.Size((states.get(p) or state_of(p) or p).shape) for name, p in root.named_parameters()
+    }
+
+
 def holders_of(state: Any) -> list[Any]:
-    """The objects whose attributes are a state's tensors."""
-    return [state] if state.state2 is None else [state, state.state2]
+    """The objects whose attributes are a state's tensors. Repacking it for a CPU deletes `state2`."""
+    return [state] if vars(state).get("state2") is None else [state, state.state2]
 
 
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
@@ -90,7 +99,7 @@ def _format_of(parameters: dict[str, Any]) -> tuple[Any, ...] | None:
     state = state_of(parameters.get("weight"))
     if state is None:
         return None
-    scales = state.absmax if state.state2 is None else state.state2.absmax
+    scales = holders_of(state)[-1].absmax
     repacked = vars(state).get("packing_format_for_cpu", False)
     # Whoever keeps one of `tables_of` must notice that it has been replaced.
     tables = [id(vars(own)) for own in holders_of(state)]
