@@ -26,9 +26,8 @@ def _active_weights(layer: nn.Module, config: Any) -> float:
     """Those that one token meets. A weight with three dimensions holds a matrix for each expert."""
     chosen = getattr(config, "num_experts_per_tok", None)
     return sum(
-        math.prod(getattr(bitsandbytes.state_of(p), "shape", p.shape))
-        * (chosen / len(p) if chosen and p.ndim == 3 and "experts" in name else 1)
-        for name, p in layer.named_parameters()
+        math.prod(shape) * (chosen / shape[0] if chosen and len(shape) == 3 and "experts" in name else 1)
+        for name, shape in bitsandbytes.shapes_in(layer).items()
     )
 
 
