@@ -10,6 +10,8 @@ import transformers
 from accelerate import PartialState
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
+import kernelgraft
+
 from .architectures import ARCHITECTURES, NO_LORA
 from .builtin_text import builtin_documents, builtin_tokenizer
 from .data import DataError, Text, read_records
@@ -66,8 +68,13 @@ def load_model(options: Namespace, tokenizer: PreTrainedTokenizerBase, dtype: to
             model.save_pretrained(source)
         PartialState().wait_for_everyone()
     try:
-        quantised = _in_nf4(source, dtype) if options.qlora else {}
-        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **quantised)
+        if not options.qlora:
+            return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        with kernelgraft.apply_kernels(quantize_experts=True):
+            model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **_in_nf4(source, dtype))
+        # The Trainer flag decides whether it is patched. Its experts stay in 4 bits.
+        kernelgraft.apply_kernels(model).undo()
+        return model
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot load --model {options.model or source}: {error}") from error
 

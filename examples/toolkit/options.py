@@ -52,7 +52,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--architecture", choices=ARCHITECTURES, help="of the built-in model (default: nemotron)")
     add("--size", choices=SIZES, help="of the built-in model: tiny for a CPU (default), small for a GPU")
     add("--lora", action="store_true", help="train LoRA adapters on every linear layer but the head")
-    add("--qlora", action="store_true", help="as --lora, over weights in bitsandbytes' NF4")
+    add("--qlora", action="store_true", help="as --lora, over weights in bitsandbytes' NF4, experts too")
     add("--lora-rank", type=at_least(1), default=16, metavar="N", help="default: %(default)s")
 
 

@@ -153,6 +153,14 @@ def test_qlora_runs_on_our_kernels_and_follows_the_unpatched_curve(tmp_path):
     assert launched["dequantise"] and (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
 
 
+@pytest.mark.slow
+def test_qlora_quantises_the_experts_too(tmp_path, capsys):
+    pytest.importorskip("bitsandbytes")
+    run_example("--architecture", "qwen3_next", "--qlora", "--compare", "--steps", 2, "--output", tmp_path)
+    assert "grouped experts (in 4 bits)" in capsys.readouterr().out
+    assert_curves_match(tmp_path, steps=2)
+
+
 def test_fp8_says_why_a_tiny_model_does_not_use_it(tmp_path, capsys):
     run_example("--fp8", "--steps", 1, "--output", tmp_path)
     assert "too small to gain from fp8" in capsys.readouterr().out
