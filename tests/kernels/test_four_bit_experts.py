@@ -106,7 +106,7 @@ def test_a_weight_that_does_not_fit_is_refused(change, message):
 def test_a_stack_of_more_than_2_to_the_31_elements(transposed):
     """Only the last expert is chosen, so a stack of that one alone must give the same bits."""
     experts, width = 130, 4096
-    inputs = four_bit_inputs(Draw(torch.bfloat16, 1, 4, width), width, transposed, experts=1, halves=2)
+    inputs = four_bit_inputs(Draw(torch.bfloat16, 1, 1, width), width, transposed, experts=1, halves=2)
     small = inputs | {"choices": torch.zeros_like(inputs["choices"])}
     large = small | {"choices": small["choices"] + experts - 1}
     # Its plain scales can be put behind those of other experts.
@@ -119,5 +119,4 @@ def test_a_stack_of_more_than_2_to_the_31_elements(transposed):
     assert large["down"].shape.numel() > 2**31
     torch.testing.assert_close(evaluate(our_experts, large), evaluate(our_experts, small), rtol=0, atol=0)
     with torch.no_grad():
-        # Their rows for each expert differ, and so may their tiles.
-        torch.testing.assert_close(our_experts(**large), our_experts(**small))
+        assert torch.equal(our_experts(**large), our_experts(**small))
