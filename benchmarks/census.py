@@ -40,7 +40,7 @@ from kernelgraft.swaps.kinds import Kind, classify
 from kernelgraft.swaps.mlp import ONE_BY_ONE
 
 from .census_configs import config_of
-from .census_graphs import replays
+from .census_graphs import decodes, replays
 from .census_images import fit_tower, with_images
 from .present import table
 from .publish import ROOT, with_tables
@@ -80,6 +80,7 @@ class Finding:
     tower: str = ABSENT
     unpads: bool = False
     replays: bool = False
+    decodes: bool = False
     launches: int = 0
     # Why the unpatched model could not be built or trained.
     untested: str = ""
@@ -94,6 +95,7 @@ class Finding:
                 f"tower: {self.tower}": self.tower,
                 "drops padding": self.unpads,
                 "replays": self.replays,
+                "decodes": self.decodes,
             }
             state = ", ".join(["whole" if self.is_whole else str(self.parts), *filter(gains.get, gains)])
         return "\n    ".join([f"{self.model_type}: {state}", *self.left])
@@ -107,8 +109,8 @@ class Finding:
 
 def _head_of(model_type: str, config: Any) -> str:
     heads = [head for head, classes in HEADS.items() if model_type in classes]
-    decodes = getattr(config, "is_decoder", False) or config.is_encoder_decoder
-    return CAUSAL if decodes and heads[:2] == [MASKED, CAUSAL] else heads[0]
+    has_decoder = getattr(config, "is_decoder", False) or config.is_encoder_decoder
+    return CAUSAL if has_decoder and heads[:2] == [MASKED, CAUSAL] else heads[0]
 
 
 def _batch(model: Any, head: str) -> dict[str, Any]:
@@ -181,6 +183,7 @@ def _patched_step(full: Any, small: Any, batch: dict[str, Any], finding: Finding
     if not (verdict := kernelgraft.verify(small, batch)):
         finding.fault = str(verdict)
     finding.replays = replays(small, batch)
+    finding.decodes = finding.head in (CAUSAL, IMAGE_TEXT) and decodes(small, batch)
 
 
 def examine(model_type: str) -> Finding:
@@ -226,6 +229,7 @@ def blocks_of(findings: list[Finding]) -> dict[str, str]:
             f.tower,
             "yes" * f.unpads,
             "yes" * f.replays,
+            "yes" * f.decodes,
             "**wrong**" if f.fault else str(f.launches),
         ]
         for f in tested
@@ -239,7 +243,8 @@ def blocks_of(findings: list[Finding]) -> dict[str, str]:
             "experts on our kernels, and any next-token loss. "
             f"{sum(f.unpads for f in tested)} drop their padding, and {sum(f.replays for f in tested)} "
             f"replay their layers{'' if torch.cuda.is_available() else ' in an imitation of CUDA graphs'}. "
-            f"{sum(bool(f.fault) for f in tested)} gave a wrong loss or gradient, or broke."
+            f"{sum(f.decodes for f in tested)} decode from graphs. "
+            f"{sum(bool(f.fault) for f in tested)} gave a wrong loss, gradient or logit, or broke."
         ),
         "types": table(
             [
@@ -253,6 +258,7 @@ def blocks_of(findings: list[Finding]) -> dict[str, str]:
                 "Tower",
                 "Drops padding",
                 "Replays",
+                "Decodes",
                 "Launches",
             ],
             rows,

@@ -13,6 +13,7 @@ from support.runs import Version, assert_same_runs, llama_first, outcome_of
 from support.steps import a_batch, assert_bit_identical, step, unpatched_copy
 from support.training import make_trainer
 
+import kernelgraft
 from kernelgraft import apply_kernels, report, verify
 from kernelgraft.kernels.ops.linear.four_bit import FourBit
 
@@ -62,6 +63,16 @@ def test_dropout_and_reentrant_checkpointing(kind, coded_scales):
         return results
 
     assert_same_runs(LLAMA, run)
+
+
+def test_a_weight_that_bitsandbytes_has_repacked_is_left_to_it():
+    """On some processors it does that in evaluation, and deletes the state's second level."""
+    model = in_4_bits(LLAMA, LLAMA.build(hidden_size=64, intermediate_size=128))
+    kernelgraft.apply_kernels(model)
+    state = model.model.layers[0].mlp.up_proj.weight.quant_state
+    state.packing_format_for_cpu = True
+    del state.state2
+    assert "has repacked" in str(kernelgraft.report(model))
 
 
 def test_through_trainer_with_adapters_on_some_layers(tmp_path):

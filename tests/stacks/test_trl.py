@@ -12,7 +12,7 @@ import torch
 import transformers
 from support import ON_GPU, launches
 from support.documents import with_separate_documents
-from support.graphs import decoder_of, dropped, replayed, with_graphs  # noqa: F401
+from support.graphs import decoded, decoder_of, dropped, replayed, report_on, with_graphs  # noqa: F401
 from support.models import LLAMA, PAD, VOCABULARY
 from support.runs import Version, assert_same_runs, llama_first, outcome_of, slow_leads
 from support.steps import a_batch, records
@@ -271,6 +271,8 @@ def a_job(kind, version, folder, lora=False, **settings):
 def test_the_padding_is_dropped_and_the_layers_are_replayed(kind, lora, tmp_path, with_graphs):  # noqa: F811
     """DPO and GRPO turn checkpointing off and on again for the reference, and GRPO generates at each step."""
     settings = {"checkpointing": True, "gradient_checkpointing": True, "gradient_accumulation_steps": 4}
+    if kind == "GRPO":
+        settings |= {"max_completion_length": 10, "generation_kwargs": {"min_new_tokens": 10}}
     version = Version(patched=True, precision=with_graphs or torch.float32)
     trainers = [
         a_job(kind, version, tmp_path, lora, kernelgraft_config={"cuda_graphs": graphs}, **settings)
@@ -287,6 +289,10 @@ def test_the_padding_is_dropped_and_the_layers_are_replayed(kind, lora, tmp_path
     # With adapters the model is its own reference, in passes without gradients.
     assert (replayed(trainers[0].model) > 7) == (lora and kind != "SFT")
     assert not replayed(trainers[1].model)
+    # One step is watched, and the graph then lasts, through the optimizer's steps and TRL's switching.
+    assert decoded(trainers[0].model) == ((18, 17) if kind == "GRPO" else (0, 0)), report_on(
+        trainers[0].model, "generate"
+    )
     if not ON_GPU:
         torch.testing.assert_close(*outcomes)
 

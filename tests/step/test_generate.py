@@ -3,12 +3,14 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 
 import numpy
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from support import DEVICE, ON_GPU, launches
 from support.flash import use_stand_in
@@ -254,6 +256,32 @@ def test_memory_does_not_follow_max_new_tokens_and_is_given_back():
     kernelgraft.apply_kernels(model).undo()
     gc.collect()
     assert steps() is None
+
+
+def test_a_model_that_has_generated_is_freed_without_the_collector():
+    model = patched()
+    # The first call's imports and probes leave cycles of their own.
+    forced(patched())
+    gc.disable()
+    try:
+        forced(model)
+        decoder = weakref.ref(model.model)
+        del model
+        assert decoder() is None
+    finally:
+        gc.enable()
+
+
+def test_a_forward_in_mixed_precision_is_replayed_and_another_wrapper_is_not():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    model = Accelerator(mixed_precision="bf16").prepare(patched())
+    AcceleratorState._reset_state(reset_partial_state=True)
+    forced(model)
+    assert_replayed(model)
+    forward = model.forward
+    model.forward = wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+    forced(model)
+    assert decoded(model) == (11, 10) and "replaced" in codes_of(model, SWITCH)
 
 
 def test_a_streamer_and_a_stopping_rule_see_each_token_once():

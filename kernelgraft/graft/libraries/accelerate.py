@@ -4,8 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from ..code import homes_of
-
 # A device hook keeps the forward that it found under the second name, and puts it back when it is removed.
 FORWARDS = ("forward", "_old_forward")
 ATTRIBUTES = (*FORWARDS, "_original_forward", "_hf_hook")
@@ -20,13 +18,6 @@ def innermost_forward(module: nn.Module) -> str:
 
 def has_captured(module: nn.Module) -> bool:
     return "_original_forward" in vars(module)
-
-
-def only_autocasts(module: nn.Module) -> bool:
-    """Whether the forward on the instance is the class's, inside Accelerate's mixed precision."""
-    original = getattr(vars(module).get("_original_forward"), "__func__", None)
-    homes = homes_of(getattr(module.forward, "__func__", module.forward))
-    return original is type(module).forward and homes[0].startswith(("accelerate.", "torch.amp."))
 
 
 def has_device_hook(module: nn.Module, reader: Any) -> bool:

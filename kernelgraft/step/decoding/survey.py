@@ -1,7 +1,8 @@
 """Check that a model, and one call of `generate`, can be decoded from graphs, or raise `Unsupported`."""
 
 import functools
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ...graft.classes import instance_forward, upstream_class
+from ...graft.code import homes_of
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
-from ...graft.libraries import accelerate, generation, transformers
+from ...graft.libraries import accelerate, generation, transformers, trl
 from ...kernels.runtime.torch_private import (
     COMPILED_CALL,
     dispatch_mode_count,
@@ -23,6 +25,9 @@ from ..modules import check_known, decoder_in, layers_of, name_of, watch_tensors
 from ..packing import survey as packable
 from .steps import states_in
 
+# A forward on the instance may come from these: mixed precision, and TRL's head, which generation passes by.
+_WRAPPERS = ("accelerate.", "torch.amp.", "trl.", "transformers.", "kernelgraft.")
+
 
 def check_decoder(decoder: Any, reader: Reader) -> None:
     if unknown := generation.unknown_in(generation.new_cache(decoder.config)):
@@ -33,50 +38,57 @@ def check_decoder(decoder: Any, reader: Reader) -> None:
     replayable.survey(decoder, reader, trains=False)
 
 
-def _around_layers(
-    module: nn.Module, decoder: nn.Module, skipped: set[nn.Module], reader: Reader
-) -> Iterator[nn.Module]:
+def _around_layers(module: nn.Module, decoder: nn.Module, layers: set[nn.Module]) -> Iterator[nn.Module]:
     """The modules that a step may call, beside the layers. A tower only runs in the prefill."""
     from transformers import PreTrainedModel
 
-    if module not in skipped and (not isinstance(module, PreTrainedModel) or decoder in module.modules()):
+    if module not in layers and (not isinstance(module, PreTrainedModel) or decoder in module.modules()):
         yield module
-        for child in reader.children(module).values():
-            if child is not None:
-                yield from _around_layers(child, decoder, skipped, reader)
+        for child in module.children():
+            yield from _around_layers(child, decoder, layers)
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    """By its result alone, since turning checkpointing on adds another harmless hook each time."""
-    return Reader().is_hooked(module, transformers.HARMLESS_HOOKS)
+def _code_around(reference: Callable[[], Any]) -> tuple[Any, ...]:
+    """What runs when a module is called, beside its class's forward, and the identities of its children.
 
-
-def _is_replaced(module: nn.Module) -> bool:
-    forward = instance_forward(module)
-    return forward is not None and not accelerate.only_autocasts(module)
+    The guard keeps only this, since the decoder holds the guard, and must not hold the model around it.
+    Hooks count by their kind, since turning checkpointing on adds another harmless one each time.
+    """
+    if (module := reference()) is None:
+        raise ReferenceError
+    reader, forward = Reader(), instance_forward(module)
+    homes = [] if forward is None else homes_of(forward)
+    # Each of these has one wrapper that is no plain function, and so has no home.
+    for has_one in (accelerate.has_captured(module), trl.replacement_in(module)):
+        if has_one and "" in homes:
+            homes.remove("")
+    return (
+        reader.own(module, COMPILED_CALL) is not None or is_compiled(module),
+        reader.is_hooked(module, transformers.HARMLESS_HOOKS) or accelerate.has_device_hook(module, reader),
+        homes,
+        list(map(id, module.children())),
+    )
 
 
 def check_model(model: nn.Module, reader: Reader) -> None:
     """A replay runs no Python of the embeddings, the head or the model around the decoder either."""
-    from transformers import PreTrainedModel
-
     decoder = decoder_in(model)
     assert decoder is not None
     check_decoder(decoder, reader)
-    modules = list(_around_layers(model, decoder, set(layers_of(decoder)), reader))
+    modules = list(_around_layers(model, decoder, set(layers_of(decoder))))
     for module in modules:
-        if reader.own(module, COMPILED_CALL) is not None or is_compiled(module):
+        compiled, hooked, homes, _ = reader.result(_code_around, weakref.ref(module))
+        if compiled:
             raise quiet(Code.COMPILED, "torch.compile runs it")
-        if reader.result(_is_hooked, module) or accelerate.has_device_hook(module, reader):
+        if hooked:
             raise quiet(Code.HOOK, f"its {name_of(module)} has a hook")
-        if reader.result(_is_replaced, module):
+        if not all(home.startswith(_WRAPPERS) for home in homes):
             raise quiet(Code.REPLACED, f"its {name_of(module)} has had its forward replaced")
-        reader.result(accelerate.has_captured, module)
         if upstream_class(module).forward is not nn.Module.forward:
             check_known(module, reader, packable.BY_TOKEN)
-        if isinstance(module, PreTrainedModel):
+        if decoder in module.modules():
             # Its other attributes change from call to call.
-            reader.attribute(module.config, "__dict__")
+            reader.attribute(getattr(module, "config", None), "__dict__")
         else:
             replayable.watch_settings(module, reader)
     tensors = watch_tensors(modules, reader)
