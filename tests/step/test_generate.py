@@ -1,5 +1,6 @@
 """`generate` decodes from graphs, and gives the unpatched model's tokens, scores and cache."""
 
+import contextlib
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -343,6 +344,19 @@ def test_graphs_follow_the_weights_and_the_adapters():
     model.get_input_embeddings().weight.data = model.get_input_embeddings().weight.flip(0)
     assert_decodes_alike(model)
     assert decoded(model) == (77, 72), report_on(model, SWITCH)
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [(LLAMA, {"target_modules": ["lm_head"]}), (LLAMA, {"use_dora": True}), (QWEN3_MOE, {})],
+    ids=["head", "dora", "router"],
+)
+def test_adapters_that_peft_computes(row, options):
+    model = with_lora(patched(row), **options).eval()
+    for context in (contextlib.nullcontext, model.disable_adapter, contextlib.nullcontext):
+        with context():
+            assert_decodes_alike(model)
+    assert decoded(model)[1] >= 30, report_on(model, SWITCH)
 
 
 def test_a_graph_casts_the_live_weights_under_autocast():

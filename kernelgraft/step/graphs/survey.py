@@ -1,5 +1,6 @@
 """Recognise layers that can be replayed. The guard watches all that decides what a layer launches."""
 
+import contextlib
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from ...graft.classes import graft_of, has_swap, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
-from ...graft.fallbacks import Code, quiet
+from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import accelerate, bitsandbytes, deepspeed, hub, peft, transformers
 from ...graft.recognition import attribute_counts
@@ -100,7 +101,10 @@ def _states_of(numbers: list[Any]) -> list[Any]:
 
 def watch_settings(module: nn.Module, reader: Reader) -> None:
     own = vars(module)
-    settings = [reader.own(module, name) for name in own if not name.startswith("_") and name != "forward"]
+    names = [
+        name for name in own if (not name.startswith("_") and name != "forward") or name in peft.SWITCHED
+    ]
+    settings = [reader.own(module, name) for name in names]
     if "config" in own:
         settings.append(reader.attribute(own["config"], "__dict__"))
     if numbers := _numbers_in(settings):
@@ -134,7 +138,10 @@ def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Repl
             check_known(
                 module, reader, (bitsandbytes.MODULES,) if bitsandbytes.is_4bit_layer(module) else STOCK
             )
-            _check_runs_as_recognised(module, reader)
+            # A decoding step is watched for host syncs. Transformers has other experts' code for decoding.
+            is_lenient = not trains and classify(module) is not Kind.EXPERTS
+            with contextlib.suppress(*[Unsupported] * is_lenient):
+                _check_runs_as_recognised(module, reader)
             watch_settings(module, reader)
             code_of(upstream_class(module)).fallback(module, reader)
         options = reader.result(functools.partial(transformers.plain_checkpoint_options, vars(layer)))
