@@ -423,6 +423,13 @@ def test_threads_take_turns():
     assert decoded(model)[1] > 20
 
 
+def test_an_assistant_is_replayed_and_the_model_that_checks_it_is_not():
+    model, assistant = patched(), patched(num_hidden_layers=1)
+    assistant.generation_config.update(num_assistant_tokens=6, assistant_confidence_threshold=0.0)
+    assert_same_tokens(model, prompts(["one row"]), assistant_model=assistant, do_sample=False, top_k=None)
+    assert decoded(assistant)[1] and codes_of(model, SWITCH) == {"argument"}
+
+
 def test_bad_options_get_transformers_errors():
     with pytest.raises(ValueError, match="strictly positive"):
         patched().generate(**prompts(), do_sample=True, temperature=-1.0, max_new_tokens=9)

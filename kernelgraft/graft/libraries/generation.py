@@ -13,7 +13,7 @@ from ..proxy import Proxy
 from . import transformers
 
 # The methods that `generate` calls once it has checked and prepared its arguments.
-SAMPLE, BEAM_SEARCH = "_sample", "_beam_search"
+LOOPS = SAMPLE, BEAM_SEARCH, ASSISTED = "_sample", "_beam_search", "_assisted_decoding"
 PREPARE_CACHE = "_prepare_cache_for_generation"
 LOOP_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer")
 HOME = "transformers.generation."
@@ -31,7 +31,7 @@ def has_own_loops(cls: type) -> bool:
 
 
 def prefill(model: Any, input_ids: Tensor, config: Any, kwargs: dict[str, Any]) -> Any:
-    return model._prefill(input_ids, config, kwargs)
+    return model._prefill(input_ids, config, kwargs, is_first_iteration=not config.is_assistant)
 
 
 def next_inputs(model: Any, outputs: Any, input_ids: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:

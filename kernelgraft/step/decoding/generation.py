@@ -202,6 +202,9 @@ def run_loop(
 ) -> Any:
     """Run Transformers' loop of this `name`, around our steps if we can."""
     loop, call = getattr(upstream, name), Generation(model, decoder, part, input_ids, kwargs)
+    if name == generation.ASSISTED:
+        call.note(quiet(Code.ARGUMENT, "it checks an assistant's tokens, several at a time"))
+        return loop(model, input_ids, **kwargs)
     if call.decoding.is_generating() or generation.has_own_loops(upstream):
         call.note(quiet(Code.REPLACED, "its loop is not Transformers' own, or runs inside another"))
         return loop(model, input_ids, **kwargs)

@@ -46,9 +46,6 @@ class GenerateSwap(Swap):
         return self if switches[GENERATE] and switches[GRAPHS] else None
 
     def methods(self, upstream: type) -> Mapping[str, Callable[..., Any]]:
-        ours = {
-            name: functools.partial(_loop, name, upstream)
-            for name in (generation.SAMPLE, generation.BEAM_SEARCH)
-        }
+        ours = {name: functools.partial(_loop, name, upstream) for name in generation.LOOPS}
         ours[generation.PREPARE_CACHE] = functools.partial(generation.prepare_cache, upstream)
         return {name: _as_method(call, getattr(upstream, name)) for name, call in ours.items()}
