@@ -91,7 +91,7 @@ REMEDIES = {
     Code.PADDING_READ: "mask the padded positions before you sum, average or score the outputs",
     Code.LOGITS_READ: "write the loss with cross_entropy, or with log_softmax and gather",
     Code.TRACKED_OUTPUT: "only unpad=False helps, which loses more",
-    Code.CACHE: "pass use_cache=False in training, and leave generate its default cache",
+    Code.CACHE: "pass use_cache=False in training, and let generate use its default cache",
     Code.RECORDED_OUTPUTS: "do not ask for those outputs in training",
     Code.HARDWARE: "no setting helps on this device",
     Code.ALLOCATOR: "use PyTorch's default allocator",

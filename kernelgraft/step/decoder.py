@@ -19,7 +19,7 @@ from ..graft.recognition import parts_of
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, Recognition, Swap
 from ..kernels.runtime.torch_private import is_replica, under_dynamo
-from ..swaps.decoding import current_step
+from ..swaps.decoding import running
 from ..swaps.packed_batch import CannotPack
 from .call import Cache, Call
 from .decoding.prefill import PREFILL
@@ -129,7 +129,7 @@ class Decoder:
         inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         # Upstream has the message for a call that makes no sense.
         is_valid = isinstance(inputs, Tensor) and inputs.ndim > 1 and len(given) == len(args) + len(kwargs)
-        if under_dynamo() or not is_valid or current_step() is not None:
+        if under_dynamo() or not is_valid or running.step is not None:
             return inner(module, *args, **kwargs)
         call = Call(real_module(module), given, inputs, self.cache_name)  # type: ignore[arg-type]
         if is_replica(call.decoder):

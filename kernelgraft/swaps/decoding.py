@@ -3,7 +3,6 @@
 import threading
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from ..kernels.ops.attention.paged import Cursor, Pages
@@ -23,7 +22,3 @@ class _Running(threading.local):
 
 
 running = _Running()
-
-
-def current_step() -> DecodingStep | None:
-    return None if torch.compiler.is_compiling() else running.step

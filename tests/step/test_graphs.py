@@ -554,7 +554,9 @@ def evaluate(model):
 
 
 def generate(model):
-    model.eval().generate(input_ids=rows_of(5)["input_ids"], max_new_tokens=2, do_sample=False)
+    """By Transformers' own decoding, whose memory cannot be foreseen."""
+    tokens = rows_of(5)["input_ids"]
+    model.eval().generate(input_ids=tokens, max_new_tokens=2, do_sample=False, output_hidden_states=True)
     model.train()
 
 

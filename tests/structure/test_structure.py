@@ -32,6 +32,8 @@ NOT_PYTORCHS = {
     "_from_config",
     "_model_mapping",
     "_attn_implementation",
+    "_prefill",
+    "_update_model_kwargs_for_generation",
 }
 
 

@@ -17,7 +17,7 @@ from ...kernels.ops.attention.api import MAX_HEAD_SIZE, has_attention_kernel, pa
 from ...kernels.ops.attention.paged import paged_attention
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.device import autocast_dtype
-from ..decoding import DecodingStep, current_step
+from ..decoding import DecodingStep, running
 from ..packed_batch import CannotPack, PackedBatch
 from .implementations import options_of
 
@@ -131,7 +131,7 @@ def redirected(forward: Forward, attend: Forward) -> Forward:
 
 
 def _attend_if_packed(theirs: Forward, *args: Any, **kwargs: Any) -> Any:
-    if (step := current_step()) is not None:
+    if (step := running.step) is not None:
         return _attend_next(step, theirs, *args, **kwargs)
     is_packed = type(args[4] if len(args) > 4 else kwargs.get("attention_mask")) is PackedBatch
     return _attend(theirs, *args, **kwargs) if is_packed else theirs(*args, **kwargs)

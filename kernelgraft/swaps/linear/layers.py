@@ -29,8 +29,8 @@ from ...kernels.runtime.torch_private import (
     ops_are_replayed,
     parameters_of,
 )
+from .. import decoding
 from ..children import interception
-from ..decoding import current_step
 from . import four_bit, fp8_limits
 from .fp8_limits import FP8
 
@@ -90,7 +90,7 @@ class Layers:
 
         All gain in a decoding step.
         """
-        if current_step() is not None:
+        if decoding.running.step is not None:
             return True
         if self.quantised:
             # Reentrant checkpointing runs its first pass in an autograd function.
@@ -109,7 +109,7 @@ class Layers:
             )
             return None
         rows = x if dtype is None or dtype == x.dtype else x.to(dtype)
-        decodes = current_step() is not None
+        decodes = decoding.running.step is not None
         fp8 = self.fp8 and not decodes and fp8_limits.has_hardware(x.device)
         if fp8 and not fp8_limits.has_enough_rows(x):
             note_fallback(FP8, quiet(Code.SIZE, f"fp8 gains nothing below {fp8_limits.LIMITS.rows:,} tokens"))
