@@ -555,8 +555,8 @@ def evaluate(model):
 
 def generate(model):
     """By Transformers' own decoding, whose memory cannot be foreseen."""
-    tokens = rows_of(5)["input_ids"]
-    model.eval().generate(input_ids=tokens, max_new_tokens=2, do_sample=False, output_hidden_states=True)
+    tokens, with_a_gap = rows_of(5)["input_ids"], torch.tensor([[1, 1, 0, 1, 1]], device=DEVICE)
+    model.eval().generate(input_ids=tokens, attention_mask=with_a_gap, max_new_tokens=2, do_sample=False)
     model.train()
 
 

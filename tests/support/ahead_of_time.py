@@ -122,7 +122,7 @@ def attend_at_other_sizes():
         evaluate(packed_attention, inputs | options if with_options else inputs)
 
 
-def decode(slow):
+def decode(slow, widest):
     """The kernels of a decoding step. Only the slow form tries each row of their launch tables."""
     for rows in (1, 64, 256) if slow else (256,):
         draw = Draw(torch.bfloat16, rows, 1, 512, "cpu")
@@ -130,7 +130,7 @@ def decode(slow):
         evaluate(decoding.our_mlp, decoding.in_four_bits(inputs, draw, coded=True))
         if slow:
             evaluate(decoding.our_mlp, inputs)
-    for dtype, size in itertools.product(DTYPES[:2], (64, 128, 512)) if slow else [(torch.bfloat16, 128)]:
+    for dtype, size in itertools.product(DTYPES[:2], (64, widest)) if slow else [(torch.bfloat16, 128)]:
         inputs = decoding.attention_inputs(Draw(dtype, 1, 40, size, "cpu"), 4, 1)
         evaluate(decoding.our_attention, inputs | {"softcap": 2.0, "window": 8})
 
@@ -212,7 +212,8 @@ def main(name, *flags):
             experts.our_experts(
                 **experts.experts_inputs(Draw(torch.bfloat16, 1, tokens, 512, "cpu"), inner=256)
             )
-    decode(slow)
+    # An NPU has no graphs, and so never decodes.
+    decode(slow, 128 if name == "ascend" else 512)
     forms = [(torch.bfloat16, 1, False), (torch.bfloat16, 64, True), (torch.float32, 1, False)]
     for dtype, tokens, transposed in forms if slow else forms[:1]:
         inputs = experts.four_bit_inputs(Draw(dtype, 1, tokens, 512, "cpu"), 256, transposed)
