@@ -175,6 +175,16 @@ def test_the_same_input_gives_the_same_bits(op):
     assert_identical(evaluate(op.ours, inputs), evaluate(op.ours, inputs))
 
 
+@pytest.mark.gpu
+@main_ops
+def test_a_busy_gpu_gives_the_same_bits(op):
+    """A race shows only while several programs share a core, in loops of many steps."""
+    inputs = op.inputs(Draw(torch.bfloat16, batch=1, tokens=min(2048, 2 * op.many_tokens), width=4096))
+    first = evaluate(op.ours, inputs)
+    for _ in range(5):
+        assert_identical(evaluate(op.ours, inputs), first)
+
+
 @main_ops
 def test_nan_stays_nan(op):
     inputs = op.inputs(Draw())

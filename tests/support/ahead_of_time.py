@@ -33,6 +33,7 @@ from support.descriptors import lost_descriptors
 from support.live_tiles import peak_bytes
 from support.ops import MAIN_OPS, Draw, attention, decoding, experts, linear
 from support.ops.serving import FP8, our_serving, serving_inputs
+from support.pipelines import overwritten_operands
 
 
 def nvidia(capability, cores, shared_kib):
@@ -83,6 +84,7 @@ def _stop_at_the_ir(module, *_):
 def _needs(binary):
     threads = binary.metadata.num_warps * binary.metadata.warp_size
     lost = lost_descriptors(binary.asm["cubin"]) if "wgmma" in binary.asm.get("ptx", "") else []
+    lost += overwritten_operands(binary.asm["ttgir"])
     needs = {"bytes": binary.metadata.shared, "threads": threads, "hash": binary.hash, "miscompiled": lost}
     on_tensor_cores = re.search(r"mma\.|v_mfma", binary.asm.get("ptx") or binary.asm["amdgcn"])
     slow_dots = "tt.dot" in binary.asm["ttir"] and not on_tensor_cores

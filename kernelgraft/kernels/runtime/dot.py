@@ -64,3 +64,12 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, DEPTH: tl.constexpr) -> tl
         # Tensor cores truncate as they accumulate, and the compiler would fold a plain sum back into them.
         total = tl.fma(_add_terms(a, b, tl.zeros_like(total), DEPTH), 1.0, total)
     return total
+
+
+@triton.jit
+def awaited(product: tl.tensor) -> tl.tensor:
+    """Make a loop wait for a matmul, one of whose operands it also reads for something else.
+
+    On Hopper, Triton gives such an operand one buffer too few, and would fetch into it during the matmul.
+    """
+    return tl.fma(product, 1.0, -0.0)

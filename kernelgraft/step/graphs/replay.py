@@ -90,8 +90,7 @@ class Replay:
         scratch = shared.footprints.of(found.layer, found.kind, *tree.around(inputs)) * 3 // 2
         if not shared.memory.allows_capture(shared.pool, scratch):
             raise quiet(Code.MEMORY, "the GPU has no memory to spare for graphs of this many tokens")
-        # A model's own attention runs other ops at other widths, so each of its shapes is checked.
-        form = found.kind, recompute, found.pads_attention and self.shape, *transformers.recorded()
+        form = found.kind, recompute, *transformers.recorded()
         if form not in shared.trusted:
             # The trial runs in the pool, over what an earlier pass has left for its backward pass.
             shared.owner.claim(None, 0)

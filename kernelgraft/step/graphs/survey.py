@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 from torch import Tensor, nn
 
-from ...graft.classes import graft_of, has_swap, swaps_of, upstream_class
+from ...graft.classes import graft_of, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
@@ -18,7 +18,6 @@ from ...graft.recognition import attribute_counts
 from ...graft.records import RECORDS, SWITCHED_OFF, Record
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import parameters_of, tree_leaves, without_subclass_dispatch
-from ...swaps.attention.documents import PaddedAttentionSwap
 from ...swaps.attention.rope_convention import NOTHING_ROTATED
 from ...swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
 from ...swaps.experts import holds_experts
@@ -53,7 +52,6 @@ class Replayable:
     # Every parameter and buffer, and the scales of 4-bit weights.
     tensors: Places
     is_reentrant: bool
-    pads_attention: bool
 
 
 def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
@@ -155,7 +153,6 @@ def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Repl
                 trainable,
                 tensors_in(modules),
                 transformers.is_reentrant(vars(layer)),
-                has_swap(layer, PaddedAttentionSwap),
             )
         )
         everything += modules

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...graft.classes import has_swap
 from ...graft.libraries import bitsandbytes, peft, transformers
 from ...kernels.runtime import device as hardware
+from ...swaps.attention.documents import PaddedAttentionSwap
 from ...swaps.linear.fp8 import names_in_fp8
 from ..modules import layers_of
 
@@ -20,6 +22,8 @@ MOST_TOKENS = 16384
 FLOAT32_COST = 8
 # In fp8 a layer takes the GPU less time, and the host more.
 FP8_GAIN = 2
+# Attention that picks or compresses its keys runs many small ops, and so costs the host far more.
+OWN_ATTENTION_COST = 3
 
 
 def _active_weights(layer: nn.Module, config: Any) -> float:
@@ -41,6 +45,8 @@ def threshold(decoder: Any) -> int:
     speed = hardware.matmul_speed(device)
     if hardware.has_fp8_matmul(device) and any(map(names_in_fp8, layers.modules())):
         speed *= FP8_GAIN
+    if has_swap(layers, PaddedAttentionSwap):
+        speed *= OWN_ATTENTION_COST
     return min(MOST_TOKENS, int(BREAK_EVEN[adapted, checkpointed] * speed / weights))
 
 

@@ -33,7 +33,7 @@ class Tiles(NamedTuple):
 
 
 # Measured on an H100.
-TILES = Tiles(elements=8192, warps=4, stages=3, programs_per_core=4)
+TILES = Tiles(elements=8192, warps=2, stages=3, programs_per_core=4)
 MOST_SPLITS = 16
 
 
@@ -218,6 +218,7 @@ def paged_attention(
     device, group = describe(q.device), heads // key_heads
     block, value_block = (max(power_of_two(width), MIN_DOT) for width in (size, value_size))
     tokens, stages = _tokens_and_stages(device, block, q.element_size())
+    warps = TILES.warps if block * q.element_size() <= 256 else 2 * TILES.warps
     items = rows * key_heads * -(-group // MIN_DOT)
     splits = min(max(device.cores * TILES.programs_per_core // items, 1), MOST_SPLITS)
     out = parts = q.new_empty((rows, heads, value_size))
@@ -225,7 +226,7 @@ def paged_attention(
     if lse is not None:
         parts = lse.new_empty((*lse.shape, value_size))
     launch(
-        paged_attention_kernel, min(items * splits, device.max_dot_programs), TILES.warps,
+        paged_attention_kernel, min(items * splits, device.max_dot_programs), warps,
         *(each for x in (q, k, v) for each in (x, *x.stride()[:2])), parts, lse, pages.addresses, *cursor,
         sinks, scale, softcap, items * splits, splits,
         KEY_HEADS=key_heads, GROUP=group, SIZE=size, VALUE_SIZE=value_size, WINDOW=pages.window,

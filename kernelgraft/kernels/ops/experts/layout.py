@@ -36,8 +36,8 @@ DECODING_TOKENS = 256
 # Its tiles, by the most rows that an expert has on average, in rising order. Reading the chosen experts'
 # weights takes all the time, so the tiles are small enough for one token to occupy every core.
 DECODING = {
-    4: Tiles(rows=16, block=64, depth=128, warps=4, stages=4),
-    16: Tiles(rows=32, block=64, depth=128, warps=4, stages=4),
+    4: Tiles(rows=16, block=128, depth=128, warps=4, stages=4),
+    16: Tiles(rows=32, block=128, depth=128, warps=4, stages=3),
     64: Tiles(rows=64, block=128, depth=64, warps=4, stages=4),
 }
 # The same for 4-bit weights, which are dequantised in registers. A tile must hold whole blocks of a scale.

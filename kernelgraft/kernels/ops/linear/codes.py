@@ -70,9 +70,12 @@ def dequantised(
     blocks += rows[:, None, None] * (WIDTH // SCALED)
     places = blocks * (SCALED // 8) + tl.arange(0, SCALED // 8)[None, None, :]
     words = tl.load(weight[0].to(tl.pointer_type(tl.int32)) + places, mask=mask, other=0)
-    scales = tl.load(weight[1] + blocks, mask=mask, other=0)
-    if CODED:
-        level = tl.load(weight[2] + (scales.to(tl.int32) & 0xFF))
+    if not CODED:
+        scales = tl.load(weight[1] + blocks, mask=mask, other=0)
+    else:
+        # The aligned word around each byte, since a loop cannot fetch single bytes ahead.
+        around = tl.load(weight[1].to(tl.pointer_type(tl.int32)) + blocks // 4, mask=mask, other=0)
+        level = tl.load(weight[2] + ((around >> (blocks % 4 * 8).to(tl.int32)) & 0xFF))
         scales = level * tl.load(weight[3] + blocks // CODED, mask=mask, other=0.0)
         scales += tl.load(weight[4]).to(tl.float32)
     if len(table) == 1:

@@ -40,9 +40,12 @@ class Tiles(NamedTuple):
 
 
 # By the rows of a tile. Measured on an H100.
-DENSE = {16: Tiles(64, 128, 4, 4, 2), 64: Tiles(64, 128, 4, 4, 1), 128: Tiles(128, 64, 8, 4, 1)}
-FOUR_BIT = {16: Tiles(64, 256, 4, 3, 4), 64: Tiles(64, 128, 4, 3, 2), 128: Tiles(128, 128, 8, 3, 1)}
-MOST_SPLITS, FINISHED_BLOCK = 16, 64
+DENSE = {16: Tiles(64, 128, 4, 4, 2), 64: Tiles(64, 128, 4, 3, 2), 128: Tiles(128, 64, 8, 4, 1)}
+FOUR_BIT = {16: Tiles(64, 128, 4, 5, 3), 64: Tiles(64, 128, 4, 5, 2), 128: Tiles(128, 64, 8, 5, 1)}
+# A sum has at most so many parts, of at least so many steps each.
+MOST_SPLITS, FEWEST_STEPS = 16, 4
+# The second kernel's columns and warps.
+FINISHING = 32, 4
 
 
 @triton.jit
@@ -115,11 +118,10 @@ def few_rows_matmul_kernel(
 
 
 @triton.jit
-def _summed(parts: tl.tensor, step: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    total = load(parts, mask)
-    for split in tl.static_range(1, SPLITS):
-        total += load(parts + split * step, mask)
-    return total
+def _parts(pointers: tl.tensor, step: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """In one load. The compiler would wait for each of several, to change its layout."""
+    splits = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None, None]
+    return load(pointers[None] + splits * step, mask[None] & (splits < SPLITS))
 
 
 @triton.jit
@@ -129,12 +131,14 @@ def _output(
     RANK: tl.constexpr, LOW: tl.constexpr, BIASED: tl.constexpr, SPLITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The layer's weight has its parts from column `FIRST` on, and its A from `LOW` on."""
-    y = _summed(parts + FIRST + columns, step, in_rows & (columns < SIZE), SPLITS)
+    own = _parts(parts + FIRST + columns, step, in_rows & (columns < SIZE), SPLITS)
+    y = tl.zeros((parts.shape[0], columns.shape[1]), tl.float32)
     for first in tl.range(0, RANK, RANK_TILE, num_stages=1):
         ranks = first + tl.arange(0, RANK_TILE)
-        low = _summed(parts + LOW + ranks[None, :], step, in_rows, SPLITS) * scale
+        low = _parts(parts + LOW + ranks[None, :], step, in_rows, SPLITS)
         b = load(lora_b + columns * RANK + ranks[:, None], (columns < SIZE) & (ranks < RANK)[:, None])
-        y = dot(low, b, y, 2)
+        y = dot(tl.sum(low, 0), b, y, 2)
+    y = y * scale + tl.sum(own, 0)
     return y + load(bias + columns, columns < SIZE) if BIASED else y
 
 
@@ -238,13 +242,14 @@ def _plan(
     *lows, low = itertools.accumulate((ceil_div(rank, MIN_DOT) * MIN_DOT for rank in ranks), initial=0)
     *firsts, total = itertools.accumulate((ceil_div(size, block) * block for size in outputs), initial=low)
     count, steps = (total - low) // block * row_tiles, ceil_div(width, depth)
-    wanted = min(max(device.cores * per_core // count, 1), MOST_SPLITS)
+    most = MOST_SPLITS if device.tile_elements else min(steps // FEWEST_STEPS, MOST_SPLITS)
+    wanted = max(min(device.cores * per_core // count, most), 1)
     splits = ceil_div(steps, ceil_div(steps, wanted))
     both = {"OUTPUTS": outputs, "TOTAL": total, "SPLITS": splits}
     first = {"WIDTH": width, "RANKS": tuple(filter(None, ranks)), "LOW": low, "IN_PTX": device.runs_ptx}
     first |= {"ROWS": rows, "BLOCK": block, "DEPTH": depth, "STAGES": stages}
     second = {"FIRSTS": tuple(firsts), "RANKS": ranks, "LOWS": tuple(lows), "BIASED": biased, "ROWS": MIN_DOT}
-    second["BLOCK"] = FINISHED_BLOCK if device.tile_elements is None else block
+    second["BLOCK"] = FINISHING[0] if device.tile_elements is None else block
     return (count + low // MIN_DOT * row_tiles) * splits, warps, both | first, both | second
 
 
@@ -258,7 +263,7 @@ def linear_group(
     table = FOUR_BIT if scaled else DENSE
     rows = next((size for size in table if n_rows <= size), max(table)) if device.buffer_bytes is None else 16
     shapes = [(w.outputs, 0 if lora is None else len(lora.a), bias is not None) for w, bias, lora in layers]
-    weight_bytes = 2 if scaled else first.stored.element_size()
+    weight_bytes = 1 if scaled else first.stored.element_size()
     items, warps, sizes, finished = _plan(
         device, table[rows], rows, ceil_div(n_rows, rows), width, weight_bytes, scaled, *shapes
     )
@@ -274,7 +279,7 @@ def linear_group(
     how = activation or Activation()
     # A tuple cannot hold None, so `x` stands for what a layer lacks.
     launch(
-        few_rows_sum_kernel, min(items, device.max_dot_programs), 4, parts, ys,
+        few_rows_sum_kernel, min(items, device.max_dot_programs), FINISHING[1], parts, ys,
         tuple(x if lora is None else lora.b for _, _, lora in layers),
         tuple(1.0 if lora is None else float(lora.scale) for _, _, lora in layers),
         tuple(x if bias is None else bias for _, bias, _ in layers),

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import allows_tf32, describe
-from ...runtime.dot import DEPTH_OF, depth_on, dot
+from ...runtime.dot import DEPTH_OF, awaited, depth_on, dot
 from ...runtime.jit import load, store, tile_rows
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, plan_dot_tiles, power_of_two
@@ -47,7 +47,7 @@ def mhc_project_kernel(
             x = tl.load(x_ptr + rows * x_stride + columns[None, :], mask=mask, other=0.0)
             weight_mask = (outputs < OUTPUTS) & (columns < WIDTH)[:, None]
             weight = tl.load(weight_ptr + outputs * WIDTH + columns[:, None], mask=weight_mask, other=0.0)
-            total = dot(x, weight, total, DEPTH)
+            total = awaited(dot(x, weight, total, DEPTH))
             squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
         total = tl.where(outputs == OUTPUTS, squares[:, None], total)
         tl.store(sums_ptr + (rows * SPANS + span) * PADDED + outputs, total, rows < n_rows)

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import describe
+from ...runtime.dot import awaited
 from ...runtime.jit import rounded, store
 from ...runtime.launch import launch
 from ...runtime.plan import DotTuning
@@ -95,9 +96,9 @@ def recurrence_pair_gradients_kernel(
             drest = tl.trans(tl.load(update_at(drests_ptr, slot, values, SPEC)))
             do = load_head(do_ptr, do_stride, row, live, head, values, SPEC.value_dim)
             v = load_head(v_ptr, v_stride, row, live, head, values, SPEC.value_dim)
-            dattention = add_matmul(dattention, do, update, SPEC)
+            dattention = awaited(add_matmul(dattention, do, update, SPEC))
             if SPEC.solves:
-                doverlap = add_matmul(doverlap, drest, update, SPEC)
+                doverlap = awaited(add_matmul(doverlap, drest, update, SPEC))
             if dskips_ptr is not None:
                 dskip += tl.sum(do.to(tl.float32) * v.to(tl.float32), 1)
             dbeta += tl.sum(drest.to(tl.float32) * v.to(tl.float32), 1)
@@ -188,8 +189,8 @@ def recurrence_key_gradients_kernel(
                 update = tl.load(update_at(updates_ptr, slot, values, SPEC))
                 if SPEC.solves:
                     drest = tl.load(update_at(drests_ptr, slot, values, SPEC))
-                    read = add_matmul(read, tl.trans(drest), state, SPEC)
-                written = add_matmul(written, tl.trans(update), dstate, SPEC)
+                    read = awaited(add_matmul(read, tl.trans(drest), state, SPEC))
+                written = awaited(add_matmul(written, tl.trans(update), dstate, SPEC))
                 carried += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
             written *= tl.load(plane_at(factors_ptr, slot, K_WRITES, SPEC))[:, None]
             dwritten = tl.sum(written * k.to(tl.float32), 1)
