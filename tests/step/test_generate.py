@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
@@ -430,6 +431,13 @@ def test_an_assistant_is_replayed_and_the_model_that_checks_it_is_not():
     assert decoded(assistant)[1] and codes_of(model, SWITCH) == {"argument"}
 
 
+def test_a_generation_with_gradients_is_left_to_transformers():
+    model = patched()
+    generate = inspect.unwrap(type(model).generate)
+    output = generate(model, **prompts(), max_new_tokens=9, return_dict_in_generate=True, output_logits=True)
+    assert output.logits[-1].requires_grad and codes_of(model, SWITCH) == {"argument"}
+
+
 def test_bad_options_get_transformers_errors():
     with pytest.raises(ValueError, match="strictly positive"):
         patched().generate(**prompts(), do_sample=True, temperature=-1.0, max_new_tokens=9)
@@ -449,6 +457,7 @@ DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
         (LLAMA, {}, {"batch": prompts(side=str.ljust)}, "mask"),
         (LLAMA, {"rope_parameters": DYNAMIC, "max_position_embeddings": 24}, {}, "size"),
         (LLAMA, {}, {"output_hidden_states": True}, "recorded_outputs"),
+        (QWEN3_MOE, {"output_router_logits": True}, {"batch": prompts(["alone"])}, "recorded_outputs"),
     ],
 )
 def test_what_falls_back_is_reported(row, changes, options, code):

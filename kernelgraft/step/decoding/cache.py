@@ -70,7 +70,9 @@ class PagedCache:
             window = generation.window_of(layer) if sources is None else own.window or own.chunk
             if window not in by_window:
                 table = (
-                    _in_order(len(layer.keys), layer.keys.shape[2], column) if sources is None else sources
+                    _in_order(len(layer.keys), layer.keys.shape[2], column)
+                    if sources is None
+                    else sources.copy()
                 )
                 by_window[window] = Table(table, window)
             self.tables[index] = by_window[window]

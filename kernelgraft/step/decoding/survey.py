@@ -107,9 +107,12 @@ def check_call(decoder: Any, config: Any, kwargs: Mapping[str, Any], length: int
     if any(
         getattr(config, name, None) or transformers.setting(name, kwargs, decoder.config)
         for name in transformers.RECORDED
-        if name != transformers.ROUTER_LOGITS
     ):
-        raise quiet(Code.RECORDED_OUTPUTS, "its hidden states or attention weights are asked for")
+        raise quiet(
+            Code.RECORDED_OUTPUTS, "its hidden states, router logits or attention weights are asked for"
+        )
+    if torch.is_grad_enabled():
+        raise quiet(Code.ARGUMENT, "it is to keep its gradients")
     if kwargs.get("synced_gpus"):
         raise quiet(Code.SHARDED, "its ranks decode in step")
     if function_mode_count() or dispatch_mode_count() or torch.compiler.is_compiling():
