@@ -493,7 +493,8 @@ def test_a_hook_fires_for_every_token():
 
 def test_prompt_tuning_is_left_to_transformers():
     model = get_peft_model(patched(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
-    assert_same_tokens(model)
+    for _ in range(2):
+        assert_same_tokens(model)
     assert decoded(model) == (0, 0) and codes_of(model, SWITCH)
 
 

@@ -23,7 +23,7 @@ from .prefill import Prefill
 from .probe import check_decoding
 from .rows import Rows, size_for
 from .state import Decoding, Kind
-from .steps import Steps, signature
+from .steps import Steps, signature, states_in
 
 # Until calls have been allowed so many tokens in all, they would not repay the model's checks and a capture.
 FEWEST_TOKENS = 8
@@ -58,13 +58,8 @@ class Generation:
         self, model: Any, decoder: Any, part: Decoder, input_ids: Tensor, kwargs: dict[str, Any]
     ) -> None:
         assert part.decoding is not None
-        self.model, self.decoder, self.part, self.input_ids, self.kwargs = (
-            model,
-            decoder,
-            part,
-            input_ids,
-            kwargs,
-        )
+        self.model, self.decoder, self.part = model, decoder, part
+        self.input_ids, self.kwargs = input_ids, kwargs
         self.decoding: Decoding = part.decoding
         self.config, self.weight = kwargs["generation_config"], any_weight(decoder)
         self.for_model = {name: x for name, x in kwargs.items() if name not in generation.LOOP_ARGUMENTS}
@@ -107,6 +102,7 @@ class Generation:
             kind.steps.pop(key, None)
             if len(kind.steps) >= MOST_KINDS:
                 kind.steps.clear()
+            self._make_room(size * sum(x[0].nbytes for x in states_in(cache) if x.ndim))
             try:
                 with torch.inference_mode(False), torch.no_grad():
                     kind.steps[key] = new = Steps(self.decoder.config, inputs, cache, size, self.weight)
@@ -121,26 +117,33 @@ class Generation:
         return steps
 
     def start(self) -> tuple[Tensor, Rows]:
-        """Run the prefill. Raises `Unsupported` if Transformers must decode."""
+        """Run the prefill, and return its logits. Raises `Unsupported` if Transformers must decode."""
         kind, count, text = self._checked(), len(self.input_ids), self.decoder.config
         survey.first_columns(self.for_model.get("attention_mask"), count)
-        self._make_room(
-            count * self.width * text.hidden_size * (LAYER_BYTES * text.num_hidden_layers + PASSING_BYTES)
-        )
+        token_bytes = text.hidden_size * (LAYER_BYTES * text.num_hidden_layers + PASSING_BYTES)
+        self._make_room(count * self.width * token_bytes)
         # A cache that the program gets must have the padding's keys and values too.
-        is_packed = not self.returns_cache and self.config.prefill_chunk_size is None
+        is_packed = kind.packs and not self.returns_cache and self.config.prefill_chunk_size is None
         prefill = Prefill(self.cache, self.part.swap.share_prefixes) if is_packed else None
-        cache = self.cache if prefill is None else prefill.cache
-        given = self.for_model | {self.cache_name: cache}
+        given = self.for_model | {self.cache_name: self.cache if prefill is None else prefill.cache}
         outputs = generation.prefill(self.model, self.input_ids, self.config, given)
-        self.prefilled = outputs if prefill is None else None
+        self.prefilled = None if is_packed else outputs
         sequences = torch.cat((self.input_ids, self.input_ids.new_zeros(count, 1)), 1)
-        inputs = generation.next_inputs(self.model, outputs, sequences, given)
-        sources = None if prefill is None else prefill.sources
-        column = survey.check_first_step(inputs, cache, sources, is_packed)
+        try:
+            rows = self._rows(kind, generation.next_inputs(self.model, outputs, sequences, given), prefill)
+        except Unsupported:
+            kind.packs = False
+            raise
+        return outputs.logits, rows
+
+    def _rows(self, kind: Kind, inputs: dict[str, Any], prefill: Prefill | None) -> Rows:
+        """Take over the prefill's cache. `inputs` are what Transformers would give the first step."""
+        count, device = len(self.input_ids), self.weight.device
+        cache, sources = (self.cache, None) if prefill is None else (prefill.cache, prefill.sources)
+        column = survey.check_first_step(inputs, cache, sources, prefill is not None)
         firsts = torch.from_numpy(survey.first_columns(inputs.get("attention_mask"), count))
         steps = self._steps(kind, inputs, cache)
-        order = None if prefill is None else torch.from_numpy(prefill.order).to(self.weight.device)
+        order = None if prefill is None else torch.from_numpy(prefill.order).to(device)
         steps.load(inputs, cache, firsts, column, order)
         paged = PagedCache(cache, steps.pages, column, sources, self._make_room)
         if prefill is not None:
@@ -148,8 +151,8 @@ class Generation:
             state_of(self.decoder).prefilled += int(prefill.tokens)
             if prefill.fallback is not None and firsts.any():
                 self.note(prefill.fallback)
-        pool = functools.partial(self.decoding.pool, self.decoder, self.weight.device)
-        return outputs.logits, Rows(self.model, steps, paged, count, self.allowed - 1, pool)
+        pool = functools.partial(self.decoding.pool, self.decoder, device)
+        return Rows(self.model, steps, paged, count, self.allowed - 1, pool)
 
     def note(self, fallback: Unsupported) -> None:
         note_fallback(KERNELS[GENERATE], fallback, self.decoder)
@@ -182,10 +185,8 @@ class Generation:
                 steps.give_back(self.cache)
             for pages in steps.pages.values():
                 pages.tensors = ()
-            state.decoded, state.decoded_by_graphs = (
-                state.decoded + rows.made,
-                state.decoded_by_graphs + rows.replayed,
-            )
+            state.decoded += rows.made
+            state.decoded_by_graphs += rows.replayed
         if steps.fallback is not None:
             self.note(steps.fallback)
         return output

@@ -27,6 +27,8 @@ class Kind:
     checked: Watched[None]
     # By signature: the steps, or why there are none.
     steps: dict[Hashable, Steps | Unsupported] = field(default_factory=dict)
+    # False once a call has fallen back after its prefill. Transformers' loop can go on from its own.
+    packs: bool = True
 
 
 class Decoding:
@@ -60,7 +62,7 @@ class Decoding:
                 del self.kinds[next(iter(self.kinds))]
             self.kinds[key] = Kind(Watched(check))
         if self.kinds[key].checked.expired():
-            self.kinds[key].steps.clear()
+            self.kinds[key] = Kind(self.kinds[key].checked)
         return self.kinds[key]
 
     def pool(self, decoder: nn.Module, device: torch.device) -> capture.Pool:
