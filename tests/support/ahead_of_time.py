@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
+from kernelgraft.kernels.ops.attention import paged
 from kernelgraft.kernels.ops.attention.api import packed_attention
 from kernelgraft.kernels.ops.attention.layout import HOPPER
 from kernelgraft.kernels.ops.experts import layout as experts_layout
@@ -96,7 +97,7 @@ def compile_instead_of_launching(name):
     """Returns a list that fills with a description of each launch."""
     target, device.assumed = TARGETS[name]
     triton.runtime.driver.set_active(AbsentDriver(target))
-    for module in (device, casts, few_rows, four_bit, fp8):
+    for module in (device, casts, few_rows, four_bit, fp8, paged):
         module.has_kernels = lambda _: True
     launched, lowered, run = [], {}, JITFunction.run
     if name == "ascend":
@@ -215,7 +216,7 @@ def main(name, *flags):
                 **experts.experts_inputs(Draw(torch.bfloat16, 1, tokens, 512, "cpu"), inner=256)
             )
     # An NPU has no graphs, and so never decodes.
-    decode(slow, 128 if name == "ascend" else 512)
+    decode(slow, 128 if name == "ascend" else paged.widest_head(torch.device("cpu")))
     forms = [(torch.bfloat16, 1, False), (torch.bfloat16, 64, True), (torch.float32, 1, False)]
     for dtype, tokens, transposed in forms if slow else forms[:1]:
         inputs = experts.four_bit_inputs(Draw(dtype, 1, tokens, 512, "cpu"), 256, transposed)

@@ -14,7 +14,7 @@ from ...graft.proxy import real_module
 from ...graft.rebind import helpers_in, rebind
 from ...graft.swap import Forward
 from ...kernels.ops.attention.api import MAX_HEAD_SIZE, has_attention_kernel, packed_attention
-from ...kernels.ops.attention.paged import paged_attention
+from ...kernels.ops.attention.paged import paged_attention, widest_head
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.device import autocast_dtype
 from ..decoding import DecodingStep, running
@@ -105,7 +105,7 @@ def _attend_next(
     options.pop("window", None)
     if options.pop("dropout"):
         raise CannotPack(Code.DROPOUT, "its attention has dropout")
-    if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
+    if max(q.shape[3], v.shape[3]) > widest_head(q.device):
         raise CannotPack(Code.SIZE, "its attention's heads are too wide for the kernel")
     pages.dtype = autocast_dtype(q) or q.dtype
     q, k, v = (x[:, :, 0].to(pages.dtype) for x in (q, k, v))

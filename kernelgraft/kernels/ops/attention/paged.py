@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...runtime.device import Device, describe, uses_kernels
+from ...runtime.device import Device, describe, has_kernels, uses_kernels
 from ...runtime.dot import depth_on, dot, terms_of
 from ...runtime.jit import LOG2_E, load, rounded, store, tanh
 from ...runtime.launch import launch
@@ -194,6 +194,11 @@ def reference(
         weights = (scores if sinks is None else torch.cat((scores, sinks.to(scores.dtype)[None]))).softmax(0)
         outputs.append((weights[: len(values), :, None] * values).sum(0))
     return torch.stack(outputs).to(q.dtype)
+
+
+def widest_head(device: torch.device) -> int:
+    """The widest whose smallest tiles fit the shared memory."""
+    return 256 if has_kernels(device) and describe(device).shared_bytes <= 2**16 else 512
 
 
 def _tokens_and_stages(device: Device, block: int, element_size: int) -> tuple[int, int]:

@@ -220,7 +220,7 @@ def _fitted(device: Device, tiles: Tiles, rows: int, width: int, weight_bytes: i
         block = depth = device.tile_elements // 128
     elif device.buffer_bytes is not None:
         block, depth, stages = MIN_DOT, 64, 1
-    least = max(scaled, 32)
+    least, stages = max(scaled, 32), stages if device.pipelines_chains else 1
     depth = max(min(depth, power_of_two(width)), least)
     while device.tile_elements is None and stages * depth * (block * weight_bytes + rows * 2) > (
         device.shared_bytes * 3 // 4
