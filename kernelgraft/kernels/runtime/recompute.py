@@ -1,8 +1,10 @@
 """Not saving what is cheap: a tensor that a kernel can make again, or a parameter that lives on anyway."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,7 @@ from .torch_private import (
 # Below this, a step is host-bound, and another launch costs more than the memory is worth.
 MIN_BYTES = 2**23
 RECIPE = "kernelgraft's recipe"
+T = TypeVar("T")
 
 
 class Held:
@@ -107,6 +110,28 @@ def _hooks_for(y: Tensor, recipe: Recipe) -> torch.autograd.graph.saved_tensors_
         return lambda: held.get()[0]
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore())
+
+
+class _Keeping(threading.local):
+    keep: Callable[[Callable[[], Any]], Any] | None = None
+
+
+_keeping = _Keeping()
+
+
+@contextlib.contextmanager
+def keeping_results(keep: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Give `keep` each `worth_keeping` computation of the block. It may return an earlier run's result."""
+    before, _keeping.keep = _keeping.keep, keep
+    try:
+        yield
+    finally:
+        _keeping.keep = before
+
+
+def worth_keeping(compute: Callable[[], T]) -> T:
+    """`compute()`, whose tensors are small beside its cost, so that a checkpoint may store them."""
+    return compute() if torch.compiler.is_compiling() or _keeping.keep is None else _keeping.keep(compute)
 
 
 class _Packed:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
+from ...runtime.recompute import worth_keeping
 from ...runtime.rows import empty_rows
 from .layout import listed_tiles
 from .passes import Inputs, Results, packed_attention_backward, packed_attention_forward
@@ -24,19 +25,19 @@ class PackedAttentionFunction(OpFunction):
     ) -> Tensor:  # fmt: skip
         (tokens, heads, size), (_, key_heads, value_size) = q.shape, v.shape
         length = schedule_length(padded(tokens), *listed_tiles(q.device, q.dtype, size, heads // key_heads))
-        out, lse = (
-            q.new_empty((tokens, heads, value_size)),
-            q.new_empty((heads, padded(tokens)), dtype=torch.float32),
-        )
-        inputs, results = (
-            Inputs(q, k, v, sinks, positions, seed),
-            Results(out, lse, seen_by.new_empty(length)),
-        )
-        packed_attention_forward(inputs, seen_by, options, results)
+        inputs = Inputs(q, k, v, sinks, positions, seed)
+
+        def attend() -> Results:
+            lse = q.new_empty((heads, padded(tokens)), dtype=torch.float32)
+            results = Results(q.new_empty((tokens, heads, value_size)), lse, seen_by.new_empty(length))
+            packed_attention_forward(inputs, seen_by, options, results)
+            return results
+
+        results = worth_keeping(attend)
         ctx.save_for_backward(*inputs, *results)
         ctx.options = options
         ctx.materialize_grads = False
-        return out
+        return results.out
 
     @staticmethod
     @checked_backward("packed_attention")
