@@ -50,6 +50,7 @@ class Code(str, enum.Enum):
     HARDWARE = "hardware"
     ALLOCATOR = "allocator"
     MEMORY = "memory"
+    HOST_MEMORY = "host_memory"
     LARGE_BATCH = "large_batch"
     VARYING_SHAPES = "varying_shapes"
     BACK_OFF = "back_off"
@@ -96,6 +97,7 @@ REMEDIES = {
     Code.HARDWARE: "no setting helps on this device",
     Code.ALLOCATOR: "use PyTorch's default allocator",
     Code.MEMORY: "use a smaller batch, or gradient checkpointing",
+    Code.HOST_MEMORY: "free some of the host's memory, or use a smaller batch",
     Code.LARGE_BATCH: "nothing is lost",
     Code.VARYING_SHAPES: "pad all batches to one length",
     Code.BACK_OFF: "evaluate or change the model less often",

@@ -14,7 +14,7 @@ def apply_kernels(
     *,
     strict: bool = False,
     quantize_experts: bool = False,
-    **switches: float | None,
+    **switches: float | str | None,
 ) -> Patch:
     """Run `model` on our kernels, in place. It may be bare or wrapped, as by PEFT.
 
@@ -22,7 +22,9 @@ def apply_kernels(
     its flag would.
 
     Every switch is on unless it is set to False, but for `fp8` and `activation_budget`, which is a number of
-    GiB. With `strict`, it is an error to leave out a kernel that the architecture's table requires.
+    GiB or "auto". A step that would not fit is made to: `offload=True` always takes the leanest plan, and
+    `offload=False` never uses the host. With `strict`, it is an error to leave out a kernel that the
+    architecture's table requires.
 
     With `quantize_experts` and no model, `load_in_4bit` also quantises the experts, as they load.
     """

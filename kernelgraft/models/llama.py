@@ -40,7 +40,7 @@ register(
 
 
 def apply_kernels_to_llama(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: float | None
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
 ) -> Patch:
     """`apply_kernels` for one Llama-like model, or with no model for every one built from now on."""
     return apply_to_family("llama", model, strict, switches)

@@ -78,7 +78,7 @@ register(*(Architecture(name, "mhc", rules, ("input_norm", "k_norm")) for name, 
 
 
 def apply_kernels_to_mhc(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: float | None
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
 ) -> Patch:
     """`apply_kernels` for one mHC model, or with no model for every one built from now on."""
     return apply_to_family("mhc", model, strict, switches)

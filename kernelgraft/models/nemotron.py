@@ -35,7 +35,7 @@ register(Architecture("nemotron", "nemotron", NEMOTRON), Architecture("nemotron_
 
 
 def apply_kernels_to_nemotron(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: float | None
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
 ) -> Patch:
     """`apply_kernels` for one Nemotron, or with no model for every Nemotron built from now on."""
     return apply_to_family("nemotron", model, strict, switches)

@@ -59,7 +59,7 @@ register(
 
 
 def apply_kernels_to_qwen3_next(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: float | None
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
 ) -> Patch:
     """`apply_kernels` for one model like Qwen3-Next, or with no model for every one built from now on."""
     return apply_to_family("qwen3_next", model, strict, switches)

@@ -9,8 +9,12 @@ from ..graft.classes import swaps_of
 from ..graft.fallbacks import REMEDIES, Code
 from ..graft.records import RECORDS, Record
 from ..step.decoder import DecoderSwap
+from ..step.report import cost_of_fitting
 from ..step.state import GENERATE, KERNELS, TRAINING, History
 from .table import SWITCHES
+
+# The share of the recomputation from which keeping it is worth a suggestion.
+WORTH_KEEPING = 0.25
 
 
 class Summary:
@@ -60,4 +64,11 @@ class Summary:
         if history.shared:
             padding += f", shared {history.shared / (history.positions - history.padding):.0%} of the tokens"
         steps = f"replayed {history.replayed / history.calls:.0%} of {history.calls:,} steps"
-        return "\n".join([f"kernelgraft summary for {self.name}: {padding}, and {steps}.", *losses])
+        lines = [f"kernelgraft summary for {self.name}: {padding}, and {steps}.", *losses]
+        if history.fitted:
+            lines.append(f"  It saved memory in {cost_of_fitting(history)}.")
+        if (share := history.could_keep / history.calls) >= WORTH_KEEPING:
+            lines.append(
+                f'  activation_budget="auto" would spend free memory to recompute about {share:.0%} less.'
+            )
+        return "\n".join(lines)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..graft.swap import Swap
-from ..step.state import BUDGET, KERNELS
+from ..step.state import AUTO, BUDGET, KERNELS, OFFLOAD
 from ..swaps.linear.fp8 import FP8Swap
 
 FP8 = FP8Swap.switch
@@ -113,7 +113,7 @@ def architectures_in(model: nn.Module) -> list[Architecture]:
     return [ARCHITECTURES[name] for name in model_types if name in ARCHITECTURES]
 
 
-# Every switch by name, with its value. The budget is the one that takes a number.
+# Every switch by name, with its value. The budget takes a number or `AUTO`, and `OFFLOAD` may be `AUTO`.
 Switches = Mapping[str, Any]
 
 
@@ -123,11 +123,15 @@ def read_switches(given: Mapping[str, Any]) -> Switches:
             raise TypeError(ONLY_AS_IT_LOADS)
         if name not in SWITCHES:
             raise TypeError(f"unknown switch {name!r}; the switches are {', '.join(SWITCHES)}")
-        if name != BUDGET and not isinstance(value, bool):
+        if name == OFFLOAD and not isinstance(value, bool) and value != AUTO:
+            raise TypeError(f"{OFFLOAD} must be True, False or {AUTO!r}, but got {value!r}")
+        if name not in (BUDGET, OFFLOAD) and not isinstance(value, bool):
             raise TypeError(f"the switch {name!r} must be True or False, but got {value!r}")
     budget = given.get(BUDGET)
-    if budget is True or not isinstance(budget, int | float | None):
-        raise TypeError(f"{BUDGET} must be a number of GiB, but got {budget!r}")
-    if budget is not None and (budget < 0 or math.isnan(budget)):
-        raise ValueError(f"{BUDGET} must be zero or more GiB, but got {budget!r}")
-    return {**dict.fromkeys(SWITCHES, True), FP8: False, **given, BUDGET: float(budget or 0)}
+    if budget != AUTO:
+        if budget is True or not isinstance(budget, int | float | None):
+            raise TypeError(f"{BUDGET} must be a number of GiB or {AUTO!r}, but got {budget!r}")
+        if budget is not None and (budget < 0 or math.isnan(budget)):
+            raise ValueError(f"{BUDGET} must be zero or more GiB, but got {budget!r}")
+        budget = float(budget or 0)
+    return {**dict.fromkeys(SWITCHES, True), FP8: False, OFFLOAD: AUTO, **given, BUDGET: budget}

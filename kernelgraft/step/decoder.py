@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..graft.fallbacks import Code, Severity, quiet
@@ -18,7 +19,7 @@ from ..graft.proxy import real_module
 from ..graft.recognition import parts_of
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, Recognition, Swap
-from ..kernels.runtime.torch_private import is_replica, under_dynamo
+from ..kernels.runtime.torch_private import is_replica, leave_checkpoints, under_dynamo
 from ..swaps.decoding import running
 from ..swaps.packed_batch import CannotPack
 from .call import Cache, Call
@@ -27,7 +28,8 @@ from .decoding.state import Decoding
 from .graphs.modes import GraphsByMode
 from .graphs.replay import Abandoned
 from .graphs.state import Graphs, Phase
-from .memory.budget import Budget
+from .memory.budget import Budget, out_of_memory
+from .memory.passes import MemoryPass, Replan
 from .modules import POOLER, has_pooler, path_to_layers
 from .packing import prefixes, probe
 from .packing.contents import Contents
@@ -37,7 +39,7 @@ from .packing.tokens import Tokens
 from .packing.unpad import Unpad
 from .plan import Plan, Switches, plan_step
 from .run import run_pass
-from .state import BUDGET, GRAPHS, KERNELS, UNPAD, disable
+from .state import AUTO, BUDGET, GRAPHS, KERNELS, OFFLOAD, UNPAD, disable
 
 
 class _NotFinite(Exception):
@@ -54,16 +56,23 @@ def _watches_hooks(call: Call, plan: Plan, graphs: Graphs | None) -> bool:
     return is_first and call.trains and call.records_outputs and GRAPHS not in plan.fallbacks
 
 
-def _run(call: Call, plan: Plan, switches: Switches, rerun: Rerun, inner: Forward, module: Any) -> Any:
-    graphs, budget, packing = switches.graphs, switches.budget, plan.packing
-    spending = budget.for_step(call.decoder) if budget is not None and plan.spends_budget else None
-    replay = graphs.begin(call, plan.shape) if graphs is not None and plan.replays else None
+def _run(
+    call: Call,
+    plan: Plan,
+    graphs: Graphs | None,
+    memory: MemoryPass | None,
+    rerun: Rerun,
+    inner: Forward,
+    module: Any,
+) -> Any:
+    packing = plan.packing
+    replay = graphs.begin(call, plan.shape, plan.memory) if graphs is not None and plan.replays else None
     defers_cache = call.cache is Cache.BY_DEFAULT and (
-        plan.replays or (packing is not None and packing.packs)
+        plan.replays or plan.manages_memory or (packing is not None and packing.packs)
     )
     given = call.given | {"use_cache": False} if defers_cache else call.given
     with contextlib.nullcontext() if replay is None else replay.pool.exclusive():
-        output = run_pass(inner, module, given, packing, spending, replay)
+        output = run_pass(inner, module, given, packing, memory, replay)
     if (
         packing is not None
         and packing.may_spread_nan
@@ -103,14 +112,12 @@ def _note(call: Call, tokens: Tokens | None, plan: Plan) -> None:
 
 
 def release_graphs(model: nn.Module) -> None:
-    """Give back the memory of its graphs, which `torch.cuda.empty_cache` cannot."""
+    """Give back the memory of its graphs and its pinned memory, which `torch.cuda.empty_cache` cannot."""
     for module in model.modules():
         for part in parts_of(module):
             if isinstance(part, Decoder):
-                for graphs in part.graphs or ():
-                    graphs.release()
-                if part.decoding is not None:
-                    part.decoding.release()
+                part.release_graphs()
+                part.budget.pinned = None
 
 
 class Decoder:
@@ -119,7 +126,7 @@ class Decoder:
         self.cache_name = next((name for name in transformers.CACHE if name in parameters), None)
         self.unpad = Unpad(self.contents) if swap.unpad else None
         self.graphs = GraphsByMode() if swap.cuda_graphs else None
-        self.budget = Budget(swap.activation_budget) if swap.activation_budget else None
+        self.budget = Budget(swap.activation_budget, swap.offload, self.contents, self.unpad)
         self.decoding = Decoding() if swap.generate else None
         # A pass borrows the layers' settings and parameters, so threads take turns.
         self.lock = threading.RLock()
@@ -133,27 +140,32 @@ class Decoder:
             return inner(module, *args, **kwargs)
         call = Call(real_module(module), given, inputs, self.cache_name)  # type: ignore[arg-type]
         if is_replica(call.decoder):
+            copied = quiet(Code.DATA_PARALLEL, "DataParallel copies it for each call")
             for switch in self.swap.switches:
-                note_fallback(
-                    KERNELS[switch], quiet(Code.DATA_PARALLEL, "DataParallel copies it for each call")
-                )
+                if switch != OFFLOAD or self.swap.offload is True:
+                    note_fallback(KERNELS[switch], copied)
             return inner(module, *args, **kwargs)
         with self.lock:
             if self.decoding is not None and self.decoding.is_generating():
                 return self._prefill(call, inner, module)
             switches = self._prepare(call)
             tokens = Tokens.of(call, self.swap.share_prefixes) if self.unpad is not None else None
-            plan, output = self._plan_and_run(call, tokens, switches, inner, module)
-            if output is None:
-                output = inner(module, *args, **kwargs)
-            elif call.setting("return_dict") is False:
-                output = output.to_tuple()
+            upstream = functools.partial(inner, module, *args, **kwargs)
+            plan, output = self._plan_and_run(call, tokens, switches, inner, module, upstream)
             _note(call, tokens, plan)
+            if plan.memory is not None:
+                self.budget.after_step(call, plan.memory, switches.memory)
             if switches.graphs is not None:
                 was_waiting = getattr(plan.fallbacks.get(GRAPHS), "code", None) is Code.BACK_OFF
                 bucket = 0 if plan.packing is None else plan.packing.bucket
                 switches.graphs.after_step(plan.tokens, bucket, plan.shape, was_waiting)
         return output
+
+    def release_graphs(self) -> None:
+        for graphs in self.graphs or ():
+            graphs.release()
+        if self.decoding is not None:
+            self.decoding.release()
 
     def _prefill(self, call: Call, inner: Forward, module: Any) -> Any:
         prefill = getattr(call.given.get(call.cache_name or ""), PREFILL, None)
@@ -171,7 +183,7 @@ class Decoder:
         graphs = None if self.graphs is None else self.graphs.of(call, self.contents.last(call.decoder))
         if graphs is not None:
             graphs.before_step(call)
-        return Switches(self.unpad, graphs, self.budget)
+        return Switches(self.unpad, graphs, self.budget, self.budget.memory_for(call))
 
     def _probe(self, call: Call) -> None:
         """Check on a small copy that the switches change nothing.
@@ -189,44 +201,70 @@ class Decoder:
             if fallback is not None:
                 disable(call.decoder, switch, fallback.with_severity(Severity.QUIET))
 
+    def _memory_pass(self, call: Call, plan: Plan) -> MemoryPass | None:
+        if plan.memory is None or not plan.manages_memory:
+            return None
+        modes = self.contents.last(call.decoder).modes
+        return MemoryPass(plan.memory, self.budget.pool_for(call, plan.memory), modes, self.lock)
+
+    def _rerun(self, call: Call, plan: Plan, inner: Forward, module: Any) -> Rerun:
+        def as_planned(given: dict[str, Any]) -> Any:
+            return run_pass(inner, module, given, plan.packing, self._memory_pass(call, plan))
+
+        padded = functools.partial(_run_padded, inner, module)
+        return Rerun(call, self.contents.last(call.decoder), self.lock, as_planned, padded)
+
     def _plan_and_run(
-        self, call: Call, tokens: Tokens | None, switches: Switches, inner: Forward, module: Any
-    ) -> tuple[Plan, Any]:
-        """The plan that ran in the end, and its output, or None if upstream is to run as it was called."""
+        self, call: Call, tokens: Tokens | None, switches: Switches, inner: Forward, module: Any,
+        upstream: Callable[[], Any],
+    ) -> tuple[Plan, Any]:  # fmt: skip
+        """The plan that ran in the end, and its output. `upstream` is the call as it was made."""
         graphs, plan = switches.graphs, plan_step(call, tokens, switches)
         if self.decoding is not None:
             self.decoding.make_room_for(plan.tokens)
         while True:
+            if plan.memory is not None:
+                self.budget.before_pass(plan.memory, trusts_estimate=self.swap.known)
             for each in self.graphs or ():
                 if each is not graphs or not plan.replays:
-                    each.make_room_for(call, plan.tokens)
-            if plan.changes_nothing and not _watches_hooks(call, plan, graphs):
-                return plan, None
-            as_planned = functools.partial(run_pass, inner, module, packing=plan.packing)
-            rerun = Rerun(
-                call,
-                self.contents.last(call.decoder),
-                self.lock,
-                as_planned,
-                functools.partial(_run_padded, inner, module),
-            )
+                    each.make_room_for(call, plan.tokens, plan.memory if each is graphs else None)
+            rerun, abandoned, is_full, replans = None, None, False, False
             try:
-                return plan, _run(call, plan, switches, rerun, inner, module)
+                if plan.changes_nothing and not _watches_hooks(call, plan, graphs):
+                    return plan, upstream()
+                rerun = self._rerun(call, plan, inner, module)
+                output = _run(call, plan, graphs, self._memory_pass(call, plan), rerun, inner, module)
+                return plan, output.to_tuple() if call.setting("return_dict") is False else output
             except _NotFinite:
-                plan, abandoned = dataclasses.replace(plan, packing=None, replays=False), None
+                plan = dataclasses.replace(plan, packing=None, replays=False)
             except CannotPack as cause:
                 assert plan.packing is not None
                 plan.packing.refuse(cause)
-                plan, abandoned = plan_step(call, tokens, switches), None
+                replans = True
+            except Replan as cause:
+                self.budget.untiled = self.budget.untiled or cause.untiled
+                replans = True
             except Abandoned as cause:
                 abandoned = cause.fallback
-            # Outside the handler, whose traceback holds the graphs.
+            except torch.OutOfMemoryError as error:
+                leave_checkpoints(error)
+                if plan.memory is None or not self.budget.tries_leaner(call, plan.memory):
+                    raise
+                if not plan.memory.plan.fits and plan.manages_memory:
+                    raise out_of_memory(plan.memory) from error
+                is_full = replans = True
+            # Outside the handler, whose traceback holds the graphs and the activations.
+            if is_full:
+                self.release_graphs()
+            if replans:
+                plan = plan_step(call, tokens, switches)
             if graphs is not None and abandoned is not None:
                 graphs.abandon(call.decoder, abandoned, plan.tokens)
                 plan = dataclasses.replace(
                     plan, replays=False, fallbacks=plan.fallbacks | {GRAPHS: abandoned}
                 )
-            rerun.restore_random_state()
+            if rerun is not None:
+                rerun.restore_random_state()
 
 
 @dataclass(frozen=True)
@@ -240,7 +278,8 @@ class DecoderSwap(Swap):
     unpad: bool = True
     share_prefixes: bool = True
     cuda_graphs: bool = True
-    activation_budget: float = 0.0
+    activation_budget: float | str = 0.0
+    offload: bool | str = AUTO
     generate: bool = True
 
     @property

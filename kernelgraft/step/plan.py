@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..graft.fallbacks import Unsupported
+from ..graft.fallbacks import Code, Unsupported, quiet
 from .call import Call
+from .graphs.capture import Memory
+from .graphs.memory_limit import NO_ROOM
 from .graphs.state import Graphs, Shape, has_graphs
-from .memory.budget import Budget
+from .memory.budget import Budget, Planned, Pooling
 from .packing.tokens import Tokens
 from .packing.unpad import Packing, Unpad
-from .state import BUDGET, GRAPHS, SHARE, UNPAD
+from .state import GRAPHS, SHARE, UNPAD
 
 T = TypeVar("T")
 
@@ -22,6 +24,8 @@ class Switches:
     unpad: Unpad | None
     graphs: Graphs | None
     budget: Budget | None
+    # The device's, for a training step on a GPU.
+    memory: Memory | None = None
 
 
 @dataclass
@@ -29,8 +33,7 @@ class Plan:
     # How many tokens the layers get.
     tokens: int
     packing: Packing | None = None
-    # Whether layers keep their activations for as long as the budget lasts.
-    spends_budget: bool = False
+    memory: Planned | None = None
     # What tells this call's graphs from others, if it could have any, and whether it does.
     shape: Shape | None = None
     replays: bool = False
@@ -38,8 +41,27 @@ class Plan:
     fallbacks: dict[str, Unsupported] = field(default_factory=dict)
 
     @property
+    def manages_memory(self) -> bool:
+        return self.memory is not None and self.memory.survey is not None
+
+    @property
     def changes_nothing(self) -> bool:
-        return self.packing is None and not self.spends_budget and not self.replays
+        return self.packing is None and not self.manages_memory and not self.replays
+
+
+def _plan_memory(plan: Plan, call: Call, tokens: Tokens | None, switches: Switches, budget: Budget) -> None:
+    graphs, packs = switches.graphs, plan.packing is not None and plan.packing.packs
+    pooling = Pooling() if graphs is None else graphs.pooling(plan.shape if plan.replays else None)
+    plan.memory = planned = budget.plan(call, tokens, plan.tokens, packs, switches.memory, pooling)
+    if planned is not None:
+        plan.fallbacks |= planned.fallbacks
+        # For a step that runs as it would without a plan, the graphs have a rule of their own.
+        if (
+            plan.replays
+            and not planned.plan.has_pool
+            and not (planned.is_default and pooling.captured is None)
+        ):
+            plan.replays, plan.fallbacks[GRAPHS] = False, quiet(Code.MEMORY, NO_ROOM)
 
 
 def plan_step(call: Call, tokens: Tokens | None, switches: Switches) -> Plan:
@@ -64,9 +86,9 @@ def plan_step(call: Call, tokens: Tokens | None, switches: Switches) -> Plan:
         plan.tokens = batch.size
     if plan.packing is not None and plan.packing.unshared is not None:
         plan.fallbacks[SHARE] = plan.packing.unshared
-    if switches.budget is not None and call.trains:
-        plan.spends_budget = bool(unless_unsupported(BUDGET, switches.budget.applies))
     if graphs is not None and most_replayed:
         plan.shape = unless_unsupported(GRAPHS, graphs.shape_of, plan.packing, plan.tokens, most_replayed)
         plan.replays = plan.shape is not None and bool(unless_unsupported(GRAPHS, graphs.pays, plan.shape))
+    if switches.budget is not None and call.trains:
+        _plan_memory(plan, call, tokens, switches, switches.budget)
     return plan

@@ -1,5 +1,6 @@
-"""Run a plan: the decoder's own forward, on a proxy whose layers are packed, kept or replayed."""
+"""Run a plan: the decoder's own forward, on a proxy whose layers are packed, fitted to memory or replayed."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -15,14 +16,14 @@ from ..graft.swap import Forward
 from ..kernels.runtime.torch_private import tree_map_only
 from ..swaps.packed_batch import PackedBatch
 from .graphs.replay import Replay
-from .memory.budget import Policy, Spending, default_policy
+from .memory.passes import MemoryPass
 from .modules import POOLER, has_pooler, path_to_layers
 from .packing.layers import PackedPass
 from .packing.unpad import Packing
 
 
 def _call_layer(
-    spending: Spending | None,
+    memory: MemoryPass | None,
     replay: Replay | None,
     index: int,
     layer: nn.Module,
@@ -30,13 +31,19 @@ def _call_layer(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    policy = default_policy(layer) if spending is None else spending.policy(index, layer, args, kwargs)
+    if memory is None:
+        if replay is None:
+            return layer(*args, **kwargs)
+        return replay.call_layer(index, args, kwargs, transformers.is_checkpointed(layer))
+    memory.check_is_measured(index, layer, args, kwargs)
+    recomputes, storing = memory.plan.policies[index].recomputes, memory.storing(index, args[0])
     if replay is not None:
-        return replay.call_layer(index, policy, args, kwargs)
-    if policy is Policy.RECOMPUTE:
-        return layer(*args, **kwargs)
-    with transformers.without_checkpointing(layer):
-        return layer(*args, **kwargs)
+        return replay.call_layer(index, args, kwargs, recomputes, memory.tiles(index), storing)
+    with storing:
+        if recomputes:
+            return memory.recomputed(index, layer, args, kwargs)
+        with transformers.without_checkpointing(layer):
+            return layer(*args, **kwargs)
 
 
 def _with_layers(module: Any, path: tuple[str, ...], replace: Callable[[int, Any], Any]) -> dict[str, Any]:
@@ -62,7 +69,7 @@ def run_pass(
     module: Any,
     given: dict[str, Any],
     packing: Packing | None = None,
-    spending: Spending | None = None,
+    memory: MemoryPass | None = None,
     replay: Replay | None = None,
 ) -> Any:
     """The decoder's output. After a packed batch, its tensors are packed too, and its pooler has not run."""
@@ -72,7 +79,7 @@ def run_pass(
     unpacks = batch is not None and _restores_shape(upstream_class(decoder).forward)
 
     def replace(index: int, layer: nn.Module) -> Proxy:
-        call = functools.partial(_call_layer, spending, replay, index, layer)
+        call = functools.partial(_call_layer, memory, replay, index, layer)
         if packed is not None:
             call = functools.partial(packed.call_layer, call, index)
             if batch is not None and unpacks and index == len(packed.packing.layers) - 1:
@@ -84,7 +91,8 @@ def run_pass(
         own["config"], given = packed.masks.config(), packed.given
         if has_pooler(decoder):
             own[POOLER] = None
-    output = inner(Proxy(module, **own), **given | {"return_dict": True})
+    with contextlib.nullcontext() if memory is None else contextlib.closing(memory):
+        output = inner(Proxy(module, **own), **given | {"return_dict": True})
     if replay is not None:
         replay.finish()
     if packed is not None and batch is not None:

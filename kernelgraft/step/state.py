@@ -13,13 +13,16 @@ from ..graft.fallbacks import Severity, Unsupported
 from ..graft.records import record_of
 
 UNPAD, SHARE, GRAPHS, BUDGET = "unpad", "share_prefixes", "cuda_graphs", "activation_budget"
-GENERATE = "generate"
+OFFLOAD, GENERATE = "offload", "generate"
+# A value of `BUDGET`, and the default of `OFFLOAD`: as the free memory allows, or demands.
+AUTO = "auto"
 # By switch, what the report calls its work.
 KERNELS = {
     UNPAD: "real tokens only",
     SHARE: "shared prefixes run once",
     GRAPHS: "layers replayed",
     BUDGET: "activations kept",
+    OFFLOAD: "fitted to memory",
     GENERATE: "decoding replayed",
 }
 
@@ -45,6 +48,17 @@ class History:
     dropped: int = 0
     # The real tokens for which another row's stood.
     shared: int = 0
+    # The calls that a memory plan made leaner, those of them in tiles, and the most that one cost: the
+    # further layers that it recomputed, and the bytes that it pinned.
+    fitted: int = 0
+    tiled: int = 0
+    most_recomputed: int = 0
+    most_offloaded: int = 0
+    # The highest estimate of the device's peak.
+    most_estimated: int = 0
+    # Summed over the calls: the share of the layers that the budget kept, or that free memory could have.
+    kept: float = 0.0
+    could_keep: float = 0.0
     # The calls whose padding was dropped or watched, and those of them in which it read a padded position.
     tracked: int = 0
     reads: int = 0

@@ -1,5 +1,6 @@
 import pytest
 from support.graphs import with_graphs  # noqa: F401
+from support.memory import card  # noqa: F401
 
 from kernelgraft.kernels.runtime.device import reference_only
 

@@ -11,8 +11,8 @@ from test_graphs import assert_same_as_without_graphs, oldest_first, three_bucke
 
 import kernelgraft
 from kernelgraft.kernels.runtime.device import reference_only
-from kernelgraft.step.memory.budget import GIB
 from kernelgraft.step.memory.footprint import Allocations
+from kernelgraft.step.memory.plan import GIB
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -85,7 +85,7 @@ def test_kept_and_recomputed_layers_share_the_graphs_pool(work, replays, with_gr
     patterns = [
         [layer.recompute for layer in layers] for layers in state_of(model).recordings.by_shape.values()
     ]
-    assert [pattern for pattern in patterns if not pattern[0] and pattern[-1]], patterns
+    assert [pattern for pattern in patterns if pattern[0] and not pattern[-1]], patterns
     assert replayed(model) == replays
 
 

@@ -55,6 +55,7 @@ from kernelgraft.step.graphs import capture, threshold
 from kernelgraft.step.graphs import layer as layer_graphs
 from kernelgraft.step.graphs import replay as recordings
 from kernelgraft.step.graphs import state as graphs
+from kernelgraft.step.memory import streams
 from kernelgraft.step.packing.tokens import Tokens
 from kernelgraft.step.plan import Switches, plan_step
 from kernelgraft.step.state import state_of as step_state
@@ -821,6 +822,8 @@ def test_a_layer_that_waits_for_the_gpu_is_not_captured():
 
 
 def with_capacity(monkeypatch, capacity):
+    """For the graphs' own rule, which decides where no memory plan does."""
+    monkeypatch.setattr(streams, "has_own_memory", lambda _: False)
     monkeypatch.setattr(capture.Pool, "memory", lambda _: ROOMY._replace(capacity=capacity))
 
 

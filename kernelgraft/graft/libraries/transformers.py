@@ -16,7 +16,8 @@ from torch import nn
 HOOKS = "transformers.utils."
 # Gradient checkpointing's hooks only make the embeddings require a gradient.
 HARMLESS_HOOKS = ("transformers.modeling_utils", HOOKS, "peft.")
-ROUTER_LOGITS = "output_router_logits"
+# The switch, and the output that it turns on.
+ROUTER_LOGITS, ROUTERS = "output_router_logits", "router_logits"
 RECORDED = ("output_hidden_states", ROUTER_LOGITS, "output_attentions")
 # The older and the newer name of the argument, and of the output's field.
 CACHE = ("past_key_values", "cache")
@@ -141,6 +142,13 @@ def plain_checkpoint_options(settings: Mapping[str, Any]) -> dict[str, Any] | No
         options, function = dict(function.keywords), function.func
     usual = options.keys() <= {"use_reentrant", "determinism_check", "early_stop", "preserve_rng_state"}
     return options if usual and function is torch.utils.checkpoint.checkpoint else None
+
+
+def offloads(settings: Mapping[str, Any]) -> bool:
+    """Whether a layer's checkpointing function is that of Transformers' own `offload` option."""
+    function = getattr(settings.get(CHECKPOINT_FUNCTION), "func", None)
+    is_theirs = getattr(function, "__module__", None) == "transformers.modeling_utils"
+    return is_theirs and "save_on_cpu" in function.__code__.co_names  # type: ignore[union-attr]
 
 
 def is_reentrant(settings: Mapping[str, Any]) -> bool:

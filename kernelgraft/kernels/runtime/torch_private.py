@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any, NamedTuple
@@ -86,6 +87,15 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
     return tree_leaves([named[p.name] for p in parameters if p.alias_info and p.alias_info.is_write])
 
 
+def is_fused_attention(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether an ATen op is the forward pass of one of SDPA's fused kernels, and draws no dropout."""
+    name = schema_of(op).name
+    if not name.startswith("aten::_scaled_dot_product_") or name.endswith(("_backward", "_math")):
+        return False
+    named = dict(zip((p.name for p in schema_of(op).arguments), args, strict=False)) | kwargs
+    return not named.get("dropout_p")
+
+
 def is_composite(op: Any) -> bool:
     """Whether an ATen op is written in other ops, and so never reaches a subclass outside inference mode."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
@@ -146,6 +156,7 @@ scaled_matmul = torch._scaled_mm
 
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+empty_host_cache: Any = getattr(torch._C, "_host_emptyCache", None)
 without_any_autocast = torch._C._DisableAutocast
 
 
@@ -249,6 +260,13 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
     if "kernelgraft" not in vars(pack):
         pack.kernelgraft = _checkpointed_region(pack)
     return SavedTensorHooks(pack, unpack, *pack.kernelgraft)
+
+
+def leave_checkpoints(error: BaseException) -> None:
+    """Remove the hooks of the checkpoints that `error` ended. In torch 2.11 its traceback holds them."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            frame.clear()
 
 
 def _checkpointed_region(pack: Any) -> tuple[dict[Any, Any] | None, bool]:

@@ -126,6 +126,9 @@ class Pool:
     def capturing(self, scratch: int) -> Iterator[Graph]:
         """The block's launches go into the graph. They need about `scratch` bytes beyond what is in use."""
         graph, (stream, workspaces) = Graph(), self._side
+        if torch.cuda.memory_reserved(self.device) + 2 * scratch + SEGMENT_BYTES > self.memory().capacity:
+            # During a capture, the allocator cannot empty its cache to make room.
+            give_back()
         before = torch.cuda.memory_reserved(self.device)
         with _capturing, self._aside(stream):
             with torch.cuda.use_mem_pool(workspaces), without_any_autocast(), torch.no_grad():

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
@@ -29,6 +29,7 @@ from ...kernels.runtime.torch_private import (
     without_subclass_dispatch,
 )
 from ..memory.footprint import without_cached_casts
+from ..memory.recompute import call_checkpointed
 from ..modules import Places
 from . import capture
 from .capture import Graph, Pool
@@ -63,14 +64,15 @@ def take_apart(value: Any) -> tuple[Tree, list[Tensor]]:
     return Tree(leaves, structure), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def _call(layer: nn.Module, tree: Tree, *tensors: Tensor) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+def _call(found: Replayable, tree: Tree, *tensors: Tensor) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """The output, and the two effects that a replay, which runs no Python, must return as further outputs.
 
     They are what Transformers' hooks record, and what the layer stores in a dict for later layers.
     """
     (args, kwargs), (_, before) = tree.around(tensors), tree.around(tensors)
+    layer, tiles = found.layer, found.tiles
     with transformers.without_checkpointing(layer), transformers.recording_apart() as recorded:
-        output = layer(*args, **kwargs)
+        output = layer(*args, **kwargs) if tiles is None else call_checkpointed(layer, args, kwargs, tiles)
     stored = {
         name: {key: x for key, x in table.items() if not _is_same(x, before[name].get(key))}
         for name, table in kwargs.items()
@@ -87,11 +89,11 @@ class DetachedRun:
     """A layer's forward pass, in an autograd graph that ends at `inputs` and at aliases of its parameters."""
 
     def __init__(self, found: Replayable, tree: Tree, inputs: list[Tensor], recompute: bool) -> None:
-        call = functools.partial(_call, found.layer, tree)
+        call = functools.partial(_call, found, tree)
         # A parameter's gradient accumulator belongs to the main stream, and would draw it into a capture.
         trainable = found.trainable if torch.is_grad_enabled() else Places([])
         with trainable.aliased() as aliases, without_cached_casts(inputs[0].device):
-            if recompute:
+            if recompute and found.tiles is None:
                 # It stops recomputing at the last saved tensor. The random state is put back at each replay.
                 output = checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:

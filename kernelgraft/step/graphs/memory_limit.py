@@ -10,6 +10,7 @@ from .capture import Pool
 USABLE_SHARE = 0.85
 # AdamW's two moments, in float32 at worst.
 OPTIMIZER_BYTES = 8
+NO_ROOM = "the GPU has no memory to spare for graphs of this many tokens"
 
 
 def has_room_beside(pool: Pool, size: int) -> bool:

@@ -1,5 +1,7 @@
 """The graphs of a decoder in one state, by the shape of the batch, and one forward pass through them."""
 
+import contextlib
+import dataclasses
 from collections import UserDict
 from collections.abc import Hashable
 from typing import Any
@@ -11,11 +13,13 @@ from ...graft.fallbacks import Code, Severity, Unsupported, quiet
 from ...graft.libraries import transformers
 from ...kernels.runtime.torch_private import tree_map_only
 from ...swaps.packed_batch import CannotPack
-from ..memory.budget import Policy
+from ..memory.budget import Planned
 from ..memory.footprint import Footprints
+from ..memory.plan import MemoryPlan
+from ..memory.tiles import Tiles
 from .capture import Pool
 from .layer import LayerGraphs, PoolOwner, Replayed, Tree, signature_of, take_apart
-from .memory_limit import MemoryLimit
+from .memory_limit import NO_ROOM, MemoryLimit
 from .survey import Replayable
 from .warm_up import check_replay, warm_up
 
@@ -32,6 +36,7 @@ class Recordings:
     def __init__(self, layers: list[Replayable], pool: Pool, memory: MemoryLimit) -> None:
         self.layers, self.pool, self.memory = layers, pool, memory
         self.by_shape: dict[Any, list[LayerGraphs]] = {}
+        self.plans: dict[Any, MemoryPlan] = {}
         self.owner, self.footprints = PoolOwner(), Footprints()
         # The kinds of layer, recomputed or not and by what they record, whose replay matched an ordinary run.
         self.trusted: set[Hashable] = set()
@@ -41,30 +46,41 @@ class Recordings:
 class Replay:
     """One forward pass. It captures what it lacks."""
 
-    def __init__(self, recordings: Recordings, shape: Hashable) -> None:
+    def __init__(self, recordings: Recordings, shape: Hashable, planned: Planned | None) -> None:
         self.recordings, self.shape, self.pool = recordings, shape, recordings.pool
         self.captures = shape not in recordings.by_shape
         self.graphs = recordings.by_shape.get(shape, [])
         self.warm: set[Hashable] = set()
         self.token, self.calls = object(), 0
+        # A memory plan that has room for the pool overrules the cruder limit, and is checked in the end.
+        self.planned = planned if planned is not None and planned.plan.has_pool else None
+        self.is_tight = False
 
-    def call_layer(self, index: int, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recompute = policy is Policy.RECOMPUTE and torch.is_grad_enabled()
+    def call_layer(
+        self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], recompute: bool,
+        tiles: Tiles | None = None, storing: contextlib.AbstractContextManager[Any] | None = None,
+    ) -> Any:  # fmt: skip
+        """It saves the layer's inputs within `storing`."""
+        recompute &= torch.is_grad_enabled()
         kwargs = {name: value for name, value in kwargs.items() if name not in transformers.FOR_THE_LOSS}
         tables = {name: dict(value) for name, value in kwargs.items() if isinstance(value, UserDict)}
         tree, inputs = take_apart((args, kwargs | tables))
         found, position = self.recordings.layers[index], self.calls
         self.calls += 1
+        if tiles is not None:
+            found = dataclasses.replace(found, tiles=tiles)
         if self.captures:
-            self._guarded(self._capture, found, tree, inputs, recompute)
+            self._guarded(self._capture, index, found, tree, inputs, recompute)
         graphs = self.graphs[position] if position < len(self.graphs) else None
-        if graphs is None or graphs.found is not found or graphs.signature != signature_of(tree, recompute):
+        wanted = found.layer, tiles, signature_of(tree, recompute)
+        if graphs is None or (graphs.found.layer, graphs.found.tiles, graphs.signature) != wanted:
             raise Abandoned(
                 quiet(Code.VARYING_SHAPES, "a layer was given other arguments than at its capture")
             )
         place = self.recordings.owner, self.token, position
         if torch.is_grad_enabled():
-            outputs = Replayed.apply(graphs, *place, *inputs, *found.trainable.read())
+            with storing or contextlib.nullcontext():
+                outputs = Replayed.apply(graphs, *place, *inputs, *found.trainable.read())
         else:
             outputs = graphs.forward(inputs)
         output, recorded, stored = graphs.output_tree.around(outputs)
@@ -81,16 +97,25 @@ class Replay:
         if self.captures:
             for graphs in reversed(self.graphs):
                 self._guarded(graphs.capture_backward)
+            if (planned := self.planned) is not None:
+                if self.is_tight and planned.plan.outside + self.pool.bytes > planned.room.beside:
+                    raise Abandoned(quiet(Code.MEMORY, NO_ROOM))
+                self.recordings.plans[self.shape] = planned.plan
             self.recordings.by_shape[self.shape] = self.graphs
         self.recordings.passes += 1
 
-    def _capture(self, found: Replayable, tree: Tree, inputs: list[Any], recompute: bool) -> None:
-        shared = self.recordings
-        # The backward pass needs about half as much again as the activations.
-        scratch = shared.footprints.of(found.layer, found.kind, *tree.around(inputs)) * 3 // 2
+    def _capture(self, index: int, found: Replayable, tree: Tree, inputs: list[Any], recompute: bool) -> None:
+        shared, planned = self.recordings, self.planned
+        if found.tiles is not None and planned is not None:
+            scratch = planned.step.layers[index].needs(planned.plan.policies[index], found.tiles.size)
+        else:
+            # The backward pass needs about half as much again as the activations.
+            scratch = shared.footprints.of(found.layer, found.kind, *tree.around(inputs)) * 3 // 2
         if not shared.memory.allows_capture(shared.pool, scratch):
-            raise quiet(Code.MEMORY, "the GPU has no memory to spare for graphs of this many tokens")
-        form = found.kind, recompute, *transformers.recorded()
+            if planned is None:
+                raise quiet(Code.MEMORY, NO_ROOM)
+            self.is_tight = True
+        form = found.kind, recompute, bool(found.tiles), *transformers.recorded()
         if form not in shared.trusted:
             # The trial runs in the pool, over what an earlier pass has left for its backward pass.
             shared.owner.claim(None, 0)
@@ -101,8 +126,7 @@ class Replay:
         self.warm.add(found.kind)
         self.graphs.append(LayerGraphs(shared.pool, found, tree, inputs, recompute, scratch))
 
-    @staticmethod
-    def _guarded(capture: Any, *args: Any) -> None:
+    def _guarded(self, capture: Any, *args: Any) -> None:
         """Whatever goes wrong here ends replay. If the layer itself is at fault, it will fail again."""
         has_gradients = torch.is_grad_enabled()
         try:
@@ -114,6 +138,8 @@ class Replay:
         except Unsupported as fallback:
             raise Abandoned(fallback.copy()) from fallback
         except Exception as error:
+            if self.is_tight and isinstance(error, torch.OutOfMemoryError):
+                raise Abandoned(quiet(Code.MEMORY, NO_ROOM)) from error
             first_line = str(error).partition("\n")[0]
             cause = f"{type(error).__name__}: {first_line}"
             raise Abandoned(

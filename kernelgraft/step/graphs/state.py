@@ -19,10 +19,12 @@ from ...graft.libraries.transformers import Implementation
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import dispatch_mode_count, function_mode_count, saved_tensor_hooks
 from ..call import Cache, Call, any_weight
+from ..memory.budget import Planned, Pooling
+from ..memory.sizes import LOGIT_BYTES
 from ..packing.unpad import Packing
 from ..state import GRAPHS, disable
 from . import capture
-from .memory_limit import MemoryLimit, has_room_beside
+from .memory_limit import NO_ROOM, MemoryLimit, has_room_beside
 from .replay import Recordings, Replay
 from .survey import survey
 from .threshold import in_dtype, threshold
@@ -34,8 +36,6 @@ RECENT_STEPS = 5
 PASSES_TO_PAY = 3
 # A batch may be filled by so many more tokens, to use the graphs of a larger bucket.
 MOST_BORROWED = 128
-# Whole logits, with a float32 copy and its softmax.
-LOGIT_BYTES = 10
 
 
 class Phase(enum.Enum):
@@ -144,7 +144,7 @@ class Graphs:
                 Code.LARGE_BATCH, "the batch has more tokens than the threshold, so the GPU is the limit"
             )
         if tokens >= self.too_many_to_fit:
-            raise quiet(Code.MEMORY, "the GPU has no memory to spare for graphs of this many tokens")
+            raise quiet(Code.MEMORY, NO_ROOM)
         names = frozenset(name for name, value in call.given.items() if value is not None)
         settings = repr(list(map(call.setting, (*transformers.RECORDED, "is_causal"))))
         options = call.matmul_dtype, call.inputs.requires_grad, settings, names
@@ -170,6 +170,13 @@ class Graphs:
             raise quiet(Code.VARYING_SHAPES, f"it has graphs for {MOST_SHAPES} shapes of batch already")
         return True
 
+    def pooling(self, replayed: Shape | None) -> Pooling:
+        """For the memory plan of a step, which has this shape if it is replayed."""
+        found, standing = self.recordings, 0 if self.memory is None else self.memory.standing
+        if found is None:
+            return Pooling(replayed is not None, standing=standing)
+        return Pooling(replayed is not None, found.pool.bytes, found.plans.get(replayed), standing)
+
     def before_step(self, call: Call) -> None:
         """Discard the graphs if the layers have changed."""
         if self.phase is Phase.DISABLED or not has_graphs(call.decoder):
@@ -186,12 +193,12 @@ class Graphs:
                 self.layers.last(call.decoder)
                 self.threshold = threshold(call.decoder)
 
-    def begin(self, call: Call, shape: Hashable) -> Replay:
+    def begin(self, call: Call, shape: Hashable, planned: Planned | None) -> Replay:
         assert self.memory is not None
         if self.recordings is None:
             pool = capture.Pool(call.weight.device)
             self.recordings = Recordings(self.layers.last(call.decoder), pool, self.memory)
-        return Replay(self.recordings, shape)
+        return Replay(self.recordings, shape, planned)
 
     def after_step(self, tokens: int, bucket: int, shape: Shape | None, was_waiting: bool) -> None:
         if self.memory is None:
@@ -212,10 +219,18 @@ class Graphs:
             if is_idle and not shape.is_bucket:
                 self.release()
 
-    def make_room_for(self, call: Call, tokens: int) -> None:
-        """Before a call that these graphs do not serve. What a cache will need cannot be foreseen."""
+    def make_room_for(self, call: Call, tokens: int, planned: Planned | None = None) -> None:
+        """Before a call that these graphs do not serve. What a cache will need cannot be foreseen.
+
+        `planned` is the call's memory plan, if that knows of this pool.
+        """
         if self.recordings is None or self.memory is None:
             return
+        if planned is not None and call.cache is not Cache.WANTED:
+            if planned.plan.has_pool:
+                return
+            if planned.survey is not None:
+                return self.release()
         vocabulary = 0 if call.decoder.training else getattr(call.decoder.config, "vocab_size", 0)
         logits = LOGIT_BYTES * vocabulary * math.prod(call.shape)
         if call.cache is Cache.WANTED or not self.memory.allows_call_beside(

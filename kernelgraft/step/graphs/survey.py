@@ -25,6 +25,7 @@ from ...swaps.kinds import Kind, classify
 from ...swaps.linear.four_bit import compute_dtype_of
 from ...swaps.linear.fp8_limits import FP8
 from ...swaps.packed_batch import is_recurrent
+from ..memory.tiles import Tiles
 from ..modules import (
     STOCK,
     Places,
@@ -52,6 +53,8 @@ class Replayable:
     # Every parameter and buffer, and the scales of 4-bit weights.
     tensors: Places
     is_reentrant: bool
+    # Not from the survey, but from a step's memory plan.
+    tiles: Tiles | None = None
 
 
 def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:

@@ -1,1 +1,1 @@
-"""What each layer keeps for the backward pass, and what it recomputes."""
+"""What each layer keeps for the backward pass, recomputes, offloads, or runs in tiles."""

@@ -1,75 +1,340 @@
-"""Spare checkpointed layers their recomputation, for as long as their activations fit a budget."""
+"""Gather the facts for a step's memory plan, and learn from the steps that have run."""
 
-import enum
-import functools
-from collections.abc import Hashable
-from typing import Any
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
-from torch import nn
+import numpy
+import torch
+from torch import distributed, nn
 
-from ...graft.fallbacks import Code, quiet
-from ...graft.guard import Reader, Watched
-from ...graft.libraries import transformers
-from ..call import Call
-from ..modules import check_reaches_layers, check_unwatched, kind_of, layers_of, modules_in, watch_tensors
-from .footprint import Footprints
+from ...graft.fallbacks import Code, Unsupported, quiet
+from ...graft.guard import Watched
+from ...graft.libraries import deepspeed, transformers
+from ...kernels.runtime.device import may_synchronize
+from ...kernels.runtime.torch_private import (
+    in_autograd_function,
+    in_backward_pass,
+    saved_tensor_hooks,
+    transform_in_use,
+)
+from ..call import Cache, Call
+from ..graphs import capture
+from ..modules import layers_of
+from ..packing.contents import Contents
+from ..packing.tokens import Tokens
+from ..packing.unpad import Unpad, bucket
+from ..state import AUTO, BUDGET, OFFLOAD, UNPAD
+from . import host, streams
+from .plan import (
+    GIB,
+    KEEP,
+    MARGIN,
+    RECOMPUTE,
+    Means,
+    MemoryPlan,
+    Policies,
+    Room,
+    StepBytes,
+    as_it_is,
+    estimate,
+    is_leaner,
+    on_host,
+    plan_memory,
+    recomputed_beyond,
+)
+from .sizes import Sizes, Workload
+from .survey import Survey, survey
+from .tiles import are_tiles_allowed
 
-GIB = 2**30
+# The rest of the device is left for kernels' code and graphs, which no allocator counts.
+USABLE_SHARE = 0.98
+# Of the device, `activation_budget="auto"` leaves this much unspent.
+UNSPENT_SHARE = 0.12
+# A step that fits this many times over needs no closer look.
+CLEARLY = 1.5
+# A step that is estimated at this many times the free memory is not tried.
+HOPELESS = 1.2
+# After running out of memory, a plan must be smaller by this factor.
+LEANER = 1.25
+# From this many tokens on, emptying the allocator's cache is a small part of a step.
+LONG_STEP = 8192
 
 
-class Policy(enum.Enum):
-    """What a layer does with its activations."""
-
-    KEEP = enum.auto()
-    RECOMPUTE = enum.auto()
+def default_policies(layers: list[nn.Module]) -> Policies:
+    return tuple(RECOMPUTE if transformers.is_checkpointed(layer) else KEEP for layer in layers)
 
 
-def default_policy(layer: nn.Module) -> Policy:
-    return Policy.RECOMPUTE if transformers.is_checkpointed(layer) else Policy.KEEP
+class Pooling(NamedTuple):
+    """What the plan must know of the graphs for training."""
+
+    replays: bool = False
+    bytes: int = 0
+    captured: MemoryPlan | None = None
+    # What the job holds between its steps once the optimizer has its state, with the gradients.
+    standing: int = 0
 
 
-def survey(decoder: nn.Module, reader: Reader) -> list[Hashable]:
-    """The kind of each layer. Raises `Unsupported` if one cannot be measured, or must be recomputed.
+class Planned(NamedTuple):
+    """A plan, with the facts that it was made from."""
 
-    A sharded layer gathers its weights again to be recomputed, and ranks with other batches would not agree.
-    """
-    check_reaches_layers(decoder, reader)
-    layers = layers_of(decoder, reader)
-    if not any(reader.own(layer, transformers.CHECKPOINTS) for layer in layers):
-        raise quiet(Code.CHECKPOINTING, "checkpointing is off, so nothing is recomputed")
-    modules = [module for layer in layers for module in modules_in(layer, reader)]
-    for module in modules:
-        check_unwatched(module, reader)
-    watch_tensors(modules, reader)
-    number = functools.cache(lambda kind: object())
-    return [number(kind_of(layer, reader)) for layer in layers]
+    plan: MemoryPlan
+    default: Policies
+    work: Workload
+    step: StepBytes
+    room: Room
+    # By switch: why it does less than was asked, or than the step needs.
+    fallbacks: Mapping[str, Unsupported]
+    # None if the layers run as they would without a plan.
+    survey: Survey | None = None
+
+    @property
+    def is_default(self) -> bool:
+        return self.plan.policies == self.default and not self.plan.tile
+
+    @property
+    def size(self) -> Hashable:
+        """Equal for batches whose layers keep about as much for each token."""
+        work = self.work
+        return bucket(work.tokens, 1), bucket(work.width, 1, 1), work.packs, work.itemsize
+
+
+def _row_length(tokens: Tokens | None, width: int) -> float:
+    if tokens is None:
+        return width
+    lengths = tokens.real.sum(1)
+    if tokens.starts is not None:
+        lengths = numpy.diff(numpy.flatnonzero(tokens.starts), append=tokens.starts.size)
+    return float((lengths**2).sum() / max(lengths.sum(), 1))
 
 
 class Budget:
-    def __init__(self, gib: float) -> None:
-        self.bytes = gib * GIB
-        # What was measured lasts as long as the layers that it was measured on.
-        self.layers = Watched(lambda decoder, reader: (survey(decoder, reader), Footprints()))
+    """A decoder's memory for activations. `plan` changes nothing but its caches."""
 
-    def applies(self, call: Call) -> bool:
-        """True, or else it raises `Unsupported`."""
-        return bool(self.layers.current(call.decoder))
+    def __init__(
+        self, gib: float | str, offload: bool | str, contents: Watched[Contents], unpad: Unpad | None
+    ) -> None:
+        self.gib, self.offload, self.contents, self.unpad = gib, offload, contents, unpad
+        # Its guard takes time, so only a step that may need a plan asks it.
+        self.layers = Watched(survey)
+        self._sizes: tuple[Any, Sizes] | None = None
+        self.pinned: host.PinnedPool | None = None
+        # The device's peak before the first step, or else the highest that a plan has foreseen.
+        self.foreseen, self.most_positions = 0, 1
+        # After a step of so many tokens ran out of memory: the margin for steps of about that size or more.
+        self.shortfall = math.inf, MARGIN
+        self.worst_correction, self.last_tokens = 1.0, 0
+        self.untiled: Unsupported | None = None
 
-    def for_step(self, decoder: nn.Module) -> "Spending":
-        return Spending(self.bytes, *self.layers.last(decoder))
+    def memory_for(self, call: Call) -> capture.Memory | None:
+        if not call.trains or not call.has_plain_input or not may_synchronize(call.inputs):
+            return None
+        device = call.weight.device
+        return capture.memory_of(device) if streams.has_own_memory(device) else None
+
+    def _sizes_of(self, call: Call) -> Sizes:
+        key = self.contents.last(call.decoder), call.weight.dtype
+        if self._sizes is None or self._sizes[0] != key:
+            self._sizes = key, Sizes(call.decoder)
+        return self._sizes[1]
+
+    def _room(self, memory: capture.Memory | None, pooling: Pooling, step: StepBytes, positions: int) -> Room:
+        budget = 0.0 if self.gib == AUTO else float(self.gib) * GIB
+        if memory is None:
+            return Room(budget=budget)
+        usable = USABLE_SHARE * memory.capacity
+        beside = usable - max(memory.allocated, pooling.standing - step.gradients)
+        if self.foreseen:
+            # What no estimate holds, such as whole logits, shows in the peak, and grows with the batch.
+            unforeseen = max(0, memory.peak - max(self.foreseen, pooling.standing + step.gradients))
+            beside -= unforeseen * max(1, positions / self.most_positions)
+            budget = math.inf if self.gib == AUTO else budget
+        spendable = beside - UNSPENT_SHARE * memory.capacity
+        return Room(usable - memory.allocated, beside, pooling.bytes, 0, spendable, budget)
+
+    def _check_can_tile(self, call: Call) -> None:
+        """A packed batch needs the same of a layer: that only its mixer looks at other tokens."""
+        if self.untiled is not None:
+            raise self.untiled.copy()
+        if not are_tiles_allowed():
+            raise quiet(Code.TRACED, "verify is watching its routers")
+        if self.unpad is None:
+            raise quiet(Code.SWITCHED_OFF, "unpad is off")
+        if call.setting("output_attentions"):
+            raise quiet(Code.RECORDED_OUTPUTS, "its attention weights are asked for")
+        if any(map(deepspeed.reduces_in_order_of_arrival, self.contents.last(call.decoder).trainable()[:1])):
+            raise quiet(Code.GRADIENT_ORDER, "ZeRO sums the ranks' gradients in their order of arrival")
+        call.state.check_enabled(UNPAD)
+        self.unpad.layers.current(call.decoder)
+
+    def _host_room(self, call: Call) -> int:
+        if self.offload is False:
+            raise quiet(Code.SWITCHED_OFF, "offload is off")
+        if not streams.has_own_memory(call.weight.device):
+            raise quiet(Code.HARDWARE, "the model is not on a GPU")
+        return int(host.PINNED_SHARE * host.free_on_host()) if self.pinned is None else self.pinned.room()
+
+    def plan(
+        self,
+        call: Call,
+        tokens: Tokens | None,
+        count: int,
+        packs: bool,
+        memory: capture.Memory | None,
+        pooling: Pooling,
+    ) -> Planned | None:
+        """For a step whose layers get `count` tokens. None if nothing is asked for, and no limit is known."""
+        if memory is None and not self.gib and self.offload is not True:
+            return None
+        layers, is_eager = layers_of(call.decoder), call.implementation is transformers.Implementation.EAGER
+        work = Workload(count, *call.shape, packs, call.matmul_dtype.itemsize, is_eager)
+        default, step = default_policies(layers), self._sizes_of(call).of(work, {})
+        room = self._room(memory, pooling, step, work.rows * work.width)
+        if RECOMPUTE not in default:
+            room = room._replace(budget=0)
+        as_upstream = (
+            self.offload is not False and default[0].recomputes and transformers.offloads(vars(layers[0]))
+        )
+        margin = self.shortfall[1] if 2 * count > self.shortfall[0] else MARGIN
+        means = Means(self.offload is True, as_upstream, pooling.replays, pooling.captured, margin)
+        plan, wants_lean = as_it_is(step, default, room, means), means.leanest or as_upstream
+        at_worst = CLEARLY * self.worst_correction * plan.peak
+        is_roomy = not wants_lean and at_worst <= (room.beside if plan.has_pool else room.free)
+        if is_roomy and not room.budget and (pooling.captured or plan)[:2] == (default, 0):
+            return Planned(plan, default, work, step, room, {})
+        try:
+            work = work._replace(row=_row_length(tokens, work.width))
+            return self._look_closer(call, Planned(plan, default, work, step, room, {}), means, is_roomy)
+        except Unsupported as cause:
+            alone = as_it_is(step, default, room._replace(pool=0), means._replace(replays=False))
+            lost = {BUDGET: room.budget, OFFLOAD: wants_lean or not alone.fits}
+            fallbacks = {switch: cause.copy() for switch in lost if lost[switch]}
+            return Planned(
+                plan if is_roomy or pooling.captured else alone, default, work, step, room, fallbacks
+            )
+
+    def _survey(self, call: Call) -> Survey:
+        """Raises `Unsupported` if no plan can act on this call."""
+        call.state.check_enabled(BUDGET)
+        found = self.layers.current(call.decoder)
+        if call.cache is Cache.WANTED:
+            raise quiet(Code.CACHE, "the call has a cache, which a recomputation would fill twice")
+        if in_backward_pass() or in_autograd_function() or saved_tensor_hooks() is not None:
+            raise quiet(Code.CHECKPOINTING, "someone recomputes or offloads the whole decoder")
+        if transform_in_use() or not may_synchronize(call.inputs):
+            raise quiet(Code.TRACED, "someone traces the step, or captures a CUDA graph of it")
+        return found
+
+    def _why_blind(self, call: Call, found: Survey) -> Unsupported | None:
+        """Why this device's free memory must not decide anything, if it must not."""
+        if len(self.contents.last(call.decoder).devices()) > 1:
+            return quiet(Code.HOOK, "its layers are offloaded, or spread over devices")
+        # Under sequence parallelism, for one, all ranks must recompute the same layers.
+        has_ranks = distributed.is_available() and distributed.is_initialized()
+        return found.unknown.copy() if has_ranks and found.unknown is not None else None
+
+    def _look_closer(self, call: Call, first: Planned, means: Means, is_roomy: bool) -> Planned:
+        found, room, lacks = self._survey(call), first.room, list[Unsupported]()
+        if self.gib != AUTO:
+            room = room._replace(spendable=math.inf)
+        if (blind := self._why_blind(call, found)) is not None:
+            if self.gib in (0, AUTO):
+                raise blind
+            room, means, is_roomy = Room(budget=room.budget), Means(), True
+        work = first.work._replace(accumulates=any(x.grad is not None for x in found.trainable[-1].read()))
+        corrections = found.corrections.get(first.size, {})
+        self.worst_correction = max([self.worst_correction, *corrections.values()])
+        step = found.sizes.of(work, corrections)
+        plan = plan_memory(step, first.default, room, means) if is_roomy else None
+        if plan is None or not plan.fits:
+            try:
+                self._check_can_tile(call)
+                means = means._replace(tiles=True, drops_out=self.contents.last(call.decoder).drops_out())
+            except Unsupported as cause:
+                lacks.append(quiet(cause.code, f"it runs no tiles, since {cause}"))
+            try:
+                room = room._replace(host=self._host_room(call))
+                if room.host < (len(step.layers) - 1) * host.in_blocks(step.layers[0].input):
+                    raise quiet(Code.HOST_MEMORY, "the host has too little memory free")
+            except Unsupported as cause:
+                lacks.append(quiet(cause.code, f"inputs stay on the device, since {cause}"))
+            plan = plan_memory(step, first.default, room, means)
+        is_short = lacks and (means.leanest or means.offloads_all or not plan.fits)
+        fallbacks = {OFFLOAD: quiet(lacks[-1].code, "; ".join(map(str, lacks)))} if is_short else {}
+        planned = Planned(plan, first.default, work, step, room, fallbacks, found)
+        # Unknown code is not run once more only to measure it.
+        is_measured = len(corrections) == len(found.sizes.layers) or (
+            found.unknown is not None and not room.budget
+        )
+        is_settled = planned.is_default and plan.fits and is_measured
+        return planned._replace(survey=None) if is_settled else planned
+
+    def pool_for(self, call: Call, planned: Planned) -> host.PinnedPool | None:
+        if self.pinned is None and any(policy.offloads for policy in planned.plan.policies):
+            self.pinned = host.PinnedPool(call.weight.device)
+        return self.pinned
+
+    def before_pass(self, planned: Planned, trusts_estimate: bool) -> None:
+        """Raise before a step that would fail in its backward pass, with half of its gradients added."""
+        plan, tokens = planned.plan, planned.work.tokens
+        if planned.survey is not None:
+            if trusts_estimate and not plan.fits and needed(planned) > HOPELESS * planned.room.free:
+                raise out_of_memory(planned)
+            if LONG_STEP <= tokens != self.last_tokens and is_leaner(plan, planned.default):
+                # This step's inputs would be cut from the last one's large blocks, and keep those from use.
+                capture.give_back()
+        self.last_tokens = tokens
+
+    def tries_leaner(self, call: Call, planned: Planned) -> bool:
+        """After a forward pass ran out of memory. False if a plan cannot act on this call."""
+        try:
+            found = self._survey(call)
+        except Unsupported:
+            return False
+        if self._why_blind(call, found) is not None or planned.room.free == math.inf:
+            return False
+        margin = max(self.shortfall[1], LEANER * planned.room.free / needed(planned))
+        self.shortfall = min(self.shortfall[0], planned.work.tokens), margin
+        return True
+
+    def after_step(self, call: Call, planned: Planned, memory: capture.Memory | None) -> None:
+        plan, step, history = planned.plan, planned.step, call.state.histories[call.mode]
+        if memory is not None:
+            self.foreseen = max(self.foreseen or memory.peak, memory.allocated + plan.peak)
+            history.most_estimated = max(
+                history.most_estimated, memory.allocated + int(plan.outside / MARGIN) + plan.pool
+            )
+            self.most_positions = max(self.most_positions, math.prod(call.shape))
+        if planned.is_default:
+            recomputed = sum(
+                x.kept - x.input for x, p in zip(step.layers, plan.policies, strict=True) if p.recomputes
+            )
+            can_keep = BUDGET not in call.state.disabled and self.contents.last(call.decoder).can_rerun()
+            if recomputed and memory is not None and not self.gib and can_keep:
+                history.could_keep += min(1, max(0, planned.room.spendable - plan.peak) / recomputed)
+            return
+        more = recomputed_beyond(plan, planned.default)
+        offloaded = on_host(step, plan.policies)
+        history.kept += max(0, -more) / len(plan.policies)
+        history.fitted += is_leaner(plan, planned.default)
+        history.tiled += bool(plan.tile)
+        history.most_recomputed = max(history.most_recomputed, more)
+        history.most_offloaded = max(history.most_offloaded, offloaded)
 
 
-class Spending:
-    """One forward pass's share. The layers ask in their order."""
+def needed(planned: Planned) -> int:
+    """The estimate of an ordinary step under this plan, with no margin."""
+    return max(1, estimate(planned.step, planned.plan.policies, planned.plan.tile)[0])
 
-    def __init__(self, left: float, kinds: list[Hashable], footprints: Footprints) -> None:
-        self.left, self.kinds, self.footprints = left, kinds, footprints
 
-    def policy(self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Policy:
-        if default_policy(layer) is Policy.KEEP:
-            return Policy.KEEP
-        needed = self.footprints.of(layer, self.kinds[index], args, kwargs)
-        if needed > self.left:
-            return Policy.RECOMPUTE
-        self.left -= needed
-        return Policy.KEEP
+def out_of_memory(planned: Planned) -> torch.OutOfMemoryError:
+    """It begins as PyTorch's does, by which Accelerate knows to try a smaller batch."""
+    free, size = max(0, planned.room.free), needed(planned)
+    need = f"about {size / GIB:.2f}" if size > free else f"more than {free / GIB:.2f}"
+    lacks = "".join(f" As it is, {cause}." for cause in planned.fallbacks.values())
+    return torch.OutOfMemoryError(
+        f"CUDA out of memory. Under kernelgraft's leanest plan, a step of {planned.work.tokens:,} tokens "
+        f"needs {need} GiB beside the model and its optimizer, and {free / GIB:.2f} GiB is free.{lacks} "
+        "Use fewer or shorter rows with more gradient accumulation, or make room with LoRA, 4-bit weights "
+        "or an 8-bit optimizer. No weight or gradient has changed."
+    )

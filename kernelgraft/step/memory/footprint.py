@@ -69,6 +69,11 @@ def _measure(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return held
 
 
+def measure(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    # Transformers' hooks record outputs for the call in the current context.
+    return contextvars.Context().run(_measure, layer, args, kwargs)
+
+
 class Footprints:
     """Each kind of layer is measured once for inputs of about one shape."""
 
@@ -80,7 +85,5 @@ class Footprints:
         inputs = [(x.dtype, x.requires_grad, *(bucket(size, 1) for size in x.shape)) for x in tensors]
         key = kind, autocast_dtype(args[0]), *inputs
         if key not in self._per_element:
-            # Transformers' hooks record outputs for the call in the current context.
-            held = contextvars.Context().run(_measure, layer, args, kwargs)
-            self._per_element[key] = held / args[0].numel()
+            self._per_element[key] = measure(layer, args, kwargs) / args[0].numel()
         return round(self._per_element[key] * args[0].numel())

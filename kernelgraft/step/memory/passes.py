@@ -1,0 +1,102 @@
+"""One forward pass under a memory plan."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...graft.fallbacks import Unsupported
+from ...graft.libraries import transformers
+from ...kernels.runtime.recompute import Held
+from ..modules import Places
+from .budget import Planned
+from .footprint import measure
+from .host import PinnedPool
+from .offload import Offloader, on_device
+from .recompute import KeptAttention, call_checkpointed
+from .tiles import Tiles
+
+
+class Replan(Exception):
+    """The pass has found a fact that its plan lacked, and must start again."""
+
+    def __init__(self, untiled: Unsupported | None = None) -> None:
+        super().__init__()
+        self.untiled = untiled
+
+
+@contextlib.contextmanager
+def _restored(lock: Any, modes: Places, then: list[Any], weights: Held) -> Iterator[None]:
+    """Run a layer as in the forward pass. The program may have switched adapters or modes since."""
+    weights.get()
+    with lock:
+        now = modes.read()
+        has_changed = now != then
+        try:
+            if has_changed:
+                modes.write(then)
+            yield
+        finally:
+            if has_changed:
+                modes.write(now)
+
+
+class MemoryPass:
+    def __init__(self, planned: Planned, pool: PinnedPool | None, modes: Places, lock: Any) -> None:
+        assert planned.survey is not None
+        self.planned, self.plan, self.survey = planned, planned.plan, planned.survey
+        self.offloader = None if pool is None else Offloader(pool)
+        self.restored = functools.partial(_restored, lock, modes, modes.read())
+
+    def tiles(self, index: int) -> Tiles | None:
+        mixers = self.survey.mixers[index]
+        is_tiled = self.plan.tile and self.plan.policies[index].recomputes and len(mixers) <= 1
+        return Tiles(self.plan.tile, next(iter(mixers), None)) if is_tiled else None
+
+    def check_is_measured(
+        self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Measure each kind of layer once for batches of about one size, unless it needs tiles to fit."""
+        corrections, kind = (
+            self.survey.corrections.setdefault(self.planned.size, {}),
+            self.survey.sizes.kinds[index],
+        )
+        if kind not in corrections and not self.plan.tile and self.plan.fits:
+            kept = measure(layer, (args[0].detach().requires_grad_(), *args[1:]), kwargs)
+            corrections[kind] = kept / self.planned.step.layers[index].kept
+            raise Replan
+
+    @contextlib.contextmanager
+    def storing(self, index: int, hidden: Tensor) -> Iterator[None]:
+        """Around whatever saves the layer's input."""
+        offloader, offloads = self.offloader, self.plan.policies[index].offloads
+        with offloader.storing(hidden) if offloader and offloads else contextlib.nullcontext():
+            yield
+        if offloader is not None:
+            offloader.end_layer()
+
+    def recomputed(self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        policy, tiles, own = self.plan.policies[index], self.tiles(index), vars(layer)
+        if policy == self.planned.default[index] and tiles is None and not transformers.offloads(own):
+            return layer(*args, **kwargs)
+        store: Callable[..., Any] = self.offloader.store if self.offloader and policy.offloads else on_device
+        restored = functools.partial(self.restored, Held(self.survey.trainable[index].read()))
+        attention = KeptAttention(store) if policy.keeps_attention else contextlib.nullcontext
+        routers = transformers.recorded().get(transformers.ROUTERS, [])
+        earlier = len(routers)
+        try:
+            output = call_checkpointed(layer, args, kwargs, tiles, restored, attention)
+        except Unsupported as cause:
+            if tiles is None:
+                raise
+            raise Replan(cause.copy()) from None
+        if transformers.is_reentrant(own):
+            # There the routers' loss trains nothing.
+            routers[earlier:] = [x.detach() for x in routers[earlier:]]
+        return output
+
+    def close(self) -> None:
+        if self.offloader is not None:
+            self.offloader.finish()

@@ -1,0 +1,70 @@
+"""Find out whether a plan may change how often a decoder's layers run."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from torch import nn
+
+from ...graft.fallbacks import Code, Unsupported, quiet
+from ...graft.guard import Reader
+from ...graft.libraries import transformers
+from ...kernels.runtime.torch_private import (
+    parameters_of,
+)
+from ...swaps.kinds import Kind, classify
+from ..modules import (
+    Places,
+    check_is_stock_attention,
+    check_known,
+    check_reaches_layers,
+    check_unwatched,
+    layers_of,
+    modules_in,
+    watch_tensors,
+)
+from ..packing.survey import BY_TOKEN
+from .sizes import Sizes, mixers_of
+
+
+class Survey(NamedTuple):
+    sizes: Sizes
+    trainable: list[Places]
+    mixers: list[list[str]]
+    # By the kind of layer and the batch's size: what a layer was measured to keep, over the estimate.
+    corrections: dict[Hashable, dict[int, float]]
+    # Why a layer might keep state or call other ranks, if it has code that we do not know.
+    unknown: Unsupported | None
+
+
+def _unknown_code(modules: list[nn.Module], reader: Reader) -> Unsupported | None:
+    try:
+        for module in modules:
+            check_known(module, reader, BY_TOKEN)
+            if classify(module) is Kind.ATTENTION and hasattr(module, "config"):
+                check_is_stock_attention(module, reader)
+    except Unsupported as cause:
+        return cause.copy()
+    return None
+
+
+def survey(decoder: nn.Module, reader: Reader) -> Survey:
+    """Raises `Unsupported` unless nobody would notice that a layer runs more often, or less.
+
+    A sharded layer gathers its weights again to be recomputed, and ranks with other batches would not agree.
+    """
+    check_reaches_layers(decoder, reader)
+    layers = layers_of(decoder, reader)
+    if not getattr(decoder, "supports_gradient_checkpointing", False) or not all(
+        hasattr(layer, transformers.CHECKPOINTS) for layer in layers
+    ):
+        raise quiet(Code.MODULE, "its layers do not support gradient checkpointing")
+    modules = [list(modules_in(layer, reader)) for layer in layers]
+    everything = [module for own in modules for module in own]
+    for module in everything:
+        check_unwatched(module, reader)
+    watch_tensors(everything, reader)
+    tensors = [Places.of_tensors(list(map(parameters_of, own))) for own in modules]
+    trainable = [places.where(lambda x: x.requires_grad) for places in tensors]
+    return Survey(
+        Sizes(decoder), trainable, list(map(mixers_of, layers)), {}, _unknown_code(everything, reader)
+    )
