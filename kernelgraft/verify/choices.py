@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..kernels.runtime.torch_private import function_mode_count, in_backward_pass
 from ..step.graphs.state import without_replay
+from ..step.memory.tiles import without_tiles
 from ..step.packing.layers import running
 from ..step.packing.unpad import Packing
 
@@ -74,6 +75,7 @@ def same_choices(model: nn.Module, choices: Choices) -> contextlib.ExitStack:
     hooks.callback(_leave_modes, function_mode_count())
     # No hook fires in a replay.
     hooks.enter_context(without_replay())
+    hooks.enter_context(without_tiles())
     for path, layer in model.named_modules():
         if not isinstance(layer, GradientCheckpointingLayer):
             continue
