@@ -94,6 +94,18 @@ QWEN3_VL_2B = {
     },
     "tie_word_embeddings": True,
 }
+QWEN3_14B = QWEN3_SMALL | {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+}
+QWEN3_32B = QWEN3_14B | {"intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
+QWEN3_30B_A3B = {"num_hidden_layers": 48, "head_dim": 128}
+NEMOTRON_3_NANO = NEMOTRON_H | {
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "n_routed_experts": 128,
+}
 QWEN3_MOE = {"num_hidden_layers": 6}
 QWEN3_NEXT = {"num_hidden_layers": 4, "num_experts": 128}
 DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed_experts": 16}
@@ -102,30 +114,22 @@ DEEPSEEK_V4 = {"num_hidden_layers": 4, "mlp_layer_types": ["moe"] * 4, "n_routed
 GLM5_NEXT = {"num_hidden_layers": 4, "n_routed_experts": 16, "vision_config": {"depth": 1}}
 
 
+def config_of(model_type: str, config: dict[str, Any]) -> Any:
+    import transformers
+
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(config))
+
+
 def random_model(model_type: str, config: dict[str, Any], auto_class: str | None = None) -> Any:
     """The same bf16 weights at each call, with the language head unless `auto_class` names another."""
     import transformers
 
-    settings = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(config))
+    settings = config_of(model_type, config)
     settings.get_text_config().use_cache = False
     auto = getattr(transformers, auto_class) if auto_class else auto_class_of(settings)
     torch.manual_seed(0)
     with torch.device(training_device()):
         return auto.from_config(settings, dtype=torch.bfloat16).train()
-
-
-def in_nf4() -> dict[str, Any]:
-    """The keywords with which `from_pretrained` loads a model for QLoRA."""
-    from transformers import BitsAndBytesConfig
-
-    nf4 = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.bfloat16,
-    )
-    place = {"": 0 if torch.cuda.is_available() else "cpu"}
-    return {"dtype": torch.bfloat16, "quantization_config": nf4, "device_map": place}
 
 
 def apply_liger(model: Any) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from typing import Any
 
 from .commands.run.command import SETTINGS, run
 from .kernels.runtime.device import INTERPRETED, kernel_device
-from .patching.table import BUDGET, FP8, QUANTIZE_EXPERTS, SWITCHES
+from .patching.table import AUTO, BUDGET, FP8, OFFLOAD, QUANTIZE_EXPERTS, SWITCHES
 
 LORA_RANK = 16
 MODEL_HELP = "a hub name, a model's folder or a config.json"
@@ -26,7 +27,13 @@ def _number(kind: type, expected: str, is_valid: Callable[[Any], bool]) -> Calla
     return read
 
 
-_gib = _number(float, "zero or more GiB", lambda amount: amount >= 0)
+def _budget(text: str) -> float | str:
+    return (
+        AUTO if text == AUTO else _number(float, f"zero or more GiB, or {AUTO}", lambda gib: gib >= 0)(text)
+    )
+
+
+_memory = _number(float, "more than zero GiB", lambda gib: 0 < gib < math.inf)
 _count = _number(int, "a whole number above 0", lambda count: count > 0)
 _length = _number(int, "2 or more tokens", lambda count: count > 1)
 _share = _number(float, "a share from 0 to below 1, such as 0.5", lambda share: 0 <= share < 1)
@@ -37,8 +44,15 @@ def _add_switches(parser: argparse.ArgumentParser) -> None:
     for name in SWITCHES:
         option = name.replace("_", "-")
         if name == BUDGET:
-            text = "keep this much of the activations that checkpointing would recompute (default: none)"
-            group.add_argument(f"--{option}", dest=f"switch_{name}", type=_gib, metavar="GIB", help=text)
+            text = (
+                "keep this much of what checkpointing would recompute, or with auto what fits (default: none)"
+            )
+            group.add_argument(f"--{option}", dest=f"switch_{name}", type=_budget, metavar="GIB", help=text)
+        elif name == OFFLOAD:
+            text = "always take the leanest memory plan, or never use the host (default: as a batch needs)"
+            group.add_argument(
+                f"--{option}", dest=f"switch_{name}", action=argparse.BooleanOptionalAction, help=text
+            )
         elif name == FP8:
             text = "run the decoder's linear layers in fp8, on sm_89 and later (default: off)"
             group.add_argument(
@@ -88,42 +102,68 @@ def _add_bench(commands: Any) -> None:
         "bench",
         help="time a model's training on this GPU, patched and unpatched",
         description="Measure tokens a second and peak memory under Trainer on one GPU, patched and "
-        "unpatched. It reads only the config, and trains random bf16 weights on random tokens.",
+        "unpatched. It reads only the config, and trains random weights on random tokens. Without a GPU it "
+        "estimates the memory.",
         epilog="exit status: 0 timed, 1 a side failed or the patched one ran out of memory, "
-        "2 bad model or options, 3 no GPU",
+        "2 bad model or options, 3 no GPU, so only an estimate",
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("--batch-size", type=_count, default=4, metavar="ROWS", help="the rows of a batch (default: 4)")
+    add(
+        "--batch-size",
+        type=_count,
+        metavar="ROWS",
+        help="the rows of a batch (default: 4, or 1 with --longest)",
+    )
     add("--length", type=_length, metavar="TOKENS", help="of the longest row (default: 2048, if it fits)")
     add("--padding", type=_share, default=0.0, metavar="SHARE", help="as 0.6 for chats (default: full rows)")
     add("--lora", action="store_true", help="train LoRA adapters, and not all weights")
     add("--lora-rank", type=_count, metavar="RANK", help=f"implies --lora (default: {LORA_RANK})")
     add("--lora-targets", metavar="NAMES", help="as q_proj,v_proj; implies --lora (default: all-linear)")
+    add(
+        "--qlora",
+        action="store_true",
+        help="put the weights in NF4, and the patched side's experts; implies --lora",
+    )
+    add(
+        "--optimizer",
+        choices=("adamw", "adamw-8bit", "adafactor", "sgd"),
+        default="adamw",
+        help="(default: adamw)",
+    )
+    add("--memory", type=_memory, metavar="GIB", help="let PyTorch take only this much, as on a smaller card")
+    add("--longest", action="store_true", help="search for the longest row that fits, and time that")
     add("--checkpointing", action="store_true", help="recompute activations in the backward pass")
-    add("--steps", type=_count, default=12, help="to warm up with, and then to time (default: 12)")
+    add("--steps", type=_count, help="to warm up with, and then to time (default: 12, or 1 with --longest)")
     add("--json", action="store_true", help="print the result as JSON")
     _add_switches(parser)
+    parser.set_defaults(error=parser.error)
 
 
 def _bench(options: argparse.Namespace) -> int:
     from .commands.bench.command import bench
 
+    if options.longest and (options.length or options.padding):
+        options.error("--longest searches over full rows, and so takes no --length or --padding")
     lora = {}
-    if options.lora or options.lora_rank or options.lora_targets:
+    if options.lora or options.qlora or options.lora_rank or options.lora_targets:
         rank, targets = options.lora_rank or LORA_RANK, options.lora_targets or "all-linear"
         names = targets if targets == "all-linear" else [name.strip() for name in targets.split(",")]
         lora = {"r": rank, "lora_alpha": rank, "target_modules": names}
     return bench(
         options.model,
         options.json,
-        rows=options.batch_size,
+        options.longest,
+        rows=options.batch_size or (1 if options.longest else 4),
         length=options.length,
         padding=options.padding,
-        steps=options.steps,
+        steps=options.steps or (1 if options.longest else 12),
         lora=lora,
         checkpointing=options.checkpointing,
         switches=_switches(options),
+        qlora=options.qlora,
+        optimizer=options.optimizer,
+        memory=options.memory,
     )
 
 

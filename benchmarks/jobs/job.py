@@ -106,6 +106,8 @@ class Job:
     lora: dict[str, Any] = field(default_factory=dict)
     checkpointing: bool = False
     nf4: bool = False
+    # With `nf4`: the experts too.
+    nf4_experts: bool = False
     # The batches of one optimizer step.
     accumulation: int = 1
     # The steps of each pass, unless the command line says otherwise.
@@ -152,12 +154,13 @@ class Job:
             "loss-only evaluation" if self.evaluates else "",
             self.objective.description,
             ("QLoRA" if self.nf4 else "LoRA") if self.lora else "all weights",
+            "experts in 4 bits" if self.nf4_experts else "",
             f"dropout {dropout}" if dropout else "",
             f"accumulation {self.accumulation}" if self.accumulation > 1 else "",
             f"an image of {self.image.side**2} tokens in each row" if self.image else "",
             "checkpointing" if self.checkpointing else "",
             f"within {self.cap:g} GiB" if self.cap else "",
-            *(f"`{name}={value}`" for name, value in self.switches.items()),
+            *(f"`{name}={value!r}`" for name, value in self.switches.items()),
         ]
         return ", ".join(filter(None, words))
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from kernelgraft.commands.bench.timing.batches import SPECIAL_TOKENS, Row
-from kernelgraft.commands.bench.timing.training import arguments_of
+from kernelgraft.commands.bench.timing.training import arguments_of, drawn_in_nf4, in_nf4
 
 from ..case import OURS
-from ..models import apply_compile, apply_liger, apply_torchao, in_nf4, random_model, with_lora
+from ..models import apply_compile, apply_liger, apply_torchao, config_of, random_model, with_lora
 from .contenders import TORCHAO, UNSLOTH, Contender
 from .job import Job, Model
 from .objectives import NEXT_TOKEN
@@ -18,7 +18,7 @@ from .trl_trainers import trl_trainer
 
 
 def loads_from_disk(job: Job, contender: Contender) -> bool:
-    return job.nf4 or contender.method == UNSLOTH
+    return (job.nf4 and not job.nf4_experts) or contender.method == UNSLOTH
 
 
 def save(model: Model, folder: Path) -> None:
@@ -50,6 +50,12 @@ def base_model(job: Job, contender: Contender, saved: Path) -> tuple[Any, Any]:
         )
     if not job.nf4:
         return random_model(job.model.model_type, job.model.config, job.objective.auto_class), None
+    if job.nf4_experts:
+        from kernelgraft.patching.quantizer import quantising_experts
+
+        # In 16 bits these models may not fit the disk.
+        with quantising_experts():
+            return drawn_in_nf4(config_of(job.model.model_type, job.model.config)), None
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(saved, **in_nf4()), None

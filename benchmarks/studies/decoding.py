@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import kernelgraft
 from kernelgraft.commands.bench.timing.batches import rows_of
+from kernelgraft.commands.bench.timing.training import in_nf4
 
 from ..case import OURS
 from ..jobs.contenders import Contender
@@ -23,7 +24,7 @@ from ..jobs.job import Job
 from ..jobs.race import side_by_side
 from ..jobs.tasks import Tell
 from ..jobs.worker import workers
-from ..models import in_nf4, random_model, with_lora
+from ..models import random_model, with_lora
 from ..timing import counted_replays
 
 BATCHED = "generate_batch"

@@ -2,17 +2,22 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from support import DEVICE, launches
-from support.models import LLAMA, QWEN3_5
+from support.models import GPT_OSS, LLAMA, QWEN3_5
 
+from benchmarks.models import LLAMA_8B, config_of
 from kernelgraft.cli import main
 from kernelgraft.commands.bench import command, sides, timing
+from kernelgraft.commands.bench.estimate import longest_that
 from kernelgraft.commands.bench.plan import batch_with, padding_of
+from kernelgraft.commands.bench.timing import training
 from kernelgraft.commands.bench.timing.batches import lengths_of
+from kernelgraft.kernels.runtime.device import reference_only
 
 SMALL = "--batch-size=2", "--length=16", "--steps=1"
 FULL = {"error": "OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "output": ""}
@@ -118,7 +123,7 @@ def test_a_model_that_is_too_large_for_the_gpu_runs_out_of_memory(tmp_path, caps
         (timed(40, 8), timed(16, 2, float("nan")), 0, "not finite"),
         (FULL, timed(16, 2), 0, "Unpatched, it runs out of memory. With kernelgraft it fits."),
         (timed(40, 8), FULL, 1, "Only the patched side runs out of memory"),
-        (FULL, FULL, 1, "Both sides run out of memory. Try --lora, --checkpointing, a smaller"),
+        (FULL, FULL, 1, "Both sides run out of memory. Try --lora, --qlora, a smaller"),
         (BROKEN, timed(16, 2), 1, "The unpatched side failed: ValueError: no such layer"),
     ],
 )
@@ -141,11 +146,98 @@ def test_a_short_quantised_model_is_timed_at_its_length_and_unquantised(model, t
     assert "4 rows of 512 tokens" in printed and "timed without that" in printed
 
 
-def test_without_a_gpu_it_says_so(model, monkeypatch, capsys):
+@pytest.mark.slow
+@pytest.mark.parametrize("row", [LLAMA, GPT_OSS], ids=repr)
+def test_qlora_and_another_optimizer_are_what_is_timed(row, model, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("bitsandbytes")
+    trainers, stock_trainer = [], training.stock_trainer
+
+    def in_this_process(plan, side):
+        found = {}
+        with reference_only():
+            sides.measure(found.update, plan, side == "patched")
+        capsys.readouterr()
+        return found
+
+    def keep(*args, **kwargs):
+        trainers.append(stock_trainer(*args, **kwargs))
+        return trainers[-1]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("triton.knobs.compilation.listener", None)
+    monkeypatch.setattr(command, "time_side", in_this_process)
+    monkeypatch.setattr(training, "stock_trainer", keep)
+    sizes = {"hidden_size": 64, "intermediate_size": 64} | (
+        {"layer_types": ["full_attention"]} if row is GPT_OSS else {}
+    )
+    options = "--qlora", "--lora-targets=q_proj", "--optimizer=sgd", "--json"
+    assert main(["bench", folder_of(row, tmp_path, **sizes), *SMALL, *options]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (
+        all(result[side]["last_loss"] > 0 for side in sides.SIDES)
+        and result["estimate"]["optimizer_gib"] == 0
+    )
+    assert ("grouped experts (in 4 bits)" in result["report"]) == (row is GPT_OSS)
+    for trainer in trainers:
+        assert type(trainer.optimizer.optimizer) is torch.optim.SGD
+        assert any(type(module).__name__ == "Linear4bit" for module in trainer.model.modules())
+
+
+def llama_8b(folder):
+    config_of("llama", LLAMA_8B | {"max_position_embeddings": 131072}).save_pretrained(folder)
+    return str(folder)
+
+
+def test_without_a_gpu_it_gives_an_estimate_and_says_that_it_is_one(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("bitsandbytes")
     monkeypatch.setattr(command, "kernel_device", lambda: None)
-    assert main(["bench", model, "--json"]) == 3
+    options = "--qlora", "--lora-targets=q_proj", "--batch-size=1", "--length=32768", "--memory=12"
+    assert main(["bench", llama_8b(tmp_path), *options]) == 3
     printed = capsys.readouterr()
-    assert "there is no GPU" in printed.err and "there is no GPU" in json.loads(printed.out)["error"]
+    assert "no GPU" in printed.err
+    assert re.search(
+        r"Estimate, not measured: .* weights take 5.3 .* It should fit.\nOf 32 layers", printed.out
+    )
+    assert re.search("recomputes 32, offloads [1-9].* tiles of 4,096", printed.out)
+
+
+@pytest.mark.parametrize(("gib", "fits"), [(1, True), (1e-6, False)])
+def test_the_estimate_of_the_longest_row(gib, fits, model, monkeypatch, capsys):
+    monkeypatch.setattr(command, "kernel_device", lambda: None)
+    assert main(["bench", model, "--longest", f"--memory={gib}", "--json"]) == 3
+    result = json.loads(capsys.readouterr().out)
+    assert (result["longest_row"], result["estimate"]["fits"]) == (2048 * fits, fits)
+    assert main(["bench", model, "--longest"]) == 2
+
+
+@pytest.mark.parametrize("first", [0, 30000, 10**6])
+@pytest.mark.parametrize("most", [0, 1024, 5000, 41000, 10**7])
+def test_the_search_for_the_longest_row(most, first):
+    tried = []
+    found = longest_that(lambda length: tried.append(length) or length <= most, first, limit=131000)
+    assert (
+        found <= min(most, 131000) < max(found + 1024, found * 17 / 16) and len(set(tried)) == len(tried) < 16
+    )
+
+
+@pytest.mark.parametrize(("beyond", "status"), [(FULL, 0), (BROKEN, 1)])
+def test_the_longest_row_is_searched_on_the_patched_side(
+    beyond, status, model, tmp_path, monkeypatch, capsys
+):
+    def time_side(plan, side):
+        return FULL if side == "unpatched" else timed(16, 2) if plan.batch.longest < 5000 else beyond
+
+    monkeypatch.setattr(command, "time_side", time_side)
+    assert main(["bench", folder_of(LLAMA, tmp_path, max_position_embeddings=10**5), "--longest"]) == status
+    printed = capsys.readouterr().out
+    assert ("The longest row that fits has 4,096 tokens" in printed) == (beyond is FULL)
+    assert ("The patched side failed" in printed) == (beyond is BROKEN)
+
+
+@pytest.mark.gpu
+def test_memory_caps_both_sides(tmp_path, capsys):
+    assert main(["bench", folder_of(LLAMA, tmp_path, vocab_size=2**22), *SMALL, "--memory=0.5"]) == 1
+    assert "Both sides run out of memory" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -154,6 +246,7 @@ def test_without_a_gpu_it_says_so(model, monkeypatch, capsys):
         ("{", [], "cannot read the config"),
         ('{"model_type": "resnet"}', [], "'resnet'"),
         (None, ["--length=4096"], "takes at most 2048 tokens"),
+        (None, ["--lora-targets=absent"], "PEFT cannot add these adapters"),
         (None, ["--batch-size=1", "--padding=0.5"], "cannot be 50% padding"),
     ],
 )
@@ -165,7 +258,16 @@ def test_what_cannot_be_timed_ends_with_status_2(config, options, message, model
 
 
 @pytest.mark.parametrize(
-    "option", ["--padding=60", "--padding=nan", "--batch-size=0", "--length=1", "--steps=x"]
+    "option",
+    [
+        "--padding=60",
+        "--padding=nan",
+        "--batch-size=0",
+        "--length=1",
+        "--steps=x",
+        "--memory=0",
+        "--activation-budget=all",
+    ],
 )
 def test_a_wrong_number_is_refused(option, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...patching.report import report
 from ...patching.table import NothingToSwap
@@ -16,6 +16,24 @@ LENGTH = 2048
 SHORTEST = 2
 WIDEST_SPREAD = 4.0
 PADDING_TOLERANCE = 0.02
+# Where a config sets no limit, the search for the longest row ends here.
+MOST_LENGTH = 2**20
+
+
+class Optimizer(NamedTuple):
+    """Trainer's name for it, and its state for each weight: in copies of it, and in further bytes."""
+
+    name: str
+    copies: int = 0
+    bytes: int = 0
+
+
+OPTIMIZERS = {
+    "adamw": Optimizer("adamw_torch_fused", copies=2),
+    "adamw-8bit": Optimizer("adamw_bnb_8bit", bytes=2),
+    "adafactor": Optimizer("adafactor"),
+    "sgd": Optimizer("sgd"),
+}
 
 
 class BadPlan(Exception):
@@ -35,6 +53,11 @@ class Plan:
     checkpointing: bool
     switches: dict[str, Any]
     notes: tuple[str, ...]
+    qlora: bool = False
+    optimizer: str = "adamw"
+    # The GiB that each side may take.
+    memory: float | None = None
+    most_length: int = MOST_LENGTH
 
 
 def padding_of(batch: Batch, steps: int) -> float:
@@ -89,13 +112,18 @@ def make_plan(
     lora: dict[str, Any],
     checkpointing: bool,
     switches: dict[str, Any],
+    qlora: bool,
+    optimizer: str,
+    memory: float | None,
 ) -> Plan:
+    if (qlora or optimizer == "adamw-8bit") and importlib.util.find_spec("bitsandbytes") is None:
+        raise BadPlan("--qlora and adamw-8bit need bitsandbytes: pip install bitsandbytes")
     if lora and importlib.util.find_spec("peft") is None:
         raise BadPlan("--lora needs PEFT: pip install peft")
     config, parameters = _read(name)
     notes = []
     if vars(config).pop("quantization_config", None):
-        notes.append("its weights are quantised, and it is timed without that")
+        notes.append(f"its weights are quantised, and it is timed {'in NF4' if qlora else 'without that'}")
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     limit = limit if isinstance(limit, int) and limit > 0 else None
     if length is None:
@@ -103,4 +131,5 @@ def make_plan(
     elif limit is not None and length > limit:
         raise BadPlan(f"{name} takes at most {limit} tokens in a row, but --length is {length}")
     batch = batch_with(rows, length, padding, steps)
-    return Plan(name, config, parameters, batch, steps, lora, checkpointing, switches, tuple(notes))
+    described = name, config, parameters, batch, steps, lora, checkpointing, switches, tuple(notes)
+    return Plan(*described, qlora, optimizer, memory, limit or MOST_LENGTH)

@@ -1,5 +1,6 @@
 """Time a plan unpatched and patched. Each side has a process, so neither inherits the other's memory."""
 
+import contextlib
 import importlib
 import sys
 import tempfile
@@ -12,7 +13,8 @@ from tqdm import tqdm
 
 from ...kernels.runtime.device import device_name
 from ...patching.report import report
-from .plan import Plan
+from .estimate import planned_memory
+from .plan import OPTIMIZERS, Plan
 from .timing import training
 from .timing.batches import order_of, rows_of
 from .timing.worker import Worker
@@ -28,6 +30,7 @@ def _load() -> None:
 def measure(tell: Callable[[Figures], None], plan: Plan, patched: bool) -> None:
     from transformers import TrainerCallback
 
+    from ...patching.quantizer import quantising_experts
     from .timing.passes import Passes, train_timed
 
     class Progress(TrainerCallback):
@@ -36,18 +39,24 @@ def measure(tell: Callable[[Figures], None], plan: Plan, patched: bool) -> None:
 
     device = training.training_device()
     tell({"device": device_name(torch.device(device))})
-    model = training.drawn_model(plan.config, device)
+    if plan.memory:
+        training.cap_memory(plan.memory)
+    with quantising_experts() if plan.qlora and patched else contextlib.nullcontext():
+        model = (
+            training.drawn_in_nf4(plan.config) if plan.qlora else training.drawn_model(plan.config, device)
+        )
     batches = rows_of(plan.batch, plan.steps, plan.config.get_text_config().vocab_size)
     trainer = training.stock_trainer(
         training.with_lora(model, **plan.lora) if plan.lora else model,
         [row for step in order_of(plan.steps) for row in batches[step]],
         plan.switches if patched else None,
-        **training.settings_for(plan.batch.rows, bool(plan.lora), plan.checkpointing),
+        **training.settings_for(plan.batch.rows, bool(plan.lora), plan.checkpointing)
+        | {"optim": OPTIMIZERS[plan.optimizer].name},
     )
     trainer.add_callback(Progress())
     train_timed(trainer, Passes(trainer, plan.steps, tell), len(order_of(plan.steps)))
     if patched:
-        tell({"report": str(report(trainer.model))})
+        tell({"report": str(report(trainer.model)), **planned_memory(trainer.model)})
 
 
 def time_side(plan: Plan, side: str) -> Figures:

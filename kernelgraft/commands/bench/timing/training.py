@@ -30,6 +30,42 @@ def drawn_model(config: Any, device: str) -> Any:
         return auto_class_of(config).from_config(config, dtype=torch.bfloat16).train()
 
 
+def in_nf4() -> dict[str, Any]:
+    """The keywords with which `from_pretrained` loads a model for QLoRA."""
+    from transformers import BitsAndBytesConfig
+
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    place = {"": 0 if torch.accelerator.is_available() else "cpu"}
+    return {"dtype": torch.bfloat16, "quantization_config": nf4, "device_map": place}
+
+
+def drawn_in_nf4(config: Any) -> Any:
+    """A model with random 4-bit weights. They share their draws, so that the 16-bit model need not fit."""
+    empty = drawn_model(config, "meta")
+    # Transformers initialises the vectors, which the state lacks.
+    shapes = {name: p.shape for name, p in empty.named_parameters() if p.ndim > 1 or name.endswith(".bias")}
+    draws = torch.empty(max(shape.numel() for shape in shapes.values()), dtype=torch.bfloat16).normal_(
+        std=0.02
+    )
+    state = {name: draws[: shape.numel()].view(shape) for name, shape in shapes.items()}
+    return type(empty).from_pretrained(None, config=config, state_dict=state, **in_nf4()).train()
+
+
+def cap_memory(gib: float) -> None:
+    """Let PyTorch reserve only so much, as on a smaller card."""
+    if not torch.cuda.is_available():
+        raise RuntimeError("only the memory of a CUDA or ROCm device can be capped")
+    total = torch.cuda.mem_get_info()[1] / 2**30
+    if gib > total:
+        raise RuntimeError(f"this GPU has {total:.1f} GiB, and so cannot imitate one with {gib:g}")
+    torch.cuda.set_per_process_memory_fraction(gib / total)
+
+
 def with_lora(model: Any, **settings: Any) -> Any:
     from peft import LoraConfig, get_peft_model
 
