@@ -20,8 +20,10 @@ from ..models import (
     LLAMA_1B,
     LLAMA_8B,
     NEMOTRON,
+    NEMOTRON_3_NANO,
     NEMOTRON_H,
     PHI3_MINI,
+    QWEN3_30B_A3B,
     QWEN3_MOE,
     QWEN3_NEXT,
     QWEN3_SMALL,
@@ -36,10 +38,14 @@ SMALL = Model("llama-1b", "llama", LLAMA_1B)
 LARGE = Model("llama-8b", "llama", LLAMA_8B)
 # Unsloth would scale RoPE for rows beyond the default of 2,048 positions.
 SMALL_LONG = Model("llama-1b, 8k positions", "llama", LLAMA_1B | {"max_position_embeddings": 8192})
+LARGE_LONG = Model("llama-8b, 128k positions", "llama", LLAMA_8B | {"max_position_embeddings": 131072})
 LARGE_CUT = Model("llama-8b, cut", "llama", LLAMA_8B | {"num_hidden_layers": 8})
 NEXT = Model("qwen3-next", "qwen3_next", QWEN3_NEXT, shallow={})
 MOE = Model("qwen3-moe", "qwen3_moe", QWEN3_MOE)
 HYBRID = Model("nemotron-h", "nemotron_h", NEMOTRON_H, shallow={"hybrid_override_pattern": "M*E"})
+WHOLE_MOE = Model("qwen3-30b-a3b", "qwen3_moe", QWEN3_30B_A3B)
+WHOLE_HYBRID = replace(HYBRID, name="nemotron-3-nano", config=NEMOTRON_3_NANO)
+WHOLE_GPT_OSS = Model("gpt-oss-20b", "gpt_oss", GPT_OSS_20B)
 GLM = Model("glm5-next", "glm5_next", GLM5_NEXT, shallow={})
 SMALL_EAGER = Model("llama-1b, eager attention", "llama", LLAMA_1B | {"attn_implementation": "eager"})
 BOTH_ATTENTIONS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -86,6 +92,7 @@ EXPERT_LORA = LORA | {
 }
 
 FP8 = {"fp8": True}
+AUTO_BUDGET = {"activation_budget": "auto"}
 
 CHAT_1B = Job("chat-1b", SMALL, CHAT, LORA, checkpointing=True)
 CHAT_8B = replace(CHAT_1B, name="chat-8b", model=LARGE)
@@ -97,6 +104,15 @@ BESIDE_EAGER = OURS, "eager"
 # Here "eager" is TRL alone.
 BESIDE_TRL = OURS, "eager", UNSLOTH
 BESIDE_UNSHARED = OURS, "share_prefixes=False"
+
+LONG_8B = replace(
+    CHAT_8B, name="long-8b",
+    model=LARGE_LONG, batch=Batch(1, 32768), nf4=True, steps=2, profiled=1, contenders=(OURS,),
+)  # fmt: skip
+QLORA_MOE = replace(
+    CHAT_1B, name="qlora-30b-a3b",
+    model=WHOLE_MOE, lora=ATTENTION_LORA, nf4=True, nf4_experts=True, cap=20, contenders=(OURS,),
+)  # fmt: skip
 
 GRPO_1B = replace(
     CHAT_1B, name="grpo-1b",
@@ -115,6 +131,18 @@ JOBS: dict[str, Job] = {
         replace(CHAT_1B, name="qlora-1b", nf4=True),
         replace(CHAT_8B, name="qlora-8b", nf4=True),
         replace(CHAT_8B, name="qlora-8b-capped", nf4=True, cap=11, contenders=(OURS,)),
+        replace(CHAT_8B, name="qlora-8b-tight", nf4=True, cap=7.5, contenders=(OURS,)),
+        replace(CHAT_8B, name="chat-8b-auto", switches=AUTO_BUDGET, contenders=(OURS, "fp8=True", UNSLOTH)),
+        replace(LONG_8B, switches={"offload": True}, contenders=(OURS, "offload=False", UNSLOTH)),
+        replace(LONG_8B, name="longest-8b", batch=Batch(1, 131072), steps=1, cap=22),
+        # Its two passes come to 500 steps.
+        replace(
+            LONG_8B, name="random-lengths",
+            batch=Batch(1, 16384, sigma=1.2, median=4096, shortest=16), steps=250, cap=12,
+        ),
+        QLORA_MOE,
+        replace(QLORA_MOE, name="qlora-gpt-oss", model=WHOLE_GPT_OSS, cap=14),
+        replace(QLORA_MOE, name="qlora-nemotron-nano", model=WHOLE_HYBRID, cap=22),
         replace(
             CHAT_8B, name="notebook-8b",
             batch=replace(CHAT, rows=2), accumulation=4, steps=60, nf4=True, contenders=(OURS, UNSLOTH),

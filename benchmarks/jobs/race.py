@@ -50,6 +50,10 @@ def _summary(found: Found) -> str:
             f"first pass {found['first_pass_ms']:.0f} ms ({found['first_pass_ms'] / found['ms']:.2f}x)",
             f"step 1 {found['first_pass_steps_ms'][0]:.0f} ms",
         ]
+    if found.get("estimated_mib"):
+        words.append(
+            f"planned {found['estimated_mib'] / 1024:.1f} GiB, and {found['pinned_mib'] / 1024:.1f} pinned"
+        )
     if "gpu_ms" in found:
         words.append(f"GPU {found['gpu_ms']:.1f} ms, idle {found['idle']:.0%}")
     if found.get("graph_replays"):

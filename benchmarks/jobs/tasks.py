@@ -12,7 +12,7 @@ from torch import Tensor
 
 import kernelgraft
 from kernelgraft.commands.bench.timing.batches import IGNORED, Row, right_padded
-from kernelgraft.commands.bench.timing.training import settings_for
+from kernelgraft.commands.bench.timing.training import cap_memory, settings_for
 
 from ..case import OURS
 from ..rehearsal import share_the_gpu
@@ -118,7 +118,7 @@ def measure(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: S
     from .passes import ProfiledPasses
 
     if job.cap and torch.cuda.is_available():
-        torch.cuda.set_per_process_memory_fraction(job.cap * 2**30 / torch.cuda.mem_get_info()[1])
+        cap_memory(job.cap)
     order = schedule.order()
     trainer = prepared_trainer(tell, job, contender, saved, order)
     passes = ProfiledPasses(trainer, schedule, tell)
@@ -131,4 +131,6 @@ def measure(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: S
     if job.trl == "GRPO":
         tell({"reply_tokens": statistics.mean(trainer.reward_funcs[0].lengths[schedule.warm_up :])})
     if contender.method == OURS:
-        tell({"report": str(kernelgraft.report(trainer.model))})
+        from kernelgraft.commands.bench.estimate import planned_memory
+
+        tell({"report": str(kernelgraft.report(trainer.model)), **planned_memory(trainer.model)})

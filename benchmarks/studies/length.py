@@ -14,6 +14,8 @@ FACTORS = (1, 2, 5, 10)
 # The dimension of the batch that grows. In DeepSeek-V4, Transformers' indexer is quadratic in the length.
 GROWING = {"llama-1b": 1, "qwen3-next": 1, "deepseek-v4": 0}
 LENGTH_STEP = 8192
+# The memory plan would go on to rows whose step takes minutes.
+MOST_STEPS = 16
 
 
 def _one_size(name: str, batch: list[int]) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def _longest(contender: str) -> int:
         while _peak(contender, steps * LENGTH_STEP) is None:
             steps -= 1
     else:
-        while _peak(contender, (steps + 1) * LENGTH_STEP) is not None:
+        while steps < MOST_STEPS and _peak(contender, (steps + 1) * LENGTH_STEP) is not None:
             steps += 1
     return steps * LENGTH_STEP
 
