@@ -33,6 +33,7 @@ class Code(str, enum.Enum):
     TRACED = "traced"
     CHECKPOINTING = "checkpointing"
     SHARDED = "sharded"
+    OFFLOADED = "offloaded"
     GRADIENT_ORDER = "gradient_order"
     DATA_PARALLEL = "data_parallel"
     LIBRARY_VERSION = "library_version"
@@ -82,6 +83,7 @@ REMEDIES = {
     Code.TRACED: "train outside the tracer or the mode",
     Code.CHECKPOINTING: "use Transformers' own gradient checkpointing, with no offloading",
     Code.SHARDED: "use DDP, if the model fits one GPU",
+    Code.OFFLOADED: "give each decoder layer one GPU in the device_map, and offload none",
     Code.GRADIENT_ORDER: "use DDP, if the optimizer's state fits one GPU",
     Code.DATA_PARALLEL: "launch with torchrun or accelerate, which use DDP",
     Code.LIBRARY_VERSION: "upgrade the library",

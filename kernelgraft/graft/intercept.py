@@ -3,10 +3,11 @@
 The call makes sharding and offloading hooks fire, so the function gets the whole weight on the right device.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..kernels.runtime.torch_private import STOCK_LINEAR
@@ -14,6 +15,17 @@ from .fallbacks import Unsupported, unsupported_tensor
 
 # Takes the input, the weight and the bias.
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def within_calls(modules: Sequence[nn.Module], function: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """`function(x)`, as the forward of nested calls of `modules`, so that all their hooks fire around it."""
+    if not modules:
+        return function(x)
+    vars(modules[0])["forward"] = functools.partial(within_calls, modules[1:], function)
+    try:
+        return modules[0](x)
+    finally:
+        del vars(modules[0])["forward"]
 
 
 class InterceptedLinear(TorchFunctionMode):

@@ -13,7 +13,7 @@ from ..graft.classes import upstream_class
 from ..graft.code import homes_of, is_stock
 from ..graft.fallbacks import Code, quiet
 from ..graft.guard import Reader
-from ..graft.libraries import accelerate, bitsandbytes, fsdp, hub, peft, transformers
+from ..graft.libraries import accelerate, bitsandbytes, deepspeed, fsdp, hub, peft, transformers
 from ..graft.libraries.transformers import Implementation
 from ..kernels.runtime.torch_private import (
     COMPILED_CALL,
@@ -99,9 +99,12 @@ def check_unwatched(module: nn.Module, reader: Reader, sharding_is_fine: bool = 
     code = interception(module, reader, (*SHARDING, transformers.HOOKS))
     if code is Code.HOOK:
         raise quiet(Code.HOOK, f"a {name_of(module)} in it has a hook")
-    # An FSDP unit may be larger than a layer, and have its hooks further out.
+    # An FSDP unit may be larger than a layer, and have its hooks further out. ZeRO-3 hooks after loading.
     if not sharding_is_fine and (
-        reader.is_hooked(module, besides=(transformers.HOOKS,)) or reader.own(module, fsdp.MANAGED)
+        reader.is_hooked(module, besides=(transformers.HOOKS,))
+        or reader.own(module, fsdp.MANAGED)
+        or fsdp.is_wrapper(module)
+        or any(map(deepspeed.is_partitioned, parameters_of(module).values()))
     ):
         raise quiet(Code.SHARDED, "its layers are sharded")
     if code is Code.REPLACED:

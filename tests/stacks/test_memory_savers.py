@@ -4,9 +4,10 @@ import gc
 
 import pytest
 import torch
-from support import ON_GPU
-from support.guards import left_besides_linear_layers
-from support.models import LLAMA
+from accelerate.hooks import AlignDevicesHook, attach_align_device_hook_on_blocks
+from support import DEVICE, ON_GPU, launches
+from support.guards import codes_left, codes_of_calls, layer_of, left_besides_linear_layers
+from support.models import LLAMA, with_lora
 from support.runs import (
     LOSS_KERNELS,
     Version,
@@ -20,7 +21,9 @@ from support.runs import (
 from support.steps import a_batch, step
 
 import kernelgraft
+from kernelgraft.graft.fallbacks import Code
 from kernelgraft.step.memory.footprint import Allocations
+from kernelgraft.swaps.loss.lazy_logits import view_of
 
 both_kinds = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
 
@@ -101,6 +104,61 @@ def test_training_the_layers_that_are_not_offloaded(row, patched_first, tmp_path
         return results
 
     assert_same_runs(row, run)
+
+
+def with_device_hooks(model):
+    """As under a `device_map` over several GPUs, which hooks every module that has weights."""
+    names = [
+        "",
+        "lm_head",
+        *(f"model.{name}" for name, _ in model.model.named_children() if name != "layers"),
+    ]
+    names += [f"model.layers.{index}" for index in range(len(model.model.layers))]
+    attach_align_device_hook_on_blocks(model, dict.fromkeys(names, DEVICE), dict.fromkeys(names, False))
+    return model
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_linear_layers_stay_fused_under_a_device_map(lora):
+    def run(version):
+        model = with_device_hooks(version.build(LLAMA))
+        model = version.patch(with_lora(model) if lora else model)
+        with launches() as launched:
+            results = step(model, autocast=torch.bfloat16)
+        if version.patched:
+            assert launched["lora_down_gradient"] == 4 * lora and not codes_left(model)
+            assert not codes_of_calls(model, "attention")
+        return results
+
+    assert_same_runs(LLAMA, run, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("name", "value"), [("offload", True), ("execution_device", "meta")])
+def test_a_device_hook_that_does_more_ends_the_fusion(name, value):
+    model = with_device_hooks(LLAMA.build(**LLAMA.shallow))
+    kernelgraft.apply_kernels(model)
+    model(**a_batch(1))
+    setattr(layer_of(model).self_attn.k_proj._hf_hook, name, value)
+    assert codes_left(model) == [("attention", Code.OFFLOADED)]
+
+
+def test_a_forward_that_wraps_a_device_hook_still_runs():
+    def run(version):
+        model = version.patch(with_device_hooks(version.build(LLAMA)))
+        layer = layer_of(model).self_attn.v_proj
+        layer.forward = lambda x, hooked=layer.forward: 2 * hooked(x)
+        return step(model)
+
+    assert_same_runs(LLAMA, run)
+
+
+def test_logits_stay_lazy_when_a_device_map_moves_them():
+    """The model's hook sends its outputs to the device of its inputs, for which `meta` stands here."""
+    model, hook = LLAMA.build(**LLAMA.shallow), AlignDevicesHook(io_same_device=True)
+    kernelgraft.apply_kernels(model)
+    hook.input_device = torch.device("meta")
+    logits = hook.post_forward(model, model(**a_batch(), use_cache=False)).logits
+    assert logits.is_meta and view_of(logits) is not None and not codes_of_calls(model, "fused_loss")
 
 
 @slow_leads

@@ -111,8 +111,10 @@ def check_layer(layer: nn.Module, multiple: int, reader: Reader) -> None:
     if not is_stock(reader.attribute(reader.attribute(layer, "__class__"), "forward"), MODULES):
         raise quiet(Code.REPLACED, "the forward of bitsandbytes' layer has been replaced")
     form = reader.result(_format_of, parameters_of(layer))
+    if form is None and vars(layer).get("quant_state") is not None:
+        raise quiet(Code.SHARDED, "a 4-bit weight is sharded")
     if form is None:
-        raise quiet(Code.WEIGHT_FORMAT, "a 4-bit weight is sharded, or not quantised yet")
+        raise quiet(Code.WEIGHT_FORMAT, "a 4-bit weight is not quantised yet")
     kind, shape, block, scales, repacked, _ = form
     if repacked:
         raise quiet(Code.WEIGHT_FORMAT, "bitsandbytes has repacked a 4-bit weight for inference on a CPU")

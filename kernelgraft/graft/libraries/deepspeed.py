@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from ...kernels.runtime.recompute import REGATHERED
 from ...kernels.runtime.torch_private import STOCK_LINEAR
 
 # Its hooks gather and release parameters around a call, and do not look at what the module returns.
@@ -19,7 +20,11 @@ def is_its_linear(function: Any) -> bool:
 
 
 def manages(parameter: Any) -> bool:
-    return hasattr(parameter, "ds_shape")
+    return hasattr(parameter, REGATHERED)
+
+
+def is_partitioned(parameter: Any) -> bool:
+    return manages(parameter) and not parameter.numel()
 
 
 def reduces_in_order_of_arrival(parameter: Any) -> bool:

@@ -6,6 +6,8 @@ from torch import nn
 HOOKS = "torch.distributed.fsdp"
 # Both versions set this on every module whose parameters they shard.
 MANAGED = "_is_fsdp_managed_module"
+# The child of a wrapper of FSDP1's.
+WRAPPED = "_fsdp_wrapped_module"
 
 
 def is_sharded(kind: type) -> bool:
@@ -15,6 +17,15 @@ def is_sharded(kind: type) -> bool:
 def gathers(module: nn.Module) -> bool:
     """Whether the module's sharded parameters are plain ones while it is called."""
     return bool(vars(module).get(MANAGED))
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """FSDP1 puts one around each unit, where FSDP2 changes the unit's class."""
+    return type(module).__name__ == "FullyShardedDataParallel"
+
+
+def is_unit(module: nn.Module) -> bool:
+    return any(cls.__module__.startswith(HOOKS) for cls in type(module).__mro__)
 
 
 def manages(module: nn.Module) -> bool:

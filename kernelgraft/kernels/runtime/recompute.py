@@ -23,6 +23,8 @@ from .torch_private import (
 MIN_BYTES = 2**23
 RECIPE = "kernelgraft's recipe"
 T = TypeVar("T")
+# ZeRO-3 sets this on a parameter that it frees after the forward pass, and gathers again for the backward.
+REGATHERED = "ds_shape"
 
 
 class Held:
@@ -145,7 +147,8 @@ class _Packed:
         for position, tensor in enumerate(tensors):
             if type(tensor) is nn.Parameter:
                 # A recomputation reads a replaced `.data`, so under checkpointing the backward pass must too.
-                tensors[position] = tensor.detach() if hooks.notes is None else tensor
+                is_aliased = hooks.notes is None and not hasattr(tensor, REGATHERED)
+                tensors[position] = tensor.detach() if is_aliased else tensor
                 parameters.append(tensor)
             elif tensor is not None:
                 tensors[position] = hooks.pack(tensor)
@@ -182,7 +185,9 @@ def save(ctx: Any, *records: Any) -> None:
     ctx.hooked = hooks is not None
     if hooks is None:
         # An alias keeps its values if the parameter's `.data` is replaced before the backward pass.
-        ctx.save_for_backward(*[t.detach() if type(t) is nn.Parameter else t for t in tensors])
+        ctx.save_for_backward(
+            *[t.detach() if type(t) is nn.Parameter and not hasattr(t, REGATHERED) else t for t in tensors]
+        )
     else:
         ctx.packed = _Packed(tensors, hooks)
 

@@ -44,7 +44,7 @@ class _Outputs:
             self.x, operands = x, self.layers.read(x, ProjectionsSwap.kernel)
             # Nothing tells whether an inference tensor has changed in place.
             if operands is not None and not x.is_inference():
-                self.waiting = dict(zip(NAMES, linear_group(*operands), strict=True))
+                self.waiting = dict(zip(NAMES, self.layers.run(linear_group, *operands), strict=True))
                 self.version = version_of(x)
         if name in self.waiting and x is self.x and version_of(x) == self.version:
             return self.waiting.pop(name)

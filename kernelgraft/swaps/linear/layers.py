@@ -1,8 +1,9 @@
-"""Find the linear layers that have no hooks, so that their matmuls can run without calling them."""
+"""Find the linear layers whose matmuls can run without their forwards, and run those."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from ...graft import probe
 from ...graft.code import is_stock
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
-from ...graft.libraries import bitsandbytes, deepspeed, peft, transformers
+from ...graft.intercept import within_calls
+from ...graft.libraries import accelerate, bitsandbytes, deepspeed, fsdp, peft, transformers
 from ...graft.proxy import Proxy
 from ...graft.records import note_fallback
 from ...graft.swap import Recognition
@@ -26,6 +28,7 @@ from ...kernels.runtime.torch_private import (
     PARAMETERS,
     STOCK_LINEAR,
     in_autograd_function,
+    is_replica,
     ops_are_replayed,
     parameters_of,
 )
@@ -36,6 +39,8 @@ from .fp8_limits import FP8
 
 LORA = "fused LoRA"
 _PLAIN = nn.Parameter, Tensor
+# Past ZeRO-3's own lookup, which would gather the parameter for good.
+_entry: Any = dict.__getitem__
 
 
 @dataclass(eq=False)
@@ -47,13 +52,18 @@ class Layer:
     dropout: float = 0.0
     weight_of: Callable[[Any], Weight] = Dense
 
+    @property
+    def modules(self) -> tuple[nn.Module, ...]:
+        return (self.base,) if self.adapter is None else (self.base, self.adapter.a, self.adapter.b)
+
     def read(self, autocast: bool) -> Linear:
         adapter = self.adapter
         try:
             own = self.base.__dict__[PARAMETERS]
-            weight, bias = own["weight"], own["bias"]
+            weight, bias = _entry(own, "weight"), _entry(own, "bias")
             if adapter is not None:
-                a, b = adapter.a.__dict__[PARAMETERS]["weight"], adapter.b.__dict__[PARAMETERS]["weight"]
+                a = _entry(adapter.a.__dict__[PARAMETERS], "weight")
+                b = _entry(adapter.b.__dict__[PARAMETERS], "weight")
         except KeyError:
             # When a layer is recomputed, FSDP1 has its parameters as plain attributes.
             weight, bias = self.base.weight, self.base.bias
@@ -84,6 +94,18 @@ class Layers:
     adapted: bool
     quantised: bool
     fp8: bool
+    # Where a `device_map`'s hooks would send the input, and the modules whose calls make ZeRO-3 gather.
+    device: Any
+    gathered: list[nn.Module]
+
+    def run(self, op: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+        """`op(x, *args)`, with the weights whole in both passes. Under ZeRO-3, all ranks must do so alike."""
+        return within_calls(self.gathered, lambda x: op(x, *args), x) if self.gathered else op(x, *args)
+
+    def ranks_must_agree(self) -> bool:
+        """Whether ZeRO would notice if one rank fused these layers and another did not."""
+        weights = (parameters_of(x).get("weight") for layer in self.layers for x in layer.modules)
+        return bool(self.gathered) or any(map(deepspeed.reduces_in_order_of_arrival, weights))
 
     def gains(self) -> bool:
         """Whether fusing helps now. Plain layers gain only in backward, and 4-bit ones only in training.
@@ -108,7 +130,11 @@ class Layers:
                 kernel, quiet(Code.DTYPE, "outside autocast, a weight has another dtype than its input")
             )
             return None
+        if self.gathered and dtype not in (None, self.dtype):
+            note_fallback(kernel, quiet(Code.SHARDED, "autocast's copies of ZeRO-3's weights would be saved"))
+            return None
         rows = x if dtype is None or dtype == x.dtype else x.to(dtype)
+        rows = rows if self.device is None else rows.to(self.device)
         decodes = decoding.running.step is not None
         fp8 = self.fp8 and not decodes and fp8_limits.has_hardware(x.device)
         if fp8 and not fp8_limits.has_enough_rows(x):
@@ -116,16 +142,25 @@ class Layers:
             fp8 = False
         if fp8 and rows is not x:
             note_amax(rows, noted_amax(x))
-        return Operands(rows, [layer.read(dtype is not None) for layer in self.layers], fp8, decodes)
+        return Operands(rows, [*map(Layer.read, self.layers, repeat(dtype is not None))], fp8, decodes)
 
 
 def _check_not_intercepted(module: nn.Module, reader: Reader) -> None:
-    if code := interception(module, reader):
-        raise quiet(code, "a linear layer is hooked or wrapped, or is sharded or offloaded on its own")
+    code = interception(module, reader)
+    if code is Code.HOOK and reader.own(module, "forward") is None:
+        code = interception(module, reader, (deepspeed.HOOKS,))
+    elif code is Code.HOOK and not reader.is_hooked(module) and accelerate.calls_device_hook(module, reader):
+        if not accelerate.only_moves_inputs(module, reader):
+            raise quiet(Code.OFFLOADED, "a linear layer is offloaded, or has another hook of Accelerate's")
+        code = None
+    if code:
+        raise quiet(code, "a linear layer is hooked or wrapped, or is an FSDP unit of its own")
 
 
 def _check_stock(module: nn.Module, cls: type[nn.Module], reader: Reader) -> None:
     found = reader.attribute(module, "__class__")
+    if fsdp.is_wrapper(module):
+        raise quiet(Code.SHARDED, "FSDP1 makes a linear layer a unit of its own, which FSDP2 need not")
     if found is not cls:
         package = found.__module__.partition(".")[0]
         raise quiet(
@@ -145,9 +180,7 @@ def _dtypes_of(
     if kinds[1][0] is type(None) and "bias" in parameters_of(linear):
         del kinds[1]
     if any(kind not in _PLAIN or dtype not in KERNEL_DTYPES for kind, dtype in kinds):
-        raise quiet(
-            Code.WEIGHT_FORMAT, "a linear layer's weight is quantised, sharded, replicated or in float64"
-        )
+        raise quiet(Code.WEIGHT_FORMAT, "a linear layer's weight is quantised, sharded or in float64")
     return tuple(dtype for _, dtype in kinds)
 
 
@@ -198,15 +231,35 @@ def _wants_fp8(name: str, found: Recognition) -> bool:
     return any(swap.kernel == FP8 and name in getattr(swap, "names", ()) for swap in found.swaps)
 
 
+def _placement(
+    children: Sequence[nn.Module], layers: Sequence[Layer], reader: Reader
+) -> tuple[Any, list[nn.Module]]:
+    """The `device` and the `gathered` modules of a group."""
+    modules = [module for layer in layers for module in layer.modules]
+    devices = {accelerate.device_of(module, reader) for module in (*children, *modules)} - {None}
+    devices |= {accelerate.device_of(layer.base, reader) for layer in layers}
+    if len(devices) > 1:
+        raise quiet(Code.OFFLOADED, "the device_map puts a group's layers on different devices")
+    gathered = list(filter(reader.is_hooked, dict.fromkeys(modules)))
+    is_sharded = any(deepspeed.manages(parameters_of(x).get("weight")) for x in modules)
+    if gathered and not is_sharded:
+        raise quiet(Code.HOOK, "a linear layer has a hook")
+    # The backward pass would keep a view or the codes, and with them the whole weight.
+    if is_sharded and any(layer.weight_of is not Dense for layer in layers):
+        raise quiet(Code.SHARDED, "ZeRO-3 shards a 4-bit or a transposed weight")
+    return devices.pop(), gathered
+
+
 def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition) -> Layers:
     """The children `names`, to be run together. Raises `Unsupported` if one must be called as a module."""
     children = [found.reader.child(module, name) for name in names]
     if missing := [name for name, child in zip(names, children, strict=True) if child is None]:
         raise quiet(Code.MODULE, f"it has no {missing[0]} to group with the other projections")
+    if is_replica(module):
+        raise quiet(Code.DATA_PARALLEL, "DataParallel copies its linear layers for each call")
     linear = found.reader.attribute(F, "linear")
-    if linear is not STOCK_LINEAR:
-        who = "ZeRO-3" if deepspeed.is_its_linear(linear) else "someone"
-        raise quiet(Code.REPLACED, f"{who} has replaced F.linear")
+    if linear is not STOCK_LINEAR and not deepspeed.is_its_linear(linear):
+        raise quiet(Code.REPLACED, "someone has replaced F.linear")
     if found.reader.result(ops_are_replayed):
         raise quiet(Code.TRACED, "selective checkpointing or a tracer must see each matmul")
     layers, dtypes = zip(*(_recognise_layer(child, found) for child in children), strict=True)
@@ -218,7 +271,14 @@ def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition
         fp8 = False
     adapted = any(layer.adapter for layer in layers)
     quantised = any(layer.weight_of is four_bit.weight_of for layer in layers)
-    return Layers(layers, None if others else dtype, adapted, quantised, fp8)
+    return Layers(
+        layers,
+        None if others else dtype,
+        adapted,
+        quantised,
+        fp8,
+        *_placement(children, layers, found.reader),
+    )
 
 
 def _call_fused(layers: Layers, child: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
@@ -228,7 +288,7 @@ def _call_fused(layers: Layers, child: nn.Module, *args: Any, **kwargs: Any) -> 
             kernel, quiet(Code.ARGUMENT, "a linear layer was called with other arguments than usual")
         )
     elif layers.gains() and (operands := layers.read(args[0], kernel)):
-        return linear_group(*operands)[0]
+        return layers.run(linear_group, *operands)[0]
     return child(*args, **kwargs)
 
 
