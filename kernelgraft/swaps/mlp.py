@@ -42,7 +42,8 @@ class MLP:
             operands = self.layers.read(x, GatedMLPSwap.kernel)
             if operands is not None:
                 rows, (gate, *up, down), fp8, decodes = operands
-                return gated_mlp(rows, GatedMLP(gate, up[0] if up else None, down, how), fp8, decodes)
+                mlp = GatedMLP(gate, up[0] if up else None, down, how)
+                return self.layers.run(gated_mlp, rows, mlp, fp8, decodes)
         halves = [layer(x) for layer in self.first]
         fallback = unsupported_tensor(*halves)
         if fallback is not None:

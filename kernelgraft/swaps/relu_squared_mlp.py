@@ -45,15 +45,19 @@ class ReLUSquaredMLP:
         if type(x) is not Tensor or not has_kernels(x.device):
             return False
         dtype, layers = autocast_dtype(x) or x.dtype, self.layers
+        is_plain = not (layers.adapted or layers.quantised)
+        # Fusing changes the order of the gradients, so here the batch's size may have no say.
+        if (is_plain or layers.fp8) and layers.ranks_must_agree():
+            return dtype != torch.float16 and layers.gains()
         if layers.fp8 and fp8_limits.has_hardware(x.device) and fp8_limits.has_enough_rows(x):
             return dtype != torch.float16 and layers.gains()
-        return not (layers.adapted or layers.quantised) and epilogue.gains(x, dtype, self.width)
+        return is_plain and epilogue.gains(x, dtype, self.width)
 
     def __call__(self, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         usual = len(args) == 1 and not kwargs and self._gains(args[0])
         if usual and (operands := self.layers.read(args[0], ReLUSquaredMLPSwap.kernel)):
             x, (up, down), fp8, _ = operands
-            return relu_squared_mlp(x, up, down, fp8)
+            return self.layers.run(relu_squared_mlp, x, up, down, fp8)
         return inner(module, *args, **kwargs)
 
 
