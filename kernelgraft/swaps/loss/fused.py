@@ -45,6 +45,7 @@ from .trl_head import fallback_under_trl
 _LOSS_ONLY = f"{MARK}_loss_only"
 PER_TOKEN = "_kernelgraft_per_token"
 WITHOUT_LABELS = "it was called without labels, and its logits cannot be made later"
+GATHERED = "DataParallel gathers whole logits from each GPU"
 _INLINE_LOSSES = {"CrossEntropyLoss", "cross_entropy"}
 
 
@@ -281,7 +282,7 @@ def _wants_only_the_loss(model: nn.Module) -> bool:
 
 def _may_stay_lazy(model: nn.Module, head: Head, kwargs: Mapping[str, Any]) -> bool:
     """Whether the logits can be made whenever they are read, and the call is no step of `generate`."""
-    if under_dynamo() or torch.is_inference_mode_enabled() or is_replica(model):
+    if under_dynamo() or torch.is_inference_mode_enabled():
         return False
     if kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in transformers.CACHE):
         return _trains(model) and _is_at_hand(head)
@@ -313,6 +314,10 @@ class FusedLoss:
     def __call__(self, inner: Forward, model: CausalLM, /, *args: Any, **kwargs: Any) -> Any:
         per_token = kwargs.pop(PER_TOKEN, None)
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
+        if per_token is None and is_replica(model):
+            if _wants_only_the_loss(model):
+                note_fallback(FusedLossSwap.kernel, quiet(Code.DATA_PARALLEL, GATHERED))
+            return inner(model, *args, **kwargs)
         is_lazy = per_token is None and _may_stay_lazy(model, self.head, kwargs)
         fuses = per_token is not None or (labels is not None and (is_lazy or _wants_only_the_loss(model)))
         fallback = custom_loss(model, self.shifts) if fuses and per_token is None else None

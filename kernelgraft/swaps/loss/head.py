@@ -115,6 +115,8 @@ def recognise_head(model: nn.Module, reader: Reader) -> Head:
         holders.append(head)
         head = reader.child(head, path[depth])
     linear = peft.called_copy(head, reader)
+    if is_unit := fsdp.is_wrapper(linear):
+        linear = reader.child(linear, fsdp.WRAPPED)
     if reader.attribute(linear, "__class__") is not nn.Linear and own_class(linear) is not nn.Linear:
         cls = own_class(linear)
         raise Unsupported(Code.HEAD, f"its head is a {cls.__module__}.{cls.__name__}, not a plain Linear")
@@ -140,7 +142,7 @@ def recognise_head(model: nn.Module, reader: Reader) -> Head:
             "F.linear or Linear.forward has been replaced, and the replacement runs",
             Severity.WARNING,
         )
-    sharded = reader.is_hooked(head) or reader.is_hooked(linear)
+    sharded = is_unit or reader.is_hooked(head) or reader.is_hooked(linear)
     kind, _ = reader.parameter_kind(linear, "weight")
     # A sharded weight is whole only during a call, which checks it then.
     fallback = None if sharded or fsdp.is_sharded(kind) else unsupported_tensor(linear.weight)
