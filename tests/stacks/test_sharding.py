@@ -9,14 +9,18 @@ import torch
 import torch.distributed as dist
 from peft.utils.other import fsdp_auto_wrap_policy
 from support import DEVICE, ON_GPU
-from support.graphs import replayed, report_on, with_graphs  # noqa: F401
+from support.generation import forced
+from support.graphs import codes_of, decoded, replayed, report_on, with_graphs  # noqa: F401
 from support.models import LLAMA
+from support.runs import Version
 from support.steps import right_padded, unpatched_copy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
+from torch.nn.parallel.scatter_gather import Gather, gather
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import kernelgraft
+from kernelgraft.graft.fallbacks import Code
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning"),
@@ -30,14 +34,14 @@ PLACE = torch.device(DEVICE, 0) if ON_GPU else torch.device(DEVICE)
 def two_ranks(monkeypatch):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    def gather(output_tensor, input_tensor, *_, **__):
+    def all_gather(output_tensor, input_tensor, *_, **__):
         output_tensor.view(2, -1).copy_(input_tensor.view(1, -1).clone())
 
     def scatter(output, input, *_, **__):
         output.copy_(input.view(2, -1).sum(0))
 
     for name in ("all_gather_into_tensor", "all_gather_single"):
-        monkeypatch.setattr(dist, name, gather, raising=False)
+        monkeypatch.setattr(dist, name, all_gather, raising=False)
     for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
         monkeypatch.setattr(dist, name, scatter, raising=False)
     monkeypatch.setattr(dist, "all_gather", lambda outputs, x, *_, **__: [y.copy_(x) for y in outputs])
@@ -113,6 +117,26 @@ def test_no_rank_replays_where_zero_sums_gradients_in_their_order_of_arrival():
     assert replayed(model) == before and "order of arrival" in report_on(model, "cuda_graphs")
 
 
+@pytest.mark.usefixtures("two_ranks")
+@pytest.mark.parametrize("reshards", [False, True])
+def test_fsdp2_decodes_from_graphs_while_its_weights_stay_gathered(reshards):
+    results, mesh = [], dist.device_mesh.init_device_mesh(DEVICE, (2,))
+    for patched in (False, True):
+        model = Version(patched).patch(LLAMA.build(**LLAMA.shallow).eval())
+        units = [
+            fully_shard(x, mesh=mesh, reshard_after_forward=reshards) for x in (*model.model.layers, model)
+        ]
+        for unit in units:
+            unit.unshard()
+        logits = forced(model, synced_gpus=False)["logits"]
+        for unit in units:
+            unit.reshard()
+        # Only FSDP's hooks can gather the weights for this.
+        results.append((logits, last_gradients(model.train())))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+    assert decoded(model) == ((0, 0) if reshards else (11, 10))
+
+
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("training", [True, False])
 def test_a_replica_of_data_parallel(training, lora, monkeypatch):
@@ -123,12 +147,16 @@ def test_a_replica_of_data_parallel(training, lora, monkeypatch):
         "_broadcast_coalesced_reshape",
         lambda tensors, devices, detach=False: [[x.clone() for x in tensors] for _ in devices],
     )
+    monkeypatch.setattr(Gather, "apply", lambda _, dim, *parts: torch.cat(torch.atleast_1d(parts), dim))
     model, results = LLAMA.build(lora=lora).train(training), []
     kernelgraft.apply_kernels(model)
     for each in (unpatched_copy(model), model):
         with torch.set_grad_enabled(training):
-            loss = replicate.replicate(each, [0, 1])[1](**right_padded()).loss
+            replicas = replicate.replicate(each, [0, 1])
+            output = gather([replica(**right_padded(), use_cache=False) for replica in replicas], PLACE)
+            loss = output.loss.mean()
         trainable = [p for p in each.parameters() if p.requires_grad]
-        results.append([loss, *(torch.autograd.grad(loss, trainable) if training else ())])
+        results.append([loss, output.logits, *(torch.autograd.grad(loss, trainable) if training else ())])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
-    assert "DataParallel" in report_on(model, "unpad")
+    assert codes_of(model, "unpad") == codes_of(model, "attention") == {Code.DATA_PARALLEL}
+    assert (Code.DATA_PARALLEL in codes_of(model, "fused_loss")) == training

@@ -6,7 +6,7 @@ import inspect
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any, NamedTuple
 
@@ -57,6 +57,36 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 def is_compiled(module: nn.Module) -> bool:
     """Whether it is the wrapper that `torch.compile` returns, or has been compiled in place."""
     return "_orig_mod" in module._modules or vars(module).get(COMPILED_CALL) is not None
+
+
+def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    return [getattr(module, name) for module in modules for name in HOOK_TABLES]
+
+
+@contextlib.contextmanager
+def without_hooks(model: nn.Module, is_chosen: Callable[[Any], bool]) -> Iterator[None]:
+    """Take the chosen hooks off all its modules, and then put them back in their order."""
+    tables = hook_tables(model.modules())
+    before = [(table, dict(table)) for table in tables if any(map(is_chosen, table.values()))]
+    for table, hooks in before:
+        for key in [key for key, hook in hooks.items() if is_chosen(hook)]:
+            del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in before:
+            now = {key: hook for key, hook in hooks.items() if key in table or is_chosen(hook)} | table
+            table.clear()
+            table.update(now)
+
+
+def fsdp_policy_while_gathered(unit: Any) -> Any:
+    """The mixed precision of a unit of FSDP2. None for one of FSDP1, or if a call would shard it again."""
+    if not hasattr(type(unit), "_get_fsdp_state"):
+        return None
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return None if any(group and group._reshard_after_forward for group in groups) else state._mp_policy
 
 
 # Tensors

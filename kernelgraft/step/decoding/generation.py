@@ -78,6 +78,8 @@ class Generation:
         decoder, state = self.decoder, state_of(self.decoder)
         state.check_enabled(GENERATE)
         survey.check_call(decoder, self.config, self.kwargs, self.width + self.allowed)
+        if self.kwargs.get("synced_gpus") and (self.returns_cache or self.config.num_beams > 1):
+            raise quiet(Code.ARGUMENT, "its ranks decode in step, with beams or a cache that is returned")
         self.decoding.allowed += self.allowed
         if self.decoding.allowed < FEWEST_TOKENS:
             raise quiet(Code.SHORT_CALL, "too few tokens have been asked for to repay a capture")
@@ -173,7 +175,12 @@ class Generation:
         )
 
     def decode(self, loop: Callable[..., Any], first: Tensor, rows: Rows, has_beams: bool) -> Any:
-        model = generation.with_steps(self.model, first, rows.advance, rows.reorder)
+        def step(sequences: Tensor) -> Tensor:
+            # Under `synced_gpus` a rank that has ended is still called, and its logits are dropped.
+            has_ended = not rows.remaining or sequences.shape[1] <= self.input_ids.shape[1] + rows.made
+            return first if has_ended and self.kwargs.get("synced_gpus") else rows.advance(sequences)
+
+        model = generation.with_steps(self.model, first, step, rows.reorder)
         own = {} if has_beams else {"stopping_criteria": self._criteria(rows)}
         state, steps = state_of(self.decoder), rows.steps
         try:

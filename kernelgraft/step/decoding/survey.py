@@ -113,8 +113,6 @@ def check_call(decoder: Any, config: Any, kwargs: Mapping[str, Any], length: int
         )
     if torch.is_grad_enabled():
         raise quiet(Code.ARGUMENT, "it is to keep its gradients")
-    if kwargs.get("synced_gpus"):
-        raise quiet(Code.SHARDED, "its ranks decode in step")
     if function_mode_count() or dispatch_mode_count() or torch.compiler.is_compiling():
         raise quiet(Code.TRACED, "a function mode, a dispatch mode or the compiler must see each op")
     if length > transformers.longest_without_rescaling(decoder.config):

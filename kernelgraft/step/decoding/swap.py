@@ -14,6 +14,7 @@ from ..decoder import Decoder
 from ..graphs.state import has_graphs
 from ..modules import decoder_in
 from ..state import GENERATE, GRAPHS
+from .gathered import as_unsharded
 from .generation import run_loop
 
 
@@ -26,7 +27,8 @@ def _loop(name: str, upstream: type, model: Any, input_ids: Tensor, *args: Any, 
     if not args and decoder is not None and swaps_of(decoder) and has_graphs(decoder):
         for part in current_parts(decoder):
             if isinstance(part, Decoder) and part.decoding is not None:
-                return run_loop(name, upstream, model, decoder, part, input_ids, kwargs)
+                with as_unsharded(model, kwargs):
+                    return run_loop(name, upstream, model, decoder, part, input_ids, kwargs)
     return getattr(upstream, name)(model, input_ids, *args, **kwargs)
 
 
