@@ -26,7 +26,8 @@ test: $(READY)
 # What a CPU cannot judge: real replay, its memory, streams and threads, and attention in 16 bits.
 test-gpu: $(READY)
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this needs an NVIDIA GPU")'
-	$(BIN)/python -m pytest -n auto tests/step tests/tracking tests/stacks/test_sharding.py $(ARGS)
+	$(BIN)/python -m pytest -n auto tests/step tests/tracking tests/stacks/test_sharding.py \
+		$(addprefix tests/stacks/test_processes.py::test_two_ranks_on_gpus,'[llama-ddp]' '[llama-fsdp2]') $(ARGS)
 
 test-all: $(READY)
 	$(BIN)/python -m pytest -n auto --slow $(TESTS) $(ARGS)

@@ -17,17 +17,21 @@ from support.steps import a_batch, step
 needs_deepspeed = pytest.mark.skipif(
     not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed"
 )
-ZERO3 = pytest.param("zero3", marks=needs_deepspeed)
+ZERO1, ZERO2, ZERO3 = (pytest.param(f"zero{stage}", marks=needs_deepspeed) for stage in (1, 2, 3))
+ENGINES = ["ddp", "fsdp1", "fsdp2", ZERO1, ZERO2, ZERO3]
 on_cpus = pytest.mark.skipif(
     ON_GPU, reason="two ranks over gloo run in the interpreter; hide the GPU to run them"
 )
 
-
+IN_BFLOAT16 = "deepseek_v4-bfloat16-checkpointing", "deepseek_v4-token_logprobs-bfloat16"
 # The cases that the unpatched model cannot run, in some versions of Transformers.
 MAY_SKIP = {
     "ddp": ("deepseek_v4-resuming",),
+    "fsdp1": (),
     "fsdp2": (),
-    "zero3": ("deepseek_v4-bfloat16-checkpointing", "deepseek_v4-token_logprobs-bfloat16"),
+    "zero1": IN_BFLOAT16,
+    "zero2": IN_BFLOAT16,
+    "zero3": IN_BFLOAT16,
     "split": ("nemotron-tensors-patched-first", "nemotron-tensors-loaded-first"),
 }
 
@@ -36,7 +40,7 @@ def assert_cases_passed(verdicts, stack, processes, rows):
     assert {case.split("-")[0] for case in verdicts} == {row.model_type for row in rows}
     failed = []
     for case, verdict in verdicts.items():
-        may_skip = case in MAY_SKIP[stack] or (processes == 1 and case.endswith("idle-rank"))
+        may_skip = case in MAY_SKIP[stack] or (processes == 1 and ("idle-rank" in case or "twenty" in case))
         if may_skip and verdict.startswith("skipped"):
             warnings.warn(f"{stack} {case} was {verdict}", stacklevel=1)
         elif verdict != "passed":
@@ -44,9 +48,9 @@ def assert_cases_passed(verdicts, stack, processes, rows):
     assert not failed, "\n".join(failed)
 
 
-def assert_launch_passes(stack, processes, folder, rows=LEADS):
-    launcher = accelerate_launch("ddp" if stack == "split" else stack, processes)
-    launch = run_script("ranks", stack, folder, *(row.model_type for row in rows), launcher=launcher)
+def assert_launch_passes(stack, processes, folder, rows=LEADS, case=""):
+    chosen = [f"{row}-{case}" for row in rows]
+    launch = run_script("ranks", stack, folder, *chosen, launcher=accelerate_launch(stack, processes))
     assert launch.returncode == 0, launch.stdout[-8000:]
     for rank in range(processes):
         assert_cases_passed(json.loads((folder / f"rank-{rank}.json").read_text()), stack, processes, rows)
@@ -74,10 +78,19 @@ def test_only_a_known_failure_of_the_unpatched_model_skips(row, message, outcome
 
 @pytest.mark.slow
 @on_cpus
-@pytest.mark.parametrize("stack", ["ddp", "fsdp2", ZERO3, "split"])
+@pytest.mark.parametrize("stack", [*ENGINES, "split"])
 @pytest.mark.longest
 def test_two_processes_over_gloo(stack, tmp_path):
     assert_launch_passes(stack, 2, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stack", ENGINES)
+@pytest.mark.parametrize("row", LEADS, ids=repr)
+@pytest.mark.longest
+def test_two_ranks_on_gpus(row, stack, tmp_path):
+    """Over NCCL, or on a single GPU over gloo."""
+    assert_launch_passes(stack, 2, tmp_path, [row], "twenty")
 
 
 @pytest.mark.gpu

@@ -133,6 +133,12 @@ def _as_one_op(reference):
 
 @pytest.fixture
 def with_graphs(monkeypatch):
+    with graphs_here(monkeypatch) as dtype:
+        yield dtype
+
+
+@contextlib.contextmanager
+def graphs_here(monkeypatch):
     """Yields the autocast dtype in which flattened batches can be replayed here."""
     # So a twin that never replays fills its batches alike.
     monkeypatch.setattr(graphs, "MOST_BORROWED", 0)

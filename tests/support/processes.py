@@ -34,9 +34,18 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
-def accelerate_launch(config, processes):
+# The stacks without a config of their own.
+VARIANTS = {
+    "fsdp1": "fsdp2 --fsdp_version 1 --fsdp_sync_module_states false",
+    "zero1": "zero2 --zero_stage 1",
+    "split": "ddp",
+}
+
+
+def accelerate_launch(stack, processes):
+    config, *changes = VARIANTS.get(stack, stack).split()
     path = ROOT / "examples" / "accelerate" / f"{config}.yaml"
     return (
         "-m", "accelerate.commands.launch", "--config_file", path, "--num_processes", str(processes),
-        "--main_process_ip", "127.0.0.1", "--main_process_port", free_port(),
+        "--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), *changes,
     )  # fmt: skip

@@ -80,7 +80,7 @@ def whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
 
 
-def outcome_of(trainer):
+def outcome_of(trainer, part=whole):
     """The logged losses, and Adam's running mean of each gradient, which holds those of every step."""
     if trainer.is_deepspeed_enabled:
         from deepspeed.utils import safe_get_full_optimizer_state
@@ -92,7 +92,7 @@ def outcome_of(trainer):
             return trainer.optimizer.state.get(parameter, {}).get("exp_avg")
 
     means = {name: mean_of(p) for name, p in trainer.model.named_parameters() if p.requires_grad}
-    gradients = {name: whole(mean) for name, mean in means.items() if mean is not None}
+    gradients = {name: part(mean) for name, mean in means.items() if mean is not None}
     assert any(gradient.any() for gradient in gradients.values())
     return {"losses": torch.tensor(logged_losses(trainer), dtype=torch.float64), **gradients}
 

@@ -4,22 +4,27 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import sys
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import conftest  # noqa: F401 (the tests' environment)
+import one_gpu
 import pytest
-import small_machine
 import torch
 import torch.distributed as dist
 import transformers
 from accelerate import PartialState
-from support import ON_GPU
-from support.graphs import dropped, replayed, report_on
+from stacks import test_trl
+from support import ON_GPU, PACKED_ATTENTION, launches, uneven
+from support.generation import forced, prompts
+from support.graphs import codes_of, decoded, decoder_of, dropped, graphs_here, replayed, report_on
 from support.guards import left_besides_linear_layers
-from support.models import LEADS, LLAMA, with_lora
+from support.models import LEADS, LINEAR_LAYERS, LLAMA, NEMOTRON, with_lora
+from support.quantised import four_bit_config
 from support.runs import (
     LOSS_KERNELS,
     Version,
@@ -31,16 +36,40 @@ from support.runs import (
     weighted_sum,
 )
 from support.steps import collate, records, step
+from support.training import CHECKPOINTING
+from torch.distributed.fsdp import FSDPModule
 from transformers.distributed import DistributedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import kernelgraft
+from benchmarks import small_machine
+from kernelgraft.graft.fallbacks import Code
+from kernelgraft.kernels.runtime import device
+from kernelgraft.step.graphs.layer import LayerGraphs
+from kernelgraft.step.graphs.state import Graphs, has_graphs
+from kernelgraft.step.state import state_of
+from kernelgraft.swaps import relu_squared_mlp
 
 STACK, FOLDER, *CHOSEN = sys.argv[1], Path(sys.argv[2]), *sys.argv[3:]
+IS_ZERO, IS_FSDP = STACK.startswith("zero"), STACK.startswith("fsdp")
+OPTIONS = f"{CHECKPOINTING}_kwargs"
+# Unpatched too, FSDP1 resumes without Adam's state. So there a resumed run is compared with a resumed one.
+LOSES_STATE = STACK == "fsdp1"
+# Why the stack's layers are not replayed.
+NO_REPLAY = {"ddp": None, "zero1": Code.GRADIENT_ORDER, "zero2": Code.GRADIENT_ORDER}.get(STACK, Code.SHARDED)
+FOR_TINY_MODELS = {
+    # DeepSpeed would keep tensors as small as these whole.
+    "stage3_param_persistence_threshold": 0,
+    "stage3_max_reuse_distance": 0,
+    # Each run's bucket outlives it, and takes 2 GB by default.
+    "reduce_bucket_size": 2**20,
+    # Only then does ZeRO-1 reduce gradients as they arrive.
+    "overlap_comm": STACK == "zero1",
+}
 
 
 def own_part(tensor):
-    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach().cpu()
+    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach().to("cpu", copy=True)
 
 
 def of_every_rank(results):
@@ -60,53 +89,75 @@ def saved(version, row, folder, **changes):
 
 
 def a_trainer(
-    version, row, folder, kind=transformers.Trainer, collator=collate, adapt=None, config=None, **settings
-):
+    version, row, folder, kind=transformers.Trainer, collator=collate, adapt=None, config=None,
+    in_4_bits=False, data=None, **settings,
+):  # fmt: skip
     if STACK == "zero3" and ON_GPU and "linear_num_value_heads" in row.config:
         # DeepSpeed packs a layer's tensors, and a vector of one value would misalign the grouped matmul's.
-        config = {"linear_num_value_heads": 8}
-    path = saved(version, row, folder, **config or {})
-    args = version.arguments(folder, use_cpu=not ON_GPU and STACK != "zero3", ddp_timeout=300, **settings)
-    if STACK == "zero3":
-        zero = args.deepspeed_plugin.deepspeed_config["zero_optimization"]
-        # DeepSpeed would keep tensors as small as these whole.
-        zero["stage3_param_persistence_threshold"] = 0
-        # Each run's bucket outlives it, and takes 2 GB by default.
-        zero["reduce_bucket_size"] = 2**20
-    model = row.auto.from_pretrained(path)
+        config = (config or {}) | {"linear_num_value_heads": 8}
+    # A nudge would flip 4-bit codes, so there it goes to the adapters.
+    path = saved(Version() if in_4_bits else version, row, folder, **config or {})
+    args = version.arguments(folder, use_cpu=not ON_GPU and not IS_ZERO, ddp_timeout=300, **settings)
+    if IS_ZERO:
+        args.deepspeed_plugin.deepspeed_config["zero_optimization"] |= FOR_TINY_MODELS
+    loading = {}
+    if in_4_bits:
+        # A sharded layer's tensors must all have one dtype.
+        storage = version.precision if NO_REPLAY is Code.SHARDED else torch.uint8
+        quantization = four_bit_config(row, version.precision, bnb_4bit_quant_storage=storage)
+        loading = {"quantization_config": quantization, "dtype": version.precision}
+    model = row.auto.from_pretrained(path, **loading)
+    model = adapt(model) if adapt else model
+    if in_4_bits:
+        version.nudged(torch.nn.ParameterList(p for p in model.parameters() if p.requires_grad))
     trainer = kind(
-        adapt(model) if adapt else model, args,
-        data_collator=collator, train_dataset=records(32), eval_dataset=records(4),
-    )  # fmt: skip
+        model, args, data_collator=collator, train_dataset=data or records(32), eval_dataset=records(4)
+    )
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
 
 def trained(trainer, **options):
     trainer.train(**options)
-    head = trainer.model.get_output_embeddings().weight
     if STACK == "ddp":
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    elif IS_ZERO:
+        assert f"zero{trainer.model_wrapped.zero_optimization_stage():d}" == STACK
+    elif STACK == "fsdp1":
+        assert isinstance(trainer.model_wrapped, torch.distributed.fsdp.FullyShardedDataParallel)
     else:
-        assert hasattr(head, "ds_id" if STACK == "zero3" else "placements"), "the head is not sharded"
+        assert hasattr(trainer.model.get_output_embeddings().weight, "placements"), "the head is not sharded"
     assert trainer.accelerator.mixed_precision == ("bf16" if trainer.args.bf16 else "no")
     assert STACK != "zero3" or torch.nn.functional.linear.__module__.startswith("deepspeed")
     if trainer.args.use_kernelgraft:
         assert not left_besides_linear_layers(trainer.model)
-        # Only ZeRO-3 gathers each linear layer on its own.
-        assert bool(kernelgraft.report(trainer.model).left) == (STACK == "zero3")
-        assert ("left alone" in report_on(trainer.model, "cuda_graphs")) == (ON_GPU and STACK != "ddp")
-    return outcome_of(trainer)
+        is_quantised = getattr(trainer.model, "is_loaded_in_4bit", False)
+        wraps_adapters = STACK == "fsdp1" and hasattr(trainer.model, "peft_config")
+        falls_back = wraps_adapters or (is_quantised and NO_REPLAY is Code.SHARDED)
+        left = kernelgraft.report(trainer.model).left
+        assert {entry.code for entry in left} == ({Code.SHARDED} if falls_back else set()), left
+        if device.has_graphs(trainer.args.device) and NO_REPLAY is Code.SHARDED:
+            assert NO_REPLAY in codes_of(trainer.model, "cuda_graphs"), report_on(
+                trainer.model, "cuda_graphs"
+            )
+    return own_outcome(trainer)
 
 
-def assert_same_in(precision, row, run):
+def own_outcome(trainer):
+    if STACK in ("zero1", "zero2"):
+        # DeepSpeed has linked the parameters to their state before the second group had any.
+        trainer.model_wrapped.optimizer._relink_hp_params_optimizer_state()
+    return outcome_of(trainer, own_part)
+
+
+def assert_same_in(precision, row, run, **options):
     def guarded(version):
         # Transformers keeps some of its modules in float32, which a stack's bfloat16 may not expect.
         doubtful = precision == torch.bfloat16 and not version.patched
         with skipped_if_unpatched_fails(row, "run in bfloat16") if doubtful else contextlib.nullcontext():
             return run(version)
 
-    assert_same_runs(row, guarded, precision)
+    assert_same_runs(row, guarded, precision, **options)
 
 
 def training(row, folder, precision=torch.float32, **options):
@@ -119,18 +170,102 @@ def training(row, folder, precision=torch.float32, **options):
 
 
 def uneven_rows(row, folder):
-    """Each rank drops its own padding. Under DDP on a GPU, the layers are replayed too."""
+    """Each rank drops its own padding, and runs packed attention. Under DDP on a GPU, it replays too."""
 
     def run(version):
         settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
         trainer = a_trainer(version, row, folder, checkpointing=True, **settings)
-        outcome = trained(trainer)
+        with launches() as launched:
+            outcome = trained(trainer)
         if version.patched:
-            assert dropped(trainer.model)
-            assert replayed(trainer.model) == (3 if ON_GPU and STACK == "ddp" else 0)
+            assert dropped(trainer.model) and set(launched) >= set(PACKED_ATTENTION)
+            replays = ON_GPU and (
+                not NO_REPLAY or (NO_REPLAY is Code.GRADIENT_ORDER and dist.get_world_size() == 1)
+            )
+            assert replayed(trainer.model) == (3 if replays else 0)
         return of_every_rank(outcome)
 
-    assert_same_in(torch.bfloat16, row, run)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if not ON_GPU:
+            monkeypatch.setattr(device, "lacks_fast_dots", lambda _, dtype: dtype not in device.KERNEL_DTYPES)
+        assert_same_in(torch.bfloat16 if ON_GPU else torch.float32, row, run)
+
+
+def weights_of(trainer):
+    read = own_part
+    if IS_ZERO:
+        from deepspeed.utils import safe_get_full_fp32_param as read
+    return {f"{name} itself": read(p) for name, p in trainer.model.named_parameters() if p.requires_grad}
+
+
+class WithAFailedCapture(transformers.Trainer):
+    def training_step(self, model, inputs, *args):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            if inputs["attention_mask"].sum(1).tolist() == list(uneven.UNCAPTURED):
+                # The pass is under way by then, and must start again.
+                refusal = mock.Mock(side_effect=RuntimeError("the test refuses this capture"))
+                monkeypatch.setattr(LayerGraphs, "capture_backward", refusal)
+            return super().training_step(model, inputs, *args)
+
+
+def assert_decided_alone(model, row):
+    """That this rank took the paths which its batches are to cause."""
+    state, codes = state_of(decoder_of(model)), codes_of(model, "cuda_graphs")
+    assert dropped(model) and bool(state.total("shared")) == (row in (LLAMA, NEMOTRON))
+    if not has_graphs(decoder_of(model)):
+        return
+    if NO_REPLAY:
+        assert not replayed(model) and NO_REPLAY in codes, report_on(model, "cuda_graphs")
+    else:
+        assert replayed(model) >= 8, report_on(model, "cuda_graphs")
+        assert Code.LARGE_BATCH in codes and (Code.CAPTURE_FAILED in codes) == (dist.get_rank() == 1)
+
+
+@contextlib.contextmanager
+def kernels_here(monkeypatch):
+    """The interpreter runs what a Hopper GPU would, where a large batch has its ReLU² MLP fused."""
+    monkeypatch.setattr(device, "lacks_fast_dots", lambda _, dtype: dtype not in device.KERNEL_DTYPES)
+    gains = mock.Mock(side_effect=lambda x, *_: x.shape[:-1].numel() > uneven.MOST_REPLAYED)
+    monkeypatch.setattr(relu_squared_mlp, "epilogue", mock.Mock(gains=gains))
+    yield None
+
+
+def twenty_steps(row, folder, setting=graphs_here, **options):
+    """The ranks differ in all that each decides alone. Llama also resumes from the tenth step."""
+    if dist.get_world_size() == 1:
+        pytest.skip("needs two processes")
+    options |= {"max_steps": len(uneven.BATCHES), "per_device_train_batch_size": 1, "data": uneven.RECORDS}
+    options |= {"train_sampling_strategy": "sequential", "save_steps": 10}
+    if row is LLAMA:
+        options["config"] = options.get("config", {}) | {"num_hidden_layers": 2}
+
+    def outcome(version, saves=False, **start):
+        trainer = a_trainer(
+            version, row, folder, WithAFailedCapture, lambda rows: uneven.batch_at(rows[0]["input_ids"]),
+            save_strategy="steps" if saves else "no", **options,
+        )  # fmt: skip
+        return trainer.model, trained(trainer, **start) | weights_of(trainer)
+
+    def run(version):
+        resumes = (version.patched or LOSES_STATE) and row is LLAMA and setting is graphs_here
+        model, straight = outcome(version, saves=resumes)
+        if version.patched:
+            assert_decided_alone(model, row)
+        dist.barrier()
+        checkpoint = str(folder / str(version) / "checkpoint-10")
+        resumed = outcome(version, resume_from_checkpoint=checkpoint)[1] if resumes else straight
+        return of_every_rank(straight | {f"{name}, resumed": x for name, x in resumed.items()})
+
+    with pytest.MonkeyPatch.context() as monkeypatch, setting(monkeypatch) as dtype:
+        most_tokens = Graphs.most_tokens
+        monkeypatch.setattr(
+            Graphs, "most_tokens", lambda *args: min(most_tokens(*args), uneven.MOST_REPLAYED)
+        )
+        # Imitated graphs run each op's reference.
+        has_kernels = ON_GPU or setting is kernels_here
+        assert_same_in(
+            dtype or torch.float32, row, run, without=() if has_kernels else (*row.forward, *row.backward)
+        )
 
 
 def nothing_to_learn_on_the_last_rank(rows):
@@ -157,7 +292,7 @@ def resuming(row, folder):
     def run(version, resumes=False):
         build = functools.partial(a_trainer, version, row, folder, save_strategy="steps", save_steps=1)
         straight = trained(build())
-        if not (version.patched or resumes):
+        if not (version.patched or resumes or LOSES_STATE):
             return of_every_rank(straight)
         checkpoint = folder / str(version) / "checkpoint-1"
         dist.barrier()
@@ -165,7 +300,7 @@ def resuming(row, folder):
             # Trainer itself does not load experts back, since it saves them under other names.
             trainer = build(adapt=lambda _: row.auto.from_pretrained(checkpoint))
         else:
-            shards = "pytorch_model_fsdp_0/*.distcp" if STACK == "fsdp2" else "global_step1/*optim_states.pt"
+            shards = "pytorch_model_fsdp_0/*.distcp" if IS_FSDP else "global_step1/*optim_states.pt"
             assert len(list(checkpoint.glob(shards))) == dist.get_world_size()
             trainer = build()
         return of_every_rank(trained(trainer, resume_from_checkpoint=str(checkpoint)))
@@ -174,6 +309,81 @@ def resuming(row, folder):
         with skipped_if_unpatched_fails(row, "resume"):
             run(Version(), resumes=True)
     assert_same_runs(row, run)
+
+
+@contextlib.contextmanager
+def gathered(trainer):
+    """As GRPO's trainer has the model while it generates. Under FSDP2, the program must gather it itself."""
+    from trl.models.utils import unwrap_model_for_generation
+
+    units = [module for module in trainer.model.modules() if isinstance(module, FSDPModule)]
+    for unit in units:
+        unit.set_reshard_after_forward(False)
+        unit.unshard()
+    with unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as model:
+        yield model
+    for unit in units:
+        unit.set_reshard_after_forward(True)
+        unit.reshard()
+
+
+class Generating(transformers.TrainerCallback):
+    """After each step, the ranks make different numbers of tokens. The second then falls back once."""
+
+    def __init__(self, trainer):
+        self.trainer, self.logits = trainer, {}
+
+    def on_step_end(self, args, state, control, **_):
+        step, rank = state.global_step, dist.get_rank()
+        batch = prompts(side=str.ljust if (step, rank) == (2, 1) else str.rjust)
+        # A row that stops early has a step started for it, and one at its limit has none.
+        end = batch["input_ids"].shape[1] + 9 + 3 * ((step + rank) % 2)
+        stops = [lambda tokens, *_, **__: tokens.new_full((len(tokens),), tokens.shape[1] >= end).bool()]
+        with gathered(self.trainer) as model:
+            options = {"max_new_tokens": 9 if (step, rank) == (3, 1) else 14, "stopping_criteria": stops}
+            self.logits[f"logits after step {step}"] = forced(model, batch, use_cache=True, **options)[
+                "logits"
+            ]
+
+
+def generation(row, folder, **options):
+    def run(version):
+        trainer = a_trainer(version, row, folder, max_steps=3, **options)
+        trainer.add_callback(generating := Generating(trainer))
+        outcome = trained(trainer)
+        if version.patched:
+            made, by_graphs = decoded(trainer.model)
+            # A call makes 8 steps or more, of which one is watched before the capture.
+            assert made > by_graphs >= 7 * (3 - dist.get_rank()), report_on(trainer.model, "generate")
+            assert (Code.MASK in codes_of(trainer.model, "generate")) == (dist.get_rank() == 1)
+        return of_every_rank(outcome | generating.logits)
+
+    with pytest.MonkeyPatch.context() as monkeypatch, graphs_here(monkeypatch):
+        assert_same_runs(row, run, without=() if ON_GPU else (*row.forward, *row.backward))
+
+
+def grpo(row, folder):
+    """TRL's own trainer. It gathers ZeRO-3's weights to generate, and leaves FSDP's sharded."""
+
+    def run(version):
+        settings = test_trl.GRPO | {"max_completion_length": 10, "generation_kwargs": {"min_new_tokens": 10}}
+        settings |= {"use_cpu": not ON_GPU and not IS_ZERO, "beta": 0.0, "checkpointing": True}
+        model = with_lora(row.auto.from_pretrained(saved(version, row, folder)))
+        trainer = test_trl.trl_trainer(
+            "GRPO", version, model, test_trl.prompts(16), folder, settings, reward_funcs=test_trl.reward
+        )
+        if IS_ZERO:
+            trainer.args.deepspeed_plugin.deepspeed_config["zero_optimization"] |= FOR_TINY_MODELS
+        trainer.train()
+        outcome = own_outcome(trainer)
+        if version.patched:
+            assert bool(decoded(trainer.model)[1]) != IS_FSDP, report_on(trainer.model, "generate")
+        # The advantages of a group cancel, which leaves a loss of mere rounding.
+        del outcome["losses"]
+        return of_every_rank(outcome)
+
+    with pytest.MonkeyPatch.context() as monkeypatch, graphs_here(monkeypatch):
+        assert_same_runs(row, run, without=() if ON_GPU else (*row.forward, *row.backward))
 
 
 class OnLogprobs(transformers.Trainer):
@@ -224,6 +434,53 @@ def split_model(row, folder, experts, patched_first):
     assert_same_runs(row, lambda version: of_every_rank(step(loaded(version))), without=without)
 
 
+def with_narrow_lora(model):
+    """Outside autocast, as under ZeRO, only adapters in the model's own dtype run on our kernels."""
+    dtype, model = model.dtype, with_lora(model)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def saved_in(node, seen):
+    if node is not None and node not in seen:
+        seen.add(node)
+        if node.name() in ("LinearGroupFunctionBackward", "MLPFunctionBackward"):
+            yield from node.saved_tensors
+        for earlier, _ in node.next_functions:
+            yield from saved_in(earlier, seen)
+
+
+class KeepsNoGatheredWeight(transformers.Trainer):
+    def compute_loss(self, model, inputs, **options):
+        result = super().compute_loss(model, inputs, **options)
+        # Later steps prefetch for the backward pass.
+        if STACK == "zero3" and self.args.use_kernelgraft and not self.state.global_step:
+            weights = [x for x in saved_in(result.grad_fn, set()) if hasattr(x, "ds_id")]
+            # Seven layers with two matrices of an adapter each, and all of them freed by now.
+            assert [x.numel() for x in weights] == [0] * 21, [x.shape for x in weights]
+        return result
+
+
+def fused_lora(row, folder, **options):
+    """In 16 bits, where the adapters have kernels of their own. ZeRO-3 prefetches from the third step on."""
+    # A replay's launches are not counted.
+    switches = {"strict": True, "cuda_graphs": NO_REPLAY is Code.SHARDED}
+    with launches() as launched:
+        training(
+            row,
+            folder,
+            torch.bfloat16,
+            adapt=with_narrow_lora,
+            max_steps=4,
+            kernelgraft_config=switches,
+            **options,
+        )
+    # FSDP1 wraps each adapter on its own. Otherwise a layer has four groups.
+    assert launched["lora_down_gradient"] == (0 if STACK == "fsdp1" else 4 * 4), launched
+
+
 def with_a_saved_head(model):
     return with_lora(model, modules_to_save=["lm_head"])
 
@@ -233,15 +490,39 @@ FOR_EVERY_FAMILY = {
     "bfloat16-checkpointing": functools.partial(training, precision=torch.bfloat16, checkpointing=True),
     "idle-rank": an_idle_rank,
     "resuming": resuming,
+    "twenty-steps-all-weights": twenty_steps,
+    "twenty-steps-lora": functools.partial(
+        twenty_steps,
+        adapt=functools.partial(with_lora, target_modules=LINEAR_LAYERS),
+        checkpointing=True,
+        # Enough for the activations of a short batch, and not for those of a long one.
+        kernelgraft_config={"strict": True, "activation_budget": 2**-11},
+    ),
     "token_logprobs-bfloat16": functools.partial(logprobs, precision=torch.bfloat16),
 }
+# On a GPU the other cases run the kernels too.
+if not ON_GPU and STACK in ("fsdp2", "zero2", "zero3"):
+    FOR_EVERY_FAMILY["twenty-steps-interpreted"] = functools.partial(twenty_steps, setting=kernels_here)
 FOR_LLAMA = {
     "uneven-rows": uneven_rows,
+    "twenty-steps-qlora": functools.partial(
+        twenty_steps, adapt=with_lora, in_4_bits=True, config={"hidden_size": 64, "intermediate_size": 128}
+    ),
     "tied": functools.partial(training, config={"tie_word_embeddings": True}),
-    "lora": functools.partial(training, adapt=with_lora),
+    "lora": functools.partial(fused_lora, kind=KeepsNoGatheredWeight),
+    "lora-checkpointing": functools.partial(fused_lora, checkpointing=True),
+    "lora-reentrant": functools.partial(fused_lora, checkpointing=True, **{OPTIONS: {"use_reentrant": True}}),
     "lora-saved-head": functools.partial(training, adapt=with_a_saved_head),
     "token_logprobs": logprobs,
 }
+
+
+if STACK != "fsdp1":
+    FOR_LLAMA |= {
+        "grpo": grpo,
+        "generation": generation,
+        "generation-lora": functools.partial(generation, adapt=with_lora),
+    }
 
 
 def cases():
@@ -261,15 +542,17 @@ def cases():
 
 
 def main():
-    if not ON_GPU and STACK == "ddp":
+    if torch.cuda.device_count() == 1 < int(os.environ["WORLD_SIZE"]):
+        one_gpu.share_one_gpu()
+    if not ON_GPU and not IS_ZERO:
         small_machine.allow_resuming_on_cpus()
-    if not ON_GPU and STACK == "fsdp2":
+    if not ON_GPU and IS_FSDP:
         small_machine.allow_fsdp_on_cpus()
-    if not ON_GPU and STACK == "zero3":
+    if not ON_GPU and IS_ZERO:
         small_machine.allow_deepspeed_on_cpus()
     transformers.logging.disable_progress_bar()
     logging.getLogger("kernelgraft").setLevel(logging.WARNING)
-    PartialState(cpu=not ON_GPU and STACK != "zero3")
+    PartialState(cpu=not ON_GPU and not IS_ZERO)
     if STACK == "ddp" and dist.get_world_size() == 1:
         small_machine.allow_ddp_in_one_process()
     verdicts = {}
