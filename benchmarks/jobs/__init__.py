@@ -30,6 +30,7 @@ from ..models import (
     QWEN3_VL_2B,
 )
 from .contenders import IN_BF16, TORCHAO, UNSLOTH, everyone_but
+from .engines import DDP, DEVICE_MAP, FSDP2, ZERO2, ZERO3
 from .images import Image
 from .job import Job, Model
 from .objectives import CLASSIFICATION, EMBEDDING, OWN_LOSS, SMOOTHING
@@ -149,6 +150,12 @@ JOBS: dict[str, Job] = {
         ),
         replace(CHAT_8B, name="chat-8b-fp8", switches=FP8, contenders=(OURS, IN_BF16)),
         Job("chat-full", SMALL, CHAT, contenders=STOCK),
+        Job("fsdp2-1b", SMALL, CHAT, engine=FSDP2, contenders=BESIDE_EAGER),
+        replace(CHAT_8B, name="fsdp2-8b", engine=FSDP2, contenders=(OURS, "Liger")),
+        replace(CHAT_8B, name="zero3-8b", engine=ZERO3, contenders=(OURS, "Liger")),
+        replace(CHAT_1B, name="ddp-1b", engine=DDP, contenders=(OURS,)),
+        replace(CHAT_1B, name="zero2-1b", engine=ZERO2, contenders=(OURS,)),
+        replace(CHAT_8B, name="device-map-8b", engine=DEVICE_MAP, contenders=(OURS,)),
         Job("chat-next", NEXT, CHAT, contenders=everyone_but("Unsloth", "compile")),
         Job("small-1b", SMALL, Batch(1, 512), contenders=STOCK),
         Job("dense-1b", SMALL, DENSE, contenders=STOCK),

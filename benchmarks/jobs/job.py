@@ -119,6 +119,8 @@ class Job:
     image: Image | None = None
     # The GiB that the process may take, as on a smaller card.
     cap: float | None = None
+    # One of `engines.ENGINES`, with a single rank.
+    engine: str | None = None
     # "SFT", "DPO" or "GRPO": that trainer of TRL's. GRPO generates the rows that follow the prompts.
     trl: str | None = None
     # Times `Trainer.evaluate` for the loss alone, in place of training.
@@ -159,6 +161,7 @@ class Job:
             f"accumulation {self.accumulation}" if self.accumulation > 1 else "",
             f"an image of {self.image.side**2} tokens in each row" if self.image else "",
             "checkpointing" if self.checkpointing else "",
+            f"under {self.engine}" if self.engine else "",
             f"within {self.cap:g} GiB" if self.cap else "",
             *(f"`{name}={value!r}`" for name, value in self.switches.items()),
         ]

@@ -16,7 +16,7 @@ from kernelgraft.commands.bench.timing.training import cap_memory, settings_for
 
 from ..case import OURS
 from ..rehearsal import share_the_gpu
-from . import trainers
+from . import engines, trainers
 from .contenders import Contender
 from .images import text_vocabulary
 from .job import Job, Model, Schedule
@@ -33,6 +33,7 @@ LIBRARIES = (
     "unsloth",
     "trl",
     "torchao",
+    "deepspeed",
 )
 
 
@@ -82,6 +83,8 @@ def prepared_trainer(
     rows = [row for place in places for row in batches[place]]
     settings = settings_for(job.batch.rows, bool(job.lora), job.checkpointing)
     settings |= {"gradient_accumulation_steps": job.accumulation} | job.objective.settings | changes
+    if job.engine:
+        settings |= engines.set_up(job.engine, model)
     trainer = trainers.trainer_of(job, contender, model, tokenizer, rows, **settings)
     first = next(iter(trainer.get_train_dataloader()))
     if not _is_the_jobs(first, rows[: job.batch.rows * job.accumulation], job):
@@ -128,6 +131,8 @@ def measure(tell: Tell, job: Job, contender: Contender, saved: Path, schedule: S
         tell({"losses": [_evaluate(trainer)]})
     else:
         train_timed(trainer, passes, len(order))
+    if job.engine:
+        engines.check_ran(job.engine, trainer)
     if job.trl == "GRPO":
         tell({"reply_tokens": statistics.mean(trainer.reward_funcs[0].lengths[schedule.warm_up :])})
     if contender.method == OURS:

@@ -1,5 +1,6 @@
 """The benchmark's fine-tuning jobs: their batches, their figures, and tiny runs."""
 
+import importlib.util
 import json
 import math
 import os
@@ -272,6 +273,22 @@ def test_the_command_races_the_contenders_and_outlives_a_failure(tmp_path):
     assert len(ran["eager"]["losses"]) == 5
     assert ran["kernelgraft"]["losses"] == pytest.approx(ran["eager"]["losses"], abs=0.02)
     assert "| small-1b | eager |" in (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", [("fsdp2-8b", "ddp-1b", "device-map-8b"), ("zero2-1b", "zero3-8b")])
+def test_jobs_under_an_engine_learn_what_they_do_without_one(names, tmp_path):
+    """A job that did not run under its engine ends in an error."""
+    if "zero3-8b" in names and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    pattern = f"job ({'|'.join(names)}|chat-1b|chat-8b)$@kernelgraft"
+    command = [sys.executable, "-m", "benchmarks", pattern, "--tiny", "--steps=2", "--profiled=1"]
+    subprocess.run([*command, "--processes=1", f"--output={tmp_path}"], cwd=ROOT, check=True)
+    jobs = json.loads((tmp_path / "results.json").read_text())["jobs"]
+    for name in names:
+        found, alone = (jobs[x]["contenders"]["kernelgraft"] for x in (name, f"chat-{name[-2:]}"))
+        assert "error" not in found and "fused LoRA" in found["report"]
+        assert found["gradient_norms"] == pytest.approx(alone["gradient_norms"], rel=0.02)
 
 
 @pytest.mark.slow
