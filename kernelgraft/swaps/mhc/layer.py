@@ -19,6 +19,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
+from ...graft.libraries import transformers
 from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
 from ...graft.proxy import Proxy
 from ...graft.recognition import forward_with
@@ -149,7 +150,7 @@ class HyperLayerSwap(KernelSwap):
         # Attention returns its output alone or with further values, and the layer knows how many.
         for extras in range(3):
             sublayers = dict(zip(SUBLAYERS, (ProbeSublayer(extras), ProbeSublayer()), strict=True))
-            small = probe_copy(module, children=children | sublayers)
+            small = probe_copy(module, None, children | sublayers, **{transformers.CHECKPOINTS: False})
             try:
                 upstream(small, streams)
             except (ValueError, AttributeError) as error:
