@@ -11,9 +11,10 @@ from peft.utils.other import fsdp_auto_wrap_policy
 from support import DEVICE, ON_GPU
 from support.generation import forced
 from support.graphs import codes_of, decoded, replayed, report_on, with_graphs  # noqa: F401
-from support.models import LLAMA
-from support.runs import Version
-from support.steps import right_padded, unpatched_copy
+from support.guards import assert_alike
+from support.models import LINEAR_LAYERS, LLAMA, slow_unless, with_lora
+from support.runs import Version, llama_first
+from support.steps import right_padded, step, unpatched_copy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 from torch.nn.parallel.scatter_gather import Gather, gather
@@ -103,18 +104,43 @@ def test_fsdp1_with_checkpointing(lora, reentrant):
     assert_same_gradients(fsdp1(fsdp_auto_wrap_policy if lora else by_layer, use_orig_params=True), model)
 
 
+def under_zero(model):
+    """Mark the model as ZeRO-1 and ZeRO-2 do. Returns a list that gets each gradient's name as it arrives."""
+    arrived = []
+    for index, (name, parameter) in enumerate(model.named_parameters()):
+        if parameter.requires_grad:
+            parameter.param_idx_in_group = index
+            parameter.register_post_accumulate_grad_hook(lambda _, name=name: arrived.append(name))
+    return arrived
+
+
 @pytest.mark.usefixtures("two_ranks")
-def test_no_rank_replays_where_zero_sums_gradients_in_their_order_of_arrival():
-    model = LLAMA.build()
+@pytest.mark.parametrize("reentrant", [None, slow_unless(False, False), slow_unless(False, True)])
+@pytest.mark.parametrize("lora", [False, True])
+@llama_first
+def test_under_zero_a_replay_keeps_the_gradients_order_of_arrival(row, lora, reentrant):
+    model = with_lora(row.build(), target_modules=LINEAR_LAYERS) if lora else row.build()
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     kernelgraft.apply_kernels(model)
-    last_gradients(model)
-    before = replayed(model)
-    assert before
-    # The mark that ZeRO-1 and ZeRO-2 leave on each trainable parameter.
-    for index, parameter in enumerate(model.parameters()):
-        parameter.param_idx_in_group = index
-    last_gradients(model)
-    assert replayed(model) == before and "order of arrival" in report_on(model, "cuda_graphs")
+    arrived, steps = under_zero(model), []
+    for _ in range(4):
+        steps.append((step(model, right_padded() | {"use_cache": False}), list(arrived)))
+        arrived.clear()
+    # The second step shows the order.
+    assert replayed(model) == 2 and all(order == steps[0][1] for _, order in steps)
+    assert_alike(steps[-1][0], step(unpatched_copy(model), right_padded()))
+
+
+@pytest.mark.usefixtures("two_ranks")
+def test_under_zero_nothing_is_replayed_after_an_order_that_lacks_a_gradient():
+    model = LLAMA.build(**LLAMA.shallow, use_cache=False)
+    kernelgraft.apply_kernels(model)
+    under_zero(model)
+    step(model, right_padded())
+    model(**right_padded()).loss.backward(inputs=[model.model.layers[0].input_layernorm.weight])
+    assert_alike(step(model, right_padded()), step(unpatched_copy(model), right_padded()))
+    assert not replayed(model) and Code.GRADIENT_ORDER in codes_of(model, "cuda_graphs")
 
 
 @pytest.mark.usefixtures("two_ranks")

@@ -80,7 +80,8 @@ class Replay:
         place = self.recordings.owner, self.token, position
         if torch.is_grad_enabled():
             with storing or contextlib.nullcontext():
-                outputs = Replayed.apply(graphs, *place, *inputs, *found.trainable.read())
+                trainable = found.trainable.read() if found.order is None else found.order.views()
+                outputs = Replayed.apply(graphs, *place, *inputs, *trainable)
         else:
             outputs = graphs.forward(inputs)
         output, recorded, stored = graphs.output_tree.around(outputs)
@@ -97,6 +98,8 @@ class Replay:
         if self.captures:
             for graphs in reversed(self.graphs):
                 self._guarded(graphs.capture_backward)
+                if (order := graphs.found.order) is not None:
+                    self._guarded(order.check_covers, graphs.gradients[len(graphs.inputs) :])
             if (planned := self.planned) is not None:
                 if self.is_tight and planned.plan.outside + self.pool.bytes > planned.room.beside:
                     raise Abandoned(quiet(Code.MEMORY, NO_ROOM))

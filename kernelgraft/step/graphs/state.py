@@ -25,6 +25,7 @@ from ..packing.unpad import Packing
 from ..state import GRAPHS, disable
 from . import capture
 from .memory_limit import NO_ROOM, MemoryLimit, has_room_beside
+from .order import ArrivalOrder
 from .replay import Recordings, Replay
 from .survey import survey
 from .threshold import in_dtype, threshold
@@ -100,6 +101,7 @@ class Graphs:
         # The steps that are left of this back-off, and those of the next.
         self.wait, self.next_wait = 0, 0
         self.layers = Watched(survey)
+        self.orders: list[ArrivalOrder] = []
         self.recordings: Recordings | None = None
         self.memory: MemoryLimit | None = None
         self.threshold = 0
@@ -142,6 +144,10 @@ class Graphs:
         if tokens > most_tokens:
             raise quiet(
                 Code.LARGE_BATCH, "the batch has more tokens than the threshold, so the GPU is the limit"
+            )
+        if not all(order.is_known for order in self.orders):
+            raise quiet(
+                Code.GRADIENT_ORDER, "ZeRO needs the order of its gradients, which no step has shown yet"
             )
         if tokens >= self.too_many_to_fit:
             raise quiet(Code.MEMORY, NO_ROOM)
@@ -186,12 +192,14 @@ class Graphs:
             self.memory = MemoryLimit(trained, capture.memory_of(call.weight.device).allocated)
         if self.phase is Phase.ACTIVE and self.layers.expired():
             self.release()
-            self.threshold, self.too_many_to_fit = 0, torch.inf
+            self.threshold, self.too_many_to_fit, self.orders = 0, torch.inf, []
         if self.phase is Phase.ACTIVE and not self.threshold:
             # The plan meets the same fallback, and reports it.
             with contextlib.suppress(Unsupported):
-                self.layers.last(call.decoder)
+                self.orders = [x.order for x in self.layers.last(call.decoder) if x.order is not None]
                 self.threshold = threshold(call.decoder)
+        for order in self.orders:
+            order.watch()
 
     def begin(self, call: Call, shape: Hashable, planned: Planned | None) -> Replay:
         assert self.memory is not None

@@ -40,6 +40,7 @@ from ..modules import (
     tensors_in,
     watch_tensors,
 )
+from .order import ArrivalOrder
 
 # Without a swap of ours, these may force a host sync.
 _MAY_SYNC = (Kind.LINEAR_ATTENTION, Kind.STATE_SPACE)
@@ -55,6 +56,8 @@ class Replayable:
     is_reentrant: bool
     # Not from the survey, but from a step's memory plan.
     tiles: Tiles | None = None
+    # Only where ZeRO needs it.
+    order: ArrivalOrder | None = None
 
 
 def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
@@ -168,10 +171,8 @@ def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Repl
         raise quiet(Code.HARDWARE, "its layers are not all on one NVIDIA GPU")
     first = next((layer.trainable for layer in found if layer.trainable.names), found[0].trainable)
     if trains and reader.result(lambda: any(map(deepspeed.reduces_in_order_of_arrival, first.read()[:1]))):
-        raise quiet(
-            Code.GRADIENT_ORDER,
-            "ZeRO sums the ranks' gradients in their order of arrival, which a replay changes",
-        )
+        for each in found:
+            each.order = ArrivalOrder(each.trainable)
     if not reader.result(hardware.has_graph_pools):
         raise quiet(Code.ALLOCATOR, "the cudaMallocAsync allocator has no pools for graphs")
     reader.result(functools.partial(addresses, tensors))

@@ -55,8 +55,7 @@ IS_ZERO, IS_FSDP = STACK.startswith("zero"), STACK.startswith("fsdp")
 OPTIONS = f"{CHECKPOINTING}_kwargs"
 # Unpatched too, FSDP1 resumes without Adam's state. So there a resumed run is compared with a resumed one.
 LOSES_STATE = STACK == "fsdp1"
-# Why the stack's layers are not replayed.
-NO_REPLAY = {"ddp": None, "zero1": Code.GRADIENT_ORDER, "zero2": Code.GRADIENT_ORDER}.get(STACK, Code.SHARDED)
+IS_SHARDED = IS_FSDP or STACK == "zero3"
 FOR_TINY_MODELS = {
     # DeepSpeed would keep tensors as small as these whole.
     "stage3_param_persistence_threshold": 0,
@@ -103,7 +102,7 @@ def a_trainer(
     loading = {}
     if in_4_bits:
         # A sharded layer's tensors must all have one dtype.
-        storage = version.precision if NO_REPLAY is Code.SHARDED else torch.uint8
+        storage = version.precision if IS_SHARDED else torch.uint8
         quantization = four_bit_config(row, version.precision, bnb_4bit_quant_storage=storage)
         loading = {"quantization_config": quantization, "dtype": version.precision}
     model = row.auto.from_pretrained(path, **loading)
@@ -133,11 +132,11 @@ def trained(trainer, **options):
         assert not left_besides_linear_layers(trainer.model)
         is_quantised = getattr(trainer.model, "is_loaded_in_4bit", False)
         wraps_adapters = STACK == "fsdp1" and hasattr(trainer.model, "peft_config")
-        falls_back = wraps_adapters or (is_quantised and NO_REPLAY is Code.SHARDED)
+        falls_back = wraps_adapters or (is_quantised and IS_SHARDED)
         left = kernelgraft.report(trainer.model).left
         assert {entry.code for entry in left} == ({Code.SHARDED} if falls_back else set()), left
-        if device.has_graphs(trainer.args.device) and NO_REPLAY is Code.SHARDED:
-            assert NO_REPLAY in codes_of(trainer.model, "cuda_graphs"), report_on(
+        if device.has_graphs(trainer.args.device) and IS_SHARDED:
+            assert Code.SHARDED in codes_of(trainer.model, "cuda_graphs"), report_on(
                 trainer.model, "cuda_graphs"
             )
     return own_outcome(trainer)
@@ -170,7 +169,7 @@ def training(row, folder, precision=torch.float32, **options):
 
 
 def uneven_rows(row, folder):
-    """Each rank drops its own padding, and runs packed attention. Under DDP on a GPU, it replays too."""
+    """Each rank drops its own padding, and runs packed attention. On a GPU, whole layers replay."""
 
     def run(version):
         settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
@@ -179,10 +178,9 @@ def uneven_rows(row, folder):
             outcome = trained(trainer)
         if version.patched:
             assert dropped(trainer.model) and set(launched) >= set(PACKED_ATTENTION)
-            replays = ON_GPU and (
-                not NO_REPLAY or (NO_REPLAY is Code.GRADIENT_ORDER and dist.get_world_size() == 1)
-            )
-            assert replayed(trainer.model) == (3 if replays else 0)
+            # On several ranks, ZeRO takes a step more to show the order of its gradients.
+            replays = 3 - (IS_ZERO and dist.get_world_size() > 1)
+            assert replayed(trainer.model) == (replays if ON_GPU and not IS_SHARDED else 0)
         return of_every_rank(outcome)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -214,8 +212,8 @@ def assert_decided_alone(model, row):
     assert dropped(model) and bool(state.total("shared")) == (row in (LLAMA, NEMOTRON))
     if not has_graphs(decoder_of(model)):
         return
-    if NO_REPLAY:
-        assert not replayed(model) and NO_REPLAY in codes, report_on(model, "cuda_graphs")
+    if IS_SHARDED:
+        assert not replayed(model) and Code.SHARDED in codes, report_on(model, "cuda_graphs")
     else:
         assert replayed(model) >= 8, report_on(model, "cuda_graphs")
         assert Code.LARGE_BATCH in codes and (Code.CAPTURE_FAILED in codes) == (dist.get_rank() == 1)
@@ -466,7 +464,7 @@ class KeepsNoGatheredWeight(transformers.Trainer):
 def fused_lora(row, folder, **options):
     """In 16 bits, where the adapters have kernels of their own. ZeRO-3 prefetches from the third step on."""
     # A replay's launches are not counted.
-    switches = {"strict": True, "cuda_graphs": NO_REPLAY is Code.SHARDED}
+    switches = {"strict": True, "cuda_graphs": IS_SHARDED}
     with launches() as launched:
         training(
             row,
