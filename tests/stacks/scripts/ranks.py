@@ -509,7 +509,9 @@ FOR_LLAMA = {
     "tied": functools.partial(training, config={"tie_word_embeddings": True}),
     "lora": functools.partial(fused_lora, kind=KeepsNoGatheredWeight),
     "lora-checkpointing": functools.partial(fused_lora, checkpointing=True),
-    "lora-reentrant": functools.partial(fused_lora, checkpointing=True, **{OPTIONS: {"use_reentrant": True}}),
+    "lora-reentrant": functools.partial(
+        fused_lora, checkpointing=True, ddp_find_unused_parameters=False, **{OPTIONS: {"use_reentrant": True}}
+    ),
     "lora-saved-head": functools.partial(training, adapt=with_a_saved_head),
     "token_logprobs": logprobs,
 }
