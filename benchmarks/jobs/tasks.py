@@ -12,7 +12,8 @@ from torch import Tensor
 
 import kernelgraft
 from kernelgraft.commands.bench.timing.batches import IGNORED, Row, right_padded
-from kernelgraft.commands.bench.timing.training import cap_memory, settings_for
+from kernelgraft.commands.bench.timing.training import settings_for
+from kernelgraft.kernels.runtime.device import cap_memory
 
 from ..case import OURS
 from ..rehearsal import share_the_gpu

@@ -36,7 +36,9 @@ def test_only_the_device_layer_names_a_makers_hardware():
     planted = "from torch.cuda import amp; x.is_cuda; torch._C._cuda_init(); x.to('cuda:0')"
     assert len(list(vendor_names(planted))) == 4
     found = {(path.name, name) for path in PACKAGE.rglob("*.py") for name in vendor_names(path.read_text())}
-    assert {file for file, _ in found} == {"device.py", "capture.py", "torch_private.py", "triton_private.py"}
+    # Beside the runtime's, these two hold all that needs CUDA's graphs and its streams.
+    allowed = {"device.py", "torch_private.py", "triton_private.py", "capture.py", "streams.py"}
+    assert {file for file, _ in found} == allowed
 
 
 @pytest.mark.parametrize(

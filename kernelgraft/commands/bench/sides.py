@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ...kernels.runtime.device import device_name
+from ...kernels.runtime.device import cap_memory, device_name
 from ...patching.report import report
 from .estimate import planned_memory
 from .plan import OPTIMIZERS, Plan
@@ -40,7 +40,7 @@ def measure(tell: Callable[[Figures], None], plan: Plan, patched: bool) -> None:
     device = training.training_device()
     tell({"device": device_name(torch.device(device))})
     if plan.memory:
-        training.cap_memory(plan.memory)
+        cap_memory(plan.memory)
     with quantising_experts() if plan.qlora and patched else contextlib.nullcontext():
         model = (
             training.drawn_in_nf4(plan.config) if plan.qlora else training.drawn_model(plan.config, device)

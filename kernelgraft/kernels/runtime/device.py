@@ -239,6 +239,16 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda" and CUDA_IS_NVIDIA and not INTERPRETED
 
 
+def cap_memory(gib: float) -> None:
+    """Let PyTorch reserve only so much, as on a smaller card."""
+    if not torch.cuda.is_available():
+        raise RuntimeError("only the memory of a CUDA or ROCm device can be capped")
+    total = torch.cuda.mem_get_info()[1] / 2**30
+    if gib > total:
+        raise RuntimeError(f"this GPU has {total:.1f} GiB, and so cannot imitate one with {gib:g}")
+    torch.cuda.set_per_process_memory_fraction(gib / total)
+
+
 def has_graph_pools() -> bool:
     return torch.version.cuda is None or torch.cuda.get_allocator_backend() == "native"
 

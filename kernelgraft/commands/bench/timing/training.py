@@ -56,16 +56,6 @@ def drawn_in_nf4(config: Any) -> Any:
     return type(empty).from_pretrained(None, config=config, state_dict=state, **in_nf4()).train()
 
 
-def cap_memory(gib: float) -> None:
-    """Let PyTorch reserve only so much, as on a smaller card."""
-    if not torch.cuda.is_available():
-        raise RuntimeError("only the memory of a CUDA or ROCm device can be capped")
-    total = torch.cuda.mem_get_info()[1] / 2**30
-    if gib > total:
-        raise RuntimeError(f"this GPU has {total:.1f} GiB, and so cannot imitate one with {gib:g}")
-    torch.cuda.set_per_process_memory_fraction(gib / total)
-
-
 def with_lora(model: Any, **settings: Any) -> Any:
     from peft import LoraConfig, get_peft_model
 
