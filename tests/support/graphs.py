@@ -100,7 +100,13 @@ class ImitatedPool:
         with RecordedOps() as graph:
             waits = []
             yield waits
-        waits += [func for func, *_ in graph.ops if func.__name__.startswith(("_local_scalar", "nonzero."))]
+        waits += [func for func, args, *_ in graph.ops if _syncs(func.__name__, args)]
+
+
+def _syncs(name, args):
+    """On a GPU, the host must learn a value, or how many elements a mask selects."""
+    by_mask = name == "index.Tensor" and any(getattr(x, "dtype", None) == torch.bool for x in args[1])
+    return by_mask or name.startswith(("_local_scalar", "nonzero."))
 
 
 class _Holding(TorchDispatchMode):
