@@ -93,7 +93,7 @@ class Call:
     @property
     def cache(self) -> Cache:
         given = self.given
-        if any(given.get(name) is not None for name in transformers.CACHE):
+        if transformers.cache_in(given) is not None:
             return Cache.WANTED
         is_checkpointed = self.trains and transformers.is_checkpointed(self.decoder)
         if not self.setting("use_cache") or is_checkpointed or not self.state.makes_cache:

@@ -25,6 +25,8 @@ from ..kernels.runtime.torch_private import (
     without_subclass_dispatch,
 )
 from ..swaps.children import SHARDING, interception
+from ..swaps.kinds import TOKEN_MIXERS, classify
+from ..swaps.packed_batch import is_recurrent
 
 # Where a decoder may keep its layers.
 _PATHS = ("layers",), ("h",), ("blocks",), ("encoder", "layer"), ("transformer", "layer")
@@ -86,6 +88,11 @@ def modules_in(module: nn.Module, reader: Reader) -> Iterator[nn.Module]:
             continue
         if child is not None:
             yield from modules_in(child, reader)
+
+
+def is_mixer(module: nn.Module) -> bool:
+    """Whether it mixes tokens: attention or a recurrence."""
+    return classify(module) in TOKEN_MIXERS or is_recurrent(module)
 
 
 def name_of(module: nn.Module) -> str:

@@ -77,10 +77,10 @@ def prepare_cache(
     upstream: Any, model: Any, config: Any, kwargs: dict[str, Any], *args: Any, **named: Any
 ) -> Any:
     """Transformers' method, after which we know whether the cache is the call's own or the program's."""
-    is_given = any(kwargs.get(name) is not None for name in transformers.CACHE)
+    is_given = transformers.cache_in(kwargs) is not None
     result = getattr(upstream, PREPARE_CACHE)(model, config, kwargs, *args, **named)
-    if not is_given:
-        own_caches.update(kwargs[name] for name in transformers.CACHE if kwargs.get(name) is not None)
+    if not is_given and (cache := transformers.cache_in(kwargs)) is not None:
+        own_caches.add(cache)
     return result
 
 

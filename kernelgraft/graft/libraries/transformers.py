@@ -53,6 +53,14 @@ def transposed_linear() -> type[nn.Module]:
     return Conv1D
 
 
+def cache_in(given: Mapping[str, Any]) -> Any:
+    """The cache among a call's arguments or an output's fields, or None."""
+    for name in CACHE:
+        if given.get(name) is not None:
+            return given[name]
+    return None
+
+
 def setting(name: str, given: Mapping[str, Any], config: Any) -> Any:
     """A call's argument, or else the config's."""
     value = given.get(name)

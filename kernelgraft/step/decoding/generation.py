@@ -107,13 +107,12 @@ class Generation:
             self._make_room(size * sum(x[0].nbytes for x in states_in(cache) if x.ndim))
             try:
                 with torch.inference_mode(False), torch.no_grad():
-                    kind.steps[key] = new = Steps(self.decoder.config, inputs, cache, size, self.weight)
+                    new = Steps(self.decoder.config, inputs, cache, size, self.weight)
                     new.warm_up(self.model, size)
-            except BaseException as error:
-                kind.steps.pop(key, None)
-                if isinstance(error, Unsupported):
-                    kind.steps[key] = error.copy()
+            except Unsupported as cause:
+                kind.steps[key] = cause.copy()
                 raise
+            kind.steps[key] = new
         if isinstance(steps := kind.steps[key], Unsupported):
             raise steps.copy()
         return steps

@@ -36,8 +36,13 @@ class Rows:
         self.moved: tuple[Tensor, Tensor] | None = None
         # The logits of a step that has been started, and what makes the current stream wait for them.
         self.started: tuple[Tensor, Callable[[], None]] | None = None
-        self.made = self.replayed = 0
+        self.replayed = 0
         self._point_cursor()
+
+    @property
+    def made(self) -> int:
+        """The steps that have run."""
+        return self.column - self.cache.prompt
 
     def _point_cursor(self) -> None:
         rows = numpy.full(self.steps.size, -1, numpy.int32)
@@ -103,5 +108,5 @@ class Rows:
                 self.start(sequences)
             logits, self.replayed = self.wait(), self.replayed + 1
         assert logits is not None
-        self.column, self.remaining, self.made = self.column + 1, self.remaining - 1, self.made + 1
+        self.column, self.remaining = self.column + 1, self.remaining - 1
         return logits[: len(self.running)] if self.moved is None else logits[self.moved[1]]

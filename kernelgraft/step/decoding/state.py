@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
@@ -29,6 +28,10 @@ class Kind:
     steps: dict[Hashable, Steps | Unsupported] = field(default_factory=dict)
     # False once a call has fallen back after its prefill. Transformers' loop can go on from its own.
     packs: bool = True
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(steps.state_bytes for steps in self.steps.values() if isinstance(steps, Steps))
 
 
 class Decoding:
@@ -76,13 +79,11 @@ class Decoding:
         """Before a call of the decoder that is no part of a generation."""
         if self._pool is None or self._memory is None or self.thread is not None:
             return
-        every: list[Any] = [steps for kind in self.kinds.values() for steps in kind.steps.values()]
-        held = self._pool.bytes + sum(steps.state_bytes for steps in every if isinstance(steps, Steps))
+        held = self._pool.bytes + sum(kind.state_bytes for kind in self.kinds.values())
         is_large = held > NEGLIGIBLE_SHARE * self._pool.memory().capacity
         fits = not is_large or self._memory.allows_call_beside(self._pool, tokens, 0)
         self._memory.most_tokens = max(self._memory.most_tokens, tokens)
         if not fits:
-            del every
             self.release()
 
     def release(self) -> None:

@@ -67,16 +67,13 @@ def signature(inputs: dict[str, Any], cache: Any) -> Hashable:
 def _pages_of(config: Any, cache: Any, device: torch.device) -> dict[int, Pages]:
     """A program's own cache may keep more than the masks show, so the windows come from the config."""
     windows, found = list(map(generation.window_of, generation.new_cache(config).layers)), {}
+    layer_types = getattr(config, "layer_types", None)
     for index, layer in enumerate(cache.layers):
         if generation.has_keys(layer):
             window = windows[index] if windows else 0
             if generation.window_of(layer) not in (0, window):
                 raise quiet(Code.CACHE, "its cache has other windows than its config")
-            is_chunked = (
-                window
-                and (getattr(config, "layer_types", None) or [""] * len(windows))[index]
-                == "chunked_attention"
-            )
+            is_chunked = window and layer_types and layer_types[index] == "chunked_attention"
             addresses = torch.zeros(4, dtype=torch.int64, device=device)
             found[index] = Pages(addresses, chunk=window) if is_chunked else Pages(addresses, window)
     return found
@@ -215,7 +212,7 @@ class Steps:
                 self.fallback = quiet(Code.HOST_SYNC, f"its step forces a host sync, at {syncs[0]}")
             return logits
         try:
-            with _without_cached_casts(), pool().capturing(0) as graph:
+            with _clearing_cached_casts(), pool().capturing(0) as graph:
                 logits = self.run(model, size)
         except RuntimeError as error:
             code = Code.MEMORY if isinstance(error, torch.OutOfMemoryError) else Code.CAPTURE_FAILED
@@ -227,8 +224,11 @@ class Steps:
 
 
 @contextlib.contextmanager
-def _without_cached_casts() -> Iterator[None]:
-    """A graph must cast the live weights itself, and nobody else may find what it has cast."""
+def _clearing_cached_casts() -> Iterator[None]:
+    """Empty autocast's cache before and after: a graph must cast the live weights, for itself alone.
+
+    Turning the cache off would not do, since Accelerate's autocast around the model turns it on again.
+    """
     torch.clear_autocast_cache()
     try:
         yield

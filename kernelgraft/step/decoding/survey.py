@@ -29,9 +29,13 @@ from .steps import states_in
 _WRAPPERS = ("accelerate.", "torch.amp.", "trl.", "transformers.", "kernelgraft.")
 
 
-def check_decoder(decoder: Any, reader: Reader) -> None:
-    if unknown := generation.unknown_in(generation.new_cache(decoder.config)):
+def _check_cache(cache: Any) -> None:
+    if unknown := generation.unknown_in(cache):
         raise quiet(Code.CACHE, f"we do not know its cache, which has a {unknown}")
+
+
+def check_decoder(decoder: Any, reader: Reader) -> None:
+    _check_cache(generation.new_cache(decoder.config))
     for layer in packable.survey(decoder, reader):
         if layer.attention is packable.Attention.PADDED or not layer.is_causal:
             raise quiet(Code.MODULE, "its attention is not one that can read a paged cache")
@@ -99,11 +103,10 @@ def check_model(model: nn.Module, reader: Reader) -> None:
 
 def check_call(decoder: Any, config: Any, kwargs: Mapping[str, Any], length: int) -> None:
     """`kwargs` are those of Transformers' loop, and `length` is the most that a sequence may reach."""
-    cache = next((kwargs[name] for name in transformers.CACHE if kwargs.get(name) is not None), None)
+    cache = transformers.cache_in(kwargs)
     if cache is None or not kwargs.get("use_cache") or transformers.is_checkpointed(decoder):
         raise quiet(Code.CACHE, "it decodes without a cache, or with gradient checkpointing on")
-    if unknown := generation.unknown_in(cache):
-        raise quiet(Code.CACHE, f"we do not know its cache, which has a {unknown}")
+    _check_cache(cache)
     if any(
         getattr(config, name, None) or transformers.setting(name, kwargs, decoder.config)
         for name in transformers.RECORDED

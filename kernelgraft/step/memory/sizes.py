@@ -16,18 +16,19 @@ from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, peft
 from ...graft.records import RECORDS, Record
 from ...kernels.ops.experts.layout import GROUP_ELEMENTS
+from ...kernels.ops.loss.reference import Options
 from ...swaps.attention.documents import PaddedAttentionSwap
 from ...swaps.attention.sinks import SinkAttentionSwap
 from ...swaps.experts import holds_experts, is_in_4_bits
-from ...swaps.kinds import TOKEN_MIXERS, Kind, classify
+from ...swaps.kinds import Kind, classify
 from ...swaps.loss.fused import FusedLossSwap
-from ...swaps.packed_batch import has_recurrence, is_recurrent
+from ...swaps.packed_batch import has_recurrence
 from ..call import any_weight
-from ..modules import kind_of, layers_of
+from ..modules import is_mixer, kind_of, layers_of
 from .plan import LayerBytes, StepBytes, Tiled
 
 # The rows of logits that the fused loss holds.
-LOSS_CHUNK = 2048
+LOSS_CHUNK = Options().chunk_size
 # Whole logits, with a float32 copy and its softmax.
 LOGIT_BYTES = 10
 # From about this length on, a byte of attention's output spares more matmuls than a byte of a whole layer.
@@ -47,10 +48,6 @@ class Workload(NamedTuple):
     # The length of the row that the average token is in.
     row: float = 0.0
     accumulates: bool = False
-
-
-def is_mixer(module: nn.Module) -> bool:
-    return classify(module) in TOKEN_MIXERS or is_recurrent(module)
 
 
 def mixers_of(layer: nn.Module) -> list[str]:

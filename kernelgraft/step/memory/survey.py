@@ -8,9 +8,7 @@ from torch import nn
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
 from ...graft.libraries import transformers
-from ...kernels.runtime.torch_private import (
-    parameters_of,
-)
+from ...kernels.runtime.torch_private import parameters_of
 from ...swaps.kinds import Kind, classify
 from ..modules import (
     Places,

@@ -93,7 +93,7 @@ def check_layers(decoder: Any) -> None:
         small(input_ids=_tokens(1), use_cache=False)
     if getattr(config, "is_decoder", True) is False:
         output = small(input_ids=_tokens(1), use_cache=True)
-        state_of(decoder).makes_cache = any(output.get(name) is not None for name in transformers.CACHE)
+        state_of(decoder).makes_cache = transformers.cache_in(output) is not None
 
 
 def _check_what_a_small_model_hides(decoder: Any) -> None:

@@ -16,7 +16,6 @@ from ...graft.libraries.transformers import Implementation
 from ...graft.recognition import attribute_counts
 from ...graft.swap import Swap
 from ...swaps.attention.documents import CountingAttentionSwap, PaddedAttentionSwap
-from ...swaps.kinds import TOKEN_MIXERS, classify
 from ...swaps.packed_batch import is_recurrent, separates_documents
 from ..modules import (
     POOLER,
@@ -25,6 +24,7 @@ from ..modules import (
     check_known,
     check_reaches_layers,
     check_unwatched,
+    is_mixer,
     layers_of,
     modules_in,
     name_of,
@@ -119,7 +119,7 @@ def _needs_of(root: nn.Module, reader: Reader) -> Packable:
         check_known(module, reader, BY_TOKEN)
         if module not in convolutions:
             _check_is_by_token(module)
-        if classify(module) in TOKEN_MIXERS or is_recurrent(module):
+        if is_mixer(module):
             swap = _swap_that_separates_documents(module, reader)
             _add_mixer(needs, module, swap, reader)
             if is_recurrent(module):

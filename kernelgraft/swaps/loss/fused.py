@@ -284,7 +284,7 @@ def _may_stay_lazy(model: nn.Module, head: Head, kwargs: Mapping[str, Any]) -> b
     """Whether the logits can be made whenever they are read, and the call is no step of `generate`."""
     if under_dynamo() or torch.is_inference_mode_enabled():
         return False
-    if kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in transformers.CACHE):
+    if kwargs.get("use_cache") or transformers.cache_in(kwargs) is not None:
         return _trains(model) and _is_at_hand(head)
     return _is_at_hand(head)
 
