@@ -15,17 +15,15 @@ from ..kernels.runtime.torch_private import is_compiled
 from ..patching.apply import Snapshot, patch_model
 from ..patching.report import FLOAT64, report
 from ..patching.table import read_switches
-from ..step.decoder import DecoderSwap
 from ..step.graphs.state import without_replay
 from ..swaps.kinds import Kind, classify
 from ..swaps.linear.fp8 import FP8Swap
-from ..swaps.loss.fused import FusedLossSwap
 from .ops import Judge, least_limits
 from .replay import decoders_with_graphs, judge_replay, replayed_step
 from .rounding import FLOAT32_UNIT
 from .step import Step, paths_in
 from .verdict import Verdict
-from .whole import Comparison, Kinds, Swaps
+from .whole import Comparison, Swaps
 
 GIB = 2**30
 # Transformers' loss holds each logit and its gradient in several dtypes, here in float64 too.
@@ -73,16 +71,13 @@ def _positions_beyond_memory(step: Step) -> int | None:
 
 
 def _comparisons(step: Step, swaps: Swaps, large: bool) -> Iterator[Comparison]:
-    # The rounding of fp8 would hide any fault here.
-    without: Kinds = (FP8Swap,)
-    in_both: Kinds = (FusedLossSwap,) if large else ()
     dropouts = [module for module in step.model.modules() if _drops_out(module)]
     if dropouts and any(step.batch.get(name) is not None for name in ("attention_mask", "position_ids")):
         # Dropout draws other masks on a flattened batch, so each of the two is compared without the other.
-        yield Comparison(step, swaps, (*without, DecoderSwap), in_both, (), large)
+        yield Comparison(step, swaps, large, unpads=False)
+        yield Comparison(step, swaps, large, in_eval=dropouts)
     else:
-        dropouts = []
-    yield Comparison(step, swaps, without, in_both, dropouts, large)
+        yield Comparison(step, swaps, large)
 
 
 def _on_trainings_path(step: Step, swaps: Swaps, whole: Comparison) -> Verdict:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..graft.records import running
 from ..kernels.ops.swiglu import Activation
-from ..kernels.runtime.device import allows_tf32, autocast_dtype, has_float64
+from ..kernels.runtime.device import allows_tf32, autocast_dtype, generator_of, has_float64
 from ..kernels.runtime.function import OpFunction
 from ..kernels.runtime.torch_private import (
     in_backward_pass,
@@ -100,28 +100,21 @@ class _Call:
         self.reference = partial(function.reference, **info.keywords)
         parameters = inspect.signature(function.reference).parameters.values()
         self.inputs = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] + [*info.variadic]
-        self.random_state = self._swap_random_state(None)
+        self.random_state = generator_of(self.device).get_state()
         self.errors: list[Difference] = []
         self.scales: list[Difference] = []
         # What a loss's own value says of how finely it can be judged.
         self.least_unit = 0.0
 
-    def _swap_random_state(self, state: Tensor | None) -> Tensor:
-        """Return the state of the device's generator, and then set it to `state`, if there is one."""
-        on_cpu = self.device.type == "cpu"
-        owner, where = (torch, ()) if on_cpu else (torch.get_device_module(self.device), (self.device,))
-        before = owner.get_rng_state(*where)
-        if state is not None:
-            owner.set_rng_state(state, *where)
-        return before
-
     def run(self, args: Sequence[Any], **keywords: Any) -> tuple[Any, ...]:
         """Run the reference, with the dropout masks that the call drew."""
-        now = self._swap_random_state(self.random_state)
+        generator = generator_of(self.device)
+        now = generator.get_state()
+        generator.set_state(self.random_state)
         try:
             return _as_tuple(self.reference(*args, **keywords))
         finally:
-            self._swap_random_state(now)
+            generator.set_state(now)
 
 
 @dataclass
@@ -190,6 +183,11 @@ class _Trial:
             yield {name: DEVIATIONS * math.sqrt(total / DRAWS) for name, total in squares.items()}
 
     def judge(self, got: Results) -> None:
+        # The step's autocast and selective checkpointing must not see the references.
+        with without_any_autocast(), without_dispatch_modes():
+            self._judge(got)
+
+    def _judge(self, got: Results) -> None:
         call, info = self.call, self.call.info
         exact = {n: x for n, x in self._exact().items() if x is not None and x.isfinite().all()}
         # By the name of a scale: the result, and the term of it along which that is measured.
@@ -213,13 +211,6 @@ class _Trial:
         for found in judged(measured(got), least, self._limits(measured)):
             kept = call.errors if found.name in exact else call.scales
             kept.append(replace(found, name=f"{info.name}: the {found.name}"))
-
-
-@contextlib.contextmanager
-def _unseen() -> Iterator[None]:
-    """Hide the references from the step's autocast and selective checkpointing."""
-    with without_any_autocast(), without_dispatch_modes():
-        yield
 
 
 class Judge(contextlib.ExitStack):
@@ -255,8 +246,7 @@ class Judge(contextlib.ExitStack):
             ctx.judged = call, list(map(_kept, args)) if True in ctx.needs_input_grad else []
             result = forward(ctx, *args)
             if not in_backward_pass():
-                with _unseen():
-                    _Trial(call, args).judge(_named(call.info.outputs, _as_tuple(result)))
+                _Trial(call, args).judge(_named(call.info.outputs, _as_tuple(result)))
             return result
 
         return watched
@@ -273,8 +263,7 @@ class Judge(contextlib.ExitStack):
                 self.overwritten.add(f"{call.info.name} in {call.module}")
                 return result
             got = _named(call.inputs, _as_tuple(result), "gradient of ")
-            with _unseen():
-                _Trial(call, args, incoming, ctx.needs_input_grad).judge(got)
+            _Trial(call, args, incoming, ctx.needs_input_grad).judge(got)
             return result
 
         return watched

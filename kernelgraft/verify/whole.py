@@ -11,13 +11,15 @@ from torch import nn
 from ..graft.classes import graft_of, patched_class, set_class, upstream_class
 from ..graft.libraries import transformers
 from ..graft.swap import Swap
+from ..step.decoder import DecoderSwap
+from ..swaps.linear.fp8 import FP8Swap
+from ..swaps.loss.fused import FusedLossSwap
 from .choices import Choices, same_choices
 from .rounding import FLOAT32_UNIT, ExactVocabularySums, RoundingNoise, softmax_unit
 from .step import LOSS, LOSS_SCALES, Step, Values, not_finite
 from .verdict import ALLOWANCE, DRAWS, Difference, distance, judged
 
 Swapped = Sequence[tuple[nn.Module, Swap]]
-Kinds = tuple[type[Swap], ...]
 
 FIRST_DRAWS = 2
 
@@ -40,22 +42,20 @@ class Swaps:
 
 class Comparison:
     def __init__(
-        self,
-        step: Step,
-        swaps: Swaps,
-        without: Kinds,
-        in_both: Kinds,
-        in_eval: Sequence[nn.Module],
-        spares_memory: bool,
+        self, step: Step, swaps: Swaps, large: bool, in_eval: Sequence[nn.Module] = (), unpads: bool = True
     ) -> None:
-        """Run the unpatched model. The `in_eval` modules run as in evaluation."""
-        self.step, self.swaps, self.in_eval, self.spares_memory = step, swaps, in_eval, spares_memory
-        self.shared = [pair for pair in swaps.all if isinstance(pair[1], in_both)]
-        self.compared = [pair for pair in swaps.all if not isinstance(pair[1], without + in_both)]
+        """Run the unpatched model. The `in_eval` modules run as in evaluation.
+
+        If the batch is `large`, it is checkpointed, and has the fused loss too.
+        """
+        self.step, self.swaps, self.large, self.in_eval = step, swaps, large, in_eval
+        self.shared = [pair for pair in swaps.all if large and isinstance(pair[1], FusedLossSwap)]
+        # The rounding of fp8 would hide any fault here.
+        left_out = FP8Swap if unpads else (FP8Swap, DecoderSwap)
+        self.compared = [p for p in swaps.all if p not in self.shared and not isinstance(p[1], left_out)]
         self.choices: Choices = {}
         for step.loss_scale in LOSS_SCALES:
-            with ExactVocabularySums():
-                self.expected = self._run(())
+            self.expected = self._run(())
             broken = not_finite(self.expected)
             if not broken or LOSS in broken:
                 break
@@ -70,13 +70,14 @@ class Comparison:
         first = [self._draw(seed) for seed in range(FIRST_DRAWS)]
         self.limits = {name: ALLOWANCE * max(draw[name] for draw in first) for name in self.expected}
 
-    def _run(self, swapped: Swapped) -> Values:
+    def _run(self, swapped: Swapped, exact_sums: bool = True) -> Values:
         self.swaps.keep_only([*self.shared, *swapped])
         model = self.step.model
         # The unpatched layers keep the padding, and more of each token.
         cached = transformers.setting("use_cache", self.step.batch, getattr(model, "config", None))
-        lean = self.spares_memory and not swapped and not cached
+        lean = self.large and not swapped and not cached
         with (
+            ExactVocabularySums() if exact_sums else contextlib.nullcontext(),
             transformers.with_checkpointing(model) if lean else contextlib.nullcontext(),
             same_choices(model, self.choices),
         ):
@@ -88,7 +89,7 @@ class Comparison:
     def _draw(self, seed: int) -> dict[str, float]:
         """How far rounding alone moves each value of the unpatched model, that of its softmax included."""
         with RoundingNoise(self.step.model, seed) as noise:
-            moved = self._errors(self._run(()))
+            moved = self._errors(self._run((), exact_sums=False))
         self.unit = noise.unit
         # A value with few elements can move little by chance, so none is held below the typical one.
         typical = statistics.median(moved[name] for name in moved.keys() - {LOSS, *self.zeros})
@@ -106,8 +107,7 @@ class Comparison:
 
     def differences(self, insist: bool = True) -> tuple[Difference, ...]:
         """Compare with the patched model. With `insist`, a failure gets further draws of the noise."""
-        with ExactVocabularySums():
-            errors = self._errors(self._run(self.compared))
+        errors = self._errors(self._run(self.compared))
         found = judged(errors, self.limits, self._further_draws() if insist else ())
         self.limits = {difference.name: difference.tolerance for difference in found}
         return tuple(found)
@@ -124,8 +124,7 @@ class Comparison:
         good, bad = 0, len(order)
         while bad - good > 1:
             middle = (good + bad) // 2
-            with ExactVocabularySums():
-                errors = self._errors(self._run(order[:middle]))
+            errors = self._errors(self._run(order[:middle]))
             if all(error <= self.limits[name] for name, error in errors.items()):
                 good = middle
             else:
