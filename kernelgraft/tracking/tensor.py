@@ -215,7 +215,8 @@ def _dropout(op: Any, args: Any, kwargs: Any) -> Any:
     """A recipe must repeat the same draws, so they are made apart from the values."""
     x, share, trains = args
     _, kept = op(torch.empty(x.shape, dtype=x.dtype, device=x.device), share, trains)
-    return x * kept * (1 / (1 - share) if trains and share < 1 else 1.0), kept
+    # ATen takes None for training.
+    return x * kept * (1 / (1 - share) if trains is not False and share < 1 else 1.0), kept
 
 
 def _result_flags(op: Any, named: dict[str, Any]) -> Flags:

@@ -17,6 +17,8 @@ import kernelgraft
 from kernelgraft.graft.records import record_of
 from kernelgraft.kernels.runtime.device import reference_only
 from kernelgraft.step.state import state_of
+from kernelgraft.tracking.buffers import Recipe
+from kernelgraft.tracking.tensor import exact_values, track
 
 QWEN3_MOE = LIKE_LLAMA[-1]
 BATCHES = [("111111110", "111000000", "111110000"), ("000011111", "111111111", "001111100")]
@@ -189,6 +191,17 @@ def test_any_chain(rows, with_labels, terms):
 def test_each_op(op, source):
     for end in ("all", "selected"):
         assert_same(BATCHES[0], False, [(source, [op], end)])
+
+
+@pytest.mark.parametrize("trains", [True, False, None])
+def test_dropout_keeps_its_draws_and_its_factor(trains):
+    x, padding = torch.ones(2, 64, device=DEVICE), torch.tensor([[False], [True]])
+    tracked = track(x.masked_fill(padding.to(DEVICE), 0), padding, Recipe(lambda: [x.flatten()]))
+    results = []
+    for each in (tracked, x):
+        torch.manual_seed(0)
+        results.append(exact_values(torch.native_dropout(each, 0.5, trains)[0]))
+    assert torch.equal(*results)
 
 
 TOKEN_WISE = ["scale", "tanh", "cast", "contiguous", "transposed", "softmax", "layer_norm", "linear", "cat"]
