@@ -13,8 +13,7 @@ from support.models import LLAMA, MODELS, slow_unless
 
 from kernelgraft.cli import main
 from kernelgraft.commands.check import command
-from kernelgraft.commands.check.loading import empty_model
-from kernelgraft.commands.check.shrink import shrunken_copy
+from kernelgraft.commands.check.loading import empty_model, shrunken_copy
 from kernelgraft.kernels.ops.rope import RopeFunction
 from kernelgraft.patching.table import STEP_SWITCHES
 

@@ -22,7 +22,7 @@ from toolkit.lora import add_lora
 from toolkit.options import parse_options
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from kernelgraft.commands.check.shrink import shrunken_copy
+from kernelgraft.commands.check.loading import shrunken_copy
 
 REPOSITORY = Path(__file__).parents[2]
 SAMPLES = REPOSITORY / "examples" / "data"

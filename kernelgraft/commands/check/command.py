@@ -5,6 +5,7 @@ import platform
 import sys
 import traceback
 import warnings
+from typing import Any
 
 import numpy
 import torch
@@ -20,10 +21,11 @@ from ...patching.report import Report, report
 from ...patching.table import NothingToSwap
 from ...verify import verify
 from ...verify.step import Step, not_finite
-from .loading import BadModel, empty_model, read_config
-from .shrink import random_batch, shrunken_copy
+from .loading import BadModel, empty_model, read_config, shrunken_copy
 
 VERIFIED, MISMATCH, BAD_MODEL, NOT_VERIFIED = range(4)
+# More than one chunk of the delta rule, and no multiple of any tile.
+BATCH, TOKENS = 2, 70
 
 # Those that we need, that train with us, or that bring kernels of their own.
 PACKAGES = (
@@ -67,6 +69,15 @@ def _interpreter_is_broken() -> bool:
     return INTERPRETED and release(triton.__version__) == (3, 6) and release(numpy.__version__) >= (2, 4)
 
 
+def _random_batch(model: Any) -> dict[str, torch.Tensor]:
+    """Tokens, and for a language model labels, of which the first few are ignored."""
+    vocabulary = model.config.get_text_config().vocab_size
+    tokens = torch.randint(1, vocabulary, (BATCH, TOKENS), generator=torch.Generator().manual_seed(0))
+    if model.get_output_embeddings() is None:
+        return {"input_ids": tokens}
+    return {"input_ids": tokens, "labels": torch.where(torch.arange(TOKENS) < 5, -100, tokens)}
+
+
 def _runs_unpatched(small: nn.Module, batch: dict[str, torch.Tensor]) -> bool:
     try:
         step = Step(small, batch)
@@ -101,7 +112,7 @@ def _verify_small(model: nn.Module, planned: Report, device: torch.device) -> in
         return NOT_VERIFIED
     small = shrunken_copy(model).to(device)
     _say(f"a shrunken copy with random weights, {_size(small)}:")
-    batch = random_batch(small)
+    batch = _random_batch(small)
     if not _runs_unpatched(small, batch):
         return NOT_VERIFIED
     _say_what_is_not_covered(planned, _patch(small))

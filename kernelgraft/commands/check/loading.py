@@ -1,13 +1,16 @@
-"""From a hub name, a folder or a config file to a model without weights."""
+"""From a hub name, a folder or a config file to a model without weights, and to a small copy of it."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
-from .sizes import misfits
+from ...graft.classes import upstream_class
+from ...graft.libraries.configs import shrunken_config, small_model
+from .sizes import size_errors
 
 
 class BadModel(Exception):
@@ -58,7 +61,7 @@ def empty_model(config: Any) -> PreTrainedModel:
     # Nemotron's config documents this default, but its attention does not apply it.
     if getattr(text, "num_key_value_heads", 1) is None:
         text.num_key_value_heads = text.num_attention_heads
-    if found := "; ".join(misfits(text)):
+    if found := "; ".join(size_errors(text)):
         raise BadModel(f"no model can run with this config: {found}")
     try:
         with torch.device("meta"):
@@ -67,3 +70,7 @@ def empty_model(config: Any) -> PreTrainedModel:
         raise BadModel(
             f"Transformers cannot build {cls.__name__} from this config: {type(error).__name__}: {error}"
         ) from error
+
+
+def shrunken_copy(model: Any) -> nn.Module:
+    return small_model(upstream_class(model), shrunken_config(model.config))

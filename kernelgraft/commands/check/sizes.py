@@ -30,7 +30,7 @@ def _pairs(config: Any, table: Any) -> Iterator[tuple[int, int, str, str]]:
                 yield count, size, f"{whole}={count}", f"{part}={size}"
 
 
-def misfits(config: Any) -> Iterator[str]:
+def size_errors(config: Any) -> Iterator[str]:
     """Describe each size in a text model's config that does not fit another."""
     for name, size in configs.sizes_named(config, _POSITIVE).items():
         if size < 1:
