@@ -35,9 +35,9 @@ IN_OTHERS_OPS = {"lora", "fp8", "attention"}
 def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
     """Run training steps on `batch`, and judge each op alone, the CUDA graphs, and the whole model.
 
-    A model that is not patched is checked with every switch on. Call this under the autocast that training
-    uses. The verdict says how finely it could see, and what it could not check. The model, its gradients and
-    the random state are left as they were.
+    A model that is not patched is checked with the default switches. Call this under the autocast that
+    training uses. The verdict says how finely it could see, and what it could not check. The model, its
+    gradients and the random state are left as they were.
     """
     if {p.dtype for p in model.parameters() if p.is_floating_point()} == {torch.float64}:
         raise ValueError(f"verify: no kernel would run, because {FLOAT64.reason}")
