@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .fallbacks import Code, Severity, Unsupported
+from .fallbacks import Code, Unsupported, warning
 from .guard import Reader
 from .libraries import hub, liger, transformers
 from .rebind import names_in, wrapped_functions
@@ -79,16 +79,10 @@ class UpstreamCode:
             now = reader.attribute(owner, name)
             if now is not value:
                 what = f"{owner.__name__.rpartition('.')[2]}.{name}"
-                return Unsupported(
-                    Code.REPLACED,
-                    liger.has_replaced({what: now}) or REPLACED_AFTER.format(what),
-                    Severity.WARNING,
-                )
+                return warning(Code.REPLACED, liger.has_replaced({what: now}) or REPLACED_AFTER.format(what))
         for name in self._methods:
             if name in module.__dict__:
-                return Unsupported(
-                    Code.REPLACED, f"its method {name} is replaced on the instance", Severity.WARNING
-                )
+                return warning(Code.REPLACED, f"its method {name} is replaced on the instance")
         return None
 
     def keyword_fallback(self, given: Mapping[str, Any], own: Iterable[str]) -> Unsupported | None:
@@ -96,9 +90,7 @@ class UpstreamCode:
         for name in given:
             read = self._takes_any_keyword or name in self._keywords
             if read and name not in own and not transformers.is_usual_keyword(name):
-                return Unsupported(
-                    Code.ARGUMENT, f"it was given {name}, which our kernel does not know", Severity.WARNING
-                )
+                return warning(Code.ARGUMENT, f"it was given {name}, which our kernel does not know")
         return None
 
     @property
@@ -111,7 +103,16 @@ def is_stock(function: Any, package: str) -> bool:
     return getattr(function, "__module__", None) == package and not hasattr(function, "__wrapped__")
 
 
+def has_stock_forward(cls: type, reader: Reader) -> bool:
+    return is_stock(reader.attribute(cls, "forward"), cls.__module__)
+
+
 def homes_of(function: Any) -> list[str]:
     """The Python modules in which `function` and those that it wraps were written."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return [home, *homes_of(function.__wrapped__)] if hasattr(function, "__wrapped__") else [home]
+
+
+def is_written_in(function: Any, *packages: str) -> bool:
+    """Whether `function` and every decorator around it come from `packages`."""
+    return all(home.startswith(packages) for home in homes_of(function))

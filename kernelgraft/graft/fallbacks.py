@@ -7,106 +7,67 @@ from torch import Tensor, nn
 from ..kernels.runtime.device import KERNEL_DTYPES
 from ..tracking.tensor import Tracked
 
+_ASK_FOR_IT = "no setting helps; report the model type, with the output of `kernelgraft check`"
+
 
 class Code(str, enum.Enum):
-    """The kinds of fallback. Programs and tests may rely on these, and not on a sentence's wording."""
+    """The kinds of fallback. Programs and tests may rely on their values, and not on a sentence's wording."""
 
-    SWITCHED_OFF = "switched_off"
-    NOT_PATCHED = "not_patched"
-    PATCHED_LATE = "patched_late"
+    # What the user can change, where a fallback has nothing more exact to say.
+    remedy: str
+
+    def __new__(cls, value: str, remedy: str) -> "Code":
+        code = str.__new__(cls, value)
+        code._value_, code.remedy = value, remedy
+        return code
+
+    SWITCHED_OFF = "switched_off", "turn the switch on"
+    NOT_PATCHED = "not_patched", "call apply_kernels again"
+    PATCHED_LATE = "patched_late", "patch before accelerator.prepare"
     # The model
-    MODULE = "module"
-    FORMULA = "formula"
-    SIZE = "size"
-    DTYPE = "dtype"
-    WEIGHT_FORMAT = "weight_format"
-    ADAPTER = "adapter"
-    IMPLEMENTATION = "implementation"
-    HEAD = "head"
-    LOSS = "loss"
+    MODULE = "module", _ASK_FOR_IT
+    FORMULA = "formula", _ASK_FOR_IT
+    SIZE = "size", "no setting helps at this size"
+    DTYPE = "dtype", "train in bfloat16, float16 or float32, with one dtype or under autocast"
+    WEIGHT_FORMAT = "weight_format", "use plain weights, or bitsandbytes' 4-bit ones"
+    ADAPTER = "adapter", "use one plain LoRA adapter at a time"
+    IMPLEMENTATION = "implementation", "use the default attn_implementation and experts_implementation"
+    HEAD = "head", "keep the head a plain Linear, and train it through modules_to_save"
+    LOSS = "loss", "call the model without labels, and compute the loss from its logits"
     # Other code around it
-    HOOK = "hook"
-    REPLACED = "replaced"
-    OTHER_KERNELS = "other_kernels"
-    TRL_HEAD = "trl_head"
-    COMPILED = "compiled"
-    TRACED = "traced"
-    CHECKPOINTING = "checkpointing"
-    SHARDED = "sharded"
-    OFFLOADED = "offloaded"
-    GRADIENT_ORDER = "gradient_order"
-    DATA_PARALLEL = "data_parallel"
-    LIBRARY_VERSION = "library_version"
+    HOOK = "hook", "remove the hook"
+    REPLACED = "replaced", "undo the replacement, or patch again to have it probed"
+    OTHER_KERNELS = "other_kernels", "turn the other package's kernels off"
+    TRL_HEAD = "trl_head", "use the Trainer flag, and TRL's default settings for its head"
+    COMPILED = "compiled", "turn torch.compile off"
+    TRACED = "traced", "train outside the tracer or the mode"
+    CHECKPOINTING = "checkpointing", "use Transformers' own gradient checkpointing, with no offloading"
+    SHARDED = "sharded", "use DDP, if the model fits one GPU"
+    OFFLOADED = "offloaded", "give each decoder layer one GPU in the device_map, and offload none"
+    GRADIENT_ORDER = "gradient_order", "use DDP, if the optimizer's state fits one GPU"
+    DATA_PARALLEL = "data_parallel", "launch with torchrun or accelerate, which use DDP"
+    LIBRARY_VERSION = "library_version", "upgrade the library"
     # The call, and what the program does with its outputs
-    ARGUMENT = "argument"
-    DROPOUT = "dropout"
-    MASK = "mask"
-    PADDING_SIDE = "padding_side"
-    PADDING_READ = "padding_read"
-    LOGITS_READ = "logits_read"
-    TRACKED_OUTPUT = "tracked_output"
-    CACHE = "cache"
-    RECORDED_OUTPUTS = "recorded_outputs"
+    ARGUMENT = "argument", "leave that argument or setting out"
+    DROPOUT = "dropout", "set every dropout to zero, LoRA's too"
+    MASK = "mask", "use a causal mask, given as one flag for each token"
+    PADDING_SIDE = "padding_side", "pad on the right"
+    PADDING_READ = "padding_read", "mask the padded positions before you sum, average or score the outputs"
+    LOGITS_READ = "logits_read", "write the loss with cross_entropy, or with log_softmax and gather"
+    TRACKED_OUTPUT = "tracked_output", "only unpad=False helps, which loses more"
+    CACHE = "cache", "pass use_cache=False in training, and let generate use its default cache"
+    RECORDED_OUTPUTS = "recorded_outputs", "do not ask for those outputs in training"
     # The device, and CUDA graphs
-    HARDWARE = "hardware"
-    ALLOCATOR = "allocator"
-    MEMORY = "memory"
-    HOST_MEMORY = "host_memory"
-    LARGE_BATCH = "large_batch"
-    VARYING_SHAPES = "varying_shapes"
-    BACK_OFF = "back_off"
-    SHORT_CALL = "short_call"
-    HOST_SYNC = "host_sync"
-    CAPTURE_FAILED = "capture_failed"
-
-
-_ASK_FOR_IT = "no setting helps; report the model type, with the output of `kernelgraft check`"
-# What the user can change, where a fallback has nothing more exact to say.
-REMEDIES = {
-    Code.SWITCHED_OFF: "turn the switch on",
-    Code.NOT_PATCHED: "call apply_kernels again",
-    Code.PATCHED_LATE: "patch before accelerator.prepare",
-    Code.MODULE: _ASK_FOR_IT,
-    Code.FORMULA: _ASK_FOR_IT,
-    Code.SIZE: "no setting helps at this size",
-    Code.DTYPE: "train in bfloat16, float16 or float32, with one dtype or under autocast",
-    Code.WEIGHT_FORMAT: "use plain weights, or bitsandbytes' 4-bit ones",
-    Code.ADAPTER: "use one plain LoRA adapter at a time",
-    Code.IMPLEMENTATION: "leave attn_implementation and experts_implementation at their defaults",
-    Code.HEAD: "keep the head a plain Linear, and train it through modules_to_save",
-    Code.LOSS: "call the model without labels, and compute the loss from its logits",
-    Code.HOOK: "remove the hook",
-    Code.REPLACED: "undo the replacement, or patch again to have it probed",
-    Code.OTHER_KERNELS: "turn the other package's kernels off",
-    Code.TRL_HEAD: "use the Trainer flag, and TRL's default settings for its head",
-    Code.COMPILED: "turn torch.compile off",
-    Code.TRACED: "train outside the tracer or the mode",
-    Code.CHECKPOINTING: "use Transformers' own gradient checkpointing, with no offloading",
-    Code.SHARDED: "use DDP, if the model fits one GPU",
-    Code.OFFLOADED: "give each decoder layer one GPU in the device_map, and offload none",
-    Code.GRADIENT_ORDER: "use DDP, if the optimizer's state fits one GPU",
-    Code.DATA_PARALLEL: "launch with torchrun or accelerate, which use DDP",
-    Code.LIBRARY_VERSION: "upgrade the library",
-    Code.ARGUMENT: "leave that argument or setting out",
-    Code.DROPOUT: "set every dropout to zero, LoRA's too",
-    Code.MASK: "use a causal mask, given as one flag for each token",
-    Code.PADDING_SIDE: "pad on the right",
-    Code.PADDING_READ: "mask the padded positions before you sum, average or score the outputs",
-    Code.LOGITS_READ: "write the loss with cross_entropy, or with log_softmax and gather",
-    Code.TRACKED_OUTPUT: "only unpad=False helps, which loses more",
-    Code.CACHE: "pass use_cache=False in training, and let generate use its default cache",
-    Code.RECORDED_OUTPUTS: "do not ask for those outputs in training",
-    Code.HARDWARE: "no setting helps on this device",
-    Code.ALLOCATOR: "use PyTorch's default allocator",
-    Code.MEMORY: "use a smaller batch, or gradient checkpointing",
-    Code.HOST_MEMORY: "free some of the host's memory, or use a smaller batch",
-    Code.LARGE_BATCH: "nothing is lost",
-    Code.VARYING_SHAPES: "pad all batches to one length",
-    Code.BACK_OFF: "evaluate or change the model less often",
-    Code.SHORT_CALL: "nothing is lost",
-    Code.HOST_SYNC: "leave the experts switch on, and experts_implementation at its default",
-    Code.CAPTURE_FAILED: "report the message",
-}
+    HARDWARE = "hardware", "no setting helps on this device"
+    ALLOCATOR = "allocator", "use PyTorch's default allocator"
+    MEMORY = "memory", "use a smaller batch, or gradient checkpointing"
+    HOST_MEMORY = "host_memory", "free some of the host's memory, or use a smaller batch"
+    LARGE_BATCH = "large_batch", "nothing is lost"
+    VARYING_SHAPES = "varying_shapes", "pad all batches to one length"
+    BACK_OFF = "back_off", "evaluate or change the model less often"
+    SHORT_CALL = "short_call", "nothing is lost"
+    HOST_SYNC = "host_sync", "leave the experts switch on, and experts_implementation at its default"
+    CAPTURE_FAILED = "capture_failed", "report the message"
 
 
 class Severity(enum.Enum):
@@ -131,10 +92,6 @@ class Unsupported(Exception):
     def __str__(self) -> str:
         return self.reason
 
-    @property
-    def remedy(self) -> str:
-        return REMEDIES[self.code]
-
     def with_severity(self, severity: Severity) -> "Unsupported":
         return Unsupported(self.code, self.cause, severity, self.advice)
 
@@ -146,6 +103,11 @@ class Unsupported(Exception):
 def quiet(code: Code, reason: str) -> Unsupported:
     """A fallback that ordinary set-ups meet, and that therefore does not warn."""
     return Unsupported(code, reason, Severity.QUIET)
+
+
+def warning(code: Code, reason: str, advice: str = "") -> Unsupported:
+    """A fallback that warns, and that is no error under `strict=True`."""
+    return Unsupported(code, reason, Severity.WARNING, advice)
 
 
 def unsupported_tensor(*tensors: Tensor | None) -> Unsupported | None:

@@ -1,6 +1,7 @@
 """Change a forward by a proxy: it runs on an object that finds other things under a few names."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -63,3 +64,18 @@ def real_module(module: Any) -> Any:
     while type(module) is Proxy:
         module = module._module
     return module
+
+
+@contextlib.contextmanager
+def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Have `owner` itself find `value` under `name` in the block. What someone sets there meanwhile stays."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        if own.get(name) is value:
+            if not before:
+                del own[name]
+            own.update(before)

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..kernels.runtime.torch_private import saved_tensor_hooks, transform_in_use
 from .code import UpstreamCode
-from .fallbacks import Code, Severity, Unsupported
+from .fallbacks import Code, Unsupported, warning
 from .guard import Guard, Reader
 from .records import note_fallback, running
 from .swap import Forward, KernelSwap, Part, Recognition, Swap
@@ -70,7 +70,7 @@ class Graft:
             try:
                 if transform is not None:
                     reason = f"{transform} cannot follow a Triton kernel"
-                    raise Unsupported(Code.TRACED, reason, Severity.WARNING)
+                    raise warning(Code.TRACED, reason)
                 fallback = code.fallback(module, reader)
                 if fallback is not None:
                     raise fallback

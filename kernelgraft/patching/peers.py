@@ -8,7 +8,7 @@ from torch import nn
 
 from ..graft.classes import hiding_forward, swaps_of, upstream_class
 from ..graft.code import homes_of
-from ..graft.fallbacks import Code, Severity, Unsupported, quiet
+from ..graft.fallbacks import Code, Unsupported, quiet, warning
 from ..graft.libraries import accelerate, hub, liger, trl
 from ..graft.swap import Swap
 from ..swaps.attention.rope import RopeSwap, rope_helpers
@@ -23,7 +23,7 @@ def hidden_by(module: nn.Module, swap: Swap) -> Unsupported | None:
         return quiet(Code.TRL_HEAD, trl.OWN_HEAD)
     if hub.has_kernel(module):
         return (
-            Unsupported(Code.OTHER_KERNELS, hub.HIDES_OURS, Severity.WARNING)
+            warning(Code.OTHER_KERNELS, hub.HIDES_OURS)
             if swap.displaces_hub
             else quiet(Code.OTHER_KERNELS, hub.RUNS)
         )
@@ -33,9 +33,7 @@ def hidden_by(module: nn.Module, swap: Swap) -> Unsupported | None:
         return Unsupported(Code.PATCHED_LATE, accelerate.CAPTURED)
     author = homes_of(forward)[0] or "someone"
     if "forward" not in vars(module):
-        return Unsupported(
-            Code.REPLACED, f"{author} has replaced the forward of its patched class", Severity.WARNING
-        )
+        return warning(Code.REPLACED, f"{author} has replaced the forward of its patched class")
     return Unsupported(
         Code.REPLACED,
         f"{author} has set a forward on the instance, which runs; if it only wraps, patch before it",

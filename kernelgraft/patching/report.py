@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..graft.classes import graft_of, swaps_of, upstream_class
-from ..graft.fallbacks import REMEDIES, Code, Severity, Unsupported, quiet
+from ..graft.fallbacks import Code, Severity, Unsupported, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import bitsandbytes, fsdp, liger
 from ..graft.records import RECORDS, SWITCHED_OFF, Record
@@ -53,7 +53,7 @@ class Entry:
     @property
     def remedy(self) -> str | None:
         """What the user can change, so that the modules run `kernel`."""
-        return None if self.code is None else REMEDIES[self.code]
+        return None if self.code is None else self.code.remedy
 
     def __str__(self) -> str:
         subject = f"{self.module_class} x{len(self.modules)}" if self.modules else self.module_class

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..graft.classes import swaps_of
-from ..graft.fallbacks import REMEDIES, Code
+from ..graft.fallbacks import Code
 from ..graft.records import RECORDS, Record
 from ..step.decoder import DecoderSwap
 from ..step.report import cost_of_fitting
@@ -49,7 +49,7 @@ class Summary:
                 if switch in KERNELS and switch != GENERATE
                 else f"{counts.total():,} calls"
             )
-            yield f"  {switch} fell back in {share}: {counts.most_common(1)[0][0]}. Remedy: {REMEDIES[code]}."
+            yield f"  {switch} fell back in {share}: {counts.most_common(1)[0][0]}. Remedy: {code.remedy}."
 
     def __str__(self) -> str:
         """Empty if the model has not trained."""

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..graft.classes import instance_forward, upstream_class
-from ..graft.code import is_stock
-from ..graft.fallbacks import Code, Severity, Unsupported
+from ..graft.code import has_stock_forward
+from ..graft.fallbacks import Code, Unsupported, warning
 from ..graft.guard import Reader
 from ..graft.libraries import accelerate, deepspeed, fsdp, hub
+from ..kernels.runtime.torch_private import STOCK_LINEAR
 
 # Their hooks must fire, and need no result.
 SHARDING = (fsdp.HOOKS, deepspeed.HOOKS)
@@ -40,10 +42,14 @@ def check_skippable(child: nn.Module, what: str, reader: Reader) -> None:
     if code is Code.HOOK:
         raise Unsupported(code, f"its {what} has a hook")
     reader.attribute(child, "__class__")
-    cls = upstream_class(child)
-    if code or not is_stock(reader.attribute(cls, "forward"), cls.__module__):
-        reason = f"its {what}'s forward has been replaced, and the replacement runs"
-        raise Unsupported(Code.REPLACED, reason, Severity.WARNING)
+    if code or not has_stock_forward(upstream_class(child), reader):
+        raise warning(Code.REPLACED, f"its {what}'s forward has been replaced, and the replacement runs")
+
+
+def has_stock_linear(reader: Reader) -> bool:
+    """Whether `F.linear` is PyTorch's, or ZeRO-3's with the same formula."""
+    function = reader.attribute(F, "linear")
+    return function is STOCK_LINEAR or deepspeed.is_its_linear(function)
 
 
 def is_clipped(layer: nn.Module) -> bool:

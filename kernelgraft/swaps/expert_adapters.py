@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..graft import probe
 from ..graft.classes import hiding_forward, recognise_child, upstream_class
-from ..graft.code import UpstreamCode, is_stock
+from ..graft.code import UpstreamCode, has_stock_forward
 from ..graft.fallbacks import Code, Unsupported, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import peft
@@ -126,7 +126,7 @@ class ExpertAdaptersSwap(KernelSwap):
 
 def _check_peft(wrapper: Any, reader: Reader) -> None:
     cls = type(wrapper)
-    if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
+    if not has_stock_forward(cls, reader):
         raise quiet(Code.REPLACED, "the forward of PEFT's wrapper has been replaced")
     a_is_last = peft.a_is_last(wrapper, reader)
     key = a_is_last, *(reader.attribute(cls, name) for name in peft.WRAPPER_METHODS)

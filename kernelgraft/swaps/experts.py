@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.code import REPLACED_AFTER, UpstreamCode
-from ..graft.fallbacks import Code, Severity, Unsupported, quiet, unsupported_tensor
+from ..graft.fallbacks import Code, Severity, Unsupported, quiet, unsupported_tensor, warning
 from ..graft.guard import Reader
 from ..graft.libraries import bitsandbytes, peft
 from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
@@ -183,9 +183,7 @@ class ExpertsSwap(KernelSwap):
     def check_can_run(self, module: ExpertsModule, reader: Reader) -> None:
         # Through the guard, since a model is often patched before it is moved.
         if reader.result(_is_on_slow_dots, module):
-            raise Unsupported(
-                Code.HARDWARE, SLOW_DOTS, Severity.WARNING, "pass experts=False to silence this"
-            )
+            raise warning(Code.HARDWARE, SLOW_DOTS, "pass experts=False to silence this")
         if self.gating is not None:
             self.gating.check(module, reader)
 
@@ -222,9 +220,7 @@ class ExpertsSwap(KernelSwap):
             chosen = getattr(module.config, CHOICE)
             theirs = shared[chosen]
             if theirs is not probed.get(chosen):
-                fallback = Unsupported(
-                    Code.REPLACED, REPLACED_AFTER.format(f"the experts' {chosen} function"), Severity.WARNING
-                )
+                fallback = warning(Code.REPLACED, REPLACED_AFTER.format(f"the experts' {chosen} function"))
             if fallback is None:
                 return self.run(module, hidden_states, top_k_index, top_k_weights, parameters)
             if any(isinstance(each, AdaptedWeight) for each in parameters):

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..graft.classes import upstream_class
 from ..graft.code import is_stock
-from ..graft.fallbacks import Code, Severity, Unsupported
+from ..graft.fallbacks import Code, Unsupported, warning
 from ..graft.guard import Reader
 from ..graft.probe import probe_copy
 from ..graft.rebind import names_in
@@ -75,9 +75,7 @@ class Gating:
         name = self.function.partition("_")[0]
         stock = reader.attribute(F, name)
         if not (is_stock(stock, F.__name__) or stock is IN_PYTORCH["gelu"]):
-            raise Unsupported(
-                Code.REPLACED, f"F.{name} has been replaced, and the replacement runs", Severity.WARNING
-            )
+            raise warning(Code.REPLACED, f"F.{name} has been replaced, and the replacement runs")
 
     def read(self, module: nn.Module) -> Activation:
         limit = None if self.limit is None else getattr(module, self.limit)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..graft.classes import upstream_class
-from ..graft.code import UpstreamCode, homes_of
+from ..graft.code import UpstreamCode, is_written_in
 from ..graft.fallbacks import Code, Unsupported
 from ..graft.guard import Reader
 from ..graft.libraries import deepspeed, hub, transformers
@@ -72,12 +72,6 @@ class Norm:
         return with_recipe(op, x, *parameters, **options)
 
 
-def _runs_upstreams_forward(module: nn.Module, reader: Reader) -> bool:
-    """Whether the forward, and every decorator around it, is Transformers' own."""
-    forward = reader.attribute(upstream_class(module), "forward")
-    return all(home.startswith(("transformers.", hub.PACKAGE)) for home in homes_of(forward))
-
-
 def _only_matmuls_read(norm: nn.Module, reader: Reader) -> bool:
     """Whether the layer still hands the norm's output to linear layers, under the same autocast."""
     record = RECORDS.get(norm)
@@ -88,7 +82,8 @@ def _only_matmuls_read(norm: nn.Module, reader: Reader) -> bool:
     children = [child for block in blocks for child in reader.children(block).values() if child is not None]
     if any(interception(module, reader, (*SHARDING, transformers.HOOKS)) for module in (*blocks, *children)):
         return False
-    upstreams = all(_runs_upstreams_forward(module, reader) for module in (layer, *blocks))
+    forwards = [reader.attribute(upstream_class(module), "forward") for module in (layer, *blocks)]
+    upstreams = all(is_written_in(forward, "transformers.", hub.PACKAGE) for forward in forwards)
     return upstreams and not reader.result(lambda held: "forward" in held.__dict__, layer)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..graft.classes import recognise_child, upstream_class
 from ..graft.code import UpstreamCode
-from ..graft.fallbacks import Code, Severity, Unsupported, quiet
+from ..graft.fallbacks import Code, quiet, warning
 from ..graft.proxy import Proxy
 from ..graft.rebind import names_in
 from ..graft.swap import Forward, Part, Recognition, Swap
@@ -88,13 +88,11 @@ class HeldDeltaNetSwap(DeltaNetSwap):
         for name, (_, sources) in HELD.items():
             held = reader.attribute(module, name)
             if not any(held is getattr(home, source, None) for source in sources):
-                raise Unsupported(Code.REPLACED, f"someone has replaced its {name}", Severity.WARNING)
+                raise warning(Code.REPLACED, f"someone has replaced its {name}")
         # Upstream may call this layer, and we only read its weights.
         filters = reader.child(module, "conv1d")
         if type(filters) is not nn.Conv1d or interception(filters, reader):
-            raise Unsupported(
-                Code.HOOK, "its convolution is wrapped, hooked, sharded or offloaded", Severity.WARNING
-            )
+            raise warning(Code.HOOK, "its convolution is wrapped, hooked, sharded or offloaded")
         return functools.partial(_with_own_helpers, self)
 
 

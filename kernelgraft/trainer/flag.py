@@ -163,5 +163,5 @@ def install() -> None:
     Trainer.call_model_init = patched_call_model_init  # type: ignore[method-assign, assignment]
     Trainer.prediction_step = patched_prediction_step  # type: ignore[method-assign, assignment]
     walks.install(_has_flag)
-    Trainer.train = _running(Trainer.train, loss_filter.on_the_device)  # type: ignore[method-assign]
+    Trainer.train = _running(Trainer.train, loss_filter.without_host_sync)  # type: ignore[method-assign]
     Trainer.evaluate = _running(Trainer.evaluate)  # type: ignore[method-assign]

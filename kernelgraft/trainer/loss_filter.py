@@ -7,13 +7,14 @@ idles while Python clips, steps the optimizer and collates the next batch.
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Trainer
 
+from ..graft.proxy import shadowed
 from ..kernels.runtime.torch_private import tree_map_only
 
 
@@ -45,16 +46,7 @@ def _training_step(trainer: Trainer, inner: Callable[..., Tensor], /, *args: Any
     return _filtered(trainer, loss) if from_the_loop and trainer.args.logging_nan_inf_filter else loss
 
 
-@contextlib.contextmanager
-def on_the_device(trainer: Trainer) -> Iterator[None]:
-    """On the instance, and so around a subclass's `training_step`, which still gets the real loss."""
-    own = vars(trainer)
-    before = own.get("training_step")
-    own["training_step"] = ours = functools.partial(_training_step, trainer, trainer.training_step)
-    try:
-        yield
-    finally:
-        if own.get("training_step") is ours:
-            del own["training_step"]
-            if before is not None:
-                own["training_step"] = before
+def without_host_sync(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    """Filter in the block. It wraps a subclass's `training_step`, which so still gets the real loss."""
+    step = functools.partial(_training_step, trainer, trainer.training_step)
+    return shadowed(trainer, "training_step", step)

@@ -13,7 +13,7 @@ from torch import nn
 
 from kernelgraft import apply_kernels, report
 from kernelgraft.extend import add_architecture
-from kernelgraft.graft.fallbacks import REMEDIES, Code
+from kernelgraft.graft.fallbacks import Code
 from kernelgraft.patching.table import ARCHITECTURES
 
 
@@ -178,4 +178,4 @@ def test_a_fallback_has_a_code_and_a_remedy():
         model(**a_batch())
     (entry,) = (entry for entry in report(model).left if entry.switch == "fused_loss")
     assert (entry.code, entry.fallback_codes, entry.remedy) == ("hook", {"hook": 1}, "remove the hook")
-    assert REMEDIES.keys() == set(Code)
+    assert all(code.remedy and Code(code.name.lower()) is code for code in Code)

@@ -10,7 +10,7 @@ from support.steps import right_padded, step
 from support.training import arguments, make_trainer
 
 import kernelgraft
-from kernelgraft.graft.fallbacks import REMEDIES, Code
+from kernelgraft.graft.fallbacks import Code
 
 pytestmark = pytest.mark.usefixtures("with_graphs")
 
@@ -26,7 +26,7 @@ def test_the_shares_and_a_remedy_for_each_loss(with_graphs):  # noqa: F811
     assert "dropped 75% of the padding, which was 45% of all positions" in first
     assert "replayed 50% of 4 steps" in first
     assert [line.split()[0] for line in losses] == ["unpad", "cuda_graphs"]
-    assert losses[0].endswith(f"1 of 4 steps: the call has a cache. Remedy: {REMEDIES[Code.CACHE]}.")
+    assert losses[0].endswith(f"1 of 4 steps: the call has a cache. Remedy: {Code.CACHE.remedy}.")
 
 
 def test_trainer_shows_it_once_and_gives_the_graphs_memory_back(tmp_path, capsys):

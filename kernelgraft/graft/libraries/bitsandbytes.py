@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.runtime.torch_private import children_of, parameters_of, without_subclass_dispatch
-from ..code import is_stock
+from ..code import has_stock_forward
 from ..fallbacks import Code, quiet
 from ..guard import Reader
 
@@ -108,7 +108,7 @@ def _format_of(parameters: dict[str, Any]) -> tuple[Any, ...] | None:
 
 def check_layer(layer: nn.Module, multiple: int, reader: Reader) -> None:
     """Raise unless the weight is a matrix in the usual packing, in blocks that `multiple` divides."""
-    if not is_stock(reader.attribute(reader.attribute(layer, "__class__"), "forward"), MODULES):
+    if not has_stock_forward(reader.attribute(layer, "__class__"), reader):
         raise quiet(Code.REPLACED, "the forward of bitsandbytes' layer has been replaced")
     form = reader.result(_format_of, parameters_of(layer))
     if form is None and vars(layer).get("quant_state") is not None:

@@ -12,6 +12,8 @@ from typing import Any
 import torch.utils.checkpoint
 from torch import nn
 
+from ..proxy import shadowed
+
 # Its hooks record hidden states and attention weights, and only when a keyword asks for them.
 HOOKS = "transformers.utils."
 # Gradient checkpointing's hooks only make the embeddings require a gradient.
@@ -194,17 +196,8 @@ def recording_apart() -> Iterator[dict[str, list[Any]]]:
         new |= {name: own[name][len(values) :] for name, values in before.items()}
 
 
-@contextlib.contextmanager
-def without_checkpointing(layer: nn.Module) -> Iterator[None]:
-    own = vars(layer)
-    before = own.get(CHECKPOINTS)
-    if before:
-        own[CHECKPOINTS] = False
-    try:
-        yield
-    finally:
-        if before:
-            own[CHECKPOINTS] = before
+def without_checkpointing(layer: nn.Module) -> contextlib.AbstractContextManager[None]:
+    return shadowed(layer, CHECKPOINTS, False) if vars(layer).get(CHECKPOINTS) else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -215,14 +208,9 @@ def with_checkpointing(model: nn.Module) -> Iterator[None]:
     allowed = any(getattr(type(m), "supports_gradient_checkpointing", False) for m in model.modules())
     recompute = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
     layers = [m for m in model.modules() if allowed and isinstance(m, GradientCheckpointingLayer)]
-    tables = [vars(layer) for layer in layers if not vars(layer).get(CHECKPOINTS)]
-    names = CHECKPOINTS, CHECKPOINT_FUNCTION
-    before = [{name: own[name] for name in names if name in own} for own in tables]
-    for own in tables:
-        own.update({CHECKPOINTS: True, CHECKPOINT_FUNCTION: recompute})
-    try:
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            if not vars(layer).get(CHECKPOINTS):
+                stack.enter_context(shadowed(layer, CHECKPOINTS, True))
+                stack.enter_context(shadowed(layer, CHECKPOINT_FUNCTION, recompute))
         yield
-    finally:
-        for own, settings in zip(tables, before, strict=True):
-            del own[CHECKPOINTS], own[CHECKPOINT_FUNCTION]
-            own.update(settings)

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graft.libraries import transformers
+from ...graft.proxy import shadowed
 from ...kernels.runtime.recompute import keeping_results
 from ...kernels.runtime.torch_private import DispatchMode, is_fused_attention, tree_map_only
 from .offload import Getter
-from .tiles import Context, Tiles, checkpointed, run_in_tiles, shadowed
+from .tiles import Context, Tiles, checkpointed, run_in_tiles
 
 
 class _Stored:

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...graft.fallbacks import Code, quiet
 from ...graft.libraries import transformers
-from ...graft.proxy import Proxy
+from ...graft.proxy import Proxy, shadowed
 from ...graft.swap import Forward
 from ...kernels.runtime.device import may_synchronize
 from ...kernels.runtime.torch_private import leave_checkpoints, saved_tensor_hooks
@@ -48,19 +48,6 @@ def without_tiles() -> Iterator[None]:
 
 class _Mixed(Exception):
     """Ends a layer's forward, once its mixer has run."""
-
-
-@contextlib.contextmanager
-def shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    """Have the module find `value` under `name`, in place of a child or a method."""
-    own = vars(module)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
 
 
 def checkpointed(function: Forward, *inputs: Tensor) -> Any:

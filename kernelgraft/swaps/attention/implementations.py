@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graft.code import homes_of
+from ...graft.code import is_written_in
 from ...graft.fallbacks import Code, Unsupported
 from ...graft.libraries import transformers
 from ...graft.libraries.transformers import Implementation
@@ -73,7 +73,7 @@ def _eager_options(
     eager: Forward, module: Any, like: tuple[Tensor, ...], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Each model has an eager function of its own, so a probe finds out which keywords it applies."""
-    if not all(home.startswith("transformers.") for home in homes_of(eager)):
+    if not is_written_in(eager, "transformers."):
         raise CannotPack(Code.REPLACED, "someone has replaced its attention function")
     offered = [name for name in _NAMES if given.get(name) is not None]
     settings = eager, module.__class__, given.get("softcap"), given.get("scaling"), *offered

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...graft.classes import upstream_class
-from ...graft.code import UpstreamCode, homes_of
+from ...graft.code import UpstreamCode, is_written_in
 from ...graft.fallbacks import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.libraries import transformers
 from ...graft.probe import compare, noise, probe_copy, small_linear
@@ -85,7 +85,7 @@ class VisionAttentionSwap(KernelSwap):
         shared = helper_of(upstream_class(module).forward, INTERFACE)
         # The interface does not hold the eager function.
         theirs = found.reader.result(shared.get, chosen)
-        if theirs is not None and not all(home.startswith("transformers.") for home in homes_of(theirs)):
+        if theirs is not None and not is_written_in(theirs, "transformers."):
             raise quiet(Code.IMPLEMENTATION, f"the attention function {chosen!r} is not Transformers' own")
         return _in_one_call
 

@@ -7,11 +7,10 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft import probe
-from ...graft.code import is_stock
+from ...graft.code import has_stock_forward
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
 from ...graft.intercept import within_calls
@@ -26,14 +25,13 @@ from ...kernels.runtime.amax import note_amax, noted_amax
 from ...kernels.runtime.device import KERNEL_DTYPES, autocast_dtype
 from ...kernels.runtime.torch_private import (
     PARAMETERS,
-    STOCK_LINEAR,
     in_autograd_function,
     is_replica,
     ops_are_replayed,
     parameters_of,
 )
 from .. import decoding
-from ..children import interception
+from ..children import has_stock_linear, interception
 from . import four_bit, fp8_limits
 from .fp8_limits import FP8
 
@@ -166,7 +164,7 @@ def _check_stock(module: nn.Module, cls: type[nn.Module], reader: Reader) -> Non
         raise quiet(
             Code.MODULE, f"a layer is {package}'s {found.__name__}, and only a stock {cls.__name__} is fused"
         )
-    if not is_stock(reader.attribute(cls, "forward"), cls.__module__):
+    if not has_stock_forward(cls, reader):
         raise quiet(Code.REPLACED, f"{cls.__name__}.forward has been replaced")
     _check_not_intercepted(module, reader)
 
@@ -257,8 +255,7 @@ def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition
         raise quiet(Code.MODULE, f"it has no {missing[0]} to group with the other projections")
     if is_replica(module):
         raise quiet(Code.DATA_PARALLEL, "DataParallel copies its linear layers for each call")
-    linear = found.reader.attribute(F, "linear")
-    if linear is not STOCK_LINEAR and not deepspeed.is_its_linear(linear):
+    if not has_stock_linear(found.reader):
         raise quiet(Code.REPLACED, "someone has replaced F.linear")
     if found.reader.result(ops_are_replayed):
         raise quiet(Code.TRACED, "selective checkpointing or a tracer must see each matmul")
@@ -271,14 +268,8 @@ def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition
         fp8 = False
     adapted = any(layer.adapter for layer in layers)
     quantised = any(layer.weight_of is four_bit.weight_of for layer in layers)
-    return Layers(
-        layers,
-        None if others else dtype,
-        adapted,
-        quantised,
-        fp8,
-        *_placement(children, layers, found.reader),
-    )
+    device, gathered = _placement(children, layers, found.reader)
+    return Layers(layers, None if others else dtype, adapted, quantised, fp8, device, gathered)
 
 
 def _call_fused(layers: Layers, child: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
@@ -324,7 +315,6 @@ def _check_peft(layer: nn.Module, reader: Reader) -> None:
             theirs = small.forward(x)
         return [theirs], list(linear_group(x, [Layer(base, adapter, dropout.p).read(autocast=False)]))
 
-    forward = reader.attribute(type(layer), "forward")
-    probe.check_once(forward, "PEFT's layer", both_results)
-    if not is_stock(forward, type(layer).__module__):
+    probe.check_once(reader.attribute(type(layer), "forward"), "PEFT's layer", both_results)
+    if not has_stock_forward(type(layer), reader):
         raise quiet(Code.REPLACED, "the forward of PEFT's layer has been replaced")

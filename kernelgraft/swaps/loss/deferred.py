@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.fallbacks import Code, Severity, Unsupported, quiet
+from ...graft.fallbacks import Code, Severity, Unsupported, quiet, warning
 from ...graft.records import note_fallback, running
 from ...kernels.ops.loss.api import OP
 from ...kernels.runtime.device import autocast_dtype, without_autocast
@@ -80,7 +80,7 @@ class DeferredHead:
     def note_read(self, op: str) -> None:
         if self.state is State.FUSED:
             reason = f"its forward reads the logits beside the loss ({op}), as for a z-loss"
-            self.fall_back(Unsupported(Code.LOSS, reason, Severity.WARNING, KEEP_IT))
+            self.fall_back(warning(Code.LOSS, reason, KEEP_IT))
         elif self.is_running:
             reason = f"its forward changes the logits before the loss ({op}), beyond a scale and a cap"
             self.fall_back(Unsupported(Code.LOSS, reason, advice=KEEP_IT))

@@ -20,7 +20,7 @@ from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.libraries import fsdp, transformers, trl
 from ...graft.probe import compare
-from ...graft.proxy import Proxy
+from ...graft.proxy import Proxy, shadowed
 from ...graft.rebind import names_in
 from ...graft.recognition import forward_with
 from ...graft.records import note_fallback
@@ -78,14 +78,10 @@ def fused_loss_of(module: nn.Module) -> "FusedLossSwap | None":
 @contextlib.contextmanager
 def loss_only(model: nn.Module) -> Iterator[None]:
     """Fuse the loss in evaluation even where the logits cannot be read later, for a caller that will not."""
-    owners = [module for module in model.modules() if fused_loss_of(module) is not None]
-    for module in owners:
-        vars(module)[_LOSS_ONLY] = True
-    try:
+    with contextlib.ExitStack() as stack:
+        for module in filter(fused_loss_of, model.modules()):
+            stack.enter_context(shadowed(module, _LOSS_ONLY, True))
         yield
-    finally:
-        for module in owners:
-            vars(module).pop(_LOSS_ONLY, None)
 
 
 class TokenLosses:

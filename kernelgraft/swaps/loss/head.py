@@ -6,19 +6,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.classes import instance_forward, own_class, upstream_class
-from ...graft.code import is_stock
-from ...graft.fallbacks import Code, Severity, Unsupported, unsupported_tensor
+from ...graft.code import has_stock_forward
+from ...graft.fallbacks import Code, Unsupported, unsupported_tensor, warning
 from ...graft.guard import Reader
 from ...graft.intercept import InterceptedLinear, Matmul
 from ...graft.libraries import deepspeed, fsdp, peft, tensor_parallel
 from ...graft.proxy import Proxy
 from ...graft.swap import Forward
-from ...kernels.runtime.torch_private import STOCK_LINEAR, children_of
-from ..children import SHARDING, interception
+from ...kernels.runtime.torch_private import children_of
+from ..children import SHARDING, has_stock_linear, interception
 
 # BERT's is the deepest: `cls.predictions.decoder`.
 MOST_STEPS_TO_HEAD = 3
@@ -129,19 +128,9 @@ def recognise_head(model: nn.Module, reader: Reader) -> Head:
                 raise Unsupported(Code.SHARDED, "its head is split by tensor parallelism")
             raise Unsupported(Code.REPLACED, "its head's forward has been replaced")
     if reader.child(linear, "parametrizations") is not None:
-        raise Unsupported(
-            Code.WEIGHT_FORMAT,
-            "its head's weight is computed at each call, by a parametrisation",
-            Severity.WARNING,
-        )
-    function = reader.attribute(F, "linear")
-    known = function is STOCK_LINEAR or deepspeed.is_its_linear(function)
-    if not known or not is_stock(reader.attribute(nn.Linear, "forward"), nn.Linear.__module__):
-        raise Unsupported(
-            Code.REPLACED,
-            "F.linear or Linear.forward has been replaced, and the replacement runs",
-            Severity.WARNING,
-        )
+        raise warning(Code.WEIGHT_FORMAT, "its head's weight is computed at each call, by a parametrisation")
+    if not (has_stock_linear(reader) and has_stock_forward(nn.Linear, reader)):
+        raise warning(Code.REPLACED, "F.linear or Linear.forward has been replaced, and the replacement runs")
     sharded = is_unit or reader.is_hooked(head) or reader.is_hooked(linear)
     kind, _ = reader.parameter_kind(linear, "weight")
     # A sharded weight is whole only during a call, which checks it then.

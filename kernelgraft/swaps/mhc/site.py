@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graft.classes import swaps_of, upstream_class
-from ...graft.fallbacks import Code, Severity, Unsupported, unsupported_tensor
+from ...graft.fallbacks import Code, Unsupported, unsupported_tensor, warning
 from ...graft.guard import Reader
 from ...graft.probe import WIDTH, noise, probe_copy, rows_of_every_scale
 from ...graft.swap import Forward, Part, Recognition
@@ -77,9 +77,7 @@ class HyperHeadSwap(LeafSwap):
         norm = found.reader.child(module, "input_norm")
         check_skippable(norm, "norm", found.reader)
         if upstream_class(norm).__module__ != upstream_class(module).__module__ or parameters_of(norm):
-            raise Unsupported(
-                Code.REPLACED, f"its norm is now a {type(norm).__name__}, which runs", Severity.WARNING
-            )
+            raise warning(Code.REPLACED, f"its norm is now a {type(norm).__name__}, which runs")
         return Site(self, found.reader.is_hooked(module))
 
     def small_copy(self, module: SiteModule) -> nn.Module:
