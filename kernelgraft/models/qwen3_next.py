@@ -10,7 +10,7 @@ from ..swaps.attention.rope import IndexerRopeSwap
 from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mhc.gated import GatedLayerSwap, GatedSiteSwap
-from ..swaps.mixers.delta_net import DeltaNetSwap
+from ..swaps.mixers.delta_rule import DeltaNetSwap
 from ..swaps.mixers.documents import DocumentsSwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import RMSNormSwap

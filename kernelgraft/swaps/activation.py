@@ -52,12 +52,10 @@ class RecomputedActivation:
         child, how = getattr(module, self.name), self.gating.read(module)
 
         def finish(*inputs: Tensor) -> Tensor:
-            alike = all(isinstance(x, Tensor) and x.shape == inputs[0].shape for x in inputs)
-            fallback = (
-                unsupported_tensor(*inputs)
-                if alike
-                else Unsupported(Code.ARGUMENT, "its two halves differ in shape")
-            )
+            if all(isinstance(x, Tensor) and x.shape == inputs[0].shape for x in inputs):
+                fallback = unsupported_tensor(*inputs)
+            else:
+                fallback = Unsupported(Code.ARGUMENT, "its two halves differ in shape")
             if fallback is None:
                 return blocks.enter_context(recomputed(activate, *inputs, how=how))
             note_fallback(ActivationSwap.kernel, fallback)

@@ -21,13 +21,11 @@ from ..graft.libraries import bitsandbytes, peft, transformers
 from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
 from ..graft.proxy import Proxy
 from ..graft.recognition import forward_with
-from ..graft.records import note_fallback
 from ..graft.swap import Forward, Part, Recognition, Swap
 from ..kernels.runtime.torch_private import children_of
 from .children import SHARDING, interception
-from .experts import AdaptedWeight, ExpertsSwap, is_dense, stored, unsupported_in
+from .experts import ExpertsModule, ExpertsSwap, is_dense, stored, unsupported_in
 from .gating import plain_gating
-from .modules import ExpertsModule
 
 # The keyword that holds each row's expert, [rows, 1].
 _CHOICES = "_kernelgraft_choices"
@@ -64,11 +62,7 @@ class DenseExpertsSwap(ExpertsSwap):
     def _on_chosen_rows(self, inner: Forward, module: ExpertsModule, /, *args: Any, **kwargs: Any) -> Tensor:
         choices, weights = kwargs.pop(_CHOICES, None), [stored(module, name) for name in _WEIGHTS]
         if choices is None:
-            fallback = quiet(Code.ARGUMENT, "it was not told which expert each row is for")
-            if any(isinstance(weight, AdaptedWeight) for weight in weights):
-                # Upstream cannot take adapted weights. Whoever gave them must call PEFT.
-                raise fallback
-            note_fallback(self.kernel, fallback)
+            self.fall_back(quiet(Code.ARGUMENT, "it was not told which expert each row is for"), weights)
             return inner(module, *args, **kwargs)
         (x,) = args
         return self.run(module, x, choices, x.new_ones(choices.shape), weights)

@@ -28,7 +28,6 @@ from ..kernels.runtime.device import KERNEL_DTYPES, SLOW_DOTS, autocast_dtype, h
 from ..kernels.runtime.torch_private import children_of, parameters_of
 from .gating import Gating, gatings_of
 from .linear.four_bit import four_bit
-from .modules import ExpertsModule
 
 INTERFACE, CHOICE = "experts_interface", "_experts_implementation"
 # Transformers' defaults. Whoever chooses another implementation keeps it.
@@ -37,7 +36,17 @@ REPLACED = ("grouped_mm", "auto")
 BATCHED = "batched_mm"
 
 
-def parameter_names(module: ExpertsModule) -> list[str]:
+class ExpertsModule(nn.Module):
+    """For annotations: experts in Transformers' interface."""
+
+    config: Any
+    has_gate: bool
+    is_transposed: bool
+    act_fn: nn.Module
+    down_proj: Tensor
+
+
+def parameter_names(module: nn.Module) -> list[str]:
     """The names of the two weights, and then of any biases."""
     names = ["gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"]
     return [*names, *(f"{name}_bias" for name in names)] if getattr(module, "has_bias", False) else names
@@ -53,12 +62,12 @@ def is_dense(module: nn.Module | None) -> bool:
 def holds_experts(module: nn.Module | None, reader: Reader) -> bool:
     """Whether it is a block of experts that we may swap, or PEFT's wrapper around one."""
     inner = peft.wrappers_around(module, reader)[1]
-    return inner is not None and ("has_gate" in vars(inner) or is_dense(inner))
+    return inner is not None and bool(stacks_of(inner))
 
 
 def stacks_of(module: nn.Module) -> list[str]:
     """The names of its two weights if it is a block of experts that we may swap, and otherwise none."""
-    return parameter_names(module)[:2] if "has_gate" in vars(module) or is_dense(module) else []  # type: ignore[arg-type]
+    return parameter_names(module)[:2] if "has_gate" in vars(module) or is_dense(module) else []
 
 
 def is_in_4_bits(module: nn.Module) -> bool:
@@ -196,6 +205,12 @@ class ExpertsSwap(KernelSwap):
         # `generate` chooses another implementation while it decodes.
         return fallback if torch.is_grad_enabled() else fallback.with_severity(Severity.QUIET)
 
+    def fall_back(self, fallback: Unsupported, parameters: list[Any]) -> None:
+        """Count the call. Upstream cannot take adapted weights, so whoever gave them must call PEFT."""
+        if any(isinstance(each, AdaptedWeight) for each in parameters):
+            raise fallback
+        note_fallback(self.kernel, fallback)
+
     def run(
         self, module: ExpertsModule, x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Any]
     ) -> Tensor:
@@ -223,10 +238,7 @@ class ExpertsSwap(KernelSwap):
                 fallback = warning(Code.REPLACED, REPLACED_AFTER.format(f"the experts' {chosen} function"))
             if fallback is None:
                 return self.run(module, hidden_states, top_k_index, top_k_weights, parameters)
-            if any(isinstance(each, AdaptedWeight) for each in parameters):
-                # Upstream's function cannot take these. Whoever gave the adapters must call PEFT.
-                raise fallback
-            note_fallback(self.kernel, fallback)
+            self.fall_back(fallback, parameters)
             return theirs(module, hidden_states, top_k_index, top_k_weights)
 
         # An interface's own entries hide the shared ones, and no other model sees them.

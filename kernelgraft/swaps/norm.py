@@ -30,10 +30,17 @@ from ..kernels.runtime.torch_private import autocast_widens, children_of, parame
 from .children import SHARDING, interception, keeping_values
 from .leaf import LeafSwap
 from .linear.fp8_limits import FP8, may_be_cast
-from .modules import NormModule
 
 # Which dtype a norm's output has when its input and its weight differ.
 WIDER, INPUT, WEIGHT = "the wider one", "the input's", "the weight's"
+
+
+class NormModule(nn.Module):
+    """For annotations: upstream's norm. It has one of the two epsilons, and may lack the weight."""
+
+    weight: Tensor
+    eps: float
+    variance_epsilon: float
 
 
 def epsilon_of(norm: NormModule) -> float:

@@ -19,11 +19,9 @@ from ..kernels.runtime.torch_private import children_of
 from .children import SHARDING, interception
 from .mixers.baseline import SeparateDocumentsSwap, each_document_alone
 from .mixers.conv import convolve, convolve_next
-from .mixers.delta_net import MIXER, DeltaNetSwap
-from .mixers.delta_rule import apply_rule, apply_rule_next
+from .mixers.delta_rule import MIXER, DeltaNetSwap, apply_rule, apply_rule_next
 from .mixers.documents import BOUNDARIES, STARTS, DocumentsSwap, by_name, document_starts
 from .mixers.mamba2 import Mamba2Swap, is_mamba2
-from .modules import DeltaNetModule
 from .packed_batch import BATCH
 
 # Older releases keep each helper on the layer. By attribute: ours, and the globals that theirs may be.
@@ -53,16 +51,11 @@ def _each_alone_in_pytorch(inner: Forward, module: nn.Module, /, *args: Any, **k
 class HeldSeparateDocumentsSwap(SeparateDocumentsSwap):
     own_keywords = BOUNDARIES
 
-    def rebound(self, forward: Forward) -> Forward:
-        return forward
-
     def recognise(self, module: nn.Module, found: Recognition) -> Part:
         return _each_alone_in_pytorch
 
 
-def _with_own_helpers(
-    swap: Swap, inner: Forward, module: DeltaNetModule, /, *args: Any, **kwargs: Any
-) -> Any:
+def _with_own_helpers(swap: Swap, inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     starts = {STARTS: document_starts(*by_name(args, kwargs))}
     helpers = {name: functools.partial(ours, **starts) for name, (ours, _) in HELD.items()}
     given = {name: value for name, value in kwargs.items() if name not in swap.own_keywords}
@@ -82,7 +75,7 @@ class HeldDeltaNetSwap(DeltaNetSwap):
     def rebound(self, forward: Forward) -> Forward:
         return forward
 
-    def recognise(self, module: DeltaNetModule, found: Recognition) -> Part:
+    def recognise(self, module: nn.Module, found: Recognition) -> Part:
         super().recognise(module, found)
         home, reader = _home_of(module), found.reader
         for name, (_, sources) in HELD.items():

@@ -17,7 +17,7 @@ from kernelgraft.graft.rebind import plain_function
 from kernelgraft.kernels.ops.recurrence.autograd import RecurrenceFunction
 from kernelgraft.kernels.ops.sigmoid_gate import SigmoidGateFunction
 from kernelgraft.swaps import older_transformers
-from kernelgraft.swaps.mixers import conv, delta_net
+from kernelgraft.swaps.mixers import conv, delta_rule
 from kernelgraft.swaps.mixers.documents import document_starts
 
 
@@ -120,13 +120,13 @@ def test_no_call_enters_upstreams_helpers_and_no_head_is_repeated(row):
     finally:
         sys.setprofile(None)
     assert {"apply_rule", "apply_rule_next", "convolve", "convolve_next"} <= called
-    assert called.isdisjoint(delta_net.DeltaNetSwap.helpers)
+    assert called.isdisjoint(delta_rule.DeltaNetSwap.helpers)
 
 
 def test_it_works_the_same_where_another_package_has_taken_over_the_helpers(monkeypatch):
     model = QWEN3_NEXT.build()
     expected, source = Expected(model), sys.modules[type(model).__module__]
-    for name in older_transformers.HELD if HOLDS_HELPERS else delta_net.DeltaNetSwap.helpers:
+    for name in older_transformers.HELD if HOLDS_HELPERS else delta_rule.DeltaNetSwap.helpers:
 
         def refuse(*args, **kwargs):
             raise RuntimeError("FLA refuses this GPU")

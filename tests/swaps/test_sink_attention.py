@@ -22,6 +22,8 @@ def test_attention_weights_are_still_returned(in_config):
     found, expected = (m(**a_batch(), **options).attentions for m in (model, unpatched_copy(model)))
     assert len(found) == 1
     torch.testing.assert_close(found, expected)
+    (entry,) = (entry for entry in report(model).swapped if entry.kernel == "sink_attention")
+    assert entry.fallback_codes == {"recorded_outputs": 1}
     with launches() as launched:
         model(**a_batch(), output_attentions=False)
     assert launched["attention_scores"] == 1
@@ -38,4 +40,4 @@ def test_dropout_stays_upstreams():
     model = patched(attention_dropout=0.3)
     torch.testing.assert_close(step(model), step(unpatched_copy(model)))
     (entry,) = (entry for entry in report(model).left if entry.switch == "attention")
-    assert entry.fallback_codes == {"argument": 1} and "dropout" in entry.reason
+    assert entry.fallback_codes == {"dropout": 1} and "dropout" in entry.remedy

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
-from ...graft.proxy import Factor
+from ...graft.proxy import Factor, Proxy
 from ...graft.rebind import rebind
 from ...graft.recognition import forward_with
 from ...graft.records import note_fallback
@@ -20,19 +20,15 @@ from ...kernels import sigmoid_gate
 
 
 def _gate(logits: Tensor, x: Any) -> Tensor:
-    if not isinstance(x, Tensor):
-        return x * logits.sigmoid()
-    fallback = unsupported_tensor(x, logits)
-    if fallback is None:
-        return sigmoid_gate(x, logits)
-    note_fallback(OutputGateSwap.kernel, fallback)
+    if isinstance(x, Tensor):
+        if (fallback := unsupported_tensor(x, logits)) is None:
+            return sigmoid_gate(x, logits)
+        note_fallback(OutputGateSwap.kernel, fallback)
     return x * logits.sigmoid()
 
 
 def _with_sigmoid(upstream: Forward, sigmoid: Callable[[Tensor], Any]) -> Forward:
-    changed = ModuleType("torch")
-    vars(changed).update(sigmoid=sigmoid, __getattr__=functools.partial(getattr, torch))
-    return rebind(upstream, {"torch": changed}, helpers=False)
+    return rebind(upstream, {"torch": Proxy(torch, sigmoid=sigmoid)}, helpers=False)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...graft.code import UpstreamCode
-from ...graft.fallbacks import Code, quiet, unsupported_tensor
+from ...graft.fallbacks import Code, Severity, Unsupported, quiet, unsupported_tensor
 from ...graft.libraries import transformers
 from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy
 from ...graft.rebind import helper_of, rebind
@@ -17,22 +17,28 @@ from ...graft.swap import Forward, KernelSwap, Recognition
 from ...kernels.ops.sink_attention.api import sink_attention
 from ...kernels.runtime.device import autocast_dtype
 from ..children import SHARDING
-from ..modules import SinkAttentionModule
 
 EAGER = "eager_attention_forward"
 HAS_DROPOUT = "it has attention dropout"
 
 
-def _reason(q: Tensor, key: Tensor, value: Tensor, sinks: Tensor, mask: Any) -> str | None:
+class SinkAttentionModule(nn.Module):
+    """For annotations: upstream's attention."""
+
+    config: Any
+    sinks: Tensor
+
+
+def _unsupported(q: Tensor, key: Tensor, value: Tensor, sinks: Tensor, mask: Any) -> Unsupported | None:
     if key is not value or key.shape[1] != 1:
-        return "its keys and values are not one shared head"
+        return quiet(Code.MODULE, "its keys and values are not one shared head")
     usual = isinstance(mask, Tensor) and mask.shape[1:] == (1, q.shape[2], key.shape[2])
     if not usual or not mask.is_floating_point() or mask.requires_grad:
-        return "its mask is not one additive constant for all heads"
+        return quiet(Code.MASK, "its mask is not one additive constant for all heads")
     if autocast_dtype(q) is None and q.dtype != key.dtype:
-        return "its queries and keys differ in dtype"
+        return quiet(Code.DTYPE, "its queries and keys differ in dtype")
     fallback = unsupported_tensor(q, key, sinks, mask)
-    return None if fallback is None else fallback.reason
+    return None if fallback is None else fallback.with_severity(Severity.QUIET)
 
 
 def _replacement(eager: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,13 +54,13 @@ def _replacement(eager: Callable[..., Any]) -> Callable[..., Any]:
     ) -> tuple[Tensor, Tensor | None]:
         sinks = module.sinks
         if dropout and module.training:
-            reason: str | None = HAS_DROPOUT
+            fallback: Unsupported | None = quiet(Code.DROPOUT, HAS_DROPOUT)
         elif kwargs.get("output_attentions", getattr(module.config, "output_attentions", False)):
-            reason = "its attention weights are asked for"
+            fallback = quiet(Code.RECORDED_OUTPUTS, "its attention weights are asked for")
         else:
-            reason = _reason(query, key, value, sinks, attention_mask)
-        if reason is not None:
-            note_fallback(SinkAttentionSwap.kernel, quiet(Code.ARGUMENT, reason))
+            fallback = _unsupported(query, key, value, sinks, attention_mask)
+        if fallback is not None:
+            note_fallback(SinkAttentionSwap.kernel, fallback)
             return eager(module, query, key, value, attention_mask, scaling, dropout, **kwargs)
         dtype = autocast_dtype(query) or query.dtype
         q, kv = query.transpose(1, 2).to(dtype), key.squeeze(1).to(dtype)
@@ -81,7 +87,7 @@ class SinkAttentionSwap(KernelSwap):
         if chosen not in (None, "eager"):
             raise quiet(Code.IMPLEMENTATION, f"the model was set to attn_implementation={chosen!r}")
         if reader.attribute(module, "attention_dropout") and reader.attribute(module, "training"):
-            raise quiet(Code.ARGUMENT, HAS_DROPOUT)
+            raise quiet(Code.DROPOUT, HAS_DROPOUT)
         if reader.is_hooked(module, besides=(*SHARDING, transformers.HOOKS)):
             raise quiet(Code.HOOK, "it has a hook, which may read the attention weights")
 

@@ -6,7 +6,7 @@ head, with the matmul turned into the fused loss. Without labels, the program's 
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,7 +32,6 @@ from ...kernels.runtime.device import may_synchronize
 from ...kernels.runtime.torch_private import children_of, is_replica, under_dynamo, version_of
 from ...tracking.tensor import exact_values, with_placeholders
 from ..children import keeping_values
-from ..modules import CausalLM
 from .deferred import KEEP_IT, DeferredHead, State
 from .head import Head, path_to_head, recognise_head
 from .lazy_logits import lazy_logits, view_of
@@ -47,6 +46,12 @@ PER_TOKEN = "_kernelgraft_per_token"
 WITHOUT_LABELS = "it was called without labels, and its logits cannot be made later"
 GATHERED = "DataParallel gathers whole logits from each GPU"
 _INLINE_LOSSES = {"CrossEntropyLoss", "cross_entropy"}
+
+
+class CausalLM(nn.Module):
+    """For annotations: upstream's model with a language head."""
+
+    loss_function: Callable[..., Tensor]
 
 
 def _names_in(forward: Forward) -> set[str]:

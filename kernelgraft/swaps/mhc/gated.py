@@ -24,6 +24,7 @@ from ...kernels.runtime.torch_private import children_of
 from ..attention.output_gate import OutputGateSwap
 from ..children import linear_children
 from .layer import HyperLayerSwap, Mixing, ProbeSublayer, without_tokens
+from .site import TOO_MANY_STREAMS
 
 SITES = ("attn_hyper_connection", "mlp_hyper_connection")
 SUBLAYERS = ("self_attn", "linear_attn", "mlp")
@@ -53,7 +54,7 @@ def _open(mixing: Mixing, site: nn.Module, given: Tensor) -> tuple[Tensor, Tenso
 
 
 def _with_fused_sums(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
-    mixing = Mixing(None, transposed=False)
+    mixing = Mixing(None)
     children = {
         name: Proxy(child, functools.partial(_open if name in SITES else Mixing.run_sublayer, mixing, child))
         for name in (*SITES, *SUBLAYERS)
@@ -76,7 +77,7 @@ class GatedLayerSwap(KernelSwap):
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part:
         if any(getattr(module, name).hc_count > MAX_STREAMS for name in SITES):
-            raise Unsupported(Code.SIZE, f"it has more than {MAX_STREAMS} streams")
+            raise Unsupported(Code.SIZE, TOO_MANY_STREAMS)
         return _with_fused_sums
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:

@@ -27,7 +27,7 @@ from ...graft.records import note_fallback
 from ...graft.swap import Forward, KernelSwap, Recognition
 from ...kernels.ops.mhc import reference
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, close_site
-from .site import call_site, is_fusable
+from .site import TOO_MANY_STREAMS, TRANSPOSED, call_site, is_fusable
 
 SITES = ("attn_hc", "ffn_hc")
 SUBLAYERS = ("self_attn", "mlp")
@@ -50,13 +50,13 @@ def _with_first(result: Any, first: Tensor) -> Any:
 class Mixing:
     """One call's real streams, the site that is open on them, and its sub-layer's output."""
 
-    def __init__(self, streams: Any, transposed: bool) -> None:
-        self.streams, self.transposed = streams, transposed
+    def __init__(self, streams: Any) -> None:
+        self.streams = streams
         self.site: OpenSite | None = None
         self.output: Tensor | None = None
 
     def open(self, module: nn.Module, fusable: bool, placeholder: Tensor) -> tuple[Tensor, ...]:
-        collapsed, site = call_site(module, self.close(placeholder), self.transposed, fusable)
+        collapsed, site = call_site(module, self.close(placeholder), fusable)
         self.site = site
         coefficients = (site.post,) if site.res is None else (site.post, site.res)
         return *(without_tokens(tensor) for tensor in coefficients), collapsed
@@ -72,17 +72,16 @@ class Mixing:
         if site is not None and f is not None:
             fallback = unsupported_tensor(f, site.post, site.res)
             if fallback is None:
-                self.streams = close_site("mhc", site, f, self.transposed, placeholder.dtype)
+                self.streams = close_site("mhc", site, f, TRANSPOSED, placeholder.dtype)
             else:
                 note_fallback(HyperLayerSwap.kernel, fallback)
-                mixed = reference.post_residual(self.streams, f, site.post, site.res, self.transposed)
+                mixed = reference.post_residual(self.streams, f, site.post, site.res, TRANSPOSED)
                 self.streams = mixed.to(placeholder.dtype)
         return self.streams
 
 
 @dataclass(eq=False)
 class HyperLayer:
-    transposed: bool
     # For each of `SITES`.
     fusable: tuple[bool, ...]
 
@@ -90,12 +89,12 @@ class HyperLayer:
         streams = args[0] if args else kwargs[STREAMS]
         fallback = unsupported_tensor(streams)
         if fallback is None and streams.shape[-2] > MAX_STREAMS:
-            fallback = Unsupported(Code.SIZE, f"it has more than {MAX_STREAMS} streams")
+            fallback = Unsupported(Code.SIZE, TOO_MANY_STREAMS)
         if fallback is not None:
             note_fallback(HyperLayerSwap.kernel, fallback)
             return inner(module, *args, **kwargs)
         kwargs.pop(STREAMS, None)
-        mixing, children = Mixing(streams, self.transposed), {}
+        mixing, children = Mixing(streams), {}
         # Dynamo cannot carry a bound method across a graph break.
         for name, fusable in zip(SITES, self.fusable, strict=True):
             site = getattr(module, name)
@@ -132,11 +131,10 @@ class HyperLayerSwap(KernelSwap):
     kernel = "mhc_post_residual"
 
     has_res: bool = True
-    transposed: bool = True
 
     def recognise(self, module: nn.Module, found: Recognition) -> HyperLayer:
         fusable = [is_fusable(found.reader.child(module, name), found.reader) for name in SITES]
-        return HyperLayer(self.transposed, tuple(fusable))
+        return HyperLayer(tuple(fusable))
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         children: dict[str, nn.Module] = {name: _ProbeSite(self.has_res) for name in SITES}

@@ -15,13 +15,24 @@ from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, enter, open_site
 from ...kernels.runtime.torch_private import parameters_of
 from ..children import SHARDING, check_skippable, interception, keeping_values
 from ..leaf import Leaf, LeafSwap
-from ..modules import SiteModule
-from ..norm import epsilon_of
+from ..norm import NormModule, epsilon_of
 
-# The keyword by which a layer asks our forward for an `OpenSite`. Its value says whether res is transposed.
+# The keyword by which a layer asks our forward for an `OpenSite`.
 _OPEN = "_kernelgraft_open"
+# Upstream's layers mix the streams by the transpose of res.
+TRANSPOSED = True
+TOO_MANY_STREAMS = f"it has more than {MAX_STREAMS} streams"
 # A model's own epsilon is too small for a probe to see where it is added.
 PROBE_EPS = 0.05
+
+
+class SiteModule(nn.Module):
+    """For annotations: upstream's site. It has Sinkhorn iterations if it has res, and else a magnitude."""
+
+    input_norm: NormModule
+    hc_mult: int
+    hc_sinkhorn_iters: int
+    hc_post_magnitude: float
 
 
 @dataclass(eq=False)
@@ -51,10 +62,9 @@ class OpeningSite:
     plain: Leaf
 
     def __call__(self, inner: Forward, module: SiteModule, /, *args: Any, **kwargs: Any) -> Any:
-        transposed = kwargs.pop(_OPEN, None)
-        if transposed is None or unsupported_tensor(*args, *parameters_of(module).values()) is not None:
-            return self.plain(inner, module, *args, **kwargs)
-        return open_site(args[0], *self.site.arguments(module), transposed)
+        if kwargs.pop(_OPEN, False) and unsupported_tensor(*args, *parameters_of(module).values()) is None:
+            return open_site(args[0], *self.site.arguments(module), TRANSPOSED)
+        return self.plain(inner, module, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -73,7 +83,7 @@ class HyperHeadSwap(LeafSwap):
 
     def formula(self, module: SiteModule, found: Recognition) -> Site:
         if module.hc_mult > MAX_STREAMS:
-            raise Unsupported(Code.SIZE, f"it has more than {MAX_STREAMS} streams")
+            raise Unsupported(Code.SIZE, TOO_MANY_STREAMS)
         norm = found.reader.child(module, "input_norm")
         check_skippable(norm, "norm", found.reader)
         if upstream_class(norm).__module__ != upstream_class(module).__module__ or parameters_of(norm):
@@ -84,9 +94,8 @@ class HyperHeadSwap(LeafSwap):
         outputs = sum(part_sizes(module.hc_mult, self.parts))
         values = noise(outputs, module.hc_mult * WIDTH) / WIDTH, noise(outputs), 1 + noise(self.parts) / 4
         parameters = dict(zip(self.parameters, values, strict=True))
-        small = probe_copy(module, parameters, {"input_norm": probe_copy(module.input_norm)})
-        vars(small)[self.eps] = PROBE_EPS
-        return small
+        children = {"input_norm": probe_copy(module.input_norm)}
+        return probe_copy(module, parameters, children, **{self.eps: PROBE_EPS})
 
     def probe_inputs(self, module: SiteModule) -> tuple[Tensor, ...]:
         return (rows_of_every_scale(module.hc_mult, WIDTH),)
@@ -121,9 +130,9 @@ def is_fusable(site: nn.Module, reader: Reader) -> bool:
     return ours and not interception(site, reader, SHARDING)
 
 
-def call_site(site: nn.Module, streams: Tensor, transposed: bool, fusable: bool) -> tuple[Tensor, OpenSite]:
+def call_site(site: nn.Module, streams: Tensor, fusable: bool) -> tuple[Tensor, OpenSite]:
     """Call a hyper-connection module, patched or not. Returns the sub-layer's input, and the site."""
-    result = site(streams, **{_OPEN: transposed}) if fusable else site(streams)
+    result = site(streams, **{_OPEN: True}) if fusable else site(streams)
     if isinstance(result[-1], OpenSite):
         return result
     post, *res, collapsed = result

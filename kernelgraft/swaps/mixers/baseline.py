@@ -40,6 +40,3 @@ class SeparateDocumentsSwap(Swap):
 
     def recognise(self, module: nn.Module, found: Recognition) -> Part:
         return each_document_alone
-
-    def probe(self, module: nn.Module, upstream: Forward) -> None:
-        raise NotImplementedError("a baseline is what others are compared with")

@@ -1,23 +1,26 @@
-"""What runs in place of upstream's two helpers for the delta rule, with a decay by head or by channel."""
+"""The swap for a gated delta-rule layer. Its two helpers take a decay by head, or by channel as in KDA."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
+from ...graft.fallbacks import unsupported_tensor
+from ...graft.probe import WIDTH, noise, probe_copy, small_linear
+from ...graft.proxy import Proxy
 from ...graft.records import note_fallback
+from ...graft.swap import Forward, Part, Recognition
 from ...kernels import gated_delta_rule
 from ...kernels.ops.recurrence.layout import MAX_KEY_SIZE
 from ...kernels.ops.recurrence.reference import reference
-from .conv import KERNEL
+from ...kernels.runtime.torch_private import children_of
+from .conv import CONVOLUTIONS, KERNEL
 from .documents import STARTS, starts_among
+from .mixer import PROBE_TAPS, MixerSwap, ProbeNorm, small_filters, with_starts
 
 NAME = "causal_conv1d, gated_delta_rule"
-
-
-def check_key_size(size: int) -> None:
-    if size > MAX_KEY_SIZE:
-        raise Unsupported(Code.SIZE, f"its keys have more than {MAX_KEY_SIZE} elements")
+# The layer's name in a decoder layer.
+MIXER = "linear_attn"
 
 
 def apply_rule(
@@ -47,3 +50,51 @@ def apply_rule(
 def apply_rule_next(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     kwargs.pop(STARTS, None)
     return apply_rule(*args, **kwargs)
+
+
+def _with_shared_key_heads(inner: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    # Some releases repeat the key heads when they see fewer than value heads. Our kernels share them.
+    proxy: Any = Proxy(module, num_k_heads=module.num_v_heads)
+    return with_starts(inner, proxy, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class DeltaNetSwap(MixerSwap):
+    name = NAME
+    helpers = CONVOLUTIONS | {
+        "torch_chunk_gated_delta_rule": apply_rule,
+        "torch_recurrent_gated_delta_rule": apply_rule_next,
+    }
+    size_limit = "head_k_dim", MAX_KEY_SIZE
+
+    def absence(self, model: nn.Module) -> str | None:
+        has_mixer = any(MIXER in children_of(module) for module in model.modules())
+        return super().absence(model) if has_mixer else None
+
+    def recognise(self, module: nn.Module, found: Recognition) -> Part:
+        super().recognise(module, found)
+        return _with_shared_key_heads
+
+    def small_copy(self, module: nn.Module) -> nn.Module:
+        size, key_heads, heads = 4, 2, 4
+        keys, values = key_heads * size, heads * size
+        channels = 2 * keys + values
+        outputs = {
+            "qkvz": channels + values,
+            "ba": 2 * heads,
+            "qkv": channels,
+            "z": values,
+            "b": heads,
+            "a": heads,
+        }
+        children = {
+            name: small_linear(WIDTH, outputs[name.removeprefix("in_proj_")])
+            for name in children_of(module)
+            if name.startswith("in_proj_")
+        }
+        children["conv1d"] = small_filters(channels)
+        children |= {"out_proj": small_linear(values, WIDTH), "norm": ProbeNorm()}
+        small = probe_copy(module, {"dt_bias": noise(heads), "A_log": noise(heads) - 1}, children)
+        vars(small).update(num_k_heads=key_heads, num_v_heads=heads, head_k_dim=size, head_v_dim=size)
+        vars(small).update(key_dim=keys, value_dim=values, conv_dim=channels, conv_kernel_size=PROBE_TAPS)
+        return small

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.swap import Recognition
 from ...kernels.ops.forget_gate import forget_gate
+from ...kernels.ops.recurrence.layout import MAX_KEY_SIZE
 from ...kernels.runtime.torch_private import children_of
 from ..attention.projections import has_projections
 from ..leaf import LeafSwap
-from ..modules import ForgetGateModule, KDAModule
 from .conv import CONVOLUTIONS
-from .delta_rule import NAME, apply_rule, apply_rule_next, check_key_size
+from .delta_rule import NAME, apply_rule, apply_rule_next
 from .mixer import PROBE_TAPS, MixerSwap, ProbeNorm, small_filters
 
 HEADS, SIZE = 2, 4
@@ -35,11 +35,9 @@ class KDASwap(MixerSwap):
         "chunk_kimi_delta_attention": apply_rule,
         "recurrent_kimi_delta_attention": apply_rule_next,
     }
+    size_limit = "head_dim", MAX_KEY_SIZE
 
-    def check_sizes(self, module: KDAModule) -> None:
-        check_key_size(module.head_dim)
-
-    def small_copy(self, module: KDAModule) -> nn.Module:
+    def small_copy(self, module: nn.Module) -> nn.Module:
         width = HEADS * SIZE
         outputs = {"q_proj": width, "k_proj": width, "v_proj": width, "b_proj": HEADS, "g_a_proj": SIZE}
         children = {name: small_linear(WIDTH, count) for name, count in outputs.items()}
@@ -48,6 +46,16 @@ class KDASwap(MixerSwap):
         small = probe_copy(module, children=children, num_heads=HEADS, head_dim=SIZE, qkv_dim=width)
         vars(small).update(conv_dim=3 * width, conv_kernel_size=PROBE_TAPS)
         return small
+
+
+class ForgetGateModule(nn.Module):
+    """For annotations: KDA's decay. It may have a `safe_gate_lower_bound`."""
+
+    f_a_proj: nn.Module
+    f_b_proj: nn.Module
+    A_log: Tensor
+    dt_bias: Tensor
+    head_dim: int
 
 
 def _log_decay(module: ForgetGateModule, x: Tensor) -> Tensor:

@@ -7,13 +7,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
+from ...graft.fallbacks import unsupported_tensor
 from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.records import note_fallback
 from ...kernels.ops.mamba2.api import MAX_STATE_SIZE, mamba2_scan
 from ...kernels.ops.mamba2.reference import Stepping, reference
 from ...kernels.runtime.torch_private import children_of, parameters_of
-from ..modules import Mamba2Module
 from .conv import CONVOLUTIONS, KERNEL
 from .documents import starts_among
 from .mixer import PROBE_TAPS, MixerSwap, ProbeNorm, small_filters
@@ -90,12 +89,9 @@ class Mamba2Swap(MixerSwap):
         "mamba2_selective_state_update": scan_next,
         "mamba2_split_conv1d_scan_combined": _decline,
     }
+    size_limit = "ssm_state_size", MAX_STATE_SIZE
 
-    def check_sizes(self, module: Mamba2Module) -> None:
-        if module.ssm_state_size > MAX_STATE_SIZE:
-            raise Unsupported(Code.SIZE, f"its state size is above {MAX_STATE_SIZE}")
-
-    def small_copy(self, module: Mamba2Module) -> nn.Module:
+    def small_copy(self, module: nn.Module) -> nn.Module:
         heads, size, groups, state = 4, 3, 2, 5
         width = heads * size
         channels = width + 2 * groups * state

@@ -19,8 +19,8 @@ from ...kernels.ops.conv.api import MAX_TAPS
 from ..packed_batch import BATCH, PackedBatch, TokenMixerSwap
 from .baseline import SeparateDocumentsSwap
 from .conv import KERNEL
+from .copies import without_needless_copies
 from .documents import STARTS, by_name, document_starts
-from .idle_copies import without_idle_copies
 
 PROBE_TAPS = 3
 
@@ -48,10 +48,8 @@ class MixerSwap(TokenMixerSwap, KernelSwap, abc.ABC):
     own_keywords: ClassVar[tuple[str, ...]] = (BATCH,)
     # By upstream's names. Each takes upstream's arguments.
     helpers: ClassVar[Mapping[str, Forward]]
-
-    @abc.abstractmethod
-    def check_sizes(self, module: Any) -> None:
-        """Raise if the recurrence's kernels cannot take this module."""
+    # The attribute that holds the size of a key or a state, and the most that the kernels take.
+    size_limit: ClassVar[tuple[str, int]]
 
     @abc.abstractmethod
     def small_copy(self, module: Any) -> nn.Module: ...
@@ -66,15 +64,15 @@ class MixerSwap(TokenMixerSwap, KernelSwap, abc.ABC):
         code.bind(F, "silu")
 
     def rebound(self, forward: Forward) -> Forward:
-        return rebind(forward, {**self.helpers, **without_idle_copies(forward)})
+        return rebind(forward, {**self.helpers, **without_needless_copies(forward)})
 
     def recognise(self, module: Any, found: Recognition) -> Part:
         activation = found.reader.attribute(module, "activation")
         if activation not in ("silu", "swish"):
             raise Unsupported(Code.MODULE, f"its activation is {activation}, not SiLU")
-        if module.conv_kernel_size > MAX_TAPS:
-            raise Unsupported(Code.SIZE, f"its filters have more than {MAX_TAPS} taps")
-        self.check_sizes(module)
+        for name, limit in (("conv_kernel_size", MAX_TAPS), self.size_limit):
+            if getattr(module, name) > limit:
+                raise Unsupported(Code.SIZE, f"its {name} is above {limit}")
         return with_starts
 
     def probe(self, module: Any, upstream: Forward) -> None:
