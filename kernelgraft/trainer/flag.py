@@ -80,7 +80,7 @@ class _AfterSetUp(TrainerCallback):
             # Patching again warns of what Liger has taken, or raises under `strict`.
             _patch(trainer.model, args)
         # With the same kernels, the policy and its reference round alike, so that they start out equal.
-        for model, teaches in with_trl.models_beside(trainer):
+        for model, teaches in with_trl.reference_models(trainer):
             # A teacher may be of any architecture, and strict programs have run with theirs unpatched.
             changes = {"fused_loss": False} | ({"strict": False} if teaches else {})
             with contextlib.suppress(NothingToSwap):

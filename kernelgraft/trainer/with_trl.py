@@ -8,10 +8,10 @@ from torch import nn
 
 from ..graft.libraries import trl
 from ..swaps.loss.fused import fused_loss_of
-from ..swaps.loss.trl_head import fallback_under_trl, take_the_place_of_trls
+from ..swaps.loss.trl_head import fallback_under_trl, replace_trls_head
 
 
-def models_beside(trainer: Any) -> Iterator[tuple[nn.Module, bool]]:
+def reference_models(trainer: Any) -> Iterator[tuple[nn.Module, bool]]:
     """Each model that the policy is compared with, and whether it is a teacher."""
     if not trl.is_trainer(trainer) or trainer.model is None:
         return
@@ -37,7 +37,7 @@ def take_heads(trainer: Any) -> None:
     def policy_has_ours() -> bool:
         return (module := held()) is not None and fallback_under_trl(module) is None
 
-    take_the_place_of_trls(policy, is_patched)
-    for model, _ in models_beside(trainer):
+    replace_trls_head(policy, is_patched)
+    for model, _ in reference_models(trainer):
         for module in model.modules():
-            take_the_place_of_trls(module, policy_has_ours)
+            replace_trls_head(module, policy_has_ours)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.fallbacks import Code, Severity, Unsupported, quiet, warning
+from ...graft.fallbacks import Code, Severity, Unsupported, quiet
 from ...graft.records import note_fallback, running
 from ...kernels.ops.loss.api import OP
 from ...kernels.runtime.device import autocast_dtype, without_autocast
@@ -19,7 +19,11 @@ from ...tracking.tensor import flags_of
 from .head import Head
 from .transform import Transform
 
-KEEP_IT = "pass fused_loss=False to keep Transformers' loss without this notice"
+
+def unknown_loss(cause: str, severity: Severity = Severity.ERROR) -> Unsupported:
+    """The fallback for a forward whose loss the fused one cannot stand for."""
+    advice = "pass fused_loss=False to keep Transformers' loss without this notice"
+    return Unsupported(Code.LOSS, cause, severity, advice)
 
 
 def logits_unavailable(why: str) -> ValueUnavailable:
@@ -80,10 +84,10 @@ class DeferredHead:
     def note_read(self, op: str) -> None:
         if self.state is State.FUSED:
             reason = f"its forward reads the logits beside the loss ({op}), as for a z-loss"
-            self.fall_back(warning(Code.LOSS, reason, KEEP_IT))
+            self.fall_back(unknown_loss(reason, Severity.WARNING))
         elif self.is_running:
             reason = f"its forward changes the logits before the loss ({op}), beyond a scale and a cap"
-            self.fall_back(Unsupported(Code.LOSS, reason, advice=KEEP_IT))
+            self.fall_back(unknown_loss(reason))
         elif self.state is State.RETURNED:
             self.state = State.READ
             if self._model is not None and (model := self._model()) is not None:
@@ -112,11 +116,9 @@ class DeferredHead:
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         """As it was for the call."""
-        return (
-            torch.autocast(self.hidden.device.type, self.dtype)
-            if self.is_autocast
-            else without_autocast(self.hidden)
-        )
+        if self.is_autocast:
+            return torch.autocast(self.hidden.device.type, self.dtype)
+        return without_autocast(self.hidden)
 
     def logits_of(
         self, x: Tensor, transform: Transform, dtype: torch.dtype, differentiable: bool = False

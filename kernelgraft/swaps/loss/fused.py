@@ -32,7 +32,7 @@ from ...kernels.runtime.device import may_synchronize
 from ...kernels.runtime.torch_private import children_of, is_replica, under_dynamo, version_of
 from ...tracking.tensor import exact_values, with_placeholders
 from ..children import keeping_values
-from .deferred import KEEP_IT, DeferredHead, State
+from .deferred import DeferredHead, State, unknown_loss
 from .head import Head, path_to_head, recognise_head
 from .lazy_logits import lazy_logits, view_of
 from .lowering import through_logits
@@ -104,8 +104,7 @@ class TokenLosses:
     def from_head(
         self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, transform: Transform
     ) -> Tensor:
-        transform = transform.times(1 / self.temperature)
-        options = Options(logit_scale=transform.scale, softcap=transform.softcap)
+        options = Options(**transform.times(1 / self.temperature).options())
         return self._stacked(token_scores(x, weight, target, bias, options, self.wanted))
 
     def from_logits(self, logits: Tensor, target: Tensor) -> Tensor:
@@ -160,20 +159,17 @@ def _hidden_for(head: DeferredHead, target: Tensor, ignore_index: int) -> Tensor
     return with_placeholders(head.hidden)
 
 
+@dataclass(eq=False)
 class _Forward:
     """One forward pass: the head and the loss function that upstream's forward finds."""
 
-    def __init__(
-        self,
-        model: CausalLM,
-        part: "FusedLoss",
-        fuses: bool,
-        per_token: TokenLosses | None,
-        early: _EarlyTargets | None,
-    ) -> None:
-        self.model, self.fuses, self.per_token, self.early = model, fuses, per_token, early
-        self.head, self.shifts = part.head, part.shifts
-        self.deferred: list[DeferredHead] = []
+    model: CausalLM
+    head: Head
+    shifts: bool
+    fuses: bool
+    per_token: TokenLosses | None
+    early: _EarlyTargets | None
+    deferred: list[DeferredHead]
 
     def proxy(self) -> Proxy:
         # Dynamo cannot carry a bound method across a graph break.
@@ -197,7 +193,7 @@ class _Forward:
             head.close()
         if is_unused:
             reason = "its forward does not give its head's logits to loss_function"
-            note_fallback(FusedLossSwap.kernel, Unsupported(Code.LOSS, reason, advice=KEEP_IT))
+            note_fallback(FusedLossSwap.kernel, unknown_loss(reason))
 
     def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
         """The fused loss and True, or else the logits and False. `target` is flat."""
@@ -214,8 +210,7 @@ class _Forward:
             weight, bias = transform.rows_of(weight, bias)
             if per_token is not None:
                 return per_token.from_head(x, weight, rows, bias, transform)
-            shaping: dict[str, Any] = {"logit_scale": transform.scale, "softcap": transform.softcap}
-            return linear_cross_entropy(x, weight, rows, bias, **shaping, **options)
+            return linear_cross_entropy(x, weight, rows, bias, **transform.options(), **options)
 
         def from_logits(z: Tensor) -> Tensor:
             rows, divisor = target.to(z.device), options["divisor"]
@@ -264,13 +259,10 @@ class _Forward:
             return self.per_token.values.clone()
         result, fused = self._fused(logits, target, ignore_index=ignore_index, divisor=num_items_in_batch)
         if fused:
-            return result.reshape(num_items_in_batch.shape) if _has_dimensions(num_items_in_batch) else result
+            is_shaped = isinstance(num_items_in_batch, Tensor) and num_items_in_batch.ndim > 0
+            return result.reshape(num_items_in_batch.shape) if is_shaped else result
         named = {"num_items_in_batch": num_items_in_batch, "ignore_index": ignore_index, **kwargs}
         return self.model.loss_function(result, labels, vocab_size, shift_labels=shift_labels, **named)
-
-
-def _has_dimensions(count: Any) -> bool:
-    return isinstance(count, Tensor) and count.ndim > 0
 
 
 def _trains(model: nn.Module) -> bool:
@@ -285,12 +277,8 @@ def _may_stay_lazy(model: nn.Module, head: Head, kwargs: Mapping[str, Any]) -> b
     """Whether the logits can be made whenever they are read, and the call is no step of `generate`."""
     if under_dynamo() or torch.is_inference_mode_enabled():
         return False
-    if kwargs.get("use_cache") or transformers.cache_in(kwargs) is not None:
-        return _trains(model) and _is_at_hand(head)
-    return _is_at_hand(head)
-
-
-def _is_at_hand(head: Head) -> bool:
+    if (kwargs.get("use_cache") or transformers.cache_in(kwargs) is not None) and not _trains(model):
+        return False
     return head.is_readable() and not fsdp.gathers(head.linear) and may_synchronize(head.linear.weight)
 
 
@@ -324,17 +312,15 @@ class FusedLoss:
         fallback = custom_loss(model, self.shifts) if fuses and per_token is None else None
         if not is_lazy and (fallback or not fuses):
             if _wants_only_the_loss(model):
-                note_fallback(
-                    FusedLossSwap.kernel,
-                    fallback or quiet(Code.COMPILED if under_dynamo() else Code.SHARDED, WITHOUT_LABELS),
-                )
+                code = Code.COMPILED if under_dynamo() else Code.SHARDED
+                note_fallback(FusedLossSwap.kernel, fallback or quiet(code, WITHOUT_LABELS))
             return inner(model, *args, **kwargs)
         fuses = fuses and fallback is None
         early = None
         if fuses and not torch.compiler.is_compiling():
             shift_labels = kwargs.get("shift_labels") if self.shifts else labels
             early = _EarlyTargets.start(labels, shift_labels, kwargs.get("ignore_index", -100))
-        forward = _Forward(model, self, fuses, per_token, early)
+        forward = _Forward(model, self.head, self.shifts, fuses, per_token, early, deferred=[])
         output = inner(forward.proxy(), *args, **kwargs)
         forward.close()
         return output
@@ -367,11 +353,9 @@ class FusedLossSwap(KernelSwap):
     ) -> Unsupported | None:
         if not _wants_only_the_loss(module):
             return None
-        return (
-            quiet(fallback.code, f"its logits are made whole, since {fallback.cause}")
-            if given.get("labels") is None
-            else fallback
-        )
+        if given.get("labels") is None:
+            return quiet(fallback.code, f"its logits are made whole, since {fallback.cause}")
+        return fallback
 
     def bypass(self, module: CausalLM) -> Unsupported | None:
         return fallback_under_trl(module) if trl.has_own_head(module) else None
@@ -386,11 +370,7 @@ class FusedLossSwap(KernelSwap):
     def probe(self, module: CausalLM, upstream: Forward) -> None:
         small, names = ProbeModel(module, upstream), _names_in(upstream)
         if "loss_function" not in names and not names.isdisjoint(_INLINE_LOSSES):
-            raise Unsupported(
-                Code.LOSS,
-                "its forward makes a cross-entropy of its own, and not by loss_function",
-                advice=KEEP_IT,
-            )
+            raise unknown_loss("its forward makes a cross-entropy of its own, and not by loss_function")
         leaves = [small.hidden, *small.head.parameters()]
         for given in small.calls():
             # Ours runs first, since its fallbacks say more than upstream's errors would.

@@ -46,7 +46,11 @@ class Logits:
 
     @property
     def entries(self) -> int:
-        return min(self.head.entries, self.transform.entries or self.head.entries)
+        return self.transform.width(self.head.entries)
+
+    def weights(self) -> tuple[Tensor, Tensor | None]:
+        """The head's weight and bias for these entries, in the graph."""
+        return self.transform.rows_of(*self.head.weights(differentiable=True))
 
     def hidden_rows(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return hidden.flatten(0, -2).index_select(0, rows.flatten().to(hidden.device, non_blocking=True))
@@ -98,11 +102,8 @@ class LogitsBuffer(Buffer):
 
     def _follow_hidden_state(self) -> None:
         """Once that is exact, a gradient may reach any row, through a tensor that never read this one."""
-        if (
-            self.recipe is not None
-            and self.recipe is self._own_recipe
-            and flags_of(self.logits.head.hidden) is None
-        ):
+        waits = self.recipe is not None and self.recipe is self._own_recipe
+        if waits and flags_of(self.logits.head.hidden) is None:
             self.make_exact() if self.is_made else self.describe(self.logits)
 
     def flags(self, geometry: Geometry) -> Tensor | None:
@@ -144,8 +145,8 @@ class View(NamedTuple):
 
     def changed(self, **changes: Any) -> "LazyLogits":
         logits = dataclasses.replace(self.logits, **changes)
-        shape, strides = list(logits.rows.shape), list[int]()
-        strides += [logits.entries * math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        shape = list(logits.rows.shape)
+        strides = [logits.entries * math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         shape.insert(self.dim, logits.entries)
         strides.insert(self.dim, 1)
         return LazyLogits(LogitsBuffer(logits), Geometry(shape, strides))
@@ -158,10 +159,10 @@ def view_of(x: Any) -> View | None:
     with without_subclass_dispatch():
         geometry, whole = Geometry.of(x), x.buffer.logits
     runs = geometry.in_runs(x.buffer.width)
-    inner = (
-        [] if runs is None else [dim for dim, size in enumerate(runs.shape) if size != geometry.shape[dim]]
-    )
-    if runs is None or len(inner) != 1 or geometry.strides[inner[0]] != 1 or geometry.offset % x.buffer.width:
+    if runs is None:
+        return None
+    inner = [dim for dim, size in enumerate(runs.shape) if size != geometry.shape[dim]]
+    if len(inner) != 1 or geometry.strides[inner[0]] != 1 or geometry.offset % x.buffer.width:
         return None
     entries = geometry.shape[inner[0]]
     if whole.log_sign and entries != whole.entries:
@@ -178,21 +179,11 @@ def _follow(name: str, x: "LazyLogits", view: View, args: tuple[Any, ...], kwarg
         dtype, device = kwargs.get("dtype") or x.dtype, kwargs.get("device") or x.device
         keeps_layout = is_last or kwargs.get("memory_format") in (None, torch.preserve_format)
         leaves_device = device.type == "cpu" and not x.is_cpu
-        return (
-            view.changed(dtype=dtype, device=device)
-            if dtype.is_floating_point and keeps_layout and not leaves_device
-            else None
-        )
-    if (
-        name == "index"
-        and view.dim not in (dims := indexed_dims(args[0]))
-        and is_last
-        and max(dims) < view.dim
-    ):
-        return View(
-            logits,
-            (rows := logits.rows[on_host([exact_values(i) if i is not None else i for i in args[0]])]).ndim,
-        ).changed(rows=rows)
+        stays_lazy = dtype.is_floating_point and keeps_layout and not leaves_device
+        return view.changed(dtype=dtype, device=device) if stays_lazy else None
+    if name == "index" and is_last and max(indexed_dims(args[0])) < view.dim:
+        rows = logits.rows[on_host([None if i is None else exact_values(i) for i in args[0]])]
+        return View(logits, rows.ndim).changed(rows=rows)
     if logits.log_sign:
         return view.changed(log_sign=-logits.log_sign) if name == "neg" else None
     if name == "_log_softmax" and view.is_vocabulary(args[0]):
@@ -273,10 +264,8 @@ class _Head(torch.autograd.Function):
         if head is None:
             raise RuntimeError("the graph of these logits has been freed; pass retain_graph=True to keep it")
         head.check_unchanged()
-        x, dz = (
-            with_placeholders(head.hidden).flatten(0, -2),
-            exact_values(gradient).flatten(0, -2).to(head.dtype),
-        )
+        x = with_placeholders(head.hidden).flatten(0, -2)
+        dz = exact_values(gradient).flatten(0, -2).to(head.dtype)
         unknown, dx = head.unknown_rows(), None
         known = None if unknown is None else (~unknown).nonzero()[:, 0].to(x.device, non_blocking=True)
         rows, dz = (x, dz) if known is None else (x[known], dz[known])

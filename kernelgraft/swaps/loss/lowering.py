@@ -16,10 +16,7 @@ from ...kernels.ops.loss.autograd import Speculation
 from ...kernels.ops.loss.reference import Options
 from ...kernels.runtime.device import autocast_dtype, may_synchronize, without_autocast
 from ...kernels.runtime.launch import refuse_double_backward
-from ...kernels.runtime.torch_private import (
-    graph_is_retained,
-    in_autograd_function,
-)
+from ...kernels.runtime.torch_private import graph_is_retained, in_autograd_function
 from ...tracking.buffers import Geometry, Recipe, storage_of
 from ...tracking.tensor import exact_values, flags_of, operand, reaches, track, with_placeholders
 from .lazy_logits import LOWERINGS, LazyLogits, Logits, View, spread, view_of
@@ -67,11 +64,8 @@ class _EitherRoute(torch.autograd.Function):
         refuse_double_backward("the fused loss")
         with torch.enable_grad():
             logits = with_placeholders(view.changed()).detach().requires_grad_()
-            return (
-                None,
-                torch.autograd.grad(dense(logits).reshape(gradient.shape), logits, gradient)[0],
-                *others,
-            )
+            (dlogits,) = torch.autograd.grad(dense(logits).reshape(gradient.shape), logits, gradient)
+        return None, dlogits, *others
 
 
 def through_logits(result: Tensor, x: LazyLogits, dense: Callable[..., Tensor]) -> Tensor:
@@ -90,30 +84,24 @@ def _lowerable(x: Any) -> View | None:
 
 def _losses(logits: Logits, x: Tensor, target: Tensor | None, **options: Any) -> Tensor:
     """Each row's cross-entropy, in float32."""
-    head, transform = logits.head, logits.transform
-    weight, bias = transform.rows_of(*head.weights(differentiable=True))
+    weight, bias = logits.weights()
     target = x.new_zeros(len(x), dtype=torch.int64) if target is None else target
     # With a frozen head, the gradient of each row is made at once, and only scaled later.
     is_frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
-    with head.autocast():
-        settings = Options(_NO_INDEX, logit_scale=transform.scale, softcap=transform.softcap)._replace(
-            **options
-        )
+    settings = Options(_NO_INDEX, **logits.transform.options())._replace(**options)
+    with logits.head.autocast():
         return token_scores(x, weight, target, bias, settings, (), Speculation() if is_frozen else None).loss
 
 
 def _summed_loss(logits: Logits, x: Tensor, target: Tensor, **options: Any) -> Tensor:
-    head, transform = logits.head, logits.transform
-    weight, bias = transform.rows_of(*head.weights(differentiable=True))
-    with head.autocast():
-        return linear_cross_entropy(
-            x, weight, target, bias, logit_scale=transform.scale, softcap=transform.softcap, **options
-        )
+    weight, bias = logits.weights()
+    with logits.head.autocast():
+        return linear_cross_entropy(x, weight, target, bias, **logits.transform.options(), **options)
 
 
 def _picked(logits: Logits, x: Tensor, target: Tensor) -> Tensor:
     """Each row's logit for its target, in float32."""
-    weight, bias = logits.transform.rows_of(*logits.head.weights(differentiable=True))
+    weight, bias = logits.weights()
     dtype = logits.head.dtype
     z = (x.to(dtype).float() * weight.index_select(0, target).to(dtype).float()).sum(-1)
     return logits.transform._replace(entries=None).of(
@@ -123,7 +111,7 @@ def _picked(logits: Logits, x: Tensor, target: Tensor) -> Tensor:
 
 def _mean(logits: Logits, x: Tensor, _: Any = None) -> Tensor:
     """Each row's mean logit, which without a soft cap is linear in the head."""
-    weight, bias = logits.transform.rows_of(*logits.head.weights(differentiable=True))
+    weight, bias = logits.weights()
     with without_autocast(x):
         z = x.float() @ weight.mean(0, dtype=torch.float32)
     return (z if bias is None else z + bias.mean(dtype=torch.float32)) * logits.transform.scale
@@ -165,11 +153,9 @@ def _per_token(
 
 def _dtype_after(func: Callable[..., Tensor], x: Tensor) -> torch.dtype:
     """Autocast widens some reductions, and which ones depends on the device."""
-    return (
-        x.dtype
-        if autocast_dtype(x) is None
-        else func(torch.zeros(1, dtype=x.dtype, device=x.device), 0).dtype
-    )
+    if autocast_dtype(x) is None:
+        return x.dtype
+    return func(torch.zeros(1, dtype=x.dtype, device=x.device), 0).dtype
 
 
 def _is_index(index: Any, shape: Any) -> bool:
@@ -236,11 +222,9 @@ _lowers(F.nll_loss)(functools.partial(_class_loss, F.nll_loss))
 @_lowers(torch.gather, Tensor.gather)
 def _gather(input: Any, dim: Any, index: Tensor, **options: Any) -> Tensor | None:
     view = None if any(options.values()) else _lowerable(input)
-    if (
-        view is None
-        or not view.is_vocabulary(dim)
-        or not _is_index(index, view.logits.rows.unsqueeze(view.dim).shape)
-    ):
+    if view is None or not view.is_vocabulary(dim):
+        return None
+    if not _is_index(index, view.logits.rows.unsqueeze(view.dim).shape):
         return None
     logits, index = view.logits, exact_values(index).clone()
 
@@ -283,10 +267,8 @@ def _logsumexp(input: Any, dim: Any, keepdim: bool = False, **options: Any) -> T
     view = None if options else _lowerable(input)
     if view is None or view.logits.log_sign or not view.is_vocabulary(dim):
         return None
-    dtype, score = (
-        _dtype_after(torch.logsumexp, input),
-        functools.partial(_losses, view.logits, log_sum_exp=True),
-    )
+    dtype = _dtype_after(torch.logsumexp, input)
+    score = functools.partial(_losses, view.logits, log_sum_exp=True)
     result = _per_token(input, view, score, lambda z: z.to(dtype).logsumexp(dim), dtype)
     return result.unsqueeze(view.dim) if keepdim else result
 

@@ -12,7 +12,7 @@ from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.proxy import Proxy
 from ...graft.swap import Forward
 from ...kernels.runtime.torch_private import children_of
-from .deferred import KEEP_IT
+from .deferred import unknown_loss
 from .head import path_to_head
 
 # A float32 sum over a real vocabulary is off by as much as a probe tolerates.
@@ -74,9 +74,7 @@ class ProbeModel:
                 parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
             )
             if needed and name not in ("input_ids", "inputs_embeds", "labels"):
-                raise Unsupported(
-                    Code.LOSS, f"its forward needs {name}, so we cannot probe its loss", advice=KEEP_IT
-                )
+                raise unknown_loss(f"its forward needs {name}, so we cannot probe its loss")
         self.hidden = (noise(1, 6, WIDTH // 4) * 4).requires_grad_()
         self.head, self.body_calls = small_linear(WIDTH // 4, VOCABULARY), 0
         self.model = self._along(module, path)

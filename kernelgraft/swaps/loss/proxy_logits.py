@@ -34,8 +34,7 @@ class ProxyLogits:
 
     @property
     def shape(self) -> torch.Size:
-        entries = min(self.head.entries, self.transform.entries or self.head.entries)
-        return torch.Size((*self.head.hidden.shape[:-1], entries))
+        return torch.Size((*self.head.hidden.shape[:-1], self.transform.width(self.head.entries)))
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -76,15 +75,6 @@ class ProxyLogits:
     def contiguous(self) -> Any:
         return self if self.made is None else self.made.contiguous()
 
-    def tanh(self) -> Any:
-        return self.call("tanh")
-
-    def mul(self, factor: Any) -> Any:
-        return self.call("mul", factor)
-
-    def div(self, divisor: Any) -> Any:
-        return self.call("div", divisor)
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name) or name in ("dtype", "shape", "device"):
             raise AttributeError(name)
@@ -103,12 +93,12 @@ class ProxyLogits:
         return func(*args, **kwargs)
 
 
-def _operator(name: str) -> Any:
+def _method(name: str) -> Any:
     def call(self: ProxyLogits, *args: Any) -> Any:
         return self.call(name, *args)
 
     return call
 
 
-for _name in _OPERATORS.split():
-    setattr(ProxyLogits, f"__{_name}__", _operator(f"__{_name}__"))
+for _name in ("tanh", "mul", "div", *(f"__{name}__" for name in _OPERATORS.split())):
+    setattr(ProxyLogits, _name, _method(_name))

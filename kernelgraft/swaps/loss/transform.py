@@ -47,7 +47,14 @@ class Transform(NamedTuple):
         entries = _leading_entries(args[0]) if method == "__getitem__" else None
         if entries is None:
             return None
-        return Transform(self.scale, self.softcap, min(entries, self.entries or entries))
+        return Transform(self.scale, self.softcap, self.width(entries))
+
+    def options(self) -> dict[str, Any]:
+        """The scale and the cap, as keywords of the fused loss."""
+        return {"logit_scale": self.scale, "softcap": self.softcap}
+
+    def width(self, vocabulary: int) -> int:
+        return min(vocabulary, self.entries or vocabulary)
 
     def rows_of(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self.entries is None:

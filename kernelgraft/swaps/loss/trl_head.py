@@ -34,17 +34,13 @@ def _declined(reason: str) -> Unsupported:
 
 def scores_for(call: trl.HeadCall, speculation: Speculation | None = None) -> tuple[Tensor | None, ...]:
     """What TRL's function returns."""
-    transform = Transform(call.logit_scale, call.final_logit_softcapping).times(1 / call.temperature)
-    options = Options(logit_scale=transform.scale, softcap=transform.softcap)
+    transform = Transform(call.logit_scale, call.final_logit_softcapping, call.vocab_size)
+    options = Options(**transform.times(1 / call.temperature).options())
     if not call.weight.requires_grad:
         options = options._replace(chunk_size=FROZEN_CHUNK)
-    if call.vocab_size is not None:
-        call = call._replace(
-            weight=call.weight[: call.vocab_size],
-            bias=None if call.bias is None else call.bias[: call.vocab_size],
-        )
+    weight, bias = transform.rows_of(call.weight, call.bias)
     wanted = tuple(ours for theirs, ours in _SCORES.items() if theirs in call.outputs)
-    scores = token_scores(call.hidden, call.weight, call.targets, call.bias, options, wanted, speculation)
+    scores = token_scores(call.hidden, weight, call.targets, bias, options, wanted, speculation)
     is_top = None if scores.is_top is None else scores.is_top.bool()
     return trl.HeadOutput(-scores.loss, scores.entropy, None, scores.mean_logit, is_top, None)
 
@@ -54,23 +50,11 @@ def _probe(function: Any) -> None:
     hidden, weight, bias = leaves = [x.requires_grad_() for x in (noise(6, 4), noise(WIDTH, 4), noise(WIDTH))]
     likeliest = torch.nn.functional.linear(hidden, weight, bias)[:, : WIDTH - 3].argmax(-1)
     targets = (likeliest + torch.arange(6) % 2) % (WIDTH - 3)
-    for temperature, softcap, scale, outputs, entries in (
-        (1.0, None, 1.0, (), None),
-        (0.7, 3.0, 0.5, tuple(_SCORES), WIDTH - 3),
-    ):
-        call = trl.HeadCall(
-            hidden,
-            weight,
-            bias,
-            targets,
-            temperature,
-            WIDTH // 2,
-            softcap,
-            scale,
-            outputs,
-            vocab_size=entries,
-        )
-        call = call if taken == len(call) else call._replace(vocab_size=None)
+    plain = trl.HeadCall(hidden, weight, bias, targets, 1.0, WIDTH // 2, None, 1.0, ())
+    full = plain._replace(temperature=0.7, final_logit_softcapping=3.0, logit_scale=0.5, outputs=(*_SCORES,))
+    if taken == len(full):
+        full = full._replace(vocab_size=WIDTH - 3)
+    for call in (plain, full):
         theirs, ours = function.apply(*call[:taken]), scores_for(call)
         if [getattr(y, "dtype", None) for y in theirs] != [getattr(y, "dtype", None) for y in ours]:
             raise Unsupported(Code.FORMULA, "it has other outputs than the kernel")
@@ -131,7 +115,7 @@ class OurHead:
         return self.theirs.function.apply(*args)
 
 
-def take_the_place_of_trls(model: nn.Module, is_wanted: Callable[[], bool]) -> None:
+def replace_trls_head(model: nn.Module, is_wanted: Callable[[], bool]) -> None:
     """Nothing happens unless TRL's forward is the outermost, and has the head that we know by name."""
     theirs = trl.own_head_of(model)
     if theirs is not None:
