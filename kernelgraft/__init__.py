@@ -10,13 +10,13 @@ from . import installation
 # Before any module that imports Triton.
 installation.require_triton()
 
-from .models import (
+from .models.api import (
+    apply_kernels,
     apply_kernels_to_llama,
     apply_kernels_to_mhc,
     apply_kernels_to_nemotron,
     apply_kernels_to_qwen3_next,
 )
-from .models.api import apply_kernels
 from .patching.apply import Patch
 from .patching.logprobs import token_logprobs
 from .patching.report import report

@@ -39,6 +39,11 @@ def upstream_class(module: nn.Module) -> type[nn.Module]:
     return own_class(module) if graft is None else graft.upstream
 
 
+def forward_parameters(module: nn.Module) -> tuple[str, ...]:
+    """The names of what upstream's forward takes after `self`."""
+    return tuple(inspect.signature(upstream_class(module).forward).parameters)[1:]
+
+
 def swaps_of(module: nn.Module) -> tuple[Swap, ...]:
     graft = graft_of(module)
     return () if graft is None else graft.swaps

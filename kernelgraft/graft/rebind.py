@@ -16,6 +16,12 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*nested)
 
 
+def names_used_by(function: Any) -> set[str]:
+    """The globals and attributes that `function` names, beneath its decorators."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return set() if code is None else names_in(code)
+
+
 def wrapped_functions(function: FunctionType) -> dict[int, FunctionType]:
     """The functions in the closure, by position. A decorator keeps the function that it wraps there."""
     found = {}

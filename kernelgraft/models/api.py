@@ -32,20 +32,58 @@ def apply_kernels(
         raise TypeError(f"{QUANTIZE_EXPERTS} must be True or False, but got {quantize_experts!r}")
     if model is not None and quantize_experts:
         raise TypeError(ONLY_AS_IT_LOADS)
+    return _apply(EVERY_MODEL, model, strict, switches, quantize_experts)
+
+
+def apply_kernels_to_llama(
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
+) -> Patch:
+    """`apply_kernels` for one Llama-like model, or with no model for every one built from now on."""
+    return _apply("llama", model, strict, switches)
+
+
+def apply_kernels_to_nemotron(
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
+) -> Patch:
+    """`apply_kernels` for one Nemotron, or with no model for every Nemotron built from now on."""
+    return _apply("nemotron", model, strict, switches)
+
+
+def apply_kernels_to_qwen3_next(
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
+) -> Patch:
+    """`apply_kernels` for one model like Qwen3-Next, or with no model for every one built from now on."""
+    return _apply("qwen3_next", model, strict, switches)
+
+
+def apply_kernels_to_mhc(
+    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
+) -> Patch:
+    """`apply_kernels` for one mHC model, or with no model for every one built from now on."""
+    return _apply("mhc", model, strict, switches)
+
+
+def _apply(
+    family: str,
+    model: nn.Module | None,
+    strict: bool,
+    switches: dict[str, Any],
+    quantize_experts: bool = False,
+) -> Patch:
     chosen = read_switches(switches)
     if model is not None:
+        if family != EVERY_MODEL:
+            _check_family(model, family)
         return patch_model(model, chosen, strict)
-    # It imports Trainer, which nobody else should wait for.
-    from ..trainer import flag as trainer
+    if family == EVERY_MODEL:
+        # It imports Trainer, which nobody else should wait for.
+        from ..trainer import flag as trainer
 
-    trainer.install()
-    return FuturePatch(EVERY_MODEL, chosen, strict, quantize_experts)
+        trainer.install()
+    return FuturePatch(family, chosen, strict, quantize_experts)
 
 
-def apply_to_family(family: str, model: nn.Module | None, strict: bool, switches: dict[str, Any]) -> Patch:
-    chosen = read_switches(switches)
-    if model is None:
-        return FuturePatch(family, chosen, strict)
+def _check_family(model: nn.Module, family: str) -> None:
     architectures = architectures_in(model)
     if not architectures:
         raise ValueError(
@@ -58,4 +96,3 @@ def apply_to_family(family: str, model: nn.Module | None, strict: bool, switches
                 f"apply_kernels_to_{family} was given a model of type {architecture.model_type!r}; "
                 "call apply_kernels, which picks the architecture itself"
             )
-    return patch_model(model, chosen, strict)

@@ -1,8 +1,5 @@
 """Llama, and the models that are built like it."""
 
-from torch import nn
-
-from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
 from ..step.decoder import DecoderSwap
 from ..swaps.attention.projections import ProjectionsSwap
@@ -11,7 +8,6 @@ from ..swaps.experts import ExpertsSwap
 from ..swaps.loss.fused import FusedLossSwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import RMSNormSwap
-from .api import apply_to_family
 
 LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
 
@@ -37,10 +33,3 @@ register(
     Architecture("qwen3", "llama", like_llama("Qwen3")),
     Architecture("qwen3_moe", "llama", like_llama("Qwen3Moe", experts=True)),
 )
-
-
-def apply_kernels_to_llama(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
-) -> Patch:
-    """`apply_kernels` for one Llama-like model, or with no model for every one built from now on."""
-    return apply_to_family("llama", model, strict, switches)

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-from torch import nn
-
-from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
 from ..step.decoder import DecoderSwap
 from ..step.packing.document_rows import DocumentRowsSwap
@@ -17,7 +14,6 @@ from ..swaps.mhc.layer import HyperLayerSwap
 from ..swaps.mhc.site import HyperConnectionSwap, HyperHeadSwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import RMSNormSwap
-from .api import apply_to_family
 
 
 def _step_hints(decoder: str, attention: str) -> Iterator[Rule]:
@@ -75,10 +71,3 @@ TABLES = {
 }
 # A site's kernel does its norm's work. An indexer's norm decides which keys are picked, and has no gradient.
 register(*(Architecture(name, "mhc", rules, ("input_norm", "k_norm")) for name, rules in TABLES.items()))
-
-
-def apply_kernels_to_mhc(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
-) -> Patch:
-    """`apply_kernels` for one mHC model, or with no model for every one built from now on."""
-    return apply_to_family("mhc", model, strict, switches)

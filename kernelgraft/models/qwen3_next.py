@@ -1,8 +1,5 @@
 """Qwen3-Next, and Qwen3.5 and Qwen4, which have its layers."""
 
-from torch import nn
-
-from ..patching.apply import Patch
 from ..patching.table import Architecture, Rule, register
 from ..step.decoder import DecoderSwap
 from ..swaps.attention.output_gate import OutputGateSwap
@@ -14,7 +11,6 @@ from ..swaps.mixers.delta_rule import DeltaNetSwap
 from ..swaps.mixers.documents import DocumentsSwap
 from ..swaps.mlp import GatedMLPSwap
 from ..swaps.norm import RMSNormSwap
-from .api import apply_to_family
 
 
 def like_qwen3_next(prefix: str, decoder: str = "TextModel") -> tuple[Rule, ...]:
@@ -56,10 +52,3 @@ register(
     Architecture("qwen4_moe", "qwen3_next", like_qwen4("Qwen4Moe")),
     Architecture("qwen4_exp", "qwen3_next", like_qwen4("Qwen4Exp")),
 )
-
-
-def apply_kernels_to_qwen3_next(
-    model: nn.Module | None = None, *, strict: bool = False, **switches: float | str | None
-) -> Patch:
-    """`apply_kernels` for one model like Qwen3-Next, or with no model for every one built from now on."""
-    return apply_to_family("qwen3_next", model, strict, switches)

@@ -9,7 +9,6 @@ import logging
 import os
 import sys
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,14 +22,8 @@ from .table import NothingToSwap
 logger = logging.getLogger("kernelgraft")
 
 
-@dataclass(frozen=True)
-class _Waiting:
-    model: "weakref.ref[nn.Module]"
-    # A script that never trains may have freed the model by its end.
-    when_built: str
-
-
-_waiting: list[_Waiting] = []
+# Each model, and its report from when it was built. A script that never trains may free it before its end.
+_waiting: list[tuple[weakref.ref[nn.Module], str]] = []
 _shown: set[str] = set()
 _summaries: list[Summary] = []
 
@@ -64,7 +57,7 @@ def _described(model: nn.Module) -> str:
 def _show_waiting(*_: Any) -> None:
     if torch.compiler.is_compiling() or not _waiting:
         return
-    found = [(entry.model(), entry.when_built) for entry in _waiting if _is_first_rank()]
+    found = [(model(), when_built) for model, when_built in _waiting if _is_first_rank()]
     _waiting.clear()
     alive = [(model, text) for model, text in found if model is not None]
     # A reference or reward model would only repeat or bury the report of the one that learns.
@@ -98,8 +91,8 @@ def show_summary(model: nn.Module) -> None:
         show(text)
 
 
-def at_the_first_step(model: nn.Module) -> None:
+def show_at_first_step(model: nn.Module) -> None:
     """Show the model's report at the first optimizer step, or at exit if there is none."""
     if _is_first_rank():
         _install()
-        _waiting.append(_Waiting(weakref.ref(model), _described(model)))
+        _waiting.append((weakref.ref(model), _described(model)))

@@ -44,21 +44,6 @@ class Patch(abc.ABC):
         return str(self)
 
 
-class Snapshot:
-    """The patch state of a model's modules."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.classes = {module: own_class(module) for module in model.modules() if swaps_of(module)}
-        self.records = {module: RECORDS[module] for module in model.modules() if module in RECORDS}
-
-    def restore(self) -> None:
-        unpatch(self.model)
-        for module, cls in self.classes.items():
-            set_class(module, cls)
-        RECORDS.update(self.records)
-
-
 def unpatch(model: nn.Module) -> None:
     preserve_outputs_of(model)
     # A fresh walk also finds the copies that PEFT has made of patched modules since.
@@ -69,17 +54,24 @@ def unpatch(model: nn.Module) -> None:
 
 
 class ModelPatch(Patch):
-    def __init__(self, before: Snapshot) -> None:
-        self._before = before
+    """Made before the model is changed, since it keeps the classes and records to go back to."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._classes = {module: own_class(module) for module in model.modules() if swaps_of(module)}
+        self._records = {module: RECORDS[module] for module in model.modules() if module in RECORDS}
 
     def undo(self) -> None:
-        unpatch(self._before.model)
+        unpatch(self._model)
 
     def _restore(self) -> None:
-        self._before.restore()
+        self.undo()
+        for module, cls in self._classes.items():
+            set_class(module, cls)
+        RECORDS.update(self._records)
 
     def __str__(self) -> str:
-        return str(report(self._before.model))
+        return str(report(self._model))
 
 
 def _choose_variant(module: nn.Module, rule: Rule) -> Swap | Unsupported:
@@ -122,7 +114,7 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
     """Bring `model` to the state that the switches ask for, whatever its state was."""
     matches = matched_modules(model)
     preserve_outputs_of(model)
-    before = Snapshot(model)
+    patch = ModelPatch(model)
     make_class: Any = functools.cache(patched_class)
     parents = {child: weakref.ref(parent) for parent in model.modules() for child in parent.children()}
     probed: dict[tuple[Any, ...], Swap | Unsupported] = {}
@@ -140,10 +132,8 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
             current = () if graft is None else graft.current_swaps(module)
             kept = {swap.kernel: swap for swap in current}
             required = frozenset(rule.swap.kernel for rule in matching if rule.required)
-            record, chosen = (
-                Record(parent=parents.get(module), required=required, strict=strict),
-                list[Swap](),
-            )
+            record = Record(parent=parents.get(module), required=required, strict=strict)
+            chosen: list[Swap] = []
             for rule in matching:
                 kernel = rule.swap.kernel
                 is_on = rule.swap.configured(switches) is not None
@@ -161,6 +151,6 @@ def patch_model(model: nn.Module, switches: Switches, strict: bool) -> Patch:
             refresh(module)
         _check_outcome(model, switches, strict)
     except BaseException:
-        before.restore()
+        patch._restore()
         raise
-    return ModelPatch(before)
+    return patch

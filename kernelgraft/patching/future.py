@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -29,11 +29,6 @@ _requests: dict[str, Request] = {}
 _adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def is_supported(model: Any) -> bool:
-    """Whether its type has a table. A vision tower, which is built as a model of its own, has none."""
-    return any(name in ARCHITECTURES for name in model_types_of(model.config))
-
-
 def _family_of(cls: type) -> str | None:
     """The family of one of Transformers' own classes. A subclass is patched after its base's `__init__`."""
     model_type = cls.__module__.rpartition(".modeling_")[2]
@@ -45,7 +40,8 @@ def _family_of(cls: type) -> str | None:
 
 def _patch_for_its_family(model: nn.Module, cls: type) -> None:
     family = _family_of(cls)
-    if family in _requests and is_supported(model):
+    # A vision tower is built as a model of its own, and its type has no table.
+    if family in _requests and any(name in ARCHITECTURES for name in model_types_of(model.config)):
         patch_model(model, *_requests[family][:2])
 
 
@@ -88,7 +84,7 @@ def _adopt_and_announce(model: nn.Module) -> None:
         )
     if takes_every_model():
         adopt(model)
-        announce.at_the_first_step(model)
+        announce.show_at_first_step(model)
 
 
 def _set_request(family: str, request: Request | None) -> None:

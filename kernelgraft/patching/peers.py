@@ -22,11 +22,9 @@ def hidden_by(module: nn.Module, swap: Swap) -> Unsupported | None:
     if trl.has_own_head(module):
         return quiet(Code.TRL_HEAD, trl.OWN_HEAD)
     if hub.has_kernel(module):
-        return (
-            warning(Code.OTHER_KERNELS, hub.HIDES_OURS)
-            if swap.displaces_hub
-            else quiet(Code.OTHER_KERNELS, hub.RUNS)
-        )
+        if swap.displaces_hub:
+            return warning(Code.OTHER_KERNELS, hub.HIDES_OURS)
+        return quiet(Code.OTHER_KERNELS, hub.RUNS)
     if reason := liger.hides(forward):
         return Unsupported(Code.OTHER_KERNELS, reason)
     if accelerate.has_captured(module):

@@ -1,12 +1,11 @@
 """Propose swaps for a module from its name, children and attributes. Only a probe accepts one."""
 
-import inspect
 import re
 from collections.abc import Iterator
 
 from torch import nn
 
-from ..graft.classes import upstream_class
+from ..graft.classes import forward_parameters, upstream_class
 from ..graft.swap import Swap
 from ..kernels.runtime.torch_private import children_of
 from ..step.decoder import DecoderSwap
@@ -36,10 +35,9 @@ _BY_KIND = {
 
 
 def _for_a_norm(module: nn.Module) -> Swap:
-    cls = upstream_class(module)
-    if "gate" in inspect.signature(cls.forward).parameters:
+    if "gate" in forward_parameters(module):
         return GatedRMSNormSwap()
-    return LayerNormSwap() if "LayerNorm" in cls.__name__ else RMSNormSwap()
+    return LayerNormSwap() if "LayerNorm" in upstream_class(module).__name__ else RMSNormSwap()
 
 
 def _for_a_mixer(module: nn.Module) -> tuple[Swap, ...]:
@@ -88,10 +86,7 @@ def proposals(path: str, module: nn.Module) -> Iterator[Swap]:
     elif kind in _BY_KIND:
         yield _BY_KIND[kind]
     elif kind is Kind.MODEL:
-        if (
-            path_to_layers(module)
-            and "input_ids" in inspect.signature(upstream_class(module).forward).parameters
-        ):
+        if path_to_layers(module) and "input_ids" in forward_parameters(module):
             if any(map(_for_a_mixer, module.modules())):
                 yield DocumentsSwap()
             yield DecoderSwap()

@@ -142,14 +142,8 @@ def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
         if rule.required and isinstance(rule.swap, KernelSwap) and (reason := rule.swap.absence(model)):
             if ligers := liger.has_classes_in(model):
                 reason = f"the model has no module of this class, but {ligers}"
-            yield Entry(
-                rule.swap.switch,
-                rule.upstream,
-                rule.swap.name,
-                reason,
-                severity=Severity.ERROR,
-                code=Code.MODULE,
-            )
+            switch, name = rule.swap.switch, rule.swap.name
+            yield Entry(switch, rule.upstream, name, reason, severity=Severity.ERROR, code=Code.MODULE)
 
 
 def _count_fallbacks(entry: Entry, record: Record, kernel: str) -> None:

@@ -1,7 +1,7 @@
 """The switches, the rows of an architecture's table, and the registry of tables."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,19 +93,14 @@ def model_types_of(config: Any) -> list[str]:
     return [name.removesuffix("_text") for name in names if name]
 
 
-def _model_types(model: nn.Module) -> Iterator[str]:
-    from transformers import PreTrainedModel
-
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            yield from model_types_of(module.config)
-
-
 def architectures_in(model: nn.Module) -> list[Architecture]:
     """The tables of the types in `model`. It may be wrapped by PEFT, DDP or `torch.compile`."""
+    from transformers import PreTrainedModel
+
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model, but got {type(model).__name__}; load it first")
-    model_types = list(dict.fromkeys(_model_types(model)))
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    model_types = dict.fromkeys(name for config in configs for name in model_types_of(config))
     if not model_types:
         raise NothingToSwap(
             f"kernelgraft does not support {type(model).__name__} (it holds no Transformers model)"

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..graft.classes import upstream_class
+from ..graft.classes import forward_parameters
 from ..graft.fallbacks import Code, Unsupported, unsupported_tensor
 from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale, small_linear
 from ..graft.proxy import Factor, Proxy
@@ -91,7 +90,7 @@ class ActivationSwap(KernelSwap):
     def variants(self, module: nn.Module) -> Iterator[Swap]:
         layers = len(linear_children(module))
         can_be_grouped = layers > 1 and not any(map(is_clipped, module.children()))
-        if can_be_grouped and len(inspect.signature(upstream_class(module).forward).parameters) == 2:
+        if can_be_grouped and len(forward_parameters(module)) == 1:
             yield from GatedMLPSwap().variants(module)
         gating = plain_gating(module, NO_UP)
         if gating.child is not None:

@@ -4,7 +4,6 @@ It sits on the experts' parent, and calls the experts past the wrapper, with the
 """
 
 import functools
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,7 @@ from ..graft.fallbacks import Code, Unsupported, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import peft
 from ..graft.proxy import Proxy
-from ..graft.rebind import names_in
+from ..graft.rebind import names_used_by
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, KernelSwap, Part, Recognition
 from ..kernels.runtime.torch_private import COMPILED_CALL
@@ -118,7 +117,7 @@ class ExpertAdaptersSwap(KernelSwap):
         calls = {}
         for name, child in adapted_experts(module, found.reader).items():
             # A method would get the module itself, and not our proxy.
-            if name not in names_in(inspect.unwrap(upstream_class(module).forward).__code__):
+            if name not in names_used_by(upstream_class(module).forward):
                 raise quiet(Code.FORMULA, "its forward leaves the call of its experts to other code")
             calls[name] = Proxy(child, _recognise(child, found.reader))
         return WithChildren(calls) if calls else None

@@ -1,6 +1,5 @@
 """How an MLP or a block of experts activates: where its function and its settings are to be found."""
 
-import inspect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from ..graft.code import is_stock
 from ..graft.fallbacks import Code, Unsupported, warning
 from ..graft.guard import Reader
 from ..graft.probe import probe_copy
-from ..graft.rebind import names_in
+from ..graft.rebind import names_used_by
 from ..kernels.ops.nonlinearities import IN_PYTORCH
 from ..kernels.ops.swiglu import HALVES, Activation
 from .children import check_skippable
@@ -93,8 +92,7 @@ class Gating:
     def check_reads_no_other_setting(self, module: nn.Module, formula: Any) -> None:
         """Raise if `formula` reads another attribute, such as a dropout rate. A probe sees only one value."""
         settings = {name for name in vars(module) if not name.startswith("_")} - {self.limit, self.slope}
-        code = getattr(inspect.unwrap(formula), "__code__", None)
-        if code is not None and (read := settings & names_in(code)):
+        if read := settings & names_used_by(formula):
             raise Unsupported(Code.FORMULA, f"its formula depends on {', '.join(sorted(read))}")
 
     def probe_children(self, module: nn.Module) -> dict[str, nn.Module]:

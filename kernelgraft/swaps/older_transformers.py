@@ -20,7 +20,14 @@ from .children import SHARDING, interception
 from .mixers.baseline import SeparateDocumentsSwap, each_document_alone
 from .mixers.conv import convolve, convolve_next
 from .mixers.delta_rule import MIXER, DeltaNetSwap, apply_rule, apply_rule_next
-from .mixers.documents import BOUNDARIES, STARTS, DocumentsSwap, by_name, document_starts
+from .mixers.documents import (
+    BOUNDARIES,
+    STARTS,
+    DocumentsSwap,
+    by_name,
+    check_takes_keywords,
+    document_starts,
+)
 from .mixers.mamba2 import Mamba2Swap, is_mamba2
 from .packed_batch import BATCH
 
@@ -143,8 +150,7 @@ class PassBoundariesSwap(Swap):
         return functools.partial(_passing_on, MIXER, (BATCH,))
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        forward = upstream if self.child == MIXER else upstream_class(getattr(module, self.child)).forward
-        DocumentsSwap().probe(module, forward)
+        check_takes_keywords(module if self.child == MIXER else getattr(module, self.child))
 
 
 def for_this_release(swap: Swap, module: nn.Module) -> Swap:

@@ -14,7 +14,7 @@ from ..graft.libraries import trl
 from ..patching import future
 from ..patching.announce import show, show_summary
 from ..patching.apply import Patch, patch_model
-from ..patching.report import Report, report
+from ..patching.report import report
 from ..patching.table import NothingToSwap, read_switches
 from ..step.decoder import release_graphs
 from ..swaps.loss.fused import loss_only
@@ -42,12 +42,6 @@ def _patch(model: nn.Module, args: Any, **changes: bool) -> Patch | None:
     return patch_model(model, read_switches(settings), strict)
 
 
-def _report_of(trainer: Trainer) -> Report:
-    """Under `torch_compile`, only the wrapper shows that the model is compiled."""
-    model: Any = trainer.model_wrapped if trainer.args.torch_compile else trainer.model
-    return report(model)
-
-
 class _AfterSetUp(TrainerCallback):
     """Sharding, compiling, Liger, and TRL's head and reference model all come after `Trainer.__init__`."""
 
@@ -64,7 +58,9 @@ class _AfterSetUp(TrainerCallback):
         """Unless the last one said the same of every module."""
         if trainer.model is None or not trainer.is_world_process_zero():
             return
-        found = _report_of(trainer)
+        # Under `torch_compile`, only the wrapper shows that the model is compiled.
+        model: Any = trainer.model_wrapped if trainer.args.torch_compile else trainer.model
+        found = report(model)
         entries = *found.swapped, *found.left, *found.step
         fates = [(e.switch, e.module_class, e.kernel, e.reason) for e in entries]
         if fates != self.shown:
@@ -111,12 +107,8 @@ def _running(method: Any, around: Any = contextlib.nullcontext) -> Any:
 
 @functools.cache
 def install() -> None:
-    init, call_model_init, prediction_step = (
-        Trainer.__init__,
-        Trainer.call_model_init,
-        Trainer.prediction_step,
-    )
-    signature = inspect.signature(init)
+    init, signature = Trainer.__init__, inspect.signature(Trainer.__init__)
+    call_model_init, prediction_step = Trainer.call_model_init, Trainer.prediction_step
 
     @functools.wraps(init)
     def patched_init(self: Trainer, *args: Any, **kwargs: Any) -> None:
@@ -154,9 +146,7 @@ def install() -> None:
     def patched_prediction_step(
         self: Trainer, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        if not (prediction_loss_only and _has_flag(self.args)):
-            return prediction_step(self, model, inputs, prediction_loss_only, *args, **kwargs)
-        with loss_only(model):
+        with loss_only(model) if prediction_loss_only and _has_flag(self.args) else contextlib.nullcontext():
             return prediction_step(self, model, inputs, prediction_loss_only, *args, **kwargs)
 
     Trainer.__init__ = patched_init  # type: ignore[method-assign, assignment]

@@ -28,7 +28,7 @@ _LISTS = ("named_modules", "modules", "named_parameters", "parameters")
 _CHILDREN, _PARAMETERS, _TRAINING = itemgetter(CHILDREN), itemgetter(PARAMETERS), attrgetter("training")
 
 
-class _Tree:
+class _FlatTree:
     """The modules and parameters under a root, in the order of PyTorch's own walk."""
 
     def __init__(self, root: nn.Module) -> None:
@@ -71,20 +71,20 @@ class _Tree:
         ]
 
 
-class _Epoch:
+class _CachedWalks:
     """Stands in for the model's walking methods during one epoch, after which it keeps nothing alive."""
 
     def __init__(self, trainer: Trainer, model: nn.Module) -> None:
         self.trainer, self.model = trainer, model
         # None for a root that lists its modules in a way of its own, as FSDP's wrapper does.
-        self._trees: dict[int, _Tree | None] = {}
+        self._trees: dict[int, _FlatTree | None] = {}
         self._shadowed: tuple[nn.Module, str] | None = None
 
-    def _tree(self, root: nn.Module, methods: tuple[str, ...]) -> _Tree | None:
+    def _tree(self, root: nn.Module, methods: tuple[str, ...]) -> _FlatTree | None:
         """None unless these methods are the ones that we know."""
         tree = self._trees.get(id(root))
         if id(root) not in self._trees or (tree is not None and not tree.holds()):
-            tree = _Tree(root)
+            tree = _FlatTree(root)
             tree = self._trees[id(root)] = tree if tree.usable else None
         return tree if tree is not None and tree.is_plain(methods) else None
 
@@ -137,7 +137,7 @@ class _Epoch:
             self.shadow(self.model, "parameters")
 
 
-_epoch: ContextVar[_Epoch | None] = ContextVar("epoch", default=None)
+_epoch: ContextVar[_CachedWalks | None] = ContextVar("epoch", default=None)
 
 
 def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
@@ -188,7 +188,7 @@ def install(has_flag: Callable[[Any], bool]) -> None:
         model = kwargs.get("model", args[0] if args else None)
         if not has_flag(trainer.args) or not isinstance(model, nn.Module):
             return inner(trainer, *args, **kwargs)
-        epoch = _Epoch(trainer, model)
+        epoch = _CachedWalks(trainer, model)
         token = _epoch.set(epoch)
         try:
             return inner(trainer, *args, **kwargs)

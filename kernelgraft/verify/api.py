@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..graft.classes import swaps_of
 from ..graft.libraries import transformers
 from ..graft.records import RECORDS
 from ..kernels.runtime.launch import launch_counts
 from ..kernels.runtime.torch_private import is_compiled
-from ..patching.apply import Snapshot, patch_model
+from ..patching.apply import ModelPatch, patch_model
 from ..patching.report import FLOAT64, report
 from ..patching.table import read_switches
 from ..step.graphs.state import without_replay
@@ -41,16 +42,14 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Verdict:
     """
     if {p.dtype for p in model.parameters() if p.is_floating_point()} == {torch.float64}:
         raise ValueError(f"verify: no kernel would run, because {FLOAT64.reason}")
-    step, before = Step(model, batch), Snapshot(model)
-    try:
+    step = Step(model, batch)
+    with ModelPatch(model):
         # These passes are not the job's, so its report must not count them.
-        RECORDS.update({module: record.copy() for module, record in before.records.items()})
-        if not before.classes:
+        RECORDS.update({module: RECORDS[module].copy() for module in model.modules() if module in RECORDS})
+        if not any(map(swaps_of, model.modules())):
             patch_model(model, read_switches({}), strict=False)
         with step.on_aliases():
             return _verify(step)
-    finally:
-        before.restore()
 
 
 def _drops_out(module: nn.Module) -> bool:

@@ -88,6 +88,15 @@ def test_a_family_call_refuses_a_type_without_a_table():
         apply_kernels_to_llama(model)
 
 
+@pytest.mark.parametrize("call", [apply_kernels, apply_kernels_to_llama])
+def test_a_warning_names_the_users_line(call):
+    model = LLAMA.build()
+    model.lm_head.register_forward_hook(lambda *_: None)
+    with warns_when_patching() as caught:
+        call(model)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_patching_twice_is_harmless():
     model = LLAMA.build()
     apply_kernels(model)

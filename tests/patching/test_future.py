@@ -222,8 +222,8 @@ def test_another_rank_says_nothing(capsys, monkeypatch):
 @pytest.fixture
 def spared(monkeypatch):
     """The parts of the flag that acted, besides the kernels."""
-    seen, epoch, filtered = set(), walks._Epoch, loss_filter._filtered
-    monkeypatch.setattr(walks, "_Epoch", lambda *given: seen.add("walks") or epoch(*given))
+    seen, epoch, filtered = set(), walks._CachedWalks, loss_filter._filtered
+    monkeypatch.setattr(walks, "_CachedWalks", lambda *given: seen.add("walks") or epoch(*given))
     monkeypatch.setattr(loss_filter, "_filtered", lambda *given: seen.add("filter") or filtered(*given))
     return seen
 

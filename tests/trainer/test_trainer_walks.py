@@ -152,7 +152,7 @@ def test_a_change_between_two_steps_is_seen(tmp_path, change):
 
 def test_train_runs_again_when_the_hubs_kernels_are_switched():
     model = LLAMA.build(**LLAMA.shallow)
-    epoch, wanted = walks._Epoch(None, model), mock.PropertyMock()
+    epoch, wanted = walks._CachedWalks(None, model), mock.PropertyMock()
     with (
         mock.patch.object(PreTrainedModel, "use_kernels", wanted),
         mock.patch.object(nn.Module, "children") as walk,

@@ -1,6 +1,5 @@
 """The two ways in which attention takes a packed batch: by document, or with its rows padded again."""
 
-import inspect
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...graft.classes import forward_parameters
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported
 from ...graft.proxy import Proxy
@@ -95,5 +95,5 @@ class PaddedAttentionSwap(TokenMixerSwap):
         return _on_padded_rows
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        if list(inspect.signature(upstream).parameters)[1:2] != [HIDDEN]:
+        if forward_parameters(module)[:1] != (HIDDEN,):
             raise Unsupported(Code.FORMULA, f"its first argument is not {HIDDEN}")

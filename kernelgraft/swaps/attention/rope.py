@@ -1,7 +1,6 @@
 """The swap for RoPE. Upstream's attention keeps running, and only its helpers are rebound."""
 
 import functools
-import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.classes import upstream_class
+from ...graft.classes import forward_parameters, upstream_class
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.proxy import Proxy
@@ -56,7 +55,7 @@ class RopeSwap(KernelSwap):
 
     def _never_rotates(self, attention: nn.Module, upstream: Forward) -> bool:
         """Whether the forward skips its helpers, as in a NoPE layer. It runs on `meta` tensors, if it can."""
-        if "position_embeddings" not in inspect.signature(upstream).parameters:
+        if "position_embeddings" not in forward_parameters(attention):
             return False
         small = probe_copy(
             attention, children={name: nn.Identity() for name, _ in attention.named_children()}

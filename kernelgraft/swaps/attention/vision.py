@@ -4,14 +4,13 @@ Upstream's forward is told that the tokens are one image, so it calls its attent
 no lengths from the device. That function is ours, and knows the real boundaries.
 """
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...graft.classes import upstream_class
+from ...graft.classes import forward_parameters, upstream_class
 from ...graft.code import UpstreamCode, is_written_in
 from ...graft.fallbacks import Code, Unsupported, quiet, unsupported_tensor
 from ...graft.libraries import transformers
@@ -34,7 +33,7 @@ _SEEN_BY = "_kernelgraft_seen_by"
 
 
 def packs_images(module: nn.Module) -> bool:
-    return list(inspect.signature(upstream_class(module).forward).parameters)[2:3] == [BOUNDARIES]
+    return forward_parameters(module)[1:2] == (BOUNDARIES,)
 
 
 def _attend(theirs: Forward, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,6 @@ head, with the matmul turned into the fused loss. Without labels, the program's 
 """
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...graft.classes import MARK, swaps_of, upstream_class
+from ...graft.classes import MARK, forward_parameters, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.libraries import fsdp, transformers, trl
 from ...graft.probe import compare
 from ...graft.proxy import Proxy, shadowed
-from ...graft.rebind import names_in
+from ...graft.rebind import names_used_by
 from ...graft.recognition import forward_with
 from ...graft.records import note_fallback
 from ...graft.swap import Forward, KernelSwap, Recognition, Swap
@@ -54,11 +53,6 @@ class CausalLM(nn.Module):
     loss_function: Callable[..., Tensor]
 
 
-def _names_in(forward: Forward) -> set[str]:
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    return set() if code is None else names_in(code)
-
-
 def has_language_head(module: nn.Module) -> bool:
     """Whether `module` makes a loss from a language head, and so is worth a probe.
 
@@ -70,10 +64,10 @@ def has_language_head(module: nn.Module) -> bool:
     if not isinstance(module, PreTrainedModel) or not isinstance(module, GenerationMixin):
         return False
     forward, path = upstream_class(module).forward, path_to_head(module)
-    if path is None or "labels" not in inspect.signature(forward).parameters:
+    if path is None or "labels" not in forward_parameters(module):
         return False
     wraps = isinstance(children_of(module)[path[0]], PreTrainedModel)
-    return not wraps or not _names_in(forward).isdisjoint({"loss_function", *_INLINE_LOSSES})
+    return not wraps or not names_used_by(forward).isdisjoint({"loss_function", *_INLINE_LOSSES})
 
 
 def fused_loss_of(module: nn.Module) -> "FusedLossSwap | None":
@@ -368,7 +362,7 @@ class FusedLossSwap(KernelSwap):
         return super().absence(model) if has_head else None
 
     def probe(self, module: CausalLM, upstream: Forward) -> None:
-        small, names = ProbeModel(module, upstream), _names_in(upstream)
+        small, names = ProbeModel(module, upstream), names_used_by(upstream)
         if "loss_function" not in names and not names.isdisjoint(_INLINE_LOSSES):
             raise unknown_loss("its forward makes a cross-entropy of its own, and not by loss_function")
         leaves = [small.hidden, *small.head.parameters()]

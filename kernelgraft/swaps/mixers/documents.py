@@ -1,6 +1,5 @@
 """Where the documents of a packed batch begin. The model knows the positions; a mixer does not."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...graft.classes import forward_parameters
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported
 from ...graft.swap import Forward, KernelSwap, Part, Recognition, Swap
@@ -86,6 +86,11 @@ def starts_among(kwargs: Mapping[str, Any], x: Tensor) -> Tensor | None:
     return None if starts is None else starts[:, : x.shape[1]]
 
 
+def check_takes_keywords(module: nn.Module) -> None:
+    if "kwargs" not in forward_parameters(module):
+        raise Unsupported(Code.LIBRARY_VERSION, "it takes no further keywords")
+
+
 @dataclass(eq=False)
 class _PassStarts:
     parameters: tuple[str, ...]
@@ -126,5 +131,4 @@ class DocumentsSwap(KernelSwap):
         return _PassStarts(found.parameters, self.has_attention)
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
-        if "kwargs" not in inspect.signature(upstream).parameters:
-            raise Unsupported(Code.LIBRARY_VERSION, "it takes no further keywords")
+        check_takes_keywords(module)
