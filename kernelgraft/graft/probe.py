@@ -28,9 +28,9 @@ from ..kernels.runtime.torch_private import (
 from .classes import upstream_class
 from .fallbacks import Code, Unsupported, quiet
 from .libraries import accelerate
-from .recognition import KEPT
+from .recognition import KEPT, forward_with
 from .records import running
-from .swap import Forward
+from .swap import Forward, Swap
 
 T = TypeVar("T")
 WIDTH = 16
@@ -230,3 +230,8 @@ def compare_forwards(small: nn.Module, upstream: Forward, ours: Forward, *args: 
         lambda: ours(small, *args, **kwargs),
         leaves if exact else (),
     )
+
+
+def compare_swap(small: nn.Module, upstream: Forward, swap: Swap, *args: Any, **kwargs: Any) -> None:
+    """`compare_forwards`, for a forward that runs `swap` alone."""
+    compare_forwards(small, upstream, forward_with(swap), *args, **kwargs)

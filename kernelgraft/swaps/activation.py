@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from ..graft.classes import forward_parameters
 from ..graft.fallbacks import Code, Unsupported, unsupported_tensor
-from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale, small_linear
+from ..graft.probe import WIDTH, compare_swap, probe_copy, rows_of_every_scale, small_linear
 from ..graft.proxy import Factor, Proxy
-from ..graft.recognition import forward_with
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, KernelSwap, Recognition, Swap
 from ..kernels import relu_squared
@@ -112,4 +111,4 @@ class ActivationSwap(KernelSwap):
             children |= {name: small_linear(WIDTH, WIDTH) for name in others}
             children[first] = small_linear(WIDTH, WIDTH * (1 + _makes_both_halves(module)))
             small = probe_copy(module, children=children | self.gating.probe_children(module), training=False)
-            compare_forwards(small, upstream, forward_with(self), rows_of_every_scale(WIDTH))
+            compare_swap(small, upstream, self, rows_of_every_scale(WIDTH))

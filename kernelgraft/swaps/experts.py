@@ -13,10 +13,9 @@ from ..graft.code import REPLACED_AFTER, UpstreamCode
 from ..graft.fallbacks import Code, Severity, Unsupported, quiet, unsupported_tensor, warning
 from ..graft.guard import Reader
 from ..graft.libraries import bitsandbytes, peft
-from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
+from ..graft.probe import WIDTH, compare_swap, noise, probe_copy, rows_of_every_scale
 from ..graft.proxy import Proxy
 from ..graft.rebind import helper_of, rebind
-from ..graft.recognition import forward_with
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, KernelSwap, Part, Recognition, Swap
 from ..kernels.ops.experts.api import gated_experts, ungated_experts
@@ -264,6 +263,4 @@ class ExpertsSwap(KernelSwap):
         config = SimpleNamespace(**{CHOICE: "grouped_mm"})
         vars(small).update(config=config, num_experts=3)
         choices = torch.tensor([[0, 2], [1, 0], [2, 1], [2, 0]])
-        compare_forwards(
-            small, upstream, forward_with(self), rows_of_every_scale(WIDTH)[0], choices, noise(4, 2)
-        )
+        compare_swap(small, upstream, self, rows_of_every_scale(WIDTH)[0], choices, noise(4, 2))

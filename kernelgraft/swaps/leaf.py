@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from ..graft.fallbacks import Code, Unsupported, unsupported_tensor
-from ..graft.probe import WIDTH, compare_forwards, probe_copy, rows_of_every_scale
-from ..graft.recognition import forward_with
+from ..graft.probe import WIDTH, compare_swap, probe_copy, rows_of_every_scale
 from ..graft.records import note_fallback
 from ..graft.swap import Forward, KernelSwap, Part, Recognition
 from ..kernels.runtime.torch_private import parameters_of
@@ -54,4 +53,4 @@ class LeafSwap(KernelSwap, abc.ABC):
         return (rows_of_every_scale(WIDTH),)
 
     def probe(self, module: Any, upstream: Forward) -> None:
-        compare_forwards(self.small_copy(module), upstream, forward_with(self), *self.probe_inputs(module))
+        compare_swap(self.small_copy(module), upstream, self, *self.probe_inputs(module))

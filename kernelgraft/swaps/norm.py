@@ -18,8 +18,7 @@ from ..graft.code import UpstreamCode, is_written_in
 from ..graft.fallbacks import Code, Unsupported
 from ..graft.guard import Reader
 from ..graft.libraries import deepspeed, hub, transformers
-from ..graft.probe import WIDTH, compare_forwards, noise, probe_copy, rows_of_every_scale
-from ..graft.recognition import forward_with
+from ..graft.probe import WIDTH, compare_swap, noise, probe_copy, rows_of_every_scale
 from ..graft.records import RECORDS
 from ..graft.swap import Forward, Recognition, Swap
 from ..kernels import gated_rms_norm, layer_norm, rms_norm
@@ -161,12 +160,12 @@ class RMSNormSwap(LeafSwap):
 
     def probe(self, module: NormModule, upstream: Forward) -> None:
         super().probe(module, upstream)
-        x, ours = noise(1, 2, _width_of(module)), forward_with(self)
-        compare_forwards(self.small_copy(module), upstream, ours, x.bfloat16())
-        compare_forwards(self.small_copy(module).bfloat16(), upstream, ours, x.bfloat16())
+        x = noise(1, 2, _width_of(module))
+        compare_swap(self.small_copy(module), upstream, self, x.bfloat16())
+        compare_swap(self.small_copy(module).bfloat16(), upstream, self, x.bfloat16())
         # PyTorch's own norms refuse this pair.
         with contextlib.suppress(RuntimeError):
-            compare_forwards(self.small_copy(module).bfloat16(), upstream, ours, x)
+            compare_swap(self.small_copy(module).bfloat16(), upstream, self, x)
 
 
 @dataclass(frozen=True)
@@ -227,4 +226,4 @@ class GatedRMSNormSwap(LeafSwap):
     def probe(self, module: NormModule, upstream: Forward) -> None:
         narrow = (x.bfloat16() for x in self.probe_inputs(module))
         super().probe(module, upstream)
-        compare_forwards(self.small_copy(module), upstream, forward_with(self), *narrow)
+        compare_swap(self.small_copy(module), upstream, self, *narrow)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ...graft.fallbacks import Code, Unsupported, unsupported_tensor
-from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
+from ...graft.probe import WIDTH, compare_swap, noise, probe_copy, small_linear
 from ...graft.proxy import Factor, Proxy
 from ...graft.rebind import rebind
-from ...graft.recognition import forward_with
 from ...graft.records import note_fallback
 from ...graft.swap import Forward, KernelSwap
 from ...kernels import sigmoid_gate
@@ -60,7 +59,7 @@ class OutputGateSwap(KernelSwap):
 
     def probe(self, module: nn.Module, upstream: Forward) -> None:
         small, inputs = self.probe_call(module)
-        compare_forwards(small, upstream, forward_with(self), *inputs)
+        compare_swap(small, upstream, self, *inputs)
         gates: list[Tensor] = []
 
         def noted(logits: Tensor) -> Tensor:

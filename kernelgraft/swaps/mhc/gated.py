@@ -15,9 +15,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graft.fallbacks import Code, Unsupported
-from ...graft.probe import WIDTH, compare_forwards, noise, probe_copy, small_linear
+from ...graft.probe import WIDTH, compare_swap, noise, probe_copy, small_linear
 from ...graft.proxy import Proxy
-from ...graft.recognition import forward_with
 from ...graft.swap import Forward, KernelSwap, Part, Recognition
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite
 from ...kernels.runtime.torch_private import children_of
@@ -86,4 +85,4 @@ class GatedLayerSwap(KernelSwap):
             for name in children_of(module)
         }
         small = probe_copy(module, children=children)
-        compare_forwards(small, upstream, forward_with(self), noise(1, 4, 2 * WIDTH), None)
+        compare_swap(small, upstream, self, noise(1, 4, 2 * WIDTH), None)
