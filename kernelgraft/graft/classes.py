@@ -126,7 +126,7 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         state = {name: value for name, value in self.__getstate__().items() if not name.startswith(MARK)}
-        return _Blank(patched), (), state
+        return _EmptyModuleFactory(patched), (), state
 
     def replicate(self: nn.Module) -> nn.Module:
         replica = getattr(upstream, REPLICATE)(self)
@@ -152,7 +152,7 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
     return patched
 
 
-class _Blank:
+class _EmptyModuleFactory:
     """Makes the empty module that a state is loaded into: patched for a copy, and plain for a pickle.
 
     A `__deepcopy__` on the class would not do. PEFT's wrapper forwards that name, and would lose itself.

@@ -77,7 +77,7 @@ class Graft:
                 found.parts.append((swap, swap.recognise(module, found)))
             except Unsupported as fallback:
                 if not compiling:
-                    found.leave(swap, fallback)
+                    found.add_fallback(swap, fallback)
             else:
                 positions.append(position)
                 if code.reads_keywords:
@@ -118,10 +118,10 @@ class Graft:
         if hooks is not None and hooks.recomputing and notes and notes.get(id(module)):
             return notes[id(module)]
         own = module.__dict__
-        kept: _Kept | None = own.get(KEPT)
+        kept: _CachedRecognition | None = own.get(KEPT)
         # DataParallel's replicas start with their original's attributes. A new attribute may hide a method.
         if kept is None or kept.owner() is not module or kept.size != len(own) or not kept.guard.holds():
-            own[KEPT] = kept = _Kept(self, module)
+            own[KEPT] = kept = _CachedRecognition(self, module)
             kept.size = len(own)
         if notes is not None and notes.setdefault(id(module), kept.found) is not kept.found:
             # One region calls the module in two states, so its recomputation must look again too.
@@ -129,7 +129,7 @@ class Graft:
         return kept.found
 
 
-class _Kept:
+class _CachedRecognition:
     def __init__(self, graft: Graft, module: nn.Module) -> None:
         self.owner, self.guard, self.size = weakref.ref(module), Guard(), 0
         self.found = graft.recognise(module, self.guard)

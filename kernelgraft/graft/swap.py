@@ -129,7 +129,7 @@ class Recognition:
     def fallbacks_of(self, swap: Swap) -> list[Unsupported]:
         return [fallback for known, fallback in self.fallbacks if known is swap]
 
-    def leave(self, swap: Swap, fallback: Unsupported) -> None:
+    def add_fallback(self, swap: Swap, fallback: Unsupported) -> None:
         """Record that some or all of a swap's work is left to upstream."""
         if all(known.reason != fallback.reason for known in self.fallbacks_of(swap)):
             self.fallbacks.append((swap, fallback.copy()))

@@ -19,8 +19,8 @@ def hidden_by(module: nn.Module, swap: Swap) -> Unsupported | None:
     forward = hiding_forward(module)
     if forward is None:
         return None
-    if trl.has_own_head(module):
-        return quiet(Code.TRL_HEAD, trl.OWN_HEAD)
+    if trl.has_chunked_head(module):
+        return quiet(Code.TRL_HEAD, trl.CHUNKED_HEAD)
     if hub.has_kernel(module):
         if swap.displaces_hub:
             return warning(Code.OTHER_KERNELS, hub.HIDES_OURS)

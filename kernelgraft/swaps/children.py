@@ -64,7 +64,7 @@ def linear_children(module: nn.Module) -> dict[str, int]:
     return {name: width for name, width in widths.items() if width is not None}
 
 
-def keeping_values(parameter: Tensor) -> Tensor:
+def view_for_backward(parameter: Tensor) -> Tensor:
     """A view, which keeps these values if the parameter's `.data` is replaced before the backward pass.
 
     Upstream saves such a view wherever it transposes or shifts a parameter. It is not for a module with

@@ -81,7 +81,7 @@ class GatedMLPSwap(LeafSwap):
         try:
             layers = recognise_layers(module, self.names, found)
         except Unsupported as fallback:
-            found.leave(self, quiet(fallback.code, ONE_BY_ONE.format(fallback.reason)))
+            found.add_fallback(self, quiet(fallback.code, ONE_BY_ONE.format(fallback.reason)))
             layers = None
         *first, down = (single_layer(module, name, found) for name in self.names)
         return MLP(layers, first, down, self.gating)

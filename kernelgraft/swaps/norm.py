@@ -26,7 +26,7 @@ from ..kernels.ops.norm.api import grouped_rms_norm, norm_with_amax
 from ..kernels.runtime.device import autocast_dtype, has_kernels
 from ..kernels.runtime.recompute import with_recipe
 from ..kernels.runtime.torch_private import autocast_widens, children_of, parameters_of
-from .children import SHARDING, interception, keeping_values
+from .children import SHARDING, interception, view_for_backward
 from .leaf import LeafSwap
 from .linear.fp8_limits import FP8, may_be_cast
 
@@ -74,7 +74,7 @@ class Norm:
         if self.hooked:
             return op(x, *parameters, **options)
         if swap.zero_centered and parameters:
-            parameters[0] = keeping_values(parameters[0])
+            parameters[0] = view_for_backward(parameters[0])
         return with_recipe(op, x, *parameters, **options)
 
 

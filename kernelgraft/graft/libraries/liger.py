@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-WAY_OUT = "to use ours, drop that Liger switch, or its call or use_liger_kernel"
+_ADVICE = "to use ours, drop that Liger switch, or its call or use_liger_kernel"
 
 
 def is_ligers(code: Any) -> bool:
@@ -15,17 +15,17 @@ def is_ligers(code: Any) -> bool:
 
 def hides(forward: Any) -> str | None:
     if is_ligers(inspect.unwrap(forward, stop=is_ligers)):
-        return f"Liger has replaced its forward; {WAY_OUT}"
+        return f"Liger has replaced its forward; {_ADVICE}"
     return None
 
 
 def has_replaced(functions: Mapping[str, Any]) -> str | None:
     for name, function in functions.items():
         if is_ligers(function):
-            return f"Liger has replaced {name} for the whole process; {WAY_OUT}"
+            return f"Liger has replaced {name} for the whole process; {_ADVICE}"
     return None
 
 
 def has_classes_in(model: nn.Module) -> str | None:
     names = sorted({type(module).__name__ for module in model.modules() if is_ligers(type(module))})
-    return f"it has Liger's {', '.join(names)}; {WAY_OUT}" if names else None
+    return f"it has Liger's {', '.join(names)}; {_ADVICE}" if names else None

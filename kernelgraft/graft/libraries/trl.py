@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..fallbacks import Code, Unsupported
 from ..rebind import names_in, rebind
 
-OWN_HEAD = "TRL computes the loss with a chunked head of its own, which holds no logits either"
+CHUNKED_HEAD = "TRL computes the loss with a chunked head of its own, which holds no logits either"
 _FUNCTION, _COMPACTS = "_ChunkedLogProbFunction", "_use_triton"
 # On our clone of its forward. Wrappers copy it.
 _REPLACEMENT = "_kernelgraft_head"
@@ -45,7 +45,7 @@ class HeadOutput(NamedTuple):
 
 
 @dataclass
-class OwnHead:
+class ChunkedHead:
     """The head in one model's forward, with what its trainer asked of it."""
 
     namespace: dict[str, Any]
@@ -70,12 +70,12 @@ def _is_trls(function: Any) -> bool:
     return home.startswith("trl.") or hasattr(function, _REPLACEMENT)
 
 
-def has_own_head(module: nn.Module) -> bool:
+def has_chunked_head(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     return forward is not None and _is_trls(inspect.unwrap(forward, stop=_is_trls))
 
 
-def own_head_of(module: nn.Module) -> OwnHead | None:
+def chunked_head_of(module: nn.Module) -> ChunkedHead | None:
     """None unless its forward is on `module`, with nothing around it."""
     forward = getattr(vars(module).get("forward"), "__func__", None)
     if forward is None or not _is_trls(forward) or hasattr(forward, _REPLACEMENT):
@@ -83,7 +83,7 @@ def own_head_of(module: nn.Module) -> OwnHead | None:
     if _FUNCTION not in names_in(forward.__code__) & forward.__globals__.keys():
         return None
     settings = inspect.getclosurevars(forward).nonlocals
-    return OwnHead(
+    return ChunkedHead(
         forward.__globals__, settings.get("outputs", ()), bool(settings.get("cast_lm_head_to_fp32"))
     )
 

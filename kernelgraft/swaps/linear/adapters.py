@@ -55,7 +55,7 @@ class LinearChildrenSwap(KernelSwap):
             try:
                 fuse_layer(module, name, found)
             except Unsupported as fallback:
-                found.leave(self, fallback)
+                found.add_fallback(self, fallback)
                 fallbacks.append(fallback.copy())
         if fallbacks and len(fallbacks) == len(names):
             raise fallbacks.pop()

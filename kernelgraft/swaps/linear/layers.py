@@ -264,7 +264,7 @@ def recognise_layers(module: nn.Module, names: Sequence[str], found: Recognition
     fp8 = any(_wants_fp8(name, found) for name in names)
     if fp8 and not all(map(fp8_limits.is_aligned, children)):
         reason = "a layer's group has a width that fp8 does not take"
-        found.leave(next(swap for swap in found.swaps if swap.kernel == FP8), quiet(Code.SIZE, reason))
+        found.add_fallback(next(swap for swap in found.swaps if swap.kernel == FP8), quiet(Code.SIZE, reason))
         fp8 = False
     adapted = any(layer.adapter for layer in layers)
     quantised = any(layer.weight_of is four_bit.weight_of for layer in layers)

@@ -30,7 +30,7 @@ from ...kernels.ops.loss.reference import Options, Scores, scores_of
 from ...kernels.runtime.device import may_synchronize
 from ...kernels.runtime.torch_private import children_of, is_replica, under_dynamo, version_of
 from ...tracking.tensor import exact_values, with_placeholders
-from ..children import keeping_values
+from ..children import view_for_backward
 from .deferred import DeferredHead, State, unknown_loss
 from .head import Head, path_to_head, recognise_head
 from .lazy_logits import lazy_logits, view_of
@@ -129,7 +129,7 @@ class _EarlyTargets:
         return source is self.source and (version_of(source), shifted, ignore_index) == self.state
 
 
-def _unmade(logits: Any) -> tuple[DeferredHead, Transform] | None:
+def _deferred_call_of(logits: Any) -> tuple[DeferredHead, Transform] | None:
     """What `logits` stand for, if they are all of a running call's, and have not been made."""
     if isinstance(logits, ProxyLogits):
         return (logits.head, logits.transform) if logits.made is None and logits.head.is_running else None
@@ -191,7 +191,7 @@ class _Forward:
 
     def _fused(self, logits: Any, target: Tensor, **options: Any) -> tuple[Tensor, bool]:
         """The fused loss and True, or else the logits and False. `target` is flat."""
-        if (unmade := _unmade(logits)) is None:
+        if (unmade := _deferred_call_of(logits)) is None:
             return logits.make("the loss") if isinstance(logits, ProxyLogits) else logits, False
         head, transform = unmade
         per_token, ignore_index = self.per_token, options.get("ignore_index", -100)
@@ -200,7 +200,7 @@ class _Forward:
             x, rows = hidden.flatten(0, -2), target.to(hidden.device)
             # Per-token losses make the logits again in the backward pass.
             if per_token is not None and not self.head.sharded:
-                weight = keeping_values(weight)
+                weight = view_for_backward(weight)
             weight, bias = transform.rows_of(weight, bias)
             if per_token is not None:
                 return per_token.from_head(x, weight, rows, bias, transform)
@@ -352,10 +352,10 @@ class FusedLossSwap(KernelSwap):
         return fallback
 
     def bypass(self, module: CausalLM) -> Unsupported | None:
-        return fallback_under_trl(module) if trl.has_own_head(module) else None
+        return fallback_under_trl(module) if trl.has_chunked_head(module) else None
 
     def detail(self, module: CausalLM) -> str:
-        return "in the place of TRL's chunked head" if trl.has_own_head(module) else ""
+        return "in the place of TRL's chunked head" if trl.has_chunked_head(module) else ""
 
     def absence(self, model: nn.Module) -> str | None:
         has_head = any("lm_head" in children_of(module) for module in model.modules())

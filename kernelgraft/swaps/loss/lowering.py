@@ -28,7 +28,7 @@ _NO_INDEX = -(2**31)
 _ARGMAX_ROWS = 2048
 
 
-class _EitherRoute(torch.autograd.Function):
+class _FusedOrDense(torch.autograd.Function):
     """Returns a result of the fused op. Its gradient goes back that way, unless the logits' own is needed.
 
     That is so if someone has hooked them, or if it reaches a padded position. `dense` then computes the same
@@ -70,7 +70,7 @@ class _EitherRoute(torch.autograd.Function):
 
 def through_logits(result: Tensor, x: LazyLogits, dense: Callable[..., Tensor]) -> Tensor:
     """`result`, which is `dense(x)`, and which hooks on `x` take for that."""
-    return _EitherRoute.apply(result, x, view_of(x), dense, None, None) if result.requires_grad else result
+    return _FusedOrDense.apply(result, x, view_of(x), dense, None, None) if result.requires_grad else result
 
 
 def _lowerable(x: Any) -> View | None:
@@ -146,7 +146,7 @@ def _per_token(
             chosen_targets = targets[known.nonzero()[:, 0].to(targets.device, non_blocking=True)]
     values = (first or score)(logits.hidden_rows(with_placeholders(hidden), chosen_rows), chosen_targets)
     values = values if known is None else spread(values, known)
-    return _EitherRoute.apply(
+    return _FusedOrDense.apply(
         values.to(logits.device, dtype).view(logits.rows.shape), x, view, dense, unknown, recipe
     )
 

@@ -29,7 +29,7 @@ FROZEN_CHUNK = 1024
 
 
 def _declined(reason: str) -> Unsupported:
-    return quiet(Code.TRL_HEAD, f"{trl.OWN_HEAD}; ours does not take its place, since {reason}")
+    return quiet(Code.TRL_HEAD, f"{trl.CHUNKED_HEAD}; ours does not take its place, since {reason}")
 
 
 def scores_for(call: trl.HeadCall, speculation: Speculation | None = None) -> tuple[Tensor | None, ...]:
@@ -65,10 +65,10 @@ def _in_float32(outputs: tuple[Tensor | None, ...]) -> Callable[[], list[Tensor]
     return lambda: [y.float() for y in outputs if y is not None]
 
 
-class OurHead:
+class FusedHead:
     """It has the `apply` of TRL's function. It serves `model` for as long as `is_wanted` says so."""
 
-    def __init__(self, model: nn.Module, theirs: trl.OwnHead, is_wanted: Callable[[], bool]) -> None:
+    def __init__(self, model: nn.Module, theirs: trl.ChunkedHead, is_wanted: Callable[[], bool]) -> None:
         self.model, self.theirs, self.is_wanted = weakref.ref(model), theirs, is_wanted
         self.speculation, self.probed = Speculation(), theirs.function
         self.refusal = run_probe(lambda: _probe(self.probed))
@@ -117,12 +117,12 @@ class OurHead:
 
 def replace_trls_head(model: nn.Module, is_wanted: Callable[[], bool]) -> None:
     """Nothing happens unless TRL's forward is the outermost, and has the head that we know by name."""
-    theirs = trl.own_head_of(model)
+    theirs = trl.chunked_head_of(model)
     if theirs is not None:
-        trl.replace_head(model, OurHead(model, theirs, is_wanted))
+        trl.replace_head(model, FusedHead(model, theirs, is_wanted))
 
 
 def fallback_under_trl(model: nn.Module) -> Unsupported | None:
     """For a model that has TRL's forward."""
     ours = trl.replacement_in(model)
-    return quiet(Code.TRL_HEAD, trl.OWN_HEAD) if ours is None else ours.fallback()
+    return quiet(Code.TRL_HEAD, trl.CHUNKED_HEAD) if ours is None else ours.fallback()

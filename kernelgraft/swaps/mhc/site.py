@@ -13,7 +13,7 @@ from ...graft.swap import Forward, Part, Recognition
 from ...kernels.ops.mhc.reference import Settings, part_sizes
 from ...kernels.ops.mhc.site import MAX_STREAMS, OpenSite, enter, open_site
 from ...kernels.runtime.torch_private import parameters_of
-from ..children import SHARDING, check_skippable, interception, keeping_values
+from ..children import SHARDING, check_skippable, interception, view_for_backward
 from ..leaf import Leaf, LeafSwap
 from ..norm import NormModule, epsilon_of
 
@@ -45,7 +45,7 @@ class Site:
     def arguments(self, module: SiteModule) -> tuple[Tensor, Tensor, Tensor, Settings]:
         weight, bias, scale = (getattr(module, name) for name in self.swap.parameters)
         if not self.hooked:
-            weight, scale = keeping_values(weight), keeping_values(scale)
+            weight, scale = view_for_backward(weight), view_for_backward(scale)
         return weight, bias, scale, self.swap.settings(module)
 
     def __call__(self, module: SiteModule, x: Tensor) -> Any:
