@@ -94,7 +94,7 @@ def test_a_float64_model_runs_no_kernel():
 def test_attention_dropout_is_known_before_the_first_step():
     model = DEEPSEEK_V4.build(**DEEPSEEK_V4.shallow, attention_dropout=0.1)
     apply_kernels(model, strict=True)
-    assert codes_left(model) == [("attention", "argument")]
+    assert codes_left(model) == [("attention", "dropout")]
     assert not report(model.eval()).left
 
 
