@@ -9,7 +9,7 @@ from .call import Call
 from .graphs.capture import Memory
 from .graphs.memory_limit import NO_ROOM
 from .graphs.state import Graphs, Shape, has_graphs
-from .memory.budget import Budget, Planned, Pooling
+from .memory.budget import Budget, GraphMemory, Planned
 from .packing.tokens import Tokens
 from .packing.unpad import Packing, Unpad
 from .state import GRAPHS, SHARE, UNPAD
@@ -51,15 +51,15 @@ class Plan:
 
 def _plan_memory(plan: Plan, call: Call, tokens: Tokens | None, switches: Switches, budget: Budget) -> None:
     graphs, packs = switches.graphs, plan.packing is not None and plan.packing.packs
-    pooling = Pooling() if graphs is None else graphs.pooling(plan.shape if plan.replays else None)
-    plan.memory = planned = budget.plan(call, tokens, plan.tokens, packs, switches.memory, pooling)
+    of_graphs = GraphMemory() if graphs is None else graphs.memory_facts(plan.shape if plan.replays else None)
+    plan.memory = planned = budget.plan(call, tokens, plan.tokens, packs, switches.memory, of_graphs)
     if planned is not None:
         plan.fallbacks |= planned.fallbacks
         # For a step that runs as it would without a plan, the graphs have a rule of their own.
         if (
             plan.replays
             and not planned.plan.has_pool
-            and not (planned.is_default and pooling.captured is None)
+            and not (planned.is_default and of_graphs.captured is None)
         ):
             plan.replays, plan.fallbacks[GRAPHS] = False, quiet(Code.MEMORY, NO_ROOM)
 

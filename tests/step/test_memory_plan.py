@@ -1,4 +1,4 @@
-"""A step that would not fit is made to, by the cheapest means. One that fits runs as it is."""
+"""A step that would not fit is made to, by the cheapest options. One that fits runs as it is."""
 
 import copy
 import gc
@@ -37,7 +37,16 @@ from kernelgraft.kernels.runtime import triton_private
 from kernelgraft.step.decoder import release_graphs
 from kernelgraft.step.graphs import capture
 from kernelgraft.step.memory import budget, passes, plan
-from kernelgraft.step.memory.plan import KEEP, RECOMPUTE, LayerBytes, Means, Policy, Room, StepBytes, Tiled
+from kernelgraft.step.memory.plan import (
+    KEEP,
+    RECOMPUTE,
+    FreeMemory,
+    LayerBytes,
+    Options,
+    Policy,
+    StepBytes,
+    Tiled,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 in_pytorch = pytest.mark.usefixtures("ops_in_pytorch")
@@ -51,9 +60,9 @@ LAYER = LayerBytes(
 STEP = StepBytes([LAYER] * 32, 16384, 160 * MIB, loss=900 * MIB)
 
 
-def planned(gib, default=RECOMPUTE, step=STEP, room=None, **means):
-    room = Room(gib * plan.GIB, gib * plan.GIB, **{"host": 2**40} | (room or {}))
-    return plan.plan_memory(step, (default,) * 32, room, Means(**{"tiles": True} | means))
+def planned(gib, default=RECOMPUTE, step=STEP, room=None, **options):
+    room = FreeMemory(gib * plan.GIB, gib * plan.GIB, **{"host": 2**40} | (room or {}))
+    return plan.plan_memory(step, (default,) * 32, room, Options(**{"tiles": True} | options))
 
 
 def summary_of(found):
@@ -72,7 +81,7 @@ def summary_of(found):
         (1.8, RECOMPUTE, (32, 29, 0, 2048)),
     ],
 )
-def test_the_means_come_in_the_order_of_their_cost(gib, default, expected, monkeypatch):
+def test_the_savings_come_in_the_order_of_their_cost(gib, default, expected, monkeypatch):
     # Where it can, a leaner plan leaves more room than it must.
     safer = planned(gib * plan.HEADROOM, default)
     assert summary_of(safer) == expected
@@ -142,7 +151,7 @@ def test_a_batch_that_only_just_fits_is_measured_and_runs_as_it_is(card):
 @pytest.mark.parametrize("row", [slow_unless(row is LLAMA, row) for row in FAMILIES], ids=repr)
 def test_a_batch_that_would_not_fit_is_made_to_though_checkpointing_is_off(row, batch, card):
     skip_if_it_keeps_its_padding(row)
-    model, means = deep(row=row), set()
+    model, options = deep(row=row), set()
     step(model, batch())
     count = len(card.plan.policies)
     card.leave_room_for([KEEP] * count)
@@ -155,8 +164,8 @@ def test_a_batch_that_would_not_fit_is_made_to_though_checkpointing_is_off(row, 
         card.leave_room_for(policies, tile)
         assert_same_step(model, batch())
         assert card.plan.fits and not card.planned[-1].is_default
-        means.add(summary_of(card.plan))
-    assert len(means) == 3 or row is not LLAMA
+        options.add(summary_of(card.plan))
+    assert len(options) == 3 or row is not LLAMA
     assert not any(vars(module).get("gradient_checkpointing") for module in model.modules())
     assert "more layers recomputed" in report_on(model, "offload")
 
@@ -381,7 +390,7 @@ def test_with_dropout_a_replay_offloads_and_runs_no_tiles(with_graphs, card):
 
 def measured(card, monkeypatch):
     """A model after one replay, whose layers are measured for that batch."""
-    monkeypatch.setattr(budget, "CLEARLY", math.inf)
+    monkeypatch.setattr(budget, "AMPLE_FACTOR", math.inf)
     model = warmed_up(LLAMA, "non-reentrant", 0.0, num_hidden_layers=8)
     train_step(model)
     assert replayed(model) == 1

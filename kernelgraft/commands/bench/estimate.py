@@ -88,7 +88,7 @@ class Estimator:
         step = self.sizes.of(work, {})
         step = step._replace(throughout=step.throughout + self.dequantised)
         capacity, standing = (plan.memory or math.inf) * GIB, self.weights + self.optimizer
-        room = memory.Room(
+        room = memory.FreeMemory(
             USABLE_SHARE * capacity - standing, host=0 if switches[OFFLOAD] is False else 2**60
         )
         if switches[BUDGET] == AUTO:
@@ -98,8 +98,8 @@ class Estimator:
         else:
             room = room._replace(budget=switches[BUDGET] * GIB)
         default = (memory.RECOMPUTE if plan.checkpointing else memory.KEEP,) * len(step.layers)
-        means = memory.Means(leanest=switches[OFFLOAD] is True, tiles=switches[UNPAD])
-        found = memory.plan_memory(step, default, room, means)
+        options = memory.Options(leanest=switches[OFFLOAD] is True, tiles=switches[UNPAD])
+        found = memory.plan_memory(step, default, room, options)
         return {
             "fits": found.fits if plan.memory else None,
             "peak_memory_gib": (standing + found.peak / memory.MARGIN) / GIB,

@@ -6,8 +6,9 @@ from torch import nn
 
 from .capture import Pool
 
-# The rest is left for fragmentation and for what we cannot foresee.
-USABLE_SHARE = 0.85
+# Where no memory plan has made room for graphs, they may fill the device to this share. The rest is left for
+# fragmentation and for what we cannot foresee.
+GRAPHS_SHARE = 0.85
 # AdamW's two moments, in float32 at worst.
 OPTIMIZER_BYTES = 8
 NO_ROOM = "the GPU has no memory to spare for graphs of this many tokens"
@@ -15,7 +16,7 @@ NO_ROOM = "the GPU has no memory to spare for graphs of this many tokens"
 
 def has_room_beside(pool: Pool, size: int) -> bool:
     memory = pool.memory()
-    return memory.allocated + pool.bytes + size <= USABLE_SHARE * memory.capacity
+    return memory.allocated + pool.bytes + size <= GRAPHS_SHARE * memory.capacity
 
 
 class MemoryLimit:
@@ -31,11 +32,11 @@ class MemoryLimit:
     def allows_capture(self, pool: Pool, scratch: int) -> bool:
         memory = pool.memory()
         needed = max(memory.peak, self.standing) + pool.bytes + 3 * scratch
-        return needed <= USABLE_SHARE * memory.capacity
+        return needed <= GRAPHS_SHARE * memory.capacity
 
     def allows_call_beside(self, pool: Pool, tokens: int, extra: int) -> bool:
         """Whether an ordinary call fits, if it needs as much more than any step so far as it is larger."""
         memory = pool.memory()
         passing = max(memory.peak, self.standing) - memory.allocated + pool.bytes
         needed = memory.allocated + pool.bytes + extra + passing * max(1, tokens / self.most_tokens)
-        return needed <= USABLE_SHARE * memory.capacity
+        return needed <= GRAPHS_SHARE * memory.capacity

@@ -19,7 +19,7 @@ from ...graft.libraries.transformers import Implementation
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import dispatch_mode_count, function_mode_count, saved_tensor_hooks
 from ..call import Cache, Call, any_weight
-from ..memory.budget import Planned, Pooling
+from ..memory.budget import GraphMemory, Planned
 from ..memory.sizes import LOGIT_BYTES
 from ..packing.unpad import Packing
 from ..state import GRAPHS, disable
@@ -176,12 +176,12 @@ class Graphs:
             raise quiet(Code.VARYING_SHAPES, f"it has graphs for {MOST_SHAPES} shapes of batch already")
         return True
 
-    def pooling(self, replayed: Shape | None) -> Pooling:
+    def memory_facts(self, replayed: Shape | None) -> GraphMemory:
         """For the memory plan of a step, which has this shape if it is replayed."""
         found, standing = self.recordings, 0 if self.memory is None else self.memory.standing
         if found is None:
-            return Pooling(replayed is not None, standing=standing)
-        return Pooling(replayed is not None, found.pool.bytes, found.plans.get(replayed), standing)
+            return GraphMemory(replayed is not None, standing=standing)
+        return GraphMemory(replayed is not None, found.pool.bytes, found.plans.get(replayed), standing)
 
     def before_step(self, call: Call) -> None:
         """Discard the graphs if the layers have changed."""

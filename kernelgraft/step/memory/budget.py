@@ -31,10 +31,10 @@ from .plan import (
     KEEP,
     MARGIN,
     RECOMPUTE,
-    Means,
+    FreeMemory,
     MemoryPlan,
+    Options,
     Policies,
-    Room,
     StepBytes,
     as_it_is,
     estimate,
@@ -52,11 +52,11 @@ USABLE_SHARE = 0.98
 # Of the device, `activation_budget="auto"` leaves this much unspent.
 UNSPENT_SHARE = 0.12
 # A step that fits this many times over needs no closer look.
-CLEARLY = 1.5
+AMPLE_FACTOR = 1.5
 # A step that is estimated at this many times the free memory is not tried.
-HOPELESS = 1.2
+REFUSAL_FACTOR = 1.2
 # After running out of memory, a plan must be smaller by this factor.
-LEANER = 1.25
+RETRY_FACTOR = 1.25
 # From this many tokens on, emptying the allocator's cache is a small part of a step.
 LONG_STEP = 8192
 
@@ -65,7 +65,7 @@ def default_policies(layers: list[nn.Module]) -> Policies:
     return tuple(RECOMPUTE if transformers.is_checkpointed(layer) else KEEP for layer in layers)
 
 
-class Pooling(NamedTuple):
+class GraphMemory(NamedTuple):
     """What the plan must know of the graphs for training."""
 
     replays: bool = False
@@ -82,7 +82,7 @@ class Planned(NamedTuple):
     default: Policies
     work: Workload
     step: StepBytes
-    room: Room
+    room: FreeMemory
     # By switch: why it does less than was asked, or than the step needs.
     fallbacks: Mapping[str, Unsupported]
     # None if the layers run as they would without a plan.
@@ -138,19 +138,21 @@ class Budget:
             self._sizes = key, Sizes(call.decoder)
         return self._sizes[1]
 
-    def _room(self, memory: capture.Memory | None, pooling: Pooling, step: StepBytes, positions: int) -> Room:
+    def _room(
+        self, memory: capture.Memory | None, of_graphs: GraphMemory, step: StepBytes, positions: int
+    ) -> FreeMemory:
         budget = 0.0 if self.gib == AUTO else float(self.gib) * GIB
         if memory is None:
-            return Room(budget=budget)
+            return FreeMemory(budget=budget)
         usable = USABLE_SHARE * memory.capacity
-        beside = usable - max(memory.allocated, pooling.standing - step.gradients)
+        beside = usable - max(memory.allocated, of_graphs.standing - step.gradients)
         if self.foreseen:
             # What no estimate holds, such as whole logits, shows in the peak, and grows with the batch.
-            unforeseen = max(0, memory.peak - max(self.foreseen, pooling.standing + step.gradients))
+            unforeseen = max(0, memory.peak - max(self.foreseen, of_graphs.standing + step.gradients))
             beside -= unforeseen * max(1, positions / self.most_positions)
             budget = math.inf if self.gib == AUTO else budget
         spendable = beside - UNSPENT_SHARE * memory.capacity
-        return Room(usable - memory.allocated, beside, pooling.bytes, 0, spendable, budget)
+        return FreeMemory(usable - memory.allocated, beside, of_graphs.bytes, 0, spendable, budget)
 
     def _check_can_tile(self, call: Call) -> None:
         """A packed batch needs the same of a layer: that only its mixer looks at other tokens."""
@@ -181,7 +183,7 @@ class Budget:
         count: int,
         packs: bool,
         memory: capture.Memory | None,
-        pooling: Pooling,
+        of_graphs: GraphMemory,
     ) -> Planned | None:
         """For a step whose layers get `count` tokens. None if nothing is asked for, and no limit is known."""
         if memory is None and not self.gib and self.offload is not True:
@@ -189,28 +191,28 @@ class Budget:
         layers, is_eager = layers_of(call.decoder), call.implementation is transformers.Implementation.EAGER
         work = Workload(count, *call.shape, packs, call.matmul_dtype.itemsize, is_eager)
         default, step = default_policies(layers), self._sizes_of(call).of(work, {})
-        room = self._room(memory, pooling, step, work.rows * work.width)
+        room = self._room(memory, of_graphs, step, work.rows * work.width)
         if RECOMPUTE not in default:
             room = room._replace(budget=0)
         as_upstream = (
             self.offload is not False and default[0].recomputes and transformers.offloads(vars(layers[0]))
         )
         margin = self.shortfall[1] if 2 * count > self.shortfall[0] else MARGIN
-        means = Means(self.offload is True, as_upstream, pooling.replays, pooling.captured, margin)
-        plan, wants_lean = as_it_is(step, default, room, means), means.leanest or as_upstream
-        at_worst = CLEARLY * self.worst_correction * plan.peak
+        options = Options(self.offload is True, as_upstream, of_graphs.replays, of_graphs.captured, margin)
+        plan, wants_lean = as_it_is(step, default, room, options), options.leanest or as_upstream
+        at_worst = AMPLE_FACTOR * self.worst_correction * plan.peak
         is_roomy = not wants_lean and at_worst <= (room.beside if plan.has_pool else room.free)
-        if is_roomy and not room.budget and (pooling.captured or plan)[:2] == (default, 0):
+        if is_roomy and not room.budget and (of_graphs.captured or plan)[:2] == (default, 0):
             return Planned(plan, default, work, step, room, {})
         try:
             work = work._replace(row=_row_length(tokens, work.width))
-            return self._look_closer(call, Planned(plan, default, work, step, room, {}), means, is_roomy)
+            return self._look_closer(call, Planned(plan, default, work, step, room, {}), options, is_roomy)
         except Unsupported as cause:
-            alone = as_it_is(step, default, room._replace(pool=0), means._replace(replays=False))
+            alone = as_it_is(step, default, room._replace(pool=0), options._replace(replays=False))
             lost = {BUDGET: room.budget, OFFLOAD: wants_lean or not alone.fits}
             fallbacks = {switch: cause.copy() for switch in lost if lost[switch]}
             return Planned(
-                plan if is_roomy or pooling.captured else alone, default, work, step, room, fallbacks
+                plan if is_roomy or of_graphs.captured else alone, default, work, step, room, fallbacks
             )
 
     def _survey(self, call: Call) -> Survey:
@@ -225,31 +227,30 @@ class Budget:
             raise quiet(Code.TRACED, "someone traces the step, or captures a CUDA graph of it")
         return found
 
-    def _why_blind(self, call: Call, found: Survey) -> Unsupported | None:
-        """Why this device's free memory must not decide anything, if it must not."""
+    def _why_free_memory_cannot_decide(self, call: Call, found: Survey) -> Unsupported | None:
         if len(self.contents.last(call.decoder).devices()) > 1:
             return quiet(Code.HOOK, "its layers are offloaded, or spread over devices")
         # Under sequence parallelism, for one, all ranks must recompute the same layers.
         has_ranks = distributed.is_available() and distributed.is_initialized()
         return found.unknown.copy() if has_ranks and found.unknown is not None else None
 
-    def _look_closer(self, call: Call, first: Planned, means: Means, is_roomy: bool) -> Planned:
+    def _look_closer(self, call: Call, first: Planned, options: Options, is_roomy: bool) -> Planned:
         found, room, lacks = self._survey(call), first.room, list[Unsupported]()
         if self.gib != AUTO:
             room = room._replace(spendable=math.inf)
-        if (blind := self._why_blind(call, found)) is not None:
+        if (cause := self._why_free_memory_cannot_decide(call, found)) is not None:
             if self.gib in (0, AUTO):
-                raise blind
-            room, means, is_roomy = Room(budget=room.budget), Means(), True
+                raise cause
+            room, options, is_roomy = FreeMemory(budget=room.budget), Options(), True
         work = first.work._replace(accumulates=any(x.grad is not None for x in found.trainable[-1].read()))
         corrections = found.corrections.get(first.size, {})
         self.worst_correction = max([self.worst_correction, *corrections.values()])
         step = found.sizes.of(work, corrections)
-        plan = plan_memory(step, first.default, room, means) if is_roomy else None
+        plan = plan_memory(step, first.default, room, options) if is_roomy else None
         if plan is None or not plan.fits:
             try:
                 self._check_can_tile(call)
-                means = means._replace(tiles=True, drops_out=self.contents.last(call.decoder).drops_out())
+                options = options._replace(tiles=True, drops_out=self.contents.last(call.decoder).drops_out())
             except Unsupported as cause:
                 lacks.append(quiet(cause.code, f"it runs no tiles, since {cause}"))
             try:
@@ -258,8 +259,8 @@ class Budget:
                     raise quiet(Code.HOST_MEMORY, "the host has too little memory free")
             except Unsupported as cause:
                 lacks.append(quiet(cause.code, f"inputs stay on the device, since {cause}"))
-            plan = plan_memory(step, first.default, room, means)
-        is_short = lacks and (means.leanest or means.offloads_all or not plan.fits)
+            plan = plan_memory(step, first.default, room, options)
+        is_short = lacks and (options.leanest or options.offloads_all or not plan.fits)
         fallbacks = {OFFLOAD: quiet(lacks[-1].code, "; ".join(map(str, lacks)))} if is_short else {}
         planned = Planned(plan, first.default, work, step, room, fallbacks, found)
         # Unknown code is not run once more only to measure it.
@@ -278,7 +279,7 @@ class Budget:
         """Raise before a step that would fail in its backward pass, with half of its gradients added."""
         plan, tokens = planned.plan, planned.work.tokens
         if planned.survey is not None:
-            if trusts_estimate and not plan.fits and needed(planned) > HOPELESS * planned.room.free:
+            if trusts_estimate and not plan.fits and needed(planned) > REFUSAL_FACTOR * planned.room.free:
                 raise out_of_memory(planned)
             if LONG_STEP <= tokens != self.last_tokens and is_leaner(plan, planned.default):
                 # This step's inputs would be cut from the last one's large blocks, and keep those from use.
@@ -291,9 +292,9 @@ class Budget:
             found = self._survey(call)
         except Unsupported:
             return False
-        if self._why_blind(call, found) is not None or planned.room.free == math.inf:
+        if self._why_free_memory_cannot_decide(call, found) is not None or planned.room.free == math.inf:
             return False
-        margin = max(self.shortfall[1], LEANER * planned.room.free / needed(planned))
+        margin = max(self.shortfall[1], RETRY_FACTOR * planned.room.free / needed(planned))
         self.shortfall = min(self.shortfall[0], planned.work.tokens), margin
         return True
 

@@ -75,7 +75,7 @@ class StepBytes(NamedTuple):
     has_long_rows: bool = False
 
 
-class Room(NamedTuple):
+class FreeMemory(NamedTuple):
     """In bytes, beside what is allocated."""
 
     # For a step that may take the memory of the graphs' pool.
@@ -105,7 +105,7 @@ class MemoryPlan(NamedTuple):
         return self.outside + self.pool
 
 
-class Means(NamedTuple):
+class Options(NamedTuple):
     """What a plan may use, and what it must."""
 
     leanest: bool = False
@@ -169,10 +169,10 @@ def _first(low: int, high: int, holds: Callable[[int], bool]) -> int:
 class _Search:
     """For plans that leave room for the graphs' pool, or for those that do not."""
 
-    def __init__(self, step: StepBytes, room: Room, means: Means, has_pool: bool) -> None:
-        self.step, self.room, self.means, self.has_pool = step, room, means, has_pool
-        self.replays = has_pool and means.replays
-        self.captured = means.captured if self.replays else None
+    def __init__(self, step: StepBytes, room: FreeMemory, options: Options, has_pool: bool) -> None:
+        self.step, self.room, self.options, self.has_pool = step, room, options, has_pool
+        self.replays = has_pool and options.replays
+        self.captured = options.captured if self.replays else None
 
     def plan(self, policies: Policies, tile: int = 0) -> MemoryPlan:
         outside, pool = estimate(self.step, policies, tile, self.replays)
@@ -186,15 +186,15 @@ class _Search:
             # The pool is there during the optimizer's step too, which may take the gradients' size again.
             outside = max(outside, 2 * self.step.gradients)
             pool = max(self.room.pool, 0 if self.captured else pool)
-        outside = int(self.means.margin * outside)
+        outside = int(self.options.margin * outside)
         fits = outside + pool <= (self.room.beside if self.has_pool else self.room.free)
         return MemoryPlan(policies, tile, outside, pool, fits, self.has_pool)
 
     def _tiles(self) -> list[int]:
         """Each divides the batch evenly. Zero stands for a tile that would hold it all."""
-        tokens, largest = self.step.tokens, LEANEST_TILE if self.means.leanest else TILES[0]
+        tokens, largest = self.step.tokens, LEANEST_TILE if self.options.leanest else TILES[0]
         counts = dict.fromkeys(-(-tokens // size) for size in TILES if size <= largest)
-        may_tile = self.means.tiles and not (self.replays and self.means.drops_out)
+        may_tile = self.options.tiles and not (self.replays and self.options.drops_out)
         has_tiles = may_tile and any(layer.tiled for layer in self.step.layers)
         return [-(-tokens // count) if count > 1 else 0 for count in counts] if has_tiles else [0]
 
@@ -202,13 +202,13 @@ class _Search:
         """With as few layers on the host as fit. The last one's input would have to come back at once."""
         step, host = self.step, self.room.host
         most = _first(0, len(policies) - 1, lambda n: on_host(step, _offloading(policies, n + 1)) > host)
-        least = most if self.means.leanest or self.means.offloads_all else 0
+        least = most if self.options.leanest or self.options.offloads_all else 0
         count = _first(least, most, lambda n: self.plan(_offloading(policies, n), tile).fits)
         return self.plan(_offloading(policies, count), tile)
 
     def cheapest(self, default: Policies, may_recompute: bool) -> MemoryPlan:
         """Recompute more layers, then run tiles, then offload, then shrink the tiles. Else the leanest."""
-        count, means = len(default), self.means
+        count, options = len(default), self.options
 
         def recomputing(n: int) -> MemoryPlan:
             return self.plan((RECOMPUTE,) * n + default[n:])
@@ -216,13 +216,13 @@ class _Search:
         if self.captured is not None:
             policies = tuple(Policy(policy.recomputes) for policy in self.captured.policies)
             plan = self.plan(policies, self.captured.tile)
-            return plan if plan.fits and not means.leanest else self._offloaded(policies, plan.tile)
-        plan = self.plan((RECOMPUTE,) * count if means.leanest else default)
-        if plan.fits and not (means.leanest or means.offloads_all):
+            return plan if plan.fits and not options.leanest else self._offloaded(policies, plan.tile)
+        plan = self.plan((RECOMPUTE,) * count if options.leanest else default)
+        if plan.fits and not (options.leanest or options.offloads_all):
             return self._spending(plan) if self.room.budget else plan
         if not plan.fits and may_recompute:
             plan = recomputing(_first(0, count, lambda n: recomputing(n).fits))
-        tiles = [0] if plan.fits and not means.leanest else self._tiles()
+        tiles = [0] if plan.fits and not options.leanest else self._tiles()
         # In tiles the gradients are summed, so with large ones and few tokens, they take more memory.
         plans = []
         for tile in (*tiles, 0):
@@ -272,15 +272,15 @@ def is_leaner(plan: MemoryPlan, default: Policies) -> bool:
     )
 
 
-def as_it_is(step: StepBytes, default: Policies, room: Room, means: Means) -> MemoryPlan:
+def as_it_is(step: StepBytes, default: Policies, room: FreeMemory, options: Options) -> MemoryPlan:
     """The plan that changes nothing, beside any graphs."""
-    return _Search(step, room, means, means.replays or room.pool > 0).plan(default)
+    return _Search(step, room, options, options.replays or room.pool > 0).plan(default)
 
 
-def _cheapest(step: StepBytes, default: Policies, room: Room, means: Means) -> MemoryPlan:
+def _cheapest(step: StepBytes, default: Policies, room: FreeMemory, options: Options) -> MemoryPlan:
     """To keep the graphs, a step may offload and run in tiles, but only a step that must recomputes more."""
-    alone, beside = _Search(step, room, means, False), _Search(step, room, means, True)
-    wants_pool = means.replays or room.pool > 0
+    alone, beside = _Search(step, room, options, False), _Search(step, room, options, True)
+    wants_pool = options.replays or room.pool > 0
     if wants_pool and (plan := beside.cheapest(default, may_recompute=False)).fits:
         return plan
     plan = alone.cheapest(default, may_recompute=True)
@@ -293,11 +293,11 @@ def _cheapest(step: StepBytes, default: Policies, room: Room, means: Means) -> M
     return plan
 
 
-def plan_memory(step: StepBytes, default: Policies, room: Room, means: Means) -> MemoryPlan:
+def plan_memory(step: StepBytes, default: Policies, room: FreeMemory, options: Options) -> MemoryPlan:
     """The cheapest plan that fits, or else the leanest. `default` is what the layers would do without one."""
-    plan = _cheapest(step, default, room, means)
+    plan = _cheapest(step, default, room, options)
     if not plan.fits or not is_leaner(plan, default):
         return plan
     less = room._replace(free=room.free / HEADROOM, beside=room.beside / HEADROOM)
-    safer = _cheapest(step, default, less, means)
+    safer = _cheapest(step, default, less, options)
     return safer if safer.fits and safer.has_pool == plan.has_pool else plan
