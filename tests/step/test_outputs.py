@@ -14,7 +14,7 @@ import transformers
 import triton
 import triton.language as tl
 from support import DEVICE, ON_GPU
-from support.graphs import codes_of, decoder_of, dropped
+from support.graphs import codes_of, decoder_of, dropped, replayed
 from support.models import DEEPSEEK_V4, LIKE_LLAMA, LLAMA, NEMOTRON, QWEN3_NEXT
 from support.older import skip_if_it_keeps_its_padding
 from support.steps import assert_same_step, batch_of, right_padded, step, unpatched_copy
@@ -265,6 +265,22 @@ def test_the_gradient_of_an_output(way, name, objective):
         return x.grad, [parameter.grad for parameter in model.parameters()]
 
     assert_same(run, QWEN3_MOE)
+
+
+@pytest.mark.parametrize("row", [LLAMA, QWEN3_NEXT], ids=repr)
+def test_layers_that_the_loss_does_not_use_get_no_gradient(row, with_graphs):
+    """Zeros would let weight decay move them, and FSDP gather them on only some ranks."""
+    model = row.build()
+    kernelgraft.apply_kernels(model)
+    for each in (unpatched_copy(model), model, model, model):
+        each.zero_grad()
+        with torch.autocast(DEVICE, with_graphs, enabled=with_graphs is not None):
+            output = each(**right_padded(), output_hidden_states=True, use_cache=False)
+        output.hidden_states[1][:, 0].square().mean().backward()
+        first, *others = each.model.layers
+        assert first.input_layernorm.weight.grad.any()
+        assert all(p.grad is None for layer in others for p in layer.parameters())
+    assert replayed(model)
 
 
 def test_a_gradient_that_slips_past_the_tracking_raises():

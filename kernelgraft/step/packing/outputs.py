@@ -42,25 +42,44 @@ def preserve_outputs_of(model: nn.Module) -> None:
             outputs.preserve()
 
 
+def _outputs_in(ctx: Any) -> "Outputs":
+    outputs = ctx.outputs
+    if outputs is None:
+        raise RuntimeError("the graph of this call has been freed; pass retain_graph=True to keep it")
+    if not graph_is_retained():
+        ctx.outputs = None
+    return outputs
+
+
 class _Track(torch.autograd.Function):
+    """One output. Each has a node, so that a backward pass visits no layer that the loss did not use."""
+
     @staticmethod
-    def forward(ctx: Any, outputs: "Outputs", *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, outputs: "Outputs", recipe: Recipe, index: int, computed: Tensor, carrier: Tensor | None
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.outputs = outputs
-        tracked = outputs.as_tracked()
-        ctx.mark_non_differentiable(
-            *(y for y, x in zip(tracked, tensors, strict=False) if not x.requires_grad)
-        )
-        return tracked
+        return outputs.as_tracked(recipe, index)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        incoming = None if incoming is None else exact_values(incoming)
+        return None, None, None, _outputs_in(ctx).gradient_of_computed(incoming), incoming
+
+
+class _Collect(torch.autograd.Function):
+    """Gets the gradients of all outputs together, through tensors that have their shapes and no memory."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: "Outputs", anchor: Tensor, *edges: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.outputs = outputs
+        return tuple(x.new_empty(()).expand(outputs.padded_shape(x)) for x in outputs.computed)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        outputs = ctx.outputs
-        if outputs is None:
-            raise RuntimeError("the graph of this call has been freed; pass retain_graph=True to keep it")
-        if not graph_is_retained():
-            ctx.outputs = None
-        return None, *outputs.backward([None if x is None else exact_values(x) for x in incoming])
+        return None, None, *_outputs_in(ctx).gradients_of_edges(incoming)
 
 
 class Outputs:
@@ -81,7 +100,7 @@ class Outputs:
         # The padded batch's output, once it has run, or why it cannot.
         self.exact: Any = None
         self.failure: str | None = None
-        self.has_lazy_cache = self.was_read = self.has_met_optimizer = False
+        self.has_lazy_cache = self.was_read = self.has_met_optimizer = self.has_attached = False
 
     def __del__(self) -> None:
         self.history.ignored_padding |= self.padding is not None and not self.was_read
@@ -117,10 +136,11 @@ class Outputs:
             self.leaves = [*inputs, *contents.trainable()]
             # Reentrant checkpointing must be the first to reach a parameter.
             self.edges = inputs if contents.is_reentrant() else self.leaves
-        self.observers = list(map(Observers, self.computed))
-        tracked = dict(
-            zip(map(id, self.computed), _Track.apply(self, *self.computed, *self.edges), strict=True)
-        )
+        anchor = self.computed[0].new_empty(0, requires_grad=True)
+        self.observers = [Observers(x, anchor) for x in self.computed]
+        carriers, recipe, tracked = _Collect.apply(self, anchor, *self.edges), Recipe(self._exact_values), {}
+        for i, (x, carrier) in enumerate(zip(self.computed, carriers, strict=True)):
+            tracked[id(x)] = _Track.apply(self, recipe, i, x, carrier if x.requires_grad else None)
         for name in ("last_hidden_state", "hidden_states", "router_logits"):
             if output.get(name) is not None:
                 output[name] = tree_map_only(Tensor, lambda x: tracked[id(x)], output[name])
@@ -146,14 +166,18 @@ class Outputs:
         )
         return packed[0] if gradient.ndim == 2 else packed
 
-    def as_tracked(self) -> tuple[Tensor, ...]:
-        recipe, tracked = Recipe(self._exact_values), []
-        for i, x in enumerate(self.computed):
-            values = self._unpack(x)
-            tracked.append(track(values, self._flags(x), recipe, i, Recorded if i else Tracked))
-            if i:
-                tracked[i].observers = self.observers[i]  # type: ignore[attr-defined]
-        return tuple(tracked)
+    def padded_shape(self, x: Tensor) -> tuple[int, ...]:
+        if self.batch is None:
+            return x.shape
+        rows, width = self.call.shape
+        return (rows * width, x.shape[1]) if x.ndim == 2 else (rows, width, *x.shape[2:])
+
+    def as_tracked(self, recipe: Recipe, index: int) -> Tensor:
+        x = self.computed[index]
+        tracked = track(self._unpack(x), self._flags(x), recipe, index, Recorded if index else Tracked)
+        if index:
+            tracked.observers = self.observers[index]  # type: ignore[attr-defined]
+        return tracked
 
     # Reads
 
@@ -252,22 +276,34 @@ class Outputs:
         backward_from(self.leaves[len(self.edges) :], gradients[len(self.edges) :])
         return gradients[: len(self.edges)]
 
-    def backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """The gradients of what the layers gave, and then those of the edges."""
+    def _is_rerun_for_observers(self) -> bool:
+        """Whether a second run stands for the first. It cannot after dropout on a packed batch."""
+        if self.batch is None:
+            return self.replayed and bool(self.leaves) and any(self.observers)
+        return not self.has_dropout and bool(self.leaves) and any(self.observers)
+
+    def gradient_of_computed(self, incoming: Tensor | None) -> Tensor | None:
+        if self._is_rerun_for_observers():
+            return None
+        if not self.has_attached and any(self.observers):
+            self.has_attached = True
+            after_backward_pass(functools.partial(setattr, self, "has_attached", False))
+            self._attach_observers(self.computed, is_packed=self.batch is not None)
+        return self._pack(incoming)
+
+    def gradients_of_edges(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
         is_observed, reaches_padding = any(self.observers), self._reaches_padding(incoming)
         self.history.hooked_outputs |= is_observed
         self.history.needs_padding |= reaches_padding
+        if self._is_rerun_for_observers():
+            return self._through_padded_batch(incoming)
         lacks_padding = reaches_padding and self.batch is not None
-        if is_observed and (self.batch is not None or self.replayed):
-            # A second run stands for the first, unless dropout drew other masks on the packed batch.
-            if self.leaves and not (self.has_dropout and self.batch is not None):
-                return [None] * len(incoming) + self._through_padded_batch(incoming)
-            if lacks_padding or self.replayed or (self.batch is not None and self.batch.copies is not None):
-                why = "the model is sharded, or its dropout cannot be repeated"
-                raise ValueUnavailable("the gradient of a hooked output", why, f"{UNPAD}=False and {GRAPHS}")
-        self._attach_observers(self.computed, is_packed=self.batch is not None)
-        of_edges: list[Tensor | None] = [None] * len(self.edges)
-        if lacks_padding:
-            at_padding = [dy if dy is None else dy * self._flags(dy).to(dy.device) for dy in incoming]  # type: ignore[union-attr]
-            of_edges = self._through_padded_batch(at_padding)
-        return [*map(self._pack, incoming), *of_edges]
+        is_shared = self.batch is not None and self.batch.copies is not None
+        if is_observed and (lacks_padding or self.replayed or is_shared):
+            why = "the model is sharded, or its dropout cannot be repeated"
+            raise ValueUnavailable("the gradient of a hooked output", why, f"{UNPAD}=False and {GRAPHS}")
+        if not lacks_padding:
+            return [None] * len(self.edges)
+        return self._through_padded_batch(
+            [dy if dy is None else dy * self._flags(dy).to(dy.device) for dy in incoming]  # type: ignore[union-attr]
+        )

@@ -16,8 +16,9 @@ from ...tracking.tensor import Tracked, exact_values
 class Observers:
     """Whoever waits for the gradient of one output."""
 
-    def __init__(self, original: Tensor) -> None:
-        self.original = original
+    def __init__(self, original: Tensor, anchor: Tensor) -> None:
+        """A pass that is to show them their gradient must go as far as both tensors."""
+        self.original, self.anchor = original, anchor
         self.hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]] = OrderedDict()
         self.retains_grad, self.grad = False, None
         # For `torch.autograd.grad`, while it runs.
@@ -42,11 +43,12 @@ def _grad(outputs: Any, inputs: Any, *args: Any, **options: Any) -> Any:
     """`torch.autograd.grad`, which runs as far as the originals."""
     recorded = {i: x.observers for i, x in enumerate(inputs) if isinstance(x, Recorded)}
     targets = [recorded[i].original if i in recorded else x for i, x in enumerate(inputs)]
+    targets += [observers.anchor for observers in recorded.values()]
     for observers in recorded.values():
         observers.captured = []
     try:
         lenient: dict[str, Any] = options | {"allow_unused": True}
-        gradients: list[Any] = list(torch.autograd.grad(outputs, targets, *args, **lenient))
+        gradients: list[Any] = list(torch.autograd.grad(outputs, targets, *args, **lenient))[: len(inputs)]
         for i, observers in recorded.items():
             gradients[i] = observers.captured[-1] if observers.captured else None  # type: ignore[call-overload]
     finally:
