@@ -139,7 +139,7 @@ JOBS: dict[str, Job] = {
         # Its two passes come to 500 steps.
         replace(
             LONG_8B, name="random-lengths",
-            batch=Batch(1, 16384, sigma=1.2, median=4096, shortest=16), steps=250, cap=12,
+            batch=Batch(1, 16384, sigma=1.2, median=2048, shortest=16), steps=250, cap=12,
         ),
         QLORA_MOE,
         replace(QLORA_MOE, name="qlora-gpt-oss", model=WHOLE_GPT_OSS, cap=14),
@@ -196,10 +196,10 @@ JOBS: dict[str, Job] = {
         GRPO_1B,
         GRPO_8B,
         replace(GRPO_8B, name="grpo-qlora-8b", nf4=True),
-        # Unpatched, Mamba-2 makes a float32 tensor of 4 MiB a token, so a step trains in two halves.
+        # Unpatched, Mamba-2 makes a float32 tensor of 4 MiB a token, so a step has 8 rows, in halves.
         replace(
             GRPO_8B, name="grpo-nemotron-h",
-            model=HYBRID, lora={}, batch=Batch(8, 128), prompts=replace(QUESTIONS, rows=1), accumulation=2,
+            model=HYBRID, lora={}, batch=Batch(4, 128), prompts=replace(QUESTIONS, rows=1), accumulation=2,
         ),
         replace(GRPO_8B, name="grpo-qwen3-next", model=NEXT, lora={}),
         replace(CHAT_1B, name="system-prompt", prompts=Batch(1, 768), contenders=BESIDE_UNSHARED),

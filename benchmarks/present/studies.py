@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Callable, Iterator
 
 from ..case import OURS
-from ..studies import CURVES, DECODING_1B, DECODING_8B, FIRST_STEP, GROWTH, LONGEST, REWARDS, VERIFY
+from ..studies import CARDS, CURVES, DECODING_1B, DECODING_8B, FIRST_STEP, GROWTH, LONGEST, REWARDS, VERIFY
+from ..studies.cards import CAPS, LENGTHS
 from ..studies.curves import LAST
 from ..studies.rewards import STEPS, WINDOW
 from . import Results, Row, failure, figure, table
@@ -20,6 +21,16 @@ def _first_steps(study: Results) -> Iterator[Row]:
 def _longest(study: Results) -> Iterator[Row]:
     for contender, tokens in study.items():
         yield [contender, f"{tokens:,}"]
+
+
+def _cards(study: Results) -> Iterator[Row]:
+    for name, found in study.items():
+        lengths = (found.get("longest", {}).get(str(card), 0) for card in CAPS)
+        cells = [f"{length:,}{'+' * (length == LENGTHS[0])}" if length else "none" for length in lengths]
+        if "error" in found:
+            yield [name, failure(found), *[""] * len(CAPS)]
+        else:
+            yield [name, f"{found['weights_gib']:.1f}", *cells]
 
 
 def _growth(study: Results) -> Iterator[Row]:
@@ -108,6 +119,7 @@ DECODING = [
 TABLES: dict[str, tuple[Row, Callable[[Results], Iterator[Row]]]] = {
     FIRST_STEP: (["Model", OURS, "compile"], _first_steps),
     LONGEST: (["Contender", "Tokens"], _longest),
+    CARDS: (["Model", "Weights, GiB", *(f"{card} GB" for card in CAPS)], _cards),
     GROWTH: (
         ["Model", "Batch", "Attention, ms", "The rest, ms", "The rest per 1,000 tokens", "Peak GiB"],
         _growth,

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..jobs import GRPO_1B, GRPO_8B
+from .cards import longest_rows
 from .curves import loss_curves
 from .decoding import PEERS, token_times
 from .first_step import first_steps
@@ -16,6 +17,7 @@ FIRST_STEP = "study first step"
 CURVES = "study loss curves"
 GROWTH = "study growth"
 LONGEST = "study longest sequence"
+CARDS = "study cards"
 VERIFY = "study verify"
 REWARDS = "study reward curves"
 DECODING_1B = "study decoding 1b"
@@ -26,6 +28,7 @@ STUDIES: dict[str, Callable[[], Any]] = {
     CURVES: loss_curves,
     GROWTH: growth,
     LONGEST: longest_sequences,
+    CARDS: longest_rows,
     VERIFY: verify_at_size,
     REWARDS: reward_curves,
     DECODING_1B: partial(token_times, GRPO_1B, PEERS),

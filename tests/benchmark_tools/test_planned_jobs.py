@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import benchmarks
-from benchmarks import cards
 from benchmarks.jobs import JOBS
 from benchmarks.models import config_of
+from benchmarks.studies import cards
 from kernelgraft.commands.bench.estimate import Estimator
 from kernelgraft.commands.bench.plan import Plan
 
@@ -44,9 +44,8 @@ def test_a_job_under_a_cap_is_estimated_to_fit(job):
     assert found["fits"]
 
 
-def test_the_table_of_cards_says_when_it_is_an_estimate(monkeypatch, capsys):
-    for module in ("benchmarks.cards", "kernelgraft.commands.bench.command"):
-        monkeypatch.setattr(f"{module}.kernel_device", lambda: None)
-    cards.main(["--models", "qwen3-14b", "--cards", "8", "80"])
-    printed = capsys.readouterr().out
-    assert "Estimated, and not measured" in printed and "| qwen3-14b | none | 131,072 |" in printed
+@pytest.mark.parametrize("entry", [*cards.TURNS[0], *cards.TURNS[1]], ids=lambda entry: entry.model.name)
+def test_the_table_of_cards_starts_at_the_first_that_holds_the_weights(entry):
+    job = replace(JOBS["job qlora-8b"], model=entry.model, lora=entry.lora)
+    weights = estimate_of(job, H100_GIB)["weights_gib"]
+    assert entry.first_card == min(card for card, gib in cards.CAPS.items() if gib > weights)
