@@ -101,18 +101,10 @@ def _backend(model: nn.Module) -> str:
     return "; ".join(described)
 
 
-class _BetweenCalls(Reader):
-    """Reads a module as its next call will find it."""
-
-    def parameter_kind(self, child: nn.Module, name: str) -> tuple[type, torch.dtype | None]:
-        kind, dtype = super().parameter_kind(child, name)
-        return nn.Parameter if fsdp.is_sharded(kind) and fsdp.gathers(child) else kind, dtype
-
-
 def recognise_now(module: nn.Module) -> Recognition | None:
     """What a call of `module` would recognise, if it is patched."""
     graft = graft_of(module)
-    return None if graft is None else graft.recognise(module, _BetweenCalls())
+    return None if graft is None else graft.recognise(module, fsdp.between_calls(Reader()))
 
 
 def _compiled_modules(model: nn.Module) -> set[nn.Module]:

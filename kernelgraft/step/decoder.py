@@ -73,6 +73,11 @@ def _run(
     given = call.given | {"use_cache": False} if defers_cache else call.given
     with contextlib.nullcontext() if replay is None else replay.pool.exclusive():
         output = run_pass(inner, module, given, packing, memory, replay)
+    if graphs is not None and replay is not None:
+        plan.replays = replay.has_replayed
+        if replay.abandoned is not None:
+            graphs.abandon(call.decoder, replay.abandoned, plan.tokens)
+            plan.fallbacks[GRAPHS] = replay.abandoned
     if (
         packing is not None
         and packing.may_spread_nan
@@ -241,8 +246,7 @@ class Decoder:
                 assert plan.packing is not None
                 plan.packing.refuse(cause)
                 replans = True
-            except Replan as cause:
-                self.budget.untiled = self.budget.untiled or cause.untiled
+            except Replan:
                 replans = True
             except Abandoned as cause:
                 abandoned = cause.fallback

@@ -75,6 +75,8 @@ def check_reaches_layers(decoder: nn.Module, reader: Reader) -> None:
     for name in (path_to_layers(decoder) or ())[:-1]:
         decoder = reader.child(decoder, name)
         check_unwatched(decoder, reader)
+        if is_sharded(decoder, reader):
+            raise quiet(Code.SHARDED, "its layers are sharded")
         if accelerate.has_device_hook(decoder, reader):
             raise quiet(Code.HOOK, "its layers are offloaded, or spread over devices")
 
@@ -99,23 +101,44 @@ def name_of(module: nn.Module) -> str:
     return upstream_class(module).__name__
 
 
-def check_unwatched(module: nn.Module, reader: Reader, sharding_is_fine: bool = False) -> None:
-    """Raise if someone else's code would see this module's calls."""
+def check_unwatched(module: nn.Module, reader: Reader) -> None:
+    """Raise if someone else's code would see this module's calls. Sharding's hooks do not count."""
     if reader.own(module, COMPILED_CALL) is not None or is_compiled(module):
         raise quiet(Code.COMPILED, "torch.compile runs its layers")
     code = interception(module, reader, (*SHARDING, transformers.HOOKS))
     if code is Code.HOOK:
         raise quiet(Code.HOOK, f"a {name_of(module)} in it has a hook")
+    if code is Code.REPLACED:
+        raise quiet(Code.REPLACED, f"a {name_of(module)} in it has had its forward replaced")
+
+
+def has_sharding_hook(module: nn.Module, reader: Reader) -> bool:
+    """For a module that has passed `check_unwatched`."""
+    return reader.is_hooked(module, besides=(transformers.HOOKS,))
+
+
+def is_sharded(module: nn.Module, reader: Reader) -> bool:
     # An FSDP unit may be larger than a layer, and have its hooks further out. ZeRO-3 hooks after loading.
-    if not sharding_is_fine and (
-        reader.is_hooked(module, besides=(transformers.HOOKS,))
+    return bool(
+        has_sharding_hook(module, reader)
         or reader.own(module, fsdp.MANAGED)
         or fsdp.is_wrapper(module)
         or any(map(deepspeed.is_partitioned, parameters_of(module).values()))
-    ):
-        raise quiet(Code.SHARDED, "its layers are sharded")
-    if code is Code.REPLACED:
-        raise quiet(Code.REPLACED, f"a {name_of(module)} in it has had its forward replaced")
+    )
+
+
+@contextlib.contextmanager
+def shadowed(module: nn.Module, **values: Any) -> Iterator[None]:
+    """Have the module find these values, in place of its children, methods or attributes."""
+    own = vars(module)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del own[name]
+        own.update(before)
 
 
 def check_known(module: nn.Module, reader: Reader, packages: tuple[str, ...]) -> None:

@@ -22,6 +22,7 @@ from .modules import layers_of
 from .packing import prefixes
 from .packing import survey as packable
 from .packing.unpad import check_padding_is_unread
+from .sharding import Sharding
 from .state import (
     AUTO,
     BUDGET,
@@ -47,7 +48,8 @@ def _check_can_share(decoder: nn.Module, reader: Reader) -> None:
 def _check_can_keep(decoder: nn.Module, reader: Reader) -> None:
     if not any(vars(layer).get(transformers.CHECKPOINTS) for layer in layers_of(decoder)):
         raise quiet(Code.CHECKPOINTING, "checkpointing is off, so nothing is recomputed")
-    plannable.survey(decoder, reader)
+    if plannable.survey(decoder, reader).sharding is Sharding.ZERO3:
+        raise quiet(Code.SHARDED, plannable.SAME_CALLS)
 
 
 def _check_can_fit(decoder: nn.Module, reader: Reader) -> None:

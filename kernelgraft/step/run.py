@@ -17,9 +17,11 @@ from ..kernels.runtime.torch_private import tree_map_only
 from ..swaps.packed_batch import PackedBatch
 from .graphs.replay import Replay
 from .memory.passes import MemoryPass
+from .memory.tiles import Context
 from .modules import POOLER, has_pooler, path_to_layers
 from .packing.layers import PackedPass
 from .packing.unpad import Packing
+from .sharding import Sharding, call_between_hooks
 
 
 def _call_layer(
@@ -31,15 +33,18 @@ def _call_layer(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    recomputes, tiles = transformers.is_checkpointed(layer), None
+    storing: Context = contextlib.nullcontext
+    if memory is not None:
+        memory.check_is_measured(index, layer, args, kwargs)
+        recomputes, tiles = memory.plan.policies[index].recomputes, memory.tiles(index)
+        storing = functools.partial(memory.storing, index, args[0])
+    output = None if replay is None else replay.call_layer(index, args, kwargs, recomputes, tiles, storing)
+    if output is not None:
+        return output
     if memory is None:
-        if replay is None:
-            return layer(*args, **kwargs)
-        return replay.call_layer(index, args, kwargs, transformers.is_checkpointed(layer))
-    memory.check_is_measured(index, layer, args, kwargs)
-    recomputes, storing = memory.plan.policies[index].recomputes, memory.storing(index, args[0])
-    if replay is not None:
-        return replay.call_layer(index, args, kwargs, recomputes, memory.tiles(index), storing)
-    with storing:
+        return layer(*args, **kwargs)
+    with storing():
         if recomputes:
             return memory.recomputed(index, layer, args, kwargs)
         with transformers.without_checkpointing(layer):
@@ -78,8 +83,12 @@ def run_pass(
     batch = None if packed is None else packed.batch
     unpacks = batch is not None and _restores_shape(upstream_class(decoder).forward)
 
+    has_units = any(each is not None and each.sharding is Sharding.FSDP2 for each in (memory, replay))
+
     def replace(index: int, layer: nn.Module) -> Proxy:
         call = functools.partial(_call_layer, memory, replay, index, layer)
+        if has_units:
+            call = functools.partial(call_between_hooks, layer, call)
         if packed is not None:
             call = functools.partial(packed.call_layer, call, index)
             if batch is not None and unpacks and index == len(packed.packing.layers) - 1:

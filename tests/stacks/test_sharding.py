@@ -14,6 +14,7 @@ from support.graphs import codes_of, decoded, replayed, report_on, with_graphs  
 from support.guards import assert_alike
 from support.models import LINEAR_LAYERS, LLAMA, slow_unless, with_lora
 from support.runs import Version, llama_first
+from support.sharding import two_ranks  # noqa: F401
 from support.steps import right_padded, step, unpatched_copy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
@@ -29,26 +30,6 @@ pytestmark = [
     pytest.mark.usefixtures("with_graphs"),
 ]
 PLACE = torch.device(DEVICE, 0) if ON_GPU else torch.device(DEVICE)
-
-
-@pytest.fixture
-def two_ranks(monkeypatch):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    def all_gather(output_tensor, input_tensor, *_, **__):
-        output_tensor.view(2, -1).copy_(input_tensor.view(1, -1).clone())
-
-    def scatter(output, input, *_, **__):
-        output.copy_(input.view(2, -1).sum(0))
-
-    for name in ("all_gather_into_tensor", "all_gather_single"):
-        monkeypatch.setattr(dist, name, all_gather, raising=False)
-    for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
-        monkeypatch.setattr(dist, name, scatter, raising=False)
-    monkeypatch.setattr(dist, "all_gather", lambda outputs, x, *_, **__: [y.copy_(x) for y in outputs])
-    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-    yield
-    dist.destroy_process_group()
 
 
 def last_gradients(wrapped):

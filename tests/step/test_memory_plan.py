@@ -1,7 +1,8 @@
-"""A step that would not fit is made to, by the cheapest options. One that fits runs as it is."""
+"""A step that would not fit is made to, by the cheapest means. One that fits runs as it is."""
 
 import copy
 import gc
+import itertools
 import math
 import random
 import sys
@@ -36,7 +37,8 @@ import kernelgraft
 from kernelgraft.kernels.runtime import triton_private
 from kernelgraft.step.decoder import release_graphs
 from kernelgraft.step.graphs import capture
-from kernelgraft.step.memory import budget, passes, plan
+from kernelgraft.step.graphs.layer import LayerGraphs
+from kernelgraft.step.memory import budget, host, passes, plan
 from kernelgraft.step.memory.plan import (
     KEEP,
     RECOMPUTE,
@@ -425,6 +427,27 @@ def test_a_tight_card_still_replays_unless_the_pool_outgrows_its_estimate(
     assert codes_of(model, "cuda_graphs") == ({"memory"} if outgrows else set())
 
 
+@pytest.mark.parametrize("method", ["__init__", "capture_backward"])
+def test_a_pass_that_is_abandoned_gives_its_pinned_memory_back(method, with_graphs, card, monkeypatch):
+    model = warmed_up(LLAMA, dropout=0.0, switches={"offload": True}, num_hidden_layers=4)
+    real, calls = getattr(LayerGraphs, method), itertools.count()
+
+    def fail_at_the_fourth(*args):
+        if next(calls) == 3:
+            raise RuntimeError("the test refuses this capture")
+        real(*args)
+
+    monkeypatch.setattr(LayerGraphs, method, fail_at_the_fourth)
+    gc.disable()
+    try:
+        with pytest.warns(UserWarning, match="stops using cuda_graphs"):
+            train_step(model)
+        pool = budget_of(model).pinned
+        assert len(pool.unused) * host.BLOCK_BYTES == pool.bytes <= history_of(model).most_offloaded
+    finally:
+        gc.enable()
+
+
 @pytest.mark.slow
 def test_captured_graphs_stay_while_offloading_makes_room(with_graphs, card, monkeypatch):
     model = measured(card, monkeypatch)
@@ -460,7 +483,8 @@ def test_random_lengths_under_a_cap_never_run_out_of_memory():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
         print(kernelgraft.report(model).summary)
-    assert history_of(model).tiled and 0 < budget_of(model).pinned.bytes <= history_of(model).most_offloaded
+    # At most the longest row's input, attention output and log-sum-exps, of each layer but the last.
+    assert history_of(model).tiled and 0 < budget_of(model).pinned.bytes <= 11 * (32 + 32 + 16) * MIB
     for name in truth.keys() - {"loss"}:
         assert (found[name] - truth[name]).norm() <= MODEL_ALLOWANCE * (plain[name] - truth[name]).norm(), (
             name

@@ -200,7 +200,8 @@ class Counted(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.__name__.startswith(("mm.", "addmm.")):
-            self.multiplications += args[-2].numel() * args[-1].shape[1]
+            left, right = [x for x in args if torch.is_tensor(x)][-2:]
+            self.multiplications += left.numel() * right.shape[1]
         self.attentions += "scaled_dot_product" in func.__name__ and "backward" not in func.__name__
         return func(*args, **kwargs or {})
 

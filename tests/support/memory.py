@@ -1,5 +1,6 @@
 """A small GPU and its copy stream, on any machine. Copies are as late as a real stream would allow."""
 
+import contextlib
 import dataclasses
 import gc
 
@@ -93,7 +94,14 @@ class Card:
 
 @pytest.fixture
 def card(monkeypatch):
-    """Request it after `with_graphs`. Tiles, blocks and long rows are as small as the tests' models."""
+    """Request it after `with_graphs`."""
+    with small_card(monkeypatch) as found:
+        yield found
+
+
+@contextlib.contextmanager
+def small_card(monkeypatch):
+    """Tiles, blocks and long rows are as small as the tests' models."""
     found = Card()
     monkeypatch.setattr(streams, "has_own_memory", lambda _: True)
     monkeypatch.setattr(

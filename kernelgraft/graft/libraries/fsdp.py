@@ -1,6 +1,10 @@
 """PyTorch's FSDP."""
 
+from typing import Any
+
 from torch import nn
+
+from ..proxy import Proxy
 
 # Its hooks gather and release parameters around a call, and do not look at what the module returns.
 HOOKS = "torch.distributed.fsdp"
@@ -14,9 +18,24 @@ def is_sharded(kind: type) -> bool:
     return kind.__name__ == "DTensor"
 
 
+def own_shard(parameter: Any) -> Any:
+    """This rank's part of a parameter, which is all of it unless FSDP2 has sharded it."""
+    return parameter.detach().to_local() if is_sharded(type(parameter)) else parameter
+
+
 def gathers(module: nn.Module) -> bool:
     """Whether the module's sharded parameters are plain ones while it is called."""
     return bool(vars(module).get(MANAGED))
+
+
+def between_calls(reader: Any) -> Any:
+    """A reader that finds each module's parameters as its next call will."""
+
+    def parameter_kind(child: nn.Module, name: str) -> tuple[type, Any]:
+        kind, dtype = reader.parameter_kind(child, name)
+        return nn.Parameter if is_sharded(kind) and gathers(child) else kind, dtype
+
+    return Proxy(reader, parameter_kind=parameter_kind)
 
 
 def is_wrapper(module: nn.Module) -> bool:

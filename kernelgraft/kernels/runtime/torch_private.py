@@ -24,7 +24,8 @@ tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 # Modules
 
 
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_TABLES = (*FORWARD_HOOK_TABLES, "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOK_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
 GLOBAL_HOOKS = module_globals
 CHILDREN, PARAMETERS, COMPILED_CALL = "_modules", "_parameters", "_compiled_call_impl"
@@ -78,6 +79,11 @@ def without_hooks(model: nn.Module, is_chosen: Callable[[Any], bool]) -> Iterato
             now = {key: hook for key, hook in hooks.items() if key in table or is_chosen(hook)} | table
             table.clear()
             table.update(now)
+
+
+def is_own_fsdp2_unit(module: Any) -> bool:
+    """Whether `fully_shard` was given this module, and not in a list with others."""
+    return hasattr(type(module), "_get_fsdp_state") and len(module._get_fsdp_state()._modules) == 1
 
 
 def fsdp_policy_while_gathered(unit: Any) -> Any:

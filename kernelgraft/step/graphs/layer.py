@@ -130,6 +130,8 @@ class LayerGraphs:
     ) -> None:
         """Capture the forward graph. Nothing runs. `scratch` is about the bytes that either pass needs."""
         self.pool, self.found, self.recompute, self.scratch = pool, found, recompute, scratch
+        # Through `data`, so that a copy does not count as a change to what another layer has saved.
+        self.staged = [x.data for x in found.gathered.read()]
         self.signature = signature_of(tree, recompute)
         with pool.capturing(scratch) as self.forward_graph:
             inputs = [_room_for(x).requires_grad_(x.requires_grad) for x in like]
@@ -151,6 +153,11 @@ class LayerGraphs:
             gradients = run.gradients(incoming)
         self.incoming = [borrowed(x) for x in incoming]
         self.gradients = [None if x is None else borrowed(x) for x in gradients]
+
+    def load(self, gathered: Sequence[Tensor]) -> None:
+        """Before a replay, copy a sharded layer's weights to where the graphs read them."""
+        if gathered:
+            copy_each(self.staged, gathered)
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         copy_each(self.inputs, inputs)
@@ -212,6 +219,9 @@ class Replayed(torch.autograd.Function):
         with without_subclass_dispatch():
             storages = list(map(Tensor.untyped_storage, weights))
             ctx.kept = graphs, Held(() if graphs.recompute else weights), storages
+        # FSDP2 frees their memory, and gives them new memory for the backward pass.
+        ctx.gathered = graphs.found.gathered.read()
+        graphs.load(ctx.gathered)
         owner.claim(step, index + 1)
         outputs = graphs.forward(inputs)
         ctx.mark_non_differentiable(
@@ -230,6 +240,7 @@ class Replayed(torch.autograd.Function):
         with graphs.pool.exclusive():
             intact = owner.is_intact(step, index)
             owner.release(step, index)
+            graphs.load(ctx.gathered)
             gradients = graphs.backward(inputs, wanted, ctx.random_state, intact)
         if not graph_is_retained():
             ctx.kept = None

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from ...graft.libraries import fsdp
 from .capture import Pool
 
 # Where no memory plan has made room for graphs, they may fill the device to this share. The rest is left for
@@ -23,7 +24,7 @@ class MemoryLimit:
     """Made at the first step, when the optimizer may have no state yet."""
 
     def __init__(self, parameters: Iterable[nn.Parameter], allocated: int) -> None:
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        trainable = [fsdp.own_shard(parameter) for parameter in parameters if parameter.requires_grad]
         # What the job holds between its steps, and their gradients.
         self.standing = allocated + sum(p.nbytes + OPTIMIZER_BYTES * p.numel() for p in trainable)
         # The most tokens that the layers have had in a step.

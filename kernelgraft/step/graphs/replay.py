@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 from collections import UserDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...graft.fallbacks import Code, Severity, Unsupported, quiet
 from ...graft.libraries import transformers
@@ -16,7 +16,8 @@ from ...swaps.packed_batch import CannotPack
 from ..memory.budget import Planned
 from ..memory.footprint import Footprints
 from ..memory.plan import MemoryPlan
-from ..memory.tiles import Tiles
+from ..memory.tiles import Context, Tiles
+from ..sharding import Sharding
 from .capture import Pool
 from .layer import LayerGraphs, PoolOwner, Replayed, Tree, signature_of, take_apart
 from .memory_limit import NO_ROOM, MemoryLimit
@@ -41,10 +42,33 @@ class Recordings:
         # The kinds of layer, recomputed or not and by what they record, whose replay matched an ordinary run.
         self.trusted: set[Hashable] = set()
         self.passes = 0
+        # By the kind of layer: what its graphs read in place of gathered weights.
+        self.staging: dict[Hashable, list[Tensor]] = {}
+
+    @contextlib.contextmanager
+    def staged(self, found: Replayable) -> Iterator[None]:
+        """Give a sharded layer copies of its gathered weights, at addresses that stay."""
+        gathered = found.gathered.read()
+        if any(type(x) is not nn.Parameter for x in gathered):
+            raise quiet(Code.WEIGHT_FORMAT, "a gathered weight is split or quantised")
+        if found.kind not in self.staging:
+            self.staging[found.kind] = [nn.Parameter(torch.empty_like(x), x.requires_grad) for x in gathered]
+        buffers = iter(self.staging[found.kind])
+
+        def copy(weight: Tensor) -> Tensor:
+            buffer = next(buffers)
+            buffer.data.copy_(weight.data)
+            return buffer
+
+        with found.gathered.aliased(copy):
+            yield
 
 
 class Replay:
-    """One forward pass. It captures what it lacks."""
+    """One forward pass. It captures what it lacks.
+
+    A sharded pass cannot start again if a capture fails. So one that captures replays nothing yet.
+    """
 
     def __init__(self, recordings: Recordings, shape: Hashable, planned: Planned | None) -> None:
         self.recordings, self.shape, self.pool = recordings, shape, recordings.pool
@@ -54,13 +78,18 @@ class Replay:
         self.token, self.calls = object(), 0
         # A memory plan that has room for the pool overrules the cruder limit, and is checked in the end.
         self.planned = planned if planned is not None and planned.plan.has_pool else None
-        self.is_tight = False
+        self.is_tight = self.has_replayed = False
+        self.sharding = recordings.layers[0].sharding
+        # Why a sharded pass went on without graphs.
+        self.abandoned: Unsupported | None = None
 
     def call_layer(
         self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], recompute: bool,
-        tiles: Tiles | None = None, storing: contextlib.AbstractContextManager[Any] | None = None,
+        tiles: Tiles | None, storing: Context,
     ) -> Any:  # fmt: skip
-        """It saves the layer's inputs within `storing`."""
+        """The layer's output, or None if it must run without graphs. It saves its inputs in `storing`."""
+        if self.abandoned is not None:
+            return None
         recompute &= torch.is_grad_enabled()
         kwargs = {name: value for name, value in kwargs.items() if name not in transformers.FOR_THE_LOSS}
         tables = {name: dict(value) for name, value in kwargs.items() if isinstance(value, UserDict)}
@@ -71,18 +100,20 @@ class Replay:
             found = dataclasses.replace(found, tiles=tiles)
         if self.captures:
             self._guarded(self._capture, index, found, tree, inputs, recompute)
+            if self.sharding is not Sharding.NONE:
+                return None
         graphs = self.graphs[position] if position < len(self.graphs) else None
         wanted = found.layer, tiles, signature_of(tree, recompute)
         if graphs is None or (graphs.found.layer, graphs.found.tiles, graphs.signature) != wanted:
-            raise Abandoned(
-                quiet(Code.VARYING_SHAPES, "a layer was given other arguments than at its capture")
-            )
-        place = self.recordings.owner, self.token, position
+            self._abandon(quiet(Code.VARYING_SHAPES, "a layer was given other arguments than at its capture"))
+            return None
+        self.has_replayed, place = True, (self.recordings.owner, self.token, position)
         if torch.is_grad_enabled():
-            with storing or contextlib.nullcontext():
+            with storing():
                 trainable = found.trainable.read() if found.order is None else found.order.views()
                 outputs = Replayed.apply(graphs, *place, *inputs, *trainable)
         else:
+            graphs.load(found.gathered.read())
             outputs = graphs.forward(inputs)
         output, recorded, stored = graphs.output_tree.around(outputs)
         if recompute and found.is_reentrant:
@@ -95,17 +126,25 @@ class Replay:
 
     def finish(self) -> None:
         """Capture the backward graphs now, where a failure can still start the pass again."""
-        if self.captures:
-            for graphs in reversed(self.graphs):
-                self._guarded(graphs.capture_backward)
-                if (order := graphs.found.order) is not None:
-                    self._guarded(order.check_covers, graphs.gradients[len(graphs.inputs) :])
-            if (planned := self.planned) is not None:
-                if self.is_tight and planned.plan.outside + self.pool.bytes > planned.room.beside:
-                    raise Abandoned(quiet(Code.MEMORY, NO_ROOM))
-                self.recordings.plans[self.shape] = planned.plan
-            self.recordings.by_shape[self.shape] = self.graphs
+        if self.captures and self.abandoned is None:
+            self._guarded(self._capture_backward)
         self.recordings.passes += 1
+
+    def _abandon(self, fallback: Unsupported) -> None:
+        if self.sharding is Sharding.NONE:
+            raise Abandoned(fallback)
+        self.abandoned = fallback
+
+    def _capture_backward(self) -> None:
+        for graphs in reversed(self.graphs):
+            graphs.capture_backward()
+            if (order := graphs.found.order) is not None:
+                order.check_covers(graphs.gradients[len(graphs.inputs) :])
+        if (planned := self.planned) is not None:
+            if self.is_tight and planned.plan.outside + self.pool.bytes > planned.room.beside:
+                raise quiet(Code.MEMORY, NO_ROOM)
+            self.recordings.plans[self.shape] = planned.plan
+        self.recordings.by_shape[self.shape] = self.graphs
 
     def _capture(self, index: int, found: Replayable, tree: Tree, inputs: list[Any], recompute: bool) -> None:
         shared, planned = self.recordings, self.planned
@@ -119,15 +158,16 @@ class Replay:
                 raise quiet(Code.MEMORY, NO_ROOM)
             self.is_tight = True
         form = found.kind, recompute, bool(found.tiles), *transformers.recorded()
-        if form not in shared.trusted:
-            # The trial runs in the pool, over what an earlier pass has left for its backward pass.
-            shared.owner.claim(None, 0)
-            check_replay(shared.pool, found, tree, inputs, recompute, scratch)
-            shared.trusted.add(form)
-        elif found.kind not in self.warm:
-            warm_up(found, tree, inputs)
-        self.warm.add(found.kind)
-        self.graphs.append(LayerGraphs(shared.pool, found, tree, inputs, recompute, scratch))
+        with shared.staged(found):
+            if form not in shared.trusted:
+                # The trial runs in the pool, over what an earlier pass has left for its backward pass.
+                shared.owner.claim(None, 0)
+                check_replay(shared.pool, found, tree, inputs, recompute, scratch)
+                shared.trusted.add(form)
+            elif found.kind not in self.warm:
+                warm_up(found, tree, inputs)
+            self.warm.add(found.kind)
+            self.graphs.append(LayerGraphs(shared.pool, found, tree, inputs, recompute, scratch))
 
     def _guarded(self, capture: Any, *args: Any) -> None:
         """Whatever goes wrong here ends replay. If the layer itself is at fault, it will fail again."""
@@ -139,12 +179,13 @@ class Replay:
         except CannotPack:
             raise
         except Unsupported as fallback:
-            raise Abandoned(fallback.copy()) from fallback
+            self._abandon(fallback.copy())
         except Exception as error:
-            if self.is_tight and isinstance(error, torch.OutOfMemoryError):
-                raise Abandoned(quiet(Code.MEMORY, NO_ROOM)) from error
             first_line = str(error).partition("\n")[0]
-            cause = f"{type(error).__name__}: {first_line}"
-            raise Abandoned(
-                Unsupported(Code.CAPTURE_FAILED, f"capturing a layer failed ({cause})", Severity.WARNING)
-            ) from error
+            cause = f"capturing a layer failed ({type(error).__name__}: {first_line})"
+            is_full = self.is_tight and isinstance(error, torch.OutOfMemoryError)
+            self._abandon(
+                quiet(Code.MEMORY, NO_ROOM)
+                if is_full
+                else Unsupported(Code.CAPTURE_FAILED, cause, Severity.WARNING)
+            )

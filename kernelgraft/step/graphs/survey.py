@@ -13,11 +13,11 @@ from ...graft.classes import graft_of, swaps_of, upstream_class
 from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
-from ...graft.libraries import accelerate, bitsandbytes, deepspeed, hub, peft, transformers
+from ...graft.libraries import accelerate, bitsandbytes, deepspeed, fsdp, hub, peft, transformers
 from ...graft.recognition import attribute_counts
 from ...graft.records import RECORDS, SWITCHED_OFF, Record
 from ...kernels.runtime import device as hardware
-from ...kernels.runtime.torch_private import parameters_of, tree_leaves, without_subclass_dispatch
+from ...kernels.runtime.torch_private import buffers_of, parameters_of, tree_leaves, without_subclass_dispatch
 from ...swaps.attention.rope_convention import NOTHING_ROTATED
 from ...swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
 from ...swaps.experts import holds_experts
@@ -40,6 +40,7 @@ from ..modules import (
     tensors_in,
     watch_tensors,
 )
+from ..sharding import Sharding, sharding_of
 from .order import ArrivalOrder
 
 # Without a swap of ours, these may force a host sync.
@@ -54,6 +55,9 @@ class Replayable:
     # Every parameter and buffer, and the scales of 4-bit weights.
     tensors: Places
     is_reentrant: bool
+    sharding: Sharding
+    # The parameters that FSDP2 gathers, to other addresses each time.
+    gathered: Places
     # Not from the survey, but from a step's memory plan.
     tiles: Tiles | None = None
     # Only where ZeRO needs it.
@@ -67,7 +71,7 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
     ]
     if graft := graft_of(module):
         # A layer that stays in 16 bits runs as it would without that switch.
-        found = graft.recognise(module, reader)
+        found = graft.recognise(module, fsdp.between_calls(reader))
         fallbacks += [fallback for swap, fallback in found.reported if swap.kernel != FP8]
     if fallbacks:
         raise quiet(
@@ -132,11 +136,16 @@ def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Repl
     reader.result(hardware.math_settings)
     code_of: Any = functools.cache(_code_of)
     number = functools.cache(lambda kind: object())
-    found, everything = [], []
-    for layer in layers_of(decoder, reader):
+    layers, found = layers_of(decoder, reader), []
+    everything = [module for layer in layers for module in modules_in(layer, reader)]
+    for module in everything:
+        check_unwatched(module, reader)
+    sharding = sharding_of(layers, reader)
+    if sharding is not Sharding.NONE and not (trains and sharding is Sharding.FSDP2):
+        raise quiet(Code.SHARDED, "its layers are sharded")
+    for layer in layers:
         modules = list(modules_in(layer, reader))
         for module in modules:
-            check_unwatched(module, reader)
             if accelerate.has_device_hook(module, reader):
                 raise quiet(Code.HOOK, "its layers are offloaded, or spread over devices")
             check_known(
@@ -151,22 +160,25 @@ def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Repl
         options = reader.result(functools.partial(transformers.plain_checkpoint_options, vars(layer)))
         if trains and reader.own(layer, transformers.CHECKPOINTS) and options is None:
             raise quiet(Code.CHECKPOINTING, "its checkpointing is selective, or offloads")
-        trainable = Places.of_tensors(list(map(parameters_of, modules))).where(lambda x: x.requires_grad)
+        parameters = Places.of_tensors(list(map(parameters_of, modules)))
         found.append(
             Replayable(
                 layer,
                 number(kind_of(layer, reader)),
-                trainable,
+                parameters.where(lambda x: x.requires_grad),
                 tensors_in(modules),
                 transformers.is_reentrant(vars(layer)),
+                sharding,
+                parameters.where(lambda _: sharding is Sharding.FSDP2),
             )
         )
-        everything += modules
     reader.result(functools.partial(attribute_counts, [vars(module) for module in everything]))
     tensors = watch_tensors(everything, reader)
+    devices = {x.device for x in tensors.read()}
+    if sharding is Sharding.FSDP2:
+        tensors = Places.of_tensors(list(map(buffers_of, everything)))
     if not all(type(x) in (Tensor, nn.Parameter) or bitsandbytes.is_4bit_weight(x) for x in tensors.read()):
         raise quiet(Code.WEIGHT_FORMAT, "a weight is sharded, or quantised in a way that we do not know")
-    devices = {x.device for x in tensors.read()}
     if len(devices) != 1 or not hardware.has_graphs(devices.pop()):
         raise quiet(Code.HARDWARE, "its layers are not all on one NVIDIA GPU")
     first = next((layer.trainable for layer in found if layer.trainable.names), found[0].trainable)

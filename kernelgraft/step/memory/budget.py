@@ -24,6 +24,7 @@ from ..modules import layers_of
 from ..packing.contents import Contents
 from ..packing.tokens import Tokens
 from ..packing.unpad import Unpad, bucket
+from ..sharding import Sharding
 from ..state import AUTO, BUDGET, OFFLOAD, UNPAD
 from . import host, streams
 from .plan import (
@@ -44,7 +45,7 @@ from .plan import (
     recomputed_beyond,
 )
 from .sizes import Sizes, Workload
-from .survey import Survey, survey
+from .survey import SAME_CALLS, Survey, survey
 from .tiles import are_tiles_allowed
 
 # The rest of the device is left for kernels' code and graphs, which no allocator counts.
@@ -124,7 +125,6 @@ class Budget:
         # After a step of so many tokens ran out of memory: the margin for steps of about that size or more.
         self.shortfall = math.inf, MARGIN
         self.worst_correction, self.last_tokens = 1.0, 0
-        self.untiled: Unsupported | None = None
 
     def memory_for(self, call: Call) -> capture.Memory | None:
         if not call.trains or not call.has_plain_input or not may_synchronize(call.inputs):
@@ -154,10 +154,12 @@ class Budget:
         spendable = beside - UNSPENT_SHARE * memory.capacity
         return FreeMemory(usable - memory.allocated, beside, of_graphs.bytes, 0, spendable, budget)
 
-    def _check_can_tile(self, call: Call) -> None:
+    def _check_can_tile(self, call: Call, found: Survey) -> None:
         """A packed batch needs the same of a layer: that only its mixer looks at other tokens."""
-        if self.untiled is not None:
-            raise self.untiled.copy()
+        if found.untiled:
+            raise found.untiled[0].copy()
+        if found.sharding is Sharding.ZERO3:
+            raise quiet(Code.SHARDED, SAME_CALLS)
         if not are_tiles_allowed():
             raise quiet(Code.TRACED, "verify is watching its routers")
         if self.unpad is None:
@@ -218,7 +220,9 @@ class Budget:
     def _survey(self, call: Call) -> Survey:
         """Raises `Unsupported` if no plan can act on this call."""
         call.state.check_enabled(BUDGET)
-        found = self.layers.current(call.decoder)
+        if self.layers.expired():
+            self._sizes = None
+        found = self.layers.last(call.decoder)
         if call.cache is Cache.WANTED:
             raise quiet(Code.CACHE, "the call has a cache, which a recomputation would fill twice")
         if in_backward_pass() or in_autograd_function() or saved_tensor_hooks() is not None:
@@ -242,14 +246,18 @@ class Budget:
             if self.gib in (0, AUTO):
                 raise cause
             room, options, is_roomy = FreeMemory(budget=room.budget), Options(), True
+        fallbacks = {}
+        if found.sharding is Sharding.ZERO3:
+            fallbacks = {BUDGET: quiet(Code.SHARDED, SAME_CALLS)} if room.budget else {}
+            room, options = room._replace(budget=0), options._replace(only_offloads=True)
         work = first.work._replace(accumulates=any(x.grad is not None for x in found.trainable[-1].read()))
         corrections = found.corrections.get(first.size, {})
         self.worst_correction = max([self.worst_correction, *corrections.values()])
-        step = found.sizes.of(work, corrections)
+        step = self._sizes_of(call).of(work, corrections)
         plan = plan_memory(step, first.default, room, options) if is_roomy else None
         if plan is None or not plan.fits:
             try:
-                self._check_can_tile(call)
+                self._check_can_tile(call, found)
                 options = options._replace(tiles=True, drops_out=self.contents.last(call.decoder).drops_out())
             except Unsupported as cause:
                 lacks.append(quiet(cause.code, f"it runs no tiles, since {cause}"))
@@ -260,12 +268,14 @@ class Budget:
             except Unsupported as cause:
                 lacks.append(quiet(cause.code, f"inputs stay on the device, since {cause}"))
             plan = plan_memory(step, first.default, room, options)
-        is_short = lacks and (options.leanest or options.offloads_all or not plan.fits)
-        fallbacks = {OFFLOAD: quiet(lacks[-1].code, "; ".join(map(str, lacks)))} if is_short else {}
+        if lacks and (options.leanest or options.offloads_all or not plan.fits):
+            fallbacks[OFFLOAD] = quiet(lacks[-1].code, "; ".join(map(str, lacks)))
         planned = Planned(plan, first.default, work, step, room, fallbacks, found)
         # Unknown code is not run once more only to measure it.
-        is_measured = len(corrections) == len(found.sizes.layers) or (
-            found.unknown is not None and not room.budget
+        is_measured = (
+            corrections.keys() >= set(step.kinds)
+            or (found.unknown is not None and not room.budget)
+            or options.only_offloads
         )
         is_settled = planned.is_default and plan.fits and is_measured
         return planned._replace(survey=None) if is_settled else planned
@@ -279,6 +289,8 @@ class Budget:
         """Raise before a step that would fail in its backward pass, with half of its gradients added."""
         plan, tokens = planned.plan, planned.work.tokens
         if planned.survey is not None:
+            # The estimate does not know how much a sharding engine prefetches.
+            trusts_estimate &= planned.survey.sharding is Sharding.NONE
             if trusts_estimate and not plan.fits and needed(planned) > REFUSAL_FACTOR * planned.room.free:
                 raise out_of_memory(planned)
             if LONG_STEP <= tokens != self.last_tokens and is_leaner(plan, planned.default):
@@ -292,7 +304,9 @@ class Budget:
             found = self._survey(call)
         except Unsupported:
             return False
-        if self._why_free_memory_cannot_decide(call, found) is not None or planned.room.free == math.inf:
+        if found.sharding is not Sharding.NONE or planned.room.free == math.inf:
+            return False
+        if self._why_free_memory_cannot_decide(call, found) is not None:
             return False
         margin = max(self.shortfall[1], RETRY_FACTOR * planned.room.free / needed(planned))
         self.shortfall = min(self.shortfall[0], planned.work.tokens), margin

@@ -11,6 +11,7 @@ from ...graft.fallbacks import Unsupported
 from ...graft.libraries import transformers
 from ...kernels.runtime.recompute import Held
 from ..modules import Places
+from ..sharding import Sharding
 from .budget import Planned
 from .footprint import measure
 from .host import PinnedPool
@@ -21,10 +22,6 @@ from .tiles import Tiles
 
 class Replan(Exception):
     """The pass has found a fact that its plan lacked, and must start again."""
-
-    def __init__(self, untiled: Unsupported | None = None) -> None:
-        super().__init__()
-        self.untiled = untiled
 
 
 @contextlib.contextmanager
@@ -46,6 +43,7 @@ def _restored(lock: Any, modes: Places, then: list[Any], weights: Held) -> Itera
 class MemoryPass:
     def __init__(self, planned: Planned, pool: PinnedPool | None, modes: Places, lock: Any) -> None:
         assert planned.survey is not None
+        self.sharding = planned.survey.sharding
         self.planned, self.plan, self.survey = planned, planned.plan, planned.survey
         self.offloader = None if pool is None else Offloader(pool)
         self.restored = functools.partial(_restored, lock, modes, modes.read())
@@ -53,19 +51,24 @@ class MemoryPass:
     def tiles(self, index: int) -> Tiles | None:
         mixers = self.survey.mixers[index]
         is_tiled = self.plan.tile and self.plan.policies[index].recomputes and len(mixers) <= 1
-        return Tiles(self.plan.tile, next(iter(mixers), None)) if is_tiled else None
+        return (
+            Tiles(self.plan.tile, next(iter(mixers), None)) if is_tiled and not self.survey.untiled else None
+        )
 
     def check_is_measured(
         self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         """Measure each kind of layer once for batches of about one size, unless it needs tiles to fit."""
-        corrections, kind = (
-            self.survey.corrections.setdefault(self.planned.size, {}),
-            self.survey.sizes.kinds[index],
-        )
-        if kind not in corrections and not self.plan.tile and self.plan.fits:
+        step, corrections = self.planned.step, self.survey.corrections.setdefault(self.planned.size, {})
+        can_measure = self.plan.fits and not self.plan.tile and self.sharding is not Sharding.ZERO3
+        if can_measure and step.kinds[index] not in corrections:
             kept = measure(layer, (args[0].detach().requires_grad_(), *args[1:]), kwargs)
-            corrections[kind] = kept / self.planned.step.layers[index].kept
+            corrections[step.kinds[index]] = kept / step.layers[index].kept
+            self._start_again()
+
+    def _start_again(self) -> None:
+        """A sharded pass goes on, and only the next one is planned better."""
+        if self.sharding is Sharding.NONE:
             raise Replan
 
     @contextlib.contextmanager
@@ -79,7 +82,10 @@ class MemoryPass:
 
     def recomputed(self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         policy, tiles, own = self.plan.policies[index], self.tiles(index), vars(layer)
-        if policy == self.planned.default[index] and tiles is None and not transformers.offloads(own):
+        is_default = (
+            policy == self.planned.default[index] and tiles is None and not transformers.offloads(own)
+        )
+        if is_default or self.sharding is Sharding.ZERO3:
             return layer(*args, **kwargs)
         store: Callable[..., Any] = self.offloader.store if self.offloader and policy.offloads else on_device
         restored = functools.partial(self.restored, Held(self.survey.trainable[index].read()))
@@ -91,7 +97,9 @@ class MemoryPass:
         except Unsupported as cause:
             if tiles is None:
                 raise
-            raise Replan(cause.copy()) from None
+            self.survey.untiled.append(cause.copy())
+            self._start_again()
+            output = call_checkpointed(layer, args, kwargs, restored=restored)
         if transformers.is_reentrant(own):
             # There the routers' loss trains nothing.
             routers[earlier:] = [x.detach() for x in routers[earlier:]]

@@ -73,6 +73,9 @@ class StepBytes(NamedTuple):
     accumulates: bool = False
     # Whether a byte of attention's output spares more time than a byte of a whole layer does.
     has_long_rows: bool = False
+    # A number for each layer, which is equal for those that do the same work.
+    kinds: Sequence[int] = ()
+    is_sharded: bool = False
 
 
 class FreeMemory(NamedTuple):
@@ -118,6 +121,8 @@ class Options(NamedTuple):
     tiles: bool = False
     # A replay could not give each tile its random state back.
     drops_out: bool = False
+    # Whether the layers must be called just as without a plan.
+    only_offloads: bool = False
 
 
 def estimate(step: StepBytes, policies: Policies, tile: int = 0, replays: bool = False) -> tuple[int, int]:
@@ -182,6 +187,9 @@ class _Search:
                 x.input + x.needs(policy, tile) for x, policy in zip(self.step.layers, policies, strict=True)
             )
             outside = max(outside, self.step.throughout + max(trials))
+            if self.step.is_sharded:
+                # There the whole step does.
+                outside = max(outside, estimate(self.step, policies, tile)[0])
         if self.has_pool:
             # The pool is there during the optimizer's step too, which may take the gradients' size again.
             outside = max(outside, 2 * self.step.gradients)
@@ -213,6 +221,8 @@ class _Search:
         def recomputing(n: int) -> MemoryPlan:
             return self.plan((RECOMPUTE,) * n + default[n:])
 
+        if options.only_offloads:
+            return self._offloaded(default, 0)
         if self.captured is not None:
             policies = tuple(Policy(policy.recomputes) for policy in self.captured.policies)
             plan = self.plan(policies, self.captured.tile)

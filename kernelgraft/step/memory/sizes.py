@@ -13,7 +13,7 @@ from torch import nn
 
 from ...graft.classes import has_swap, swaps_of
 from ...graft.guard import Reader
-from ...graft.libraries import bitsandbytes, peft
+from ...graft.libraries import bitsandbytes, deepspeed, fsdp, peft
 from ...graft.records import RECORDS, Record
 from ...kernels.ops.experts.layout import GROUP_ELEMENTS
 from ...kernels.ops.loss.reference import Options
@@ -62,7 +62,23 @@ def _count(config: Any, name: str) -> int:
 
 
 def _trained_bytes(*modules: nn.Module) -> int:
-    return sum(p.numel() * p.itemsize for module in modules for p in module.parameters() if p.requires_grad)
+    """Of this rank's shards, if they are sharded."""
+    trained = (p for module in modules for p in module.parameters() if p.requires_grad)
+    return sum(fsdp.own_shard(p).nbytes for p in trained)
+
+
+def _is_cast(parameter: Any) -> bool:
+    """Whether autocast keeps a copy of it. FSDP2 casts its weights as it gathers them."""
+    return parameter.dtype == torch.float32 and not fsdp.is_sharded(type(parameter))
+
+
+def _gathered(layer: nn.Module) -> int:
+    """The elements that a sharded layer's backward pass holds, in the matmuls' dtype.
+
+    Those are its weights, the next layer's and their buffer, and its whole gradients with theirs in float32.
+    """
+    sharded = [p for p in layer.parameters() if fsdp.is_sharded(type(p)) or deepspeed.manages(p)]
+    return sum(math.prod(deepspeed.whole_shape(p)) * (3 + 3 * p.requires_grad) for p in sharded)
 
 
 @dataclass
@@ -84,7 +100,7 @@ class _Part:
         self.kept, self.inner = self.kept + outputs + masks * inputs / 2, inputs
         if any(map(bitsandbytes.is_4bit_layer, layer.modules())):
             self.dequantised = max(self.dequantised, inputs * outputs)
-        elif any(p.dtype == torch.float32 and p.numel() >= inputs * outputs for p in layer.parameters()):
+        elif any(_is_cast(p) and p.numel() >= inputs * outputs for p in layer.parameters()):
             self.cast += inputs * outputs
 
     def _add_experts(self, experts: nn.Module, chosen: int, hidden: int) -> None:
@@ -98,7 +114,7 @@ class _Part:
         )
         if is_in_4_bits(experts):
             self.dequantised = max(self.dequantised, GROUP_ELEMENTS)
-        elif any(p.dtype == torch.float32 for p in experts.parameters()):
+        elif any(map(_is_cast, experts.parameters())):
             self.cast += sum(map(math.prod, shapes))
 
     def add(self, module: Any, config: Any) -> None:
@@ -177,7 +193,7 @@ class Sizes:
         self.kinds = [numbers.setdefault(kind_of(layer, Reader()), len(numbers)) for layer in layers]
         self.layers = [_Layer(layers[self.kinds.index(kind)], config) for kind in numbers.values()]
         self.hidden, self.residual = config.hidden_size, any_weight(decoder).itemsize
-        self.gradients = _trained_bytes(decoder)
+        self.gradients, self.gathered = _trained_bytes(decoder), max(map(_gathered, layers))
         self.of_embedding = self.gradients - _trained_bytes(*layers)
         parent = RECORDS.get(decoder, Record()).parent
         model: Any = parent and parent()
@@ -205,10 +221,12 @@ class Sizes:
             [by_kind[kind] for kind in self.kinds],
             work.tokens,
             self.gradients + self.of_head,
-            throughout=padded + self.of_head,
+            throughout=padded + self.of_head + self.gathered * work.itemsize,
             # The last layer's output, its norm's, that in the batch's shape, and their gradients.
             loss=by_kind[0].input + 2 * packed + (padded + packed) * work.packs + logits * self.vocabulary,
             last=self.of_embedding + padded + packed,
             accumulates=work.accumulates,
             has_long_rows=work.row >= LONG_ROW,
+            kinds=self.kinds,
+            is_sharded=self.gathered > 0,
         )

@@ -1,5 +1,6 @@
 """Find out whether a plan may change how often a decoder's layers run."""
 
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -21,15 +22,20 @@ from ..modules import (
     watch_tensors,
 )
 from ..packing.survey import BY_TOKEN
-from .sizes import Sizes, mixers_of
+from ..sharding import Sharding, sharding_of
+from .sizes import mixers_of
+
+SAME_CALLS = "ZeRO-3 needs all ranks to call the same modules equally often"
 
 
 class Survey(NamedTuple):
-    sizes: Sizes
+    sharding: Sharding
     trainable: list[Places]
     mixers: list[list[str]]
     # By the kind of layer and the batch's size: what a layer was measured to keep, over the estimate.
     corrections: dict[Hashable, dict[int, float]]
+    # Why a layer failed to run in tiles, once one has.
+    untiled: list[Unsupported]
     # Why a layer might keep state or call other ranks, if it has code that we do not know.
     unknown: Unsupported | None
 
@@ -46,23 +52,25 @@ def _unknown_code(modules: list[nn.Module], reader: Reader) -> Unsupported | Non
 
 
 def survey(decoder: nn.Module, reader: Reader) -> Survey:
-    """Raises `Unsupported` unless nobody would notice that a layer runs more often, or less.
-
-    A sharded layer gathers its weights again to be recomputed, and ranks with other batches would not agree.
-    """
+    """Raises `Unsupported` unless nobody would notice that a layer runs more often, or less."""
     check_reaches_layers(decoder, reader)
     layers = layers_of(decoder, reader)
-    if not getattr(decoder, "supports_gradient_checkpointing", False) or not all(
-        hasattr(layer, transformers.CHECKPOINTS) for layer in layers
-    ):
-        raise quiet(Code.MODULE, "its layers do not support gradient checkpointing")
     modules = [list(modules_in(layer, reader)) for layer in layers]
     everything = [module for own in modules for module in own]
     for module in everything:
         check_unwatched(module, reader)
+    sharding = sharding_of(layers, reader)
+    if not getattr(decoder, "supports_gradient_checkpointing", False) or not all(
+        hasattr(layer, transformers.CHECKPOINTS) for layer in layers
+    ):
+        raise quiet(Code.MODULE, "its layers do not support gradient checkpointing")
+    if sharding is Sharding.ZERO3 and reader.result(
+        functools.partial(transformers.offloads, vars(layers[0]))
+    ):
+        raise quiet(Code.SHARDED, "its layers are sharded, and Transformers offloads them")
     watch_tensors(everything, reader)
     tensors = [Places.of_tensors(list(map(parameters_of, own))) for own in modules]
     trainable = [places.where(lambda x: x.requires_grad) for places in tensors]
     return Survey(
-        Sizes(decoder), trainable, list(map(mixers_of, layers)), {}, _unknown_code(everything, reader)
+        sharding, trainable, list(map(mixers_of, layers)), {}, [], _unknown_code(everything, reader)
     )

@@ -115,7 +115,7 @@ def _add_mixer(needs: Packable, mixer: nn.Module, swap: Swap, reader: Reader) ->
 def _needs_of(root: nn.Module, reader: Reader) -> Packable:
     needs, convolutions = Packable(), set()
     for module in modules_in(root, reader):
-        check_unwatched(module, reader, sharding_is_fine=True)
+        check_unwatched(module, reader)
         check_known(module, reader, BY_TOKEN)
         if module not in convolutions:
             _check_is_by_token(module)

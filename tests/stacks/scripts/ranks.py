@@ -23,6 +23,7 @@ from support import ON_GPU, PACKED_ATTENTION, launches, uneven
 from support.generation import forced, prompts
 from support.graphs import codes_of, decoded, decoder_of, dropped, graphs_here, replayed, report_on
 from support.guards import left_besides_linear_layers
+from support.memory import small_card
 from support.models import LEADS, LINEAR_LAYERS, LLAMA, NEMOTRON, with_lora
 from support.quantised import four_bit_config
 from support.runs import (
@@ -47,7 +48,7 @@ from kernelgraft.graft.fallbacks import Code
 from kernelgraft.kernels.runtime import device
 from kernelgraft.step.graphs.layer import LayerGraphs
 from kernelgraft.step.graphs.state import Graphs, has_graphs
-from kernelgraft.step.state import state_of
+from kernelgraft.step.state import TRAINING, state_of
 from kernelgraft.swaps import relu_squared_mlp
 
 STACK, FOLDER, *CHOSEN = sys.argv[1], Path(sys.argv[2]), *sys.argv[3:]
@@ -56,6 +57,7 @@ OPTIONS = f"{CHECKPOINTING}_kwargs"
 # Unpatched too, FSDP1 resumes without Adam's state. So there a resumed run is compared with a resumed one.
 LOSES_STATE = STACK == "fsdp1"
 IS_SHARDED = IS_FSDP or STACK == "zero3"
+NEVER_REPLAYS = STACK in ("fsdp1", "zero3")
 FOR_TINY_MODELS = {
     # DeepSpeed would keep tensors as small as these whole.
     "stage3_param_persistence_threshold": 0,
@@ -135,7 +137,7 @@ def trained(trainer, **options):
         falls_back = wraps_adapters or (is_quantised and IS_SHARDED)
         left = kernelgraft.report(trainer.model).left
         assert {entry.code for entry in left} == ({Code.SHARDED} if falls_back else set()), left
-        if device.has_graphs(trainer.args.device) and IS_SHARDED:
+        if device.has_graphs(trainer.args.device) and NEVER_REPLAYS:
             assert Code.SHARDED in codes_of(trainer.model, "cuda_graphs"), report_on(
                 trainer.model, "cuda_graphs"
             )
@@ -178,9 +180,9 @@ def uneven_rows(row, folder):
             outcome = trained(trainer)
         if version.patched:
             assert dropped(trainer.model) and set(launched) >= set(PACKED_ATTENTION)
-            # On several ranks, ZeRO takes a step more to show the order of its gradients.
-            replays = 3 - (IS_ZERO and dist.get_world_size() > 1)
-            assert replayed(trainer.model) == (replays if ON_GPU and not IS_SHARDED else 0)
+            # FSDP2 takes a step more to capture, and ZeRO on several ranks to show its gradients' order.
+            replays = 3 - (IS_FSDP or (IS_ZERO and dist.get_world_size() > 1))
+            assert replayed(trainer.model) == (replays if ON_GPU and not NEVER_REPLAYS else 0)
         return of_every_rank(outcome)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -206,16 +208,20 @@ class WithAFailedCapture(transformers.Trainer):
             return super().training_step(model, inputs, *args)
 
 
-def assert_decided_alone(model, row):
+def assert_decided_alone(model, row, is_lean):
     """That this rank took the paths which its batches are to cause."""
     state, codes = state_of(decoder_of(model)), codes_of(model, "cuda_graphs")
     assert dropped(model) and bool(state.total("shared")) == (row in (LLAMA, NEMOTRON))
+    if is_lean:
+        history, has_tiles = state.history(TRAINING), STACK in ("ddp", "fsdp2")
+        assert history.most_offloaded and bool(history.tiled) == has_tiles, report_on(model, "offload")
     if not has_graphs(decoder_of(model)):
         return
-    if IS_SHARDED:
+    if NEVER_REPLAYS or (IS_FSDP and getattr(model, "is_loaded_in_4bit", False)):
         assert not replayed(model) and Code.SHARDED in codes, report_on(model, "cuda_graphs")
     else:
-        assert replayed(model) >= 8, report_on(model, "cuda_graphs")
+        # Under FSDP2, a step that captures one of the four shapes replays nothing.
+        assert replayed(model) >= 8 - 4 * IS_FSDP, report_on(model, "cuda_graphs")
         assert Code.LARGE_BATCH in codes and (Code.CAPTURE_FAILED in codes) == (dist.get_rank() == 1)
 
 
@@ -248,7 +254,7 @@ def twenty_steps(row, folder, setting=graphs_here, **options):
         resumes = (version.patched or LOSES_STATE) and row is LLAMA and setting is graphs_here
         model, straight = outcome(version, saves=resumes)
         if version.patched:
-            assert_decided_alone(model, row)
+            assert_decided_alone(model, row, options.get("kernelgraft_config", {}).get("offload"))
         dist.barrier()
         checkpoint = str(folder / str(version) / "checkpoint-10")
         resumed = outcome(version, resume_from_checkpoint=checkpoint)[1] if resumes else straight
@@ -264,6 +270,13 @@ def twenty_steps(row, folder, setting=graphs_here, **options):
         assert_same_in(
             dtype or torch.float32, row, run, without=() if has_kernels else (*row.forward, *row.backward)
         )
+
+
+def one_lean_rank(row, folder):
+    """Only the second rank offloads, and runs tiles where the engine allows them."""
+    switches = {"strict": True, "offload": dist.get_rank() == 1}
+    with pytest.MonkeyPatch.context() as monkeypatch, small_card(monkeypatch):
+        twenty_steps(row, folder, checkpointing=True, kernelgraft_config=switches)
 
 
 def nothing_to_learn_on_the_last_rank(rows):
@@ -464,7 +477,7 @@ class KeepsNoGatheredWeight(transformers.Trainer):
 def fused_lora(row, folder, **options):
     """In 16 bits, where the adapters have kernels of their own. ZeRO-3 prefetches from the third step on."""
     # A replay's launches are not counted.
-    switches = {"strict": True, "cuda_graphs": IS_SHARDED}
+    switches = {"strict": True, "cuda_graphs": NEVER_REPLAYS}
     with launches() as launched:
         training(
             row,
@@ -519,6 +532,7 @@ FOR_LLAMA = {
 
 if STACK != "fsdp1":
     FOR_LLAMA |= {
+        "twenty-steps-one-lean-rank": one_lean_rank,
         "grpo": grpo,
         "generation": generation,
         "generation-lora": functools.partial(generation, adapt=with_lora),
