@@ -127,20 +127,6 @@ def is_sharded(module: nn.Module, reader: Reader) -> bool:
     )
 
 
-@contextlib.contextmanager
-def shadowed(module: nn.Module, **values: Any) -> Iterator[None]:
-    """Have the module find these values, in place of its children, methods or attributes."""
-    own = vars(module)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            del own[name]
-        own.update(before)
-
-
 def check_known(module: nn.Module, reader: Reader, packages: tuple[str, ...]) -> None:
     """Raise unless the module's class, and every wrapper of its forward, come from `packages`."""
     cls = upstream_class(module)

@@ -1,5 +1,6 @@
 """How a decoder's layers are sharded, which decides what one rank may do differently from the others."""
 
+import contextlib
 import enum
 import functools
 from collections import OrderedDict
@@ -10,9 +11,10 @@ from torch import nn
 from ..graft.fallbacks import Code, quiet
 from ..graft.guard import Reader
 from ..graft.libraries import deepspeed, transformers
+from ..graft.proxy import shadowed
 from ..graft.swap import Forward
 from ..kernels.runtime.torch_private import FORWARD_HOOK_TABLES, is_own_fsdp2_unit
-from .modules import has_sharding_hook, is_sharded, modules_in, shadowed
+from .modules import has_sharding_hook, is_sharded, modules_in
 
 
 class Sharding(enum.Enum):
@@ -43,12 +45,14 @@ def sharding_of(layers: list[nn.Module], reader: Reader) -> Sharding:
 
 def call_between_hooks(layer: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Fire the layer's hooks once, around `call`, which finds the layer as it is but for those hooks."""
-    own = vars(layer)
-    as_it_is = {"forward": layer.forward, transformers.CHECKPOINTS: own.get(transformers.CHECKPOINTS)}
+    inside = {"forward": layer.forward, transformers.CHECKPOINTS: vars(layer).get(transformers.CHECKPOINTS)}
+    inside |= {name: OrderedDict() for name in FORWARD_HOOK_TABLES}
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        with shadowed(layer, **as_it_is, **{name: OrderedDict() for name in FORWARD_HOOK_TABLES}):
+        with contextlib.ExitStack() as stack:
+            for name, value in inside.items():
+                stack.enter_context(shadowed(layer, name, value))
             return call(*args, **kwargs)
 
-    with shadowed(layer, forward=forward, **{transformers.CHECKPOINTS: False}):
+    with transformers.without_checkpointing(layer), shadowed(layer, "forward", forward):
         return layer(*args, **kwargs)

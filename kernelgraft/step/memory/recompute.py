@@ -11,7 +11,6 @@ from ...graft.libraries import transformers
 from ...graft.proxy import shadowed
 from ...kernels.runtime.recompute import keeping_results
 from ...kernels.runtime.torch_private import DispatchMode, is_fused_attention, tree_map_only
-from ..modules import shadowed
 from .offload import Getter
 from .tiles import Context, Tiles, checkpointed, run_in_tiles
 
@@ -75,5 +74,5 @@ def call_checkpointed(
 
         return checkpointed(run, hidden)
 
-    with transformers.without_checkpointing(layer), shadowed(layer, forward=checkpointed_forward):
+    with transformers.without_checkpointing(layer), shadowed(layer, "forward", checkpointed_forward):
         return layer(*args, **kwargs)

@@ -22,7 +22,6 @@ from ...graft.proxy import Proxy, shadowed
 from ...graft.swap import Forward
 from ...kernels.runtime.device import may_synchronize
 from ...kernels.runtime.torch_private import leave_checkpoints, saved_tensor_hooks
-from ..modules import shadowed
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -62,7 +61,9 @@ def checkpointed(function: Forward, *inputs: Tensor) -> Any:
 
 
 def _with_mixer(layer: nn.Module, name: str | None, call: Forward) -> contextlib.AbstractContextManager[None]:
-    return shadowed(layer, **{} if name is None else {name: Proxy(getattr(layer, name), call)})
+    return (
+        contextlib.nullcontext() if name is None else shadowed(layer, name, Proxy(getattr(layer, name), call))
+    )
 
 
 def _mixer_output(layer: nn.Module, name: str, run: Callable[[], Any]) -> Any:
