@@ -134,8 +134,8 @@ def _absent(model: nn.Module, rules: list[Rule]) -> Iterator[Entry]:
         if rule.required and isinstance(rule.swap, KernelSwap) and (reason := rule.swap.absence(model)):
             if ligers := liger.has_classes_in(model):
                 reason = f"the model has no module of this class, but {ligers}"
-            switch, name = rule.swap.switch, rule.swap.name
-            yield Entry(switch, rule.upstream, name, reason, severity=Severity.ERROR, code=Code.MODULE)
+            switch, code = rule.swap.switch, Code.OTHER_KERNELS if ligers else Code.MODULE
+            yield Entry(switch, rule.upstream, rule.swap.name, reason, severity=Severity.ERROR, code=code)
 
 
 def _count_fallbacks(entry: Entry, record: Record, kernel: str) -> None:

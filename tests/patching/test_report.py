@@ -170,6 +170,13 @@ def test_what_is_left_to_the_compiler(in_place):
     assert set(left) == {("attention", "compiled"), ("lora", "compiled")}
 
 
+def test_a_layer_in_float64_is_told_to_change_its_dtype():
+    model = LLAMA.build(**LLAMA.shallow)
+    apply_kernels(model)
+    model.model.layers[0].self_attn.q_proj.double()
+    assert codes_left(model) == [("attention", "dtype")]
+
+
 def test_a_fallback_has_a_code_and_a_remedy():
     model = LLAMA.build()
     apply_kernels(model)

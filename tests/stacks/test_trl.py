@@ -338,7 +338,7 @@ def left_to_trl(trainer):
         trainer.train()
     assert launched and "cross_entropy" not in launched
     (entry,) = [entry for entry in kernelgraft.report(trainer.model).left if entry.switch == "fused_loss"]
-    return entry.reason
+    return entry
 
 
 @pytest.mark.parametrize(
@@ -350,7 +350,13 @@ def left_to_trl(trainer):
     ],
 )
 def test_trls_head_stays_and_the_report_says_why(kind, settings, reason, tmp_path):
-    assert reason in left_to_trl(a_job(kind, Version(patched=True), tmp_path, max_steps=1, **settings))
+    trainer = a_job(kind, Version(patched=True), tmp_path, max_steps=1, **settings)
+    assert reason in left_to_trl(trainer).reason
+
+
+def test_on_a_device_without_kernels_the_remedy_does_not_blame_trls_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelgraft.swaps.loss.trl_head.has_kernels", lambda device: False)
+    assert left_to_trl(a_job("SFT", Version(patched=True), tmp_path, max_steps=1)).code == "hardware"
 
 
 def test_trls_head_stays_where_zero_3_gathers_the_weight(tmp_path):
@@ -360,7 +366,7 @@ def test_trls_head_stays_where_zero_3_gathers_the_weight(tmp_path):
     gather.__module__ = "deepspeed.runtime.zero.parameter_offload"
     trainer = a_job("SFT", Version(patched=True), tmp_path, max_steps=1)
     trainer.model.lm_head.register_forward_pre_hook(gather)
-    assert "the head is sharded" in left_to_trl(trainer)
+    assert left_to_trl(trainer).code == "sharded"
 
 
 def test_a_call_with_a_samplers_support_is_trls_and_counted(tmp_path):
@@ -383,7 +389,10 @@ def test_a_head_of_another_formula_stays(tmp_path):
             return stock.apply(2 * hidden, *others)
 
     with mock.patch.object(utils, "_ChunkedLogProbFunction", Other):
-        assert "another formula" in left_to_trl(a_job("SFT", Version(patched=True), tmp_path, max_steps=1))
+        assert (
+            "another formula"
+            in left_to_trl(a_job("SFT", Version(patched=True), tmp_path, max_steps=1)).reason
+        )
 
 
 def test_an_undone_patch_gives_trl_its_head_back(tmp_path):

@@ -177,8 +177,10 @@ def _dtypes_of(
     kinds = [reader.parameter_kind(linear, name) for name in ("weight", "bias")]
     if kinds[1][0] is type(None) and "bias" in parameters_of(linear):
         del kinds[1]
+    if any(dtype == torch.float64 for _, dtype in kinds):
+        raise quiet(Code.DTYPE, "a linear layer's weight is in float64")
     if any(kind not in _PLAIN or dtype not in KERNEL_DTYPES for kind, dtype in kinds):
-        raise quiet(Code.WEIGHT_FORMAT, "a linear layer's weight is quantised, sharded or in float64")
+        raise quiet(Code.WEIGHT_FORMAT, "a linear layer's weight is quantised or sharded")
     return tuple(dtype for _, dtype in kinds)
 
 

@@ -20,6 +20,7 @@ from ...kernels.ops.loss.api import OP, token_scores
 from ...kernels.ops.loss.autograd import Speculation
 from ...kernels.ops.loss.reference import Options
 from ...kernels.runtime.device import autocast_dtype, has_kernels
+from ..children import SHARDING
 from .transform import Transform
 
 # Our names for the outputs that we make. The log-probabilities always come first.
@@ -28,8 +29,8 @@ _SCORES = {"entropy": "entropy", "mean_logits": "mean_logit", "is_top1": "is_top
 FROZEN_CHUNK = 1024
 
 
-def _declined(reason: str) -> Unsupported:
-    return quiet(Code.TRL_HEAD, f"{trl.CHUNKED_HEAD}; ours does not take its place, since {reason}")
+def _declined(code: Code, reason: str) -> Unsupported:
+    return quiet(code, f"{trl.CHUNKED_HEAD}; ours does not take its place, since {reason}")
 
 
 def scores_for(call: trl.HeadCall, speculation: Speculation | None = None) -> tuple[Tensor | None, ...]:
@@ -77,32 +78,34 @@ class FusedHead:
         """Why no call would be ours."""
         model: Any = self.model()
         if model is None or not self.is_wanted():
-            return _declined("fused_loss is off")
+            return _declined(Code.SWITCHED_OFF, "fused_loss is off")
         head = model.get_output_embeddings()
         # TRL's backward pass gathers a weight that ZeRO-3 has released.
         if Reader().is_hooked(head):
-            return _declined("the head is sharded, or has a hook")
+            code = Code.HOOK if Reader().is_hooked(head, SHARDING) else Code.SHARDED
+            return _declined(code, "the head is sharded, or has a hook")
         if self.refusal is not None:
-            return _declined(f"TRL's is not the one that we know: {self.refusal.reason}")
+            return _declined(Code.FORMULA, f"TRL's is not the one that we know: {self.refusal.reason}")
         if self.theirs.function is not self.probed:
-            return _declined("someone has replaced TRL's")
+            return _declined(Code.REPLACED, "someone has replaced TRL's")
         if unknown := set(self.theirs.outputs) - {"log_probs", *_SCORES}:
-            return _declined(f"the trainer asks for {', '.join(sorted(unknown))}")
+            return _declined(Code.TRL_HEAD, f"the trainer asks for {', '.join(sorted(unknown))}")
         if self.theirs.in_float32:
-            return _declined("cast_lm_head_to_fp32 is on")
-        return None if has_kernels(head.weight.device) else _declined(f"the head is on {head.weight.device}")
+            return _declined(Code.TRL_HEAD, "cast_lm_head_to_fp32 is on")
+        device = head.weight.device
+        return None if has_kernels(device) else _declined(Code.HARDWARE, f"the head is on {device}")
 
     def _fallback_for(self, call: trl.HeadCall) -> Unsupported | None:
         if call.support_ids is not None or call.score_ids is not None:
-            return _declined("the call scores or normalises over chosen tokens")
+            return _declined(Code.TRL_HEAD, "the call scores or normalises over chosen tokens")
         if fallback := unsupported_tensor(call.hidden, call.weight, call.bias):
-            return _declined(fallback.reason)
+            return _declined(fallback.code, fallback.reason)
         dtypes = {x.dtype for x in (call.hidden, call.weight, call.bias) if x is not None}
         if len(dtypes) > 1 and autocast_dtype(call.hidden) is None:
-            return _declined("the head has another dtype than its input")
+            return _declined(Code.DTYPE, "the head has another dtype than its input")
         factors = call.temperature, call.logit_scale, call.final_logit_softcapping
         if any(factor is not None and not factor > 0 for factor in factors):
-            return _declined("a scale of its logits is not positive")
+            return _declined(Code.ARGUMENT, "a scale of its logits is not positive")
         return None
 
     def apply(self, *args: Any) -> Any:
