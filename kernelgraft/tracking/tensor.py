@@ -192,7 +192,8 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
     x = args[0]
     if not isinstance(x, Tracked):
         return _compute(op, args, kwargs)
-    views = op(_placeholders(x), *args[1:], **kwargs)
+    # Not `_placeholders`, which would make lazy logits.
+    views = op(x.buffer.values.as_strided(*Geometry.of(x)), *args[1:], **kwargs)
     if any(view.dtype != x.dtype or view.is_neg() for view in tree_leaves(views)):
         return op(exact_values(x), *args[1:], **kwargs)
     with torch.inference_mode(x.is_inference()):
