@@ -15,7 +15,7 @@ HEADROOM = 1.15
 # A pool of graphs grows by whole segments, and fragments more.
 POOL_MARGIN = 1.25
 # In tokens, from the cheapest. Each tile reads the weights again, and dequantises them.
-TILES = (4096, 2048, 1024, 512)
+TILES = (4096, 2048, 1536, 1024, 512)
 LEANEST_TILE = 2048
 
 

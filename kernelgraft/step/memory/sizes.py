@@ -16,19 +16,17 @@ from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, deepspeed, fsdp, peft
 from ...graft.records import RECORDS, Record
 from ...kernels.ops.experts.layout import GROUP_ELEMENTS
-from ...kernels.ops.loss.reference import Options
 from ...swaps.attention.documents import PaddedAttentionSwap
 from ...swaps.attention.sinks import SinkAttentionSwap
 from ...swaps.experts import holds_experts, is_in_4_bits
 from ...swaps.kinds import Kind, classify
 from ...swaps.loss.fused import FusedLossSwap
+from ...swaps.loss.transform import chunk_size
 from ...swaps.packed_batch import has_recurrence
 from ..call import any_weight
 from ..modules import is_mixer, kind_of, layers_of
 from .plan import LayerBytes, StepBytes, Tiled
 
-# The rows of logits that the fused loss holds.
-LOSS_CHUNK = Options().chunk_size
 # Whole logits, with a float32 copy and its softmax.
 LOGIT_BYTES = 10
 # From about this length on, a byte of attention's output spares more matmuls than a byte of a whole layer.
@@ -212,9 +210,11 @@ class Sizes:
             layer.of(work, self.residual, corrections.get(i, 1.0)) for i, layer in enumerate(self.layers)
         ]
         padded, packed = (n * self.hidden * self.residual for n in (work.rows * work.width, work.tokens))
-        logits = min(LOSS_CHUNK, work.tokens) * work.itemsize + self.hidden * work.itemsize * (
+        # With autocast's copy of the head.
+        logit_rows = min(chunk_size(self.of_head > 0), work.tokens) + self.hidden * (
             self.residual > work.itemsize
         )
+        logits = logit_rows * work.itemsize
         if self.has_whole_logits:
             logits = work.rows * work.width * LOGIT_BYTES
         return StepBytes(

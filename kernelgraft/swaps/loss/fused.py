@@ -98,7 +98,7 @@ class TokenLosses:
     def from_head(
         self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, transform: Transform
     ) -> Tensor:
-        options = Options(**transform.times(1 / self.temperature).options())
+        options = Options(**transform.times(1 / self.temperature).options(weight))
         return self._stacked(token_scores(x, weight, target, bias, options, self.wanted))
 
     def from_logits(self, logits: Tensor, target: Tensor) -> Tensor:
@@ -204,7 +204,7 @@ class _Forward:
             weight, bias = transform.rows_of(weight, bias)
             if per_token is not None:
                 return per_token.from_head(x, weight, rows, bias, transform)
-            return linear_cross_entropy(x, weight, rows, bias, **transform.options(), **options)
+            return linear_cross_entropy(x, weight, rows, bias, **transform.options(weight), **options)
 
         def from_logits(z: Tensor) -> Tensor:
             rows, divisor = target.to(z.device), options["divisor"]

@@ -88,7 +88,7 @@ def _losses(logits: Logits, x: Tensor, target: Tensor | None, **options: Any) ->
     target = x.new_zeros(len(x), dtype=torch.int64) if target is None else target
     # With a frozen head, the gradient of each row is made at once, and only scaled later.
     is_frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
-    settings = Options(_NO_INDEX, **logits.transform.options())._replace(**options)
+    settings = Options(_NO_INDEX, **logits.transform.options(weight))._replace(**options)
     with logits.head.autocast():
         return token_scores(x, weight, target, bias, settings, (), Speculation() if is_frozen else None).loss
 
@@ -96,7 +96,7 @@ def _losses(logits: Logits, x: Tensor, target: Tensor | None, **options: Any) ->
 def _summed_loss(logits: Logits, x: Tensor, target: Tensor, **options: Any) -> Tensor:
     weight, bias = logits.weights()
     with logits.head.autocast():
-        return linear_cross_entropy(x, weight, target, bias, **logits.transform.options(), **options)
+        return linear_cross_entropy(x, weight, target, bias, **logits.transform.options(weight), **options)
 
 
 def _picked(logits: Logits, x: Tensor, target: Tensor) -> Tensor:

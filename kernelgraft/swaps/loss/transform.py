@@ -10,6 +10,11 @@ _TIMES = ("mul", "multiply", "__mul__", "__rmul__")
 _OVER = ("div", "divide", "true_divide", "__truediv__")
 
 
+def chunk_size(trains_head: bool) -> int:
+    """The rows of logits that the fused loss holds. Each chunk adds to a trained head's whole gradient."""
+    return 2048 if trains_head else 1024
+
+
 def _is_factor(value: Any) -> bool:
     return isinstance(value, (int, float)) and 0 < value < math.inf
 
@@ -49,9 +54,13 @@ class Transform(NamedTuple):
             return None
         return Transform(self.scale, self.softcap, self.width(entries))
 
-    def options(self) -> dict[str, Any]:
-        """The scale and the cap, as keywords of the fused loss."""
-        return {"logit_scale": self.scale, "softcap": self.softcap}
+    def options(self, weight: Tensor) -> dict[str, Any]:
+        """The keywords of the fused loss, for a head with this weight."""
+        return {
+            "logit_scale": self.scale,
+            "softcap": self.softcap,
+            "chunk_size": chunk_size(weight.requires_grad),
+        }
 
     def width(self, vocabulary: int) -> int:
         return min(vocabulary, self.entries or vocabulary)

@@ -25,8 +25,6 @@ from .transform import Transform
 
 # Our names for the outputs that we make. The log-probabilities always come first.
 _SCORES = {"entropy": "entropy", "mean_logits": "mean_logit", "is_top1": "is_top"}
-# With a frozen head TRL holds one tile of logits and nothing else, and this many rows are about as large.
-FROZEN_CHUNK = 1024
 
 
 def _declined(code: Code, reason: str) -> Unsupported:
@@ -36,9 +34,7 @@ def _declined(code: Code, reason: str) -> Unsupported:
 def scores_for(call: trl.HeadCall, speculation: Speculation | None = None) -> tuple[Tensor | None, ...]:
     """What TRL's function returns."""
     transform = Transform(call.logit_scale, call.final_logit_softcapping, call.vocab_size)
-    options = Options(**transform.times(1 / call.temperature).options())
-    if not call.weight.requires_grad:
-        options = options._replace(chunk_size=FROZEN_CHUNK)
+    options = Options(**transform.times(1 / call.temperature).options(call.weight))
     weight, bias = transform.rows_of(call.weight, call.bias)
     wanted = tuple(ours for theirs, ours in _SCORES.items() if theirs in call.outputs)
     scores = token_scores(call.hidden, weight, call.targets, bias, options, wanted, speculation)
