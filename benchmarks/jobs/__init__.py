@@ -135,7 +135,6 @@ JOBS: dict[str, Job] = {
         replace(CHAT_8B, name="qlora-8b-tight", nf4=True, cap=7.5, contenders=(OURS,)),
         replace(CHAT_8B, name="chat-8b-auto", switches=AUTO_BUDGET, contenders=(OURS, "fp8=True", UNSLOTH)),
         replace(LONG_8B, switches={"offload": True}, contenders=(OURS, "offload=False", UNSLOTH)),
-        replace(LONG_8B, name="longest-8b", batch=Batch(1, 131072), steps=1, cap=22),
         # Its two passes come to 500 steps.
         replace(
             LONG_8B, name="random-lengths",

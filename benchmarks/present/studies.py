@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from ..case import OURS
 from ..studies import CARDS, CURVES, DECODING_1B, DECODING_8B, FIRST_STEP, GROWTH, LONGEST, REWARDS, VERIFY
-from ..studies.cards import CAPS, LENGTHS
+from ..studies.cards import CAPS
 from ..studies.curves import LAST
 from ..studies.rewards import STEPS, WINDOW
 from . import Results, Row, failure, figure, table
@@ -25,12 +25,12 @@ def _longest(study: Results) -> Iterator[Row]:
 
 def _cards(study: Results) -> Iterator[Row]:
     for name, found in study.items():
-        lengths = (found.get("longest", {}).get(str(card), 0) for card in CAPS)
-        cells = [f"{length:,}{'+' * (length == LENGTHS[0])}" if length else "none" for length in lengths]
         if "error" in found:
             yield [name, failure(found), *[""] * len(CAPS)]
-        else:
-            yield [name, f"{found['weights_gib']:.1f}", *cells]
+            continue
+        lengths = (found["longest"].get(str(card), 0) for card in CAPS)
+        cells = (f"{n:,}{'+' * (n == found['most_length'])}" if n else "none" for n in lengths)
+        yield [name, f"{found['weights_gib']:.1f}", *cells]
 
 
 def _growth(study: Results) -> Iterator[Row]:

@@ -23,7 +23,7 @@ from ..rehearsal import release
 
 # By a card's size in GB, the GiB that PyTorch may take. The rest is for CUDA's context and a display.
 CAPS = {8: 7.5, 12: 11, 16: 15, 24: 22, 80: 76}
-LENGTHS = (32768, 24576, 16384, 12288, 8192, 4096, 2048, 1024)
+LENGTHS = [1024 * n for n in (128, 96, 64, 48, 32, 24, 16, 12, 8, 4, 2, 1)]
 TIMEOUT = 400
 
 
@@ -32,17 +32,19 @@ class Entry(NamedTuple):
     lora: dict[str, Any]
     # The smallest card that has room for its weights.
     first_card: int
+    # Beyond this, a step takes a minute or so.
+    most_length: int = 32768
 
 
 # Nothing is timed, so those of one list share the GPU.
 TURNS = (
     [
         Entry(SMALL, LORA, 8),
-        Entry(LARGE, LORA, 8),
         Entry(Model("qwen3-14b", "qwen3", QWEN3_14B), LORA, 12),
         Entry(WHOLE_GPT_OSS, ATTENTION_LORA, 16),
     ],
     [Entry(WHOLE_MOE, ATTENTION_LORA, 24), Entry(Model("qwen3-32b", "qwen3", QWEN3_32B), LORA, 24)],
+    [Entry(LARGE, LORA, 8, most_length=131072)],
 )
 
 
@@ -65,20 +67,22 @@ def _trains(model: Any, optimizer: torch.optim.Optimizer, length: int) -> bool:
 def measure(tell: Tell, entry: Entry) -> None:
     """Loads the model under its first card's cap, and then lifts the cap card by card."""
     cap_memory(CAPS[entry.first_card])
-    config = config_of(entry.model.model_type, entry.model.config | {"max_position_embeddings": LENGTHS[0]})
+    config = config_of(
+        entry.model.model_type, entry.model.config | {"max_position_embeddings": entry.most_length}
+    )
     with quantising_experts():
         model = drawn_in_nf4(config)
     model.gradient_checkpointing_enable()
     model = with_lora(model, **entry.lora)
     kernelgraft.apply_kernels(model)
-    tell({"weights_gib": torch.cuda.memory_allocated() / 2**30})
+    tell({"weights_gib": torch.cuda.memory_allocated() / 2**30, "most_length": entry.most_length})
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
     found, longest = {}, 0
     for card in (card for card in CAPS if card >= entry.first_card):
         cap_memory(CAPS[card])
         # A short step comes first, to give the optimizer its state.
         if longest or _trains(model, optimizer, LENGTHS[-1] // 2):
-            for length in (length for length in LENGTHS if length > longest):
+            for length in (length for length in LENGTHS if longest < length <= entry.most_length):
                 release()
                 if _trains(model, optimizer, length):
                     longest = length

@@ -70,6 +70,8 @@ def _apply(
     switches: dict[str, Any],
     quantize_experts: bool = False,
 ) -> Patch:
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, but got {strict!r}")
     chosen = read_switches(switches)
     if model is not None:
         if family != EVERY_MODEL:

@@ -41,10 +41,11 @@ class KernelgraftArguments:
             if not isinstance(config, dict):
                 raise TypeError(f"kernelgraft_config must be a dict of switches, but got {config!r}")
             read_switches({name: value for name, value in config.items() if name not in ("strict", VERIFY)})
-            if not isinstance(config.get(VERIFY, False), bool):
-                raise TypeError(
-                    f"kernelgraft_config: verify must be true or false, but is {config[VERIFY]!r}"
-                )
+            for name in ("strict", VERIFY):
+                if not isinstance(config.get(name, False), bool):
+                    raise TypeError(
+                        f"kernelgraft_config: {name} must be true or false, but is {config[name]!r}"
+                    )
         super().__post_init__()  # type: ignore[misc]
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..graft.fallbacks import Code, quiet
-from ..graft.libraries import transformers
+from ..graft.libraries import fsdp, transformers
 from ..kernels.runtime.device import autocast_dtype, may_synchronize
 from ..kernels.runtime.torch_private import (
+    fsdp2_policy,
     in_autograd_function,
     in_backward_pass,
     saved_tensor_hooks,
@@ -32,6 +33,12 @@ def any_weight(module: nn.Module) -> Tensor:
     """One of the module's weights, for its device and dtype. FSDP1 may keep them all as plain attributes."""
     weights = (vars(part).get("weight") for part in module.modules())
     return next(x for x in itertools.chain(module.parameters(), weights) if isinstance(x, Tensor))
+
+
+def dtype_in_use(weight: Tensor, module: nn.Module) -> torch.dtype:
+    """That of one of the module's weights. FSDP2 may cast its shards as it gathers them."""
+    units = filter(fsdp.is_unit, module.modules()) if fsdp.is_sharded(type(weight)) else ()
+    return next((fsdp2_policy(unit).param_dtype for unit in units), None) or weight.dtype
 
 
 class Cache(enum.Enum):
@@ -75,9 +82,13 @@ class Call:
     def weight(self) -> Tensor:
         return any_weight(self.decoder)
 
+    @functools.cached_property
+    def weight_dtype(self) -> torch.dtype:
+        return dtype_in_use(self.weight, self.decoder)
+
     @property
     def matmul_dtype(self) -> torch.dtype:
-        return autocast_dtype(self.weight) or self.weight.dtype
+        return autocast_dtype(self.weight) or self.weight_dtype
 
     @property
     def implementation(self) -> transformers.Implementation | None:

@@ -229,7 +229,7 @@ class Decoder:
             self.decoding.make_room_for(plan.tokens)
         while True:
             if plan.memory is not None:
-                self.budget.before_pass(plan.memory, trusts_estimate=self.swap.known)
+                self.budget.before_pass(call, plan.memory, self.swap.known, plan.replays)
             for each in self.graphs or ():
                 if each is not graphs or not plan.replays:
                     each.make_room_for(call, plan.tokens, plan.memory if each is graphs else None)

@@ -14,7 +14,7 @@ from .decoder import DecoderSwap
 from .decoding.survey import check_decoder
 from .graphs import survey as replayable
 from .graphs.state import has_graphs
-from .graphs.threshold import threshold
+from .graphs.threshold import threshold, with_tiles
 from .memory import streams
 from .memory import survey as plannable
 from .memory.plan import GIB
@@ -105,7 +105,8 @@ def _budget_detail(swap: DecoderSwap, history: History) -> str:
 
 def _detail(switch: str, decoder: nn.Module, swap: DecoderSwap, state: StepState) -> str:
     if switch == GRAPHS:
-        text, replayed = f"in steps of up to {threshold(decoder):,} tokens", state.total("replayed")
+        most = with_tiles(threshold(decoder), state.history(TRAINING))
+        text, replayed = f"in steps of up to {most:,} tokens", state.total("replayed")
         return f"{text}; {replayed:,} so far" if replayed else text
     if switch == GENERATE:
         return f"{state.decoded_by_graphs:,} of {state.decoded:,} steps so far" if state.decoded else ""

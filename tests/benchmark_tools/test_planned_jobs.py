@@ -44,7 +44,9 @@ def test_a_job_under_a_cap_is_estimated_to_fit(job):
     assert found["fits"]
 
 
-@pytest.mark.parametrize("entry", [*cards.TURNS[0], *cards.TURNS[1]], ids=lambda entry: entry.model.name)
+@pytest.mark.parametrize(
+    "entry", [entry for turn in cards.TURNS for entry in turn], ids=lambda entry: entry.model.name
+)
 def test_the_table_of_cards_starts_at_the_first_that_holds_the_weights(entry):
     job = replace(JOBS["job qlora-8b"], model=entry.model, lora=entry.lora)
     weights = estimate_of(job, H100_GIB)["weights_gib"]

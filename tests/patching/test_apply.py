@@ -69,6 +69,7 @@ def test_on_a_cpu_the_reference_runs_and_the_report_says_so():
     [
         (lambda model: apply_kernels(model, rms_norm=False), TypeError, "'rms_norm'.*norm, activation, rope"),
         (lambda model: apply_kernels(model, norm="no"), TypeError, "True or False"),
+        (lambda model: apply_kernels(model, strict="false"), TypeError, "strict must be True or False"),
         (apply_kernels_to_nemotron, ValueError, "given a model of type 'llama'"),
         (lambda model: apply_kernels("meta-llama/Llama-3.2-1B"), TypeError, "load it first"),
         (lambda model: apply_kernels(model.lm_head), ValueError, "holds no Transformers model"),

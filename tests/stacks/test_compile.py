@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import ON_GPU
+from support import DEVICE, ON_GPU
 from support.accuracy import evaluate
 from support.models import LLAMA, slow_unless, with_lora
 from support.ops import OPS, Draw
@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from kernelgraft import token_logprobs
+from kernelgraft.kernels.ops.experts.routing import route
 
 NAMESPACE = "kernelgraft"
 
@@ -117,6 +118,9 @@ def serving(draw, residual, **options):
 USES = {op.name: functools.partial(a_row, op) for op in OPS if op.compiles} | {
     "serving": functools.partial(serving, residual=False),
     "serving-in-place": functools.partial(serving, residual=True, update_residual=True),
+    "routing-in-decoding": lambda _: functools.partial(
+        route, "experts", torch.ones(5, 2, device=DEVICE).long(), 4, True
+    ),
 }
 
 

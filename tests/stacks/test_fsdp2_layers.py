@@ -97,6 +97,15 @@ def test_weights_that_stay_gathered_until_the_backward_pass(compare):
     assert replayed(compare(built(), reshard_after_forward=False)) == STEPS - 2
 
 
+def test_float32_shards_count_in_the_dtype_that_they_are_gathered_in(with_graphs, two_ranks, card):  # noqa: F811
+    """Accelerate makes the embedding a unit too, and leaves autocast off."""
+    model = built()
+    kernelgraft.apply_kernels(model, cuda_graphs=False)
+    train(sharded(model, torch.bfloat16, lambda layers: [model.model.embed_tokens, *layers]), loss_of)
+    work, step = card.planned[-1].work, card.planned[-1].step
+    assert work.itemsize == 2 and step.layers[0].input == 2 * work.tokens * model.config.hidden_size
+
+
 def test_two_forward_passes_before_one_backward(compare):
     def of_two(model, batch):
         return loss_of(model, batch) + loss_of(model, batch | {"input_ids": batch["input_ids"].flip(0)})

@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -88,6 +89,7 @@ def test_the_savings_come_in_the_order_of_their_cost(gib, default, expected, mon
     safer = planned(gib * plan.HEADROOM, default)
     assert summary_of(safer) == expected
     monkeypatch.setattr(plan, "HEADROOM", 1)
+    monkeypatch.setattr(plan, "FRAGMENT_SHARE", 0)
     found = planned(gib, default)
     assert found.fits and summary_of(found) == expected
 
@@ -198,6 +200,34 @@ def test_the_estimate_is_near_the_kernels_peak(policies, card, with_fast_dots, m
 
 
 @in_pytorch
+def test_a_tight_step_gives_each_stored_input_a_block_of_its_own(card, monkeypatch):
+    """Cut from the blocks of an MLP, the inputs of Llama 8B wasted 40% of the free memory."""
+    monkeypatch.setattr(capture, "reserve", reserve := mock.Mock())
+    model = LLAMA.build(num_hidden_layers=4)
+    model.gradient_checkpointing_enable()
+    kernelgraft.apply_kernels(model)
+    step(model, rows_of(40))
+    assert not reserve.called
+    monkeypatch.setattr(budget, "AMPLE_FACTOR", math.inf)
+    step(model, rows_of(40))
+    card.leave_room_for((RECOMPUTE,) * 4)
+    for length in (39, 39):
+        step(model, rows_of(length))
+    assert card.planned[-1].is_default
+    reserve.assert_called_once_with([39 * 48 * 4] * 4, mock.ANY)
+
+
+def test_a_job_that_runs_in_tiles_replays_larger_batches(with_graphs, card, monkeypatch):
+    monkeypatch.setattr("kernelgraft.step.graphs.state.threshold", lambda _: 48)
+    monkeypatch.setattr("kernelgraft.step.graphs.state.in_dtype", lambda tokens, _: tokens)
+    for offload in (False, True):
+        model = LLAMA.build()
+        kernelgraft.apply_kernels(model, offload=offload)
+        for _ in range(2):
+            step(model, rows_of(40, 20), autocast=with_graphs)
+        assert replayed(model) == offload
+
+
 def test_offload_false_never_uses_the_host(card):
     model = deep(offload=False)
     step(model, full())

@@ -36,8 +36,10 @@ from support.training import arguments, make_trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kernelgraft
+from kernelgraft.kernels.runtime import device
 from kernelgraft.step.decoder import release_graphs
 from kernelgraft.step.memory import host, offload, tiles
+from kernelgraft.swaps.attention import head_groups
 
 pytestmark = [pytest.mark.filterwarnings("ignore::FutureWarning"), pytest.mark.usefixtures("ops_in_pytorch")]
 FAMILIES = [LLAMA, NEMOTRON_H, QWEN3_NEXT, DEEPSEEK_V4]
@@ -361,6 +363,24 @@ def test_sdpas_output_is_offloaded_for_long_rows_and_not_recomputed(autocast, ca
     expected.assert_met_in(found)
     assert [policy.keeps_attention for policy in card.plan.policies] == [True, False]
     assert counted.attentions == 3
+
+
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_in_tiles_sdpa_takes_long_rows_a_few_heads_at_a_time(key_heads, packs, card, monkeypatch):
+    monkeypatch.setattr(head_groups, "LEAST_LENGTH", 50)
+    batch = full(50)
+    if packs:
+        monkeypatch.setattr(device, "lacks_fast_dots", lambda *_: True)
+        batch = batch_of("1" * 50 + "0" * 20, "1" * 50 + "0" * 20)
+    model = leanest(LLAMA.build(num_key_value_heads=key_heads))
+    expected = Expected(model, batch, autocast=torch.bfloat16)
+    with Counted() as counted:
+        found = step(model, batch, autocast=torch.bfloat16)
+    expected.assert_met_in(found)
+    # The first layer's are offloaded, and the second's recomputed.
+    # By document, the keys are repeated for each of the four heads.
+    assert counted.attentions == 3 * (4 if packs else key_heads) and bool(dropped(model)) == packs
 
 
 def test_the_output_of_our_attention_kernels_is_too(card, with_fast_dots):

@@ -114,6 +114,7 @@ def small_card(monkeypatch):
     monkeypatch.setattr(offload, "LEAST_BYTES", 64)
     # So that a test can leave room for exactly one plan.
     monkeypatch.setattr(plan, "HEADROOM", 1)
+    monkeypatch.setattr(plan, "FRAGMENT_SHARE", 0)
     monkeypatch.setattr(plan, "TILES", TILES)
     monkeypatch.setattr(plan, "LEANEST_TILE", TILES[1])
     monkeypatch.setattr(sizes, "LONG_ROW", 48)

@@ -86,13 +86,18 @@ def is_own_fsdp2_unit(module: Any) -> bool:
     return hasattr(type(module), "_get_fsdp_state") and len(module._get_fsdp_state()._modules) == 1
 
 
+def fsdp2_policy(unit: Any) -> Any:
+    """A unit's mixed precision."""
+    return unit._get_fsdp_state()._mp_policy
+
+
 def fsdp_policy_while_gathered(unit: Any) -> Any:
     """The mixed precision of a unit of FSDP2. None for one of FSDP1, or if a call would shard it again."""
     if not hasattr(type(unit), "_get_fsdp_state"):
         return None
     state = unit._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return None if any(group and group._reshard_after_forward for group in groups) else state._mp_policy
+    return None if any(group and group._reshard_after_forward for group in groups) else fsdp2_policy(unit)
 
 
 # Tensors

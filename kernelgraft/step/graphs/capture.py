@@ -41,6 +41,13 @@ def give_back() -> None:
     torch.cuda.empty_cache()
 
 
+def reserve(sizes: Sequence[int], device: torch.device) -> None:
+    """Leave the allocator with free blocks of just these sizes, which tensors of those sizes then get."""
+    give_back()
+    blocks = [unfilled((size,), torch.uint8, device) for size in sizes]
+    blocks.clear()
+
+
 def unfilled(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.empty` with no launch. In deterministic mode that fills the tensor, and so would each replay."""
     storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=device)
@@ -78,6 +85,8 @@ class Pool:
         self.device, self.generator = device, torch.cuda.default_generators[device.index]
         self._side = _side_of(device, aside)
         self.bytes = 0
+        # Where memory is short, the size that a plan has left for it.
+        self.planned_bytes = 0
         # A capture cannot take memory that earlier steps left in the allocator's cache.
         give_back()
         self.handle = torch.cuda.graph_pool_handle()
@@ -153,6 +162,10 @@ class Pool:
 
     def _grow_to_spare(self, scratch: int) -> None:
         """The allocator would give each tensor a segment of its own size, which no larger batch could use."""
+        if self.planned_bytes:
+            # One segment wastes least.
+            unfilled((0 if self.bytes else self.planned_bytes,), torch.uint8, self.device)
+            return
         size = min(SEGMENT_BYTES, 1 << scratch.bit_length())
         segments = [unfilled((size,), torch.uint8, self.device) for _ in range(0, scratch, size)]
         segments.clear()

@@ -15,7 +15,7 @@ from ...kernels.runtime.torch_private import tree_map_only
 from ...swaps.packed_batch import CannotPack
 from ..memory.budget import Planned
 from ..memory.footprint import Footprints
-from ..memory.plan import MemoryPlan
+from ..memory.plan import MemoryPlan, estimate, is_leaner
 from ..memory.tiles import Context, Tiles
 from ..sharding import Sharding
 from .capture import Pool
@@ -79,6 +79,8 @@ class Replay:
         # A memory plan that has room for the pool overrules the cruder limit, and is checked in the end.
         self.planned = planned if planned is not None and planned.plan.has_pool else None
         self.is_tight = self.has_replayed = False
+        if self.planned is not None and is_leaner(self.planned.plan, self.planned.default):
+            self.pool.planned_bytes = self.planned.plan.pool
         self.sharding = recordings.layers[0].sharding
         # Why a sharded pass went on without graphs.
         self.abandoned: Unsupported | None = None
@@ -141,7 +143,8 @@ class Replay:
             if (order := graphs.found.order) is not None:
                 order.check_covers(graphs.gradients[len(graphs.inputs) :])
         if (planned := self.planned) is not None:
-            if self.is_tight and planned.plan.outside + self.pool.bytes > planned.room.beside:
+            outside, _ = estimate(planned.step, planned.plan.policies, planned.plan.tile, replays=True)
+            if self.is_tight and outside + self.pool.bytes > planned.room.beside:
                 raise quiet(Code.MEMORY, NO_ROOM)
             self.recordings.plans[self.shape] = planned.plan
         self.recordings.by_shape[self.shape] = self.graphs

@@ -28,7 +28,7 @@ from .memory_limit import NO_ROOM, MemoryLimit, has_room_beside
 from .order import ArrivalOrder
 from .replay import Recordings, Replay
 from .survey import survey
-from .threshold import in_dtype, threshold
+from .threshold import in_dtype, threshold, with_tiles
 
 MOST_SHAPES = 64
 # A shape that is no bucket is captured once all but one of this many last steps have had it.
@@ -124,7 +124,7 @@ class Graphs:
             and any(layer.is_reentrant for layer in layers)
         ):
             raise quiet(Code.RECORDED_OUTPUTS, "output_hidden_states is on, under reentrant checkpointing")
-        return in_dtype(self.threshold, call.matmul_dtype)
+        return in_dtype(with_tiles(self.threshold, call.history), call.matmul_dtype)
 
     def size_for(self, bucket: int) -> int:
         """`bucket`, or a slightly larger one that has graphs, until that has cost as much as a capture.

@@ -12,6 +12,7 @@ from ...kernels.runtime import device as hardware
 from ...swaps.attention.documents import PaddedAttentionSwap
 from ...swaps.linear.fp8 import names_in_fp8
 from ..modules import layers_of
+from ..state import History
 
 # Tokens times a layer's active weights, up to which a replay pays on an H100 (`benchmarks.break_even`).
 # By whether the layer has adapters, which cost the host much and the GPU little, and is checkpointed.
@@ -24,6 +25,8 @@ FLOAT32_COST = 8
 FP8_GAIN = 2
 # Attention that picks or compresses its keys runs many small ops, and so costs the host far more.
 OWN_ATTENTION_COST = 3
+# A job that runs in tiles costs the host at least this many times as much.
+TILES_COST = 2
 
 
 def _active_weights(layer: nn.Module, config: Any) -> float:
@@ -48,6 +51,10 @@ def threshold(decoder: Any) -> int:
     if has_swap(layers, PaddedAttentionSwap):
         speed *= OWN_ATTENTION_COST
     return min(MOST_TOKENS, int(BREAK_EVEN[adapted, checkpointed] * speed / weights))
+
+
+def with_tiles(tokens: int, history: History) -> int:
+    return min(MOST_TOKENS, tokens * TILES_COST) if history.tiled else tokens
 
 
 def in_dtype(tokens: int, dtype: torch.dtype) -> int:

@@ -43,6 +43,7 @@ from .plan import (
     on_host,
     plan_memory,
     recomputed_beyond,
+    stored_inputs,
 )
 from .sizes import Sizes, Workload
 from .survey import SAME_CALLS, Survey, survey
@@ -133,7 +134,7 @@ class Budget:
         return capture.memory_of(device) if streams.has_own_memory(device) else None
 
     def _sizes_of(self, call: Call) -> Sizes:
-        key = self.contents.last(call.decoder), call.weight.dtype
+        key = self.contents.last(call.decoder), call.weight_dtype
         if self._sizes is None or self._sizes[0] != key:
             self._sizes = key, Sizes(call.decoder)
         return self._sizes[1]
@@ -285,18 +286,17 @@ class Budget:
             self.pinned = host.PinnedPool(call.weight.device)
         return self.pinned
 
-    def before_pass(self, planned: Planned, trusts_estimate: bool) -> None:
+    def before_pass(self, call: Call, planned: Planned, trusts_estimate: bool, replays: bool) -> None:
         """Raise before a step that would fail in its backward pass, with half of its gradients added."""
         plan, tokens = planned.plan, planned.work.tokens
-        if planned.survey is not None:
-            # The estimate does not know how much a sharding engine prefetches.
-            trusts_estimate &= planned.survey.sharding is Sharding.NONE
-            if trusts_estimate and not plan.fits and needed(planned) > REFUSAL_FACTOR * planned.room.free:
-                raise out_of_memory(planned)
-            if LONG_STEP <= tokens != self.last_tokens and is_leaner(plan, planned.default):
-                # This step's inputs would be cut from the last one's large blocks, and keep those from use.
-                capture.give_back()
-        self.last_tokens = tokens
+        # The estimate does not know how much a sharding engine prefetches.
+        is_trusted = trusts_estimate and planned.survey is not None and not planned.step.is_sharded
+        if is_trusted and not plan.fits and needed(planned) > REFUSAL_FACTOR * planned.room.free:
+            raise out_of_memory(planned)
+        if not replays:
+            if tokens != self.last_tokens and _may_fragment(planned):
+                capture.reserve(stored_inputs(planned.step, plan.policies), call.weight.device)
+            self.last_tokens = tokens
 
     def tries_leaner(self, call: Call, planned: Planned) -> bool:
         """After a forward pass ran out of memory. False if a plan cannot act on this call."""
@@ -335,6 +335,18 @@ class Budget:
         history.tiled += bool(plan.tile)
         history.most_recomputed = max(history.most_recomputed, more)
         history.most_offloaded = max(history.most_offloaded, offloaded)
+
+
+def _may_fragment(planned: Planned) -> bool:
+    """Whether the step could fail for the allocator's fragments.
+
+    Each stored input is cut from a larger free block, and may keep as much again from use.
+    """
+    plan, room = planned.plan, planned.room
+    if planned.work.tokens >= LONG_STEP and is_leaner(plan, planned.default):
+        return True
+    stored = sum(stored_inputs(planned.step, plan.policies))
+    return stored > 0 and plan.peak + stored > (room.beside if plan.has_pool else room.free)
 
 
 def needed(planned: Planned) -> int:

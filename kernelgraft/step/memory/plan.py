@@ -10,6 +10,8 @@ from .host import in_blocks
 GIB = 2**30
 # On every estimate, for its error and the allocator's fragments.
 MARGIN = 1.1
+# And this share of the inputs that stay on the device, between which the fragments lie.
+FRAGMENT_SHARE = 0.25
 # A step that must be made leaner is given this much more where it can be, since that costs little.
 HEADROOM = 1.15
 # A pool of graphs grows by whole segments, and fragments more.
@@ -144,6 +146,12 @@ def estimate(step: StepBytes, policies: Policies, tile: int = 0, replays: bool =
     return step.throughout + max(peak, stored + step.loss), int(POOL_MARGIN * pool)
 
 
+def stored_inputs(step: StepBytes, policies: Policies) -> list[int]:
+    """The bytes of each input that a recomputed layer keeps on the device."""
+    pairs = zip(step.layers, policies, strict=True)
+    return [layer.input for layer, policy in pairs if policy.recomputes and not policy.offloads]
+
+
 def on_host(step: StepBytes, policies: Policies) -> int:
     pairs = [(layer, policy) for layer, policy in zip(step.layers, policies, strict=True) if policy.offloads]
     # Attention's log-sum-exps may take a block of their own.
@@ -194,7 +202,8 @@ class _Search:
             # The pool is there during the optimizer's step too, which may take the gradients' size again.
             outside = max(outside, 2 * self.step.gradients)
             pool = max(self.room.pool, 0 if self.captured else pool)
-        outside = int(self.options.margin * outside)
+        fragments = 0 if self.replays else FRAGMENT_SHARE * sum(stored_inputs(self.step, policies))
+        outside = int(self.options.margin * outside + fragments)
         fits = outside + pool <= (self.room.beside if self.has_pool else self.room.free)
         return MemoryPlan(policies, tile, outside, pool, fits, self.has_pool)
 

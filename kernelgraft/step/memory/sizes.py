@@ -23,7 +23,7 @@ from ...swaps.kinds import Kind, classify
 from ...swaps.loss.fused import FusedLossSwap
 from ...swaps.loss.transform import chunk_size
 from ...swaps.packed_batch import has_recurrence
-from ..call import any_weight
+from ..call import any_weight, dtype_in_use
 from ..modules import is_mixer, kind_of, layers_of
 from .plan import LayerBytes, StepBytes, Tiled
 
@@ -190,7 +190,7 @@ class Sizes:
         numbers: dict[Hashable, int] = {}
         self.kinds = [numbers.setdefault(kind_of(layer, Reader()), len(numbers)) for layer in layers]
         self.layers = [_Layer(layers[self.kinds.index(kind)], config) for kind in numbers.values()]
-        self.hidden, self.residual = config.hidden_size, any_weight(decoder).itemsize
+        self.hidden, self.residual = config.hidden_size, dtype_in_use(any_weight(decoder), decoder).itemsize
         self.gradients, self.gathered = _trained_bytes(decoder), max(map(_gathered, layers))
         self.of_embedding = self.gradients - _trained_bytes(*layers)
         parent = RECORDS.get(decoder, Record()).parent

@@ -22,6 +22,7 @@ from ...graft.proxy import Proxy, shadowed
 from ...graft.swap import Forward
 from ...kernels.runtime.device import may_synchronize
 from ...kernels.runtime.torch_private import leave_checkpoints, saved_tensor_hooks
+from ...swaps.attention.head_groups import in_head_groups
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -117,7 +118,7 @@ def run_in_tiles(
     shape, inputs, extras = hidden.shape[:2], [hidden], None
     unfit = functools.partial(quiet, Code.MODULE, f"its {type(layer).__name__} cannot run in tiles")
     if tiles.mixer is not None:
-        with around_mixer():
+        with around_mixer(), in_head_groups():
             whole = functools.partial(forward, hidden, *args, **kwargs)
             mixed, extras = _first_and_others(_mixer_output(layer, tiles.mixer, whole))
         if not isinstance(mixed, Tensor) or mixed.shape[:2] != shape:

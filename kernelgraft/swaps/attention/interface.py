@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...graft.code import is_stock
 from ...graft.fallbacks import Code
 from ...graft.proxy import real_module
 from ...graft.rebind import helpers_in, rebind
@@ -19,9 +20,11 @@ from ...kernels.runtime import device as hardware
 from ...kernels.runtime.device import autocast_dtype
 from ..decoding import DecodingStep, running
 from ..packed_batch import CannotPack, PackedBatch
+from .head_groups import by_groups, count_groups
 from .implementations import options_of
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+_SDPA_HOME = "transformers.integrations.sdpa_attention"
 _OF_SDPA = {"dropout", "scale"}
 
 
@@ -35,9 +38,12 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, 
         or q.shape[3] > 256
     ):
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    options = {"is_causal": mask is None, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, **options).transpose(1, 2)
+    options = {"is_causal": mask is None, "scale": scale, "enable_gqa": q.shape[2] != k.shape[2]}
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, **options).transpose(1, 2)
+
+    return by_groups(attend, count_groups(*k.shape[1:3]), *(x.transpose(1, 2) for x in (q, k, v)))
 
 
 def _by_document(
@@ -133,8 +139,19 @@ def redirected(forward: Forward, attend: Forward) -> Forward:
 def _attend_if_packed(theirs: Forward, *args: Any, **kwargs: Any) -> Any:
     if (step := running.step) is not None:
         return _attend_next(step, theirs, *args, **kwargs)
-    is_packed = type(args[4] if len(args) > 4 else kwargs.get("attention_mask")) is PackedBatch
-    return _attend(theirs, *args, **kwargs) if is_packed else theirs(*args, **kwargs)
+    mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
+    if type(mask) is PackedBatch:
+        return _attend(theirs, *args, **kwargs)
+    count = count_groups(args[1].shape[2], args[2].shape[1]) if len(args) > 3 else 1
+    # A mask or a bias may differ by head.
+    if (
+        count == 1
+        or mask is not None
+        or kwargs.get("position_bias") is not None
+        or not is_stock(theirs, _SDPA_HOME)
+    ):
+        return theirs(*args, **kwargs)
+    return by_groups(lambda *group: theirs(args[0], *group, *args[4:], **kwargs)[0], count, *args[1:4]), None
 
 
 def with_own_interface(forward: Forward) -> Forward:
