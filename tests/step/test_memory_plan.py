@@ -85,11 +85,11 @@ def summary_of(found):
     ],
 )
 def test_the_savings_come_in_the_order_of_their_cost(gib, default, expected, monkeypatch):
+    monkeypatch.setattr(plan, "FRAGMENT_SHARE", 0)
     # Where it can, a leaner plan leaves more room than it must.
     safer = planned(gib * plan.HEADROOM, default)
     assert summary_of(safer) == expected
     monkeypatch.setattr(plan, "HEADROOM", 1)
-    monkeypatch.setattr(plan, "FRAGMENT_SHARE", 0)
     found = planned(gib, default)
     assert found.fits and summary_of(found) == expected
 
