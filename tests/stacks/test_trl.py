@@ -311,9 +311,9 @@ def test_the_padding_is_dropped_and_the_layers_are_replayed(kind, lora, tmp_path
 def test_the_logits_are_made_once_where_that_can_be(kind, lora, settings, again, tmp_path):
     passes, fill = [], autograd.linear_cross_entropy_chunks
 
-    def counting(x, weight, bias, target, scale, entropy_scale, losses, *others):
-        passes.append("forward" if losses is not None else "backward")
-        fill(x, weight, bias, target, scale, entropy_scale, losses, *others)
+    def counting(inputs, options, scores, *others):
+        passes.append("forward" if scores.loss is not None else "backward")
+        fill(inputs, options, scores, *others)
 
     def run(version):
         return trained(a_job(kind, version, tmp_path, lora, **settings), "entropy", "mean_token_accuracy")

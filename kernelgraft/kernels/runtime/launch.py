@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, get_type_hints
 
 import numpy
 import torch
+from torch import Tensor
 
 from . import device as hardware
 from . import triton_private
@@ -52,15 +53,20 @@ def uncounted() -> Iterator[Counter[str]]:
 
 
 def _custom_op(launcher: Callable[..., None], outputs: tuple[str, ...]) -> Any:
-    """Register `launcher` with PyTorch. A schema has no named tuples, so it lists their fields instead."""
+    """Register `launcher` with PyTorch. A schema has no named tuples, so it lists their fields instead.
+
+    A field of type `Any` is an optional tensor.
+    """
     parameters: list[inspect.Parameter] = []
     records, mutated = {}, []
     for position, whole in enumerate(inspect.signature(launcher).parameters.values()):
         fields = [whole]
         if hasattr(whole.annotation, "_fields"):
             records[position] = whole.annotation
-            types = get_type_hints(whole.annotation)
-            fields = [whole.replace(name=name, annotation=kind) for name, kind in types.items()]
+            fields = [
+                whole.replace(name=f"{whole.name}_{name}", annotation=Tensor | None if kind is Any else kind)
+                for name, kind in get_type_hints(whole.annotation).items()
+            ]
         parameters += fields
         mutated += [field.name for field in fields if whole.name in outputs]
 

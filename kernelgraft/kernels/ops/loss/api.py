@@ -72,29 +72,22 @@ def can_copy_early(target: object) -> TypeGuard[Tensor]:
     )
 
 
-def _rows_to_keep(
-    given: Tensor, target: Tensor, counted: Tensor, ignore_index: int, vocabulary: int
-) -> Tensor | None:
-    """Check the targets' range, and list the rows that count if dropping the others pays.
+def _rows_to_keep(target: Tensor, counted: Tensor, ignore_index: int, vocabulary: int) -> Tensor | None:
+    """Check the targets' range, and list the flat rows that count if dropping the others pays.
 
     This is the loss's one host sync. Where that is not allowed, the device does the check.
-    `target` is `given`, flat and in int64.
     """
-
-    def unknown() -> Tensor:
-        return counted & ((target < 0) | (target >= vocabulary))
-
-    if target.is_meta or not may_synchronize(target) or len(target) == 0:
-        assert_on_device(~unknown().any(), f"{OP}: a target is outside the vocabulary")
+    if target.is_meta or not may_synchronize(target) or target.numel() == 0:
+        unknown = counted & ((target < 0) | (target >= vocabulary)).flatten()
+        assert_on_device(~unknown.any(), f"{OP}: a target is outside the vocabulary")
         return None
-    values = on_host(given).numpy()
+    values = on_host(target).numpy()
     values = values[values != ignore_index]
-    n_counted, lowest, highest = len(values), values.min(initial=0), values.max(initial=0)
-    if lowest < 0 or highest >= vocabulary:
-        raise IndexError(f"{OP}: target {target[unknown()][0]} is outside the vocabulary of {vocabulary}")
-    if n_counted >= len(target) * (1 - MIN_DROPPED_SHARE):
+    if len(outside := values[(values < 0) | (values >= vocabulary)]):
+        raise IndexError(f"{OP}: target {outside[0]} is outside the vocabulary of {vocabulary}")
+    if len(values) >= target.numel() * (1 - MIN_DROPPED_SHARE):
         return None
-    return torch.nonzero_static(counted, size=n_counted)[:, 0]
+    return torch.nonzero_static(counted, size=len(values))[:, 0]
 
 
 def _counted_rows(
@@ -103,7 +96,7 @@ def _counted_rows(
     """The flat rows and targets to work on, which of all count, and which were kept if some were dropped."""
     rows, flat = x.reshape(target.numel(), x.shape[-1]), target.reshape(-1).long()
     counted = flat != ignore_index
-    kept = _rows_to_keep(target, flat, counted, ignore_index, vocabulary)
+    kept = _rows_to_keep(target, counted, ignore_index, vocabulary)
     if kept is None:
         return rows, flat, counted, None
     return rows.index_select(0, kept), flat[kept], counted, kept
@@ -129,13 +122,9 @@ def token_scores(
         scores = Scores(**dict(zip(("loss", *wanted), made, strict=True)))
     else:
         scores = reference(rows, weight, bias, flat, options, wanted)
-
-    def spread(y: Tensor) -> Tensor:
-        return (y if kept is None else y.new_zeros(counted.shape).index_copy(0, kept, y)).reshape(
-            target.shape
-        )
-
-    return Scores(*(None if y is None else spread(y) for y in scores))
+    if kept is not None:
+        scores = scores.map(lambda y: y.new_zeros(counted.shape).index_copy(0, kept, y))
+    return scores.map(lambda y: y.reshape(target.shape))
 
 
 def linear_cross_entropy(

@@ -12,16 +12,13 @@ import torch
 from torch import Tensor
 
 from ...runtime.device import may_synchronize
-from ...runtime.function import OpFunction, OpInfo
-from ...runtime.launch import refuse_double_backward
+from ...runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from .kernels import scale_in_place
-from .passes import linear_cross_entropy_chunks
+from .passes import InputGradients, Inputs, linear_cross_entropy_chunks
 from .reference import Options, Scores, reference_in_chunks
 
 # A float16 loss scale arrives only in backward. Until then this one keeps small probabilities from underflow.
 FLOAT16_SCALE = 2.0**14
-
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def _float16_scale(options: Options) -> float:
@@ -29,25 +26,18 @@ def _float16_scale(options: Options) -> float:
     return FLOAT16_SCALE / options.logit_scale
 
 
-def _empty_gradients(x: Tensor, weight: Tensor, needed: tuple[bool, ...], *, wide: bool) -> Gradients:
-    narrow = not wide and weight.dtype == x.dtype
-    return (
-        x.new_empty(x.shape, dtype=torch.float32 if wide else x.dtype) if needed[0] else None,
-        weight.new_empty(weight.shape, dtype=x.dtype if narrow else torch.float32) if needed[1] else None,
-        weight.new_empty(weight.shape[0], dtype=torch.float32) if needed[2] else None,
-    )
-
-
-def _fill(
-    inputs: tuple[Tensor, Tensor, Tensor | None, Tensor],
-    options: Options,
-    scores: Scores,
-    gradients: Gradients,
-    scale: Tensor | None,
-    entropy_scale: Tensor | None = None,
-) -> None:
-    arguments = *inputs, scale, entropy_scale, *scores, *gradients, *options
-    linear_cross_entropy_chunks(*arguments)
+def _run(ctx: Any, inputs: Inputs, scores: Scores, dscores: Scores, wide: bool = False) -> Gradients:
+    """Fill `scores`, and return the gradients for `dscores`, if any. With `wide`, all are in float32."""
+    (x, weight, _, _), gradients = inputs, InputGradients()
+    if dscores.loss is not None:
+        needed, narrow = ctx.needs_input_grad, not wide and weight.dtype == x.dtype
+        gradients = InputGradients(
+            x.new_empty(x.shape, dtype=torch.float32 if wide else x.dtype) if needed[0] else None,
+            weight.new_empty(weight.shape, dtype=x.dtype if narrow else torch.float32) if needed[1] else None,
+            weight.new_empty(weight.shape[0], dtype=torch.float32) if needed[2] else None,
+        )
+    linear_cross_entropy_chunks(inputs, ctx.options, scores, dscores, gradients)
+    return () if dscores.loss is None else tuple(gradients)
 
 
 class LinearCrossEntropyFunction(OpFunction):
@@ -75,48 +65,33 @@ class LinearCrossEntropyFunction(OpFunction):
         options: Options,
         grad_enabled: bool,
     ) -> Tensor:
-        needed = (x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
-        float16 = x.dtype == torch.float16
-        scale = None
-        gradients: Gradients = (None, None, None)
-        # z-loss has no bound on its gradient, so no fixed float16 scale is safe with it.
-        if grad_enabled and any(needed) and not (float16 and options.z_loss):
-            scale = torch.full_like(divisor, _float16_scale(options)) if float16 else divisor.reciprocal()
-            gradients = _empty_gradients(x, weight, needed, wide=float16)
-        losses = x.new_empty(x.shape[0], dtype=torch.float32)
-        _fill((x, weight, bias, target), options, Scores(losses), gradients, scale)
-
         ctx.save_for_backward(x, weight, bias, target, divisor)
-        ctx.options, ctx.needed = options, needed
+        ctx.options, ctx.materialize_grads = options, False
+        float16, scale = x.dtype == torch.float16, None
+        # z-loss has no bound on its gradient, so no fixed float16 scale is safe with it.
+        if grad_enabled and True in ctx.needs_input_grad and not (float16 and options.z_loss):
+            scale = torch.full_like(divisor, _float16_scale(options)) if float16 else divisor.reciprocal()
+        losses = x.new_empty(x.shape[0], dtype=torch.float32)
         # Not saved for backward: checkpointing and offloading must not touch what is scaled in place.
-        ctx.gradients = None if scale is None else gradients
-        ctx.materialize_grads = False
+        ctx.gradients = _run(ctx, Inputs(x, weight, bias, target), Scores(losses), Scores(scale), float16)
         return losses.sum() / divisor
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("linear_cross_entropy")
-        if dloss is None:
-            return (None,) * 7
+    @checked_backward("linear_cross_entropy")
+    def backward(ctx: Any, dloss: Tensor) -> Gradients:
         x, weight, bias, target, divisor = ctx.saved_tensors
-        gradients = ctx.gradients
-        if gradients is None:
-            gradients = _empty_gradients(x, weight, ctx.needed, wide=False)
-            scale = dloss / divisor
-            _fill((x, weight, bias, target), ctx.options, Scores(), gradients, scale)
-            return *gradients, None, None, None, None
-
+        if not ctx.gradients:
+            return _run(ctx, Inputs(x, weight, bias, target), Scores(), Scores(dloss / divisor))
         if x.dtype == torch.float16:
             # A divisor of zero means that no token counted, and the zero gradients must stay zeros.
             dloss = torch.where(divisor == 0, 0.0, dloss / (divisor * _float16_scale(ctx.options)))
         if torch.compiler.is_compiling():
-            gradients = tuple(None if g is None else (g * dloss).to(g.dtype) for g in gradients)
-        else:
-            ctx.gradients = None
-            for gradient in gradients:
-                if gradient is not None:
-                    scale_in_place(gradient, dloss)
-        return *gradients, None, None, None, None
+            return tuple(None if g is None else (g * dloss).to(g.dtype) for g in ctx.gradients)
+        gradients, ctx.gradients = ctx.gradients, ()
+        for gradient in gradients:
+            if gradient is not None:
+                scale_in_place(gradient, dloss)
+        return gradients
 
 
 @dataclass
@@ -167,46 +142,28 @@ class TokenScoresFunction(OpFunction):
         wanted: tuple[str, ...],
         speculation: Speculation | None,
     ) -> tuple[Tensor, ...]:
-        needed = (x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
-        scale = None
-        gradients: Gradients = (None, None, None)
-        # Small probabilities would underflow in float16, whose loss scale arrives only in backward.
-        if (
-            speculation is not None
-            and speculation.holds
-            and any(needed)
-            and len(x)
-            and x.dtype != torch.float16
-        ):
-            scale = x.new_ones((), dtype=torch.float32)
-            gradients = _empty_gradients(x, weight, needed, wide=False)
-        made = {name: x.new_empty(x.shape[0], dtype=torch.float32) for name in ("loss", *wanted)}
-        _fill((x, weight, bias, target), options, Scores(**made), gradients, scale)
-
         ctx.save_for_backward(x, weight, bias, target)
-        ctx.options, ctx.needed, ctx.wanted, ctx.speculation = options, needed, wanted, speculation
-        ctx.gradients = None if scale is None else gradients
-        ctx.materialize_grads = False
+        ctx.options, ctx.wanted, ctx.speculation, ctx.materialize_grads = options, wanted, speculation, False
+        speculates, scale = speculation is not None and speculation.holds and len(x) > 0, None
+        # Small probabilities would underflow in float16, whose loss scale arrives only in backward.
+        if speculates and True in ctx.needs_input_grad and x.dtype != torch.float16:
+            scale = x.new_ones((), dtype=torch.float32)
+        made = {name: x.new_empty(x.shape[0], dtype=torch.float32) for name in ("loss", *wanted)}
+        ctx.gradients = _run(ctx, Inputs(x, weight, bias, target), Scores(**made), Scores(scale))
         if constant := [y for name, y in made.items() if name not in ("loss", "entropy")]:
             ctx.mark_non_differentiable(*constant)
         return tuple(made.values())
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("linear_cross_entropy")
-        dentropy = others[ctx.wanted.index("entropy")] if "entropy" in ctx.wanted else None
-        if dloss is None:
-            if dentropy is None:
-                return (None,) * 7
-            dloss = torch.zeros_like(dentropy)
-        x, weight, bias, target = ctx.saved_tensors
-        gradients = None
-        if ctx.gradients is not None:
-            gradients = _scaled(ctx.gradients, dloss) if dentropy is None else None
-            ctx.gradients = None
-            if gradients is None:
-                ctx.speculation.holds = False
-        if gradients is None:
-            gradients = _empty_gradients(x, weight, ctx.needed, wide=False)
-            _fill((x, weight, bias, target), ctx.options, Scores(), gradients, dloss, dentropy)
-        return *gradients, None, None, None, None
+    @checked_backward("linear_cross_entropy")
+    def backward(ctx: Any, dloss: Tensor | None, *others: Any) -> Gradients:
+        inputs = Inputs(*ctx.saved_tensors)
+        dentropy: Any = others[ctx.wanted.index("entropy")] if "entropy" in ctx.wanted else None
+        dloss = torch.zeros_like(dentropy) if dloss is None else dloss
+        if ctx.gradients:
+            scaled = _scaled(ctx.gradients, dloss) if dentropy is None else None
+            ctx.gradients = ()
+            if scaled is not None:
+                return scaled
+            ctx.speculation.holds = False
+        return _run(ctx, inputs, Scores(), Scores(dloss, dentropy))

@@ -8,7 +8,8 @@ from ...runtime.device import describe
 from ...runtime.jit import load, store, tanh, tile_rows
 from ...runtime.launch import launch
 from ...runtime.plan import Tuning, ceil_div, plan_tiles
-from .reference import Scores
+from ...runtime.rows import dense, row_count
+from .reference import Options, Scores
 
 CROSS_ENTROPY = Tuning(tile_elements=4096, per_thread=16, max_block=4096)
 SCALE = Tuning(tile_elements=4096, per_thread=16, max_block=4096, warps_per_core=64)
@@ -159,31 +160,21 @@ def logits_buffer(like: Tensor, n_rows: int, vocabulary: int) -> Tensor:
 
 
 def cross_entropy_in_place(
-    logits: Tensor,
-    target: Tensor,
-    scores: Scores,
-    scale: Tensor | None,
-    entropy_scale: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
-    logit_scale: float,
-    softcap: float | None,
-    z_loss: float,
-    log_sum_exp: bool = False,
+    logits: Tensor, target: Tensor, options: Options, scores: Scores, dscores: Scores
 ) -> None:
-    """Write each row's scores; given a `scale` per row, also replace the logits by their scaled gradient.
+    """Write each row's `scores`. Given their gradients, also replace the logits by theirs.
 
     `logits` must come from `logits_buffer`.
     """
     n_rows, vocabulary = logits.shape
     plan = plan_tiles(describe(logits.device), CROSS_ENTROPY, vocabulary)
     launch(
-        cross_entropy_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps,
-        logits, logits.stride(0), target, *scores, scale, 0 if scale is None else scale.stride(0),
-        entropy_scale, n_rows, ignore_index, smoothing or None, None if logit_scale == 1 else logit_scale,
-        softcap, z_loss or None,
+        cross_entropy_kernel, plan.programs_for_rows(n_rows), plan.warps, logits, logits.stride(0), target,
+        *scores, dscores.loss, 0 if dscores.loss is None else dscores.loss.stride(0), dense(dscores.entropy),
+        n_rows, options.ignore_index, options.smoothing or None,
+        None if options.logit_scale == 1 else options.logit_scale, options.softcap, options.z_loss or None,
         VOCABULARY=vocabulary, PADDED=logits.stride(0), ROWS=plan.rows, BLOCK=plan.block,
-        LOG_SUM_EXP=log_sum_exp,
+        LOG_SUM_EXP=options.log_sum_exp,
     )  # fmt: skip
 
 
@@ -191,10 +182,9 @@ def scale_in_place(values: Tensor, scale: Tensor) -> None:
     """Multiply contiguous `values` by a float32 scalar on the device. A scale of one touches no memory."""
     if values.numel() == 0:
         return
-    width = values.shape[-1]
-    n_rows = values.numel() // width
+    n_rows, width = row_count(values), values.shape[-1]
     plan = plan_tiles(describe(values.device), SCALE, width)
     launch(
-        scale_kernel, plan.programs(plan.row_tiles(n_rows)), plan.warps, values, scale, n_rows,
+        scale_kernel, plan.programs_for_rows(n_rows), plan.warps, values, scale, n_rows,
         WIDTH=width, ROWS=plan.rows, BLOCK=plan.block,
     )  # fmt: skip

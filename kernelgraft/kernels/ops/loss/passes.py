@@ -1,47 +1,42 @@
 """The loop over chunks of tokens: three matmuls around one kernel."""
 
+from operator import itemgetter
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ...runtime.device import matmul_into, without_autocast
 from ...runtime.launch import opaque
 from .kernels import cross_entropy_in_place, logits_buffer
-from .reference import Scores
+from .reference import Options, Scores
 
 # Each chunk rounds a 16-bit running sum once. Beyond this many, the drift outweighs the memory saved.
 MAX_ROUNDED_CHUNKS = 16
 
 
-@opaque("losses", "entropy", "mean_logit", "is_top", "dx", "dweight", "dbias")
-def linear_cross_entropy_chunks(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    scale: Tensor | None,
-    entropy_scale: Tensor | None,
-    losses: Tensor | None,
-    entropy: Tensor | None,
-    mean_logit: Tensor | None,
-    is_top: Tensor | None,
-    dx: Tensor | None,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
-    logit_scale: float,
-    softcap: float | None,
-    z_loss: float,
-    chunk_size: int,
-    log_sum_exp: bool,
-) -> None:
-    """Fill whichever outputs are given.
+class Inputs(NamedTuple):
+    # [tokens, hidden], in the dtype of the matmuls.
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    target: Tensor
 
-    The gradients are those of sum(`scale` · `losses` + `entropy_scale` · `entropy`).
-    `x` is [tokens, hidden] in the dtype of the matmuls, `scale` is a scalar or one value per token, and
-    `dbias` is float32.
-    """
-    n_tokens = len(x)
+
+class InputGradients(NamedTuple):
+    dx: Tensor | None = None
+    dweight: Tensor | None = None
+    # Float32.
+    dbias: Tensor | None = None
+
+
+@opaque("scores", "gradients")
+def linear_cross_entropy_chunks(
+    inputs: Inputs, options: Options, scores: Scores, dscores: Scores, gradients: InputGradients
+) -> None:
+    """Fill the `scores` and `gradients` that are given. In `dscores`, the loss may have one value for all."""
+    (x, weight, bias, target), (dx, dweight, dbias) = inputs, gradients
+    n_tokens, chunk_size = len(x), options.chunk_size
     if dbias is not None:
         dbias.zero_()
     if n_tokens == 0:
@@ -50,8 +45,7 @@ def linear_cross_entropy_chunks(
         return
     weight = weight.to(x.dtype)
     target = target.contiguous()
-    scale = None if scale is None else scale.expand(n_tokens)
-    entropy_scale = None if entropy_scale is None else entropy_scale.contiguous()
+    dscores = dscores.map(lambda dy: dy.expand(n_tokens))
     running = dweight
     if dweight is not None and n_tokens > MAX_ROUNDED_CHUNKS * chunk_size and dweight.dtype != torch.float32:
         running = torch.empty_like(dweight, dtype=torch.float32)
@@ -60,25 +54,13 @@ def linear_cross_entropy_chunks(
     with without_autocast(x):
         for start in range(0, n_tokens, chunk_size):
             rows = slice(start, start + chunk_size)
-            chunk = x[rows]
+            chunk, cut = x[rows], itemgetter(rows)
             logits = buffer[: len(chunk)]
             if bias is None:
                 matmul_into(logits, chunk, weight.T)
             else:
                 torch.addmm(bias.to(x.dtype), chunk, weight.T, out=logits)
-            cross_entropy_in_place(
-                logits,
-                target[rows],
-                Scores(*(None if y is None else y[rows] for y in (losses, entropy, mean_logit, is_top))),
-                scale=None if scale is None else scale[rows],
-                entropy_scale=None if entropy_scale is None else entropy_scale[rows],
-                ignore_index=ignore_index,
-                smoothing=smoothing,
-                logit_scale=logit_scale,
-                softcap=softcap,
-                z_loss=z_loss,
-                log_sum_exp=log_sum_exp,
-            )
+            cross_entropy_in_place(logits, target[rows], options, scores.map(cut), dscores.map(cut))
             if dx is not None:
                 matmul_into(dx[rows], logits, weight)
             if running is not None:

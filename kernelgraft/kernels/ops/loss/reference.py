@@ -1,5 +1,6 @@
 """The loss's options, and its formula in plain PyTorch."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,9 @@ class Scores(NamedTuple):
     # These two have no gradient. The second is one where the target is the first of the likeliest entries.
     mean_logit: Any = None
     is_top: Any = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Scores":
+        return Scores(*(None if y is None else function(y) for y in self))
 
 
 def reference(
