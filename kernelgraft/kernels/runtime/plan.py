@@ -23,7 +23,6 @@ class Tuning:
     max_block: int | None = None
     # None starts one program per tile; a number makes the grid persistent.
     warps_per_core: int | None = None
-    max_warps: int = 32
     stages: int = 1
     # The kernel's values that are alive at once, in float32 tiles. It sizes the tiles for a device's buffer.
     live_tiles: int = 12
@@ -83,7 +82,7 @@ def plan_tiles(
     rows = min(max(elements // (max(block, padded) * layers), 1), max_rows)
 
     warps = min(rows * block * layers, max(elements, block)) // (tuning.per_thread * device.warp_size)
-    warps = max(1, min(warps, tuning.max_warps, device.max_threads // device.warp_size))
+    warps = max(1, min(warps, device.max_threads // device.warp_size))
     per_core = max(1, (tuning.warps_per_core or 0) // warps)
     max_programs = device.max_programs
     if tuning.warps_per_core is not None:

@@ -4,18 +4,19 @@ A row that fits one block is read once. For a wider one, a first kernel walks th
 main kernel then treats each block on its own. The same holds for each group of a row that has several.
 """
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...runtime.amax import store_amax, update_amax
-from ...runtime.device import describe
+from ...runtime.device import Device, describe
 from ...runtime.jit import load, rounded, sigmoid, store, tile_rows
 from ...runtime.launch import launch, opaque
-from ...runtime.plan import Tuning
+from ...runtime.plan import Plan, Tuning, ceil_div, plan_tiles
 from ...runtime.reduce import sum_partials
 from ...runtime.rows import dense, with_row_strides
-from .layout import layout_of
 from .reference import Kind
 
 FORWARD = Tuning(tile_elements=4096, per_thread=32)
@@ -258,6 +259,24 @@ def norm_backward_kernel(
             tl.store(own + columns, tl.sum(dbias, 0, keep_dims=True), columns < end)
 
 
+@functools.lru_cache(maxsize=1024)
+def _plan(device: Device, tuning: Tuning, width: int, kind: Kind, loaded: int) -> tuple[Plan, dict[str, int]]:
+    """The plan, for `loaded` bytes read per element, and what all the kernels take at compile time."""
+    span = width // kind.groups
+    plan = plan_tiles(device, tuning, span, loaded)
+    return plan, {
+        "SILU": kind.silu,
+        "GATE_FIRST": kind.gate_first,
+        # What the sums over each group are divided by.
+        "COUNT": span if kind.averages else 1,
+        "WIDTH": width,
+        "GROUPS": kind.groups,
+        "BLOCKS": ceil_div(span, plan.block),
+        "ROWS": plan.rows,
+        "BLOCK": plan.block,
+    }
+
+
 @opaque("y", "summed", "mean", "rstd", "amax")
 def norm_forward(
     x: Tensor,
@@ -274,12 +293,13 @@ def norm_forward(
 ) -> None:
     if x.numel() == 0:
         return
-    tuning = NARROW_FORWARD if x.shape[-1] <= NARROW * kind.groups else FORWARD
-    layout = layout_of(describe(x.device), tuning, x.shape, kind)
-    eps, offset, named = float(kind.eps), int(kind.zero_centered), layout.sizes
-    grid = layout.programs if amax is None else len(amax), layout.warps
-    shared = (*with_row_strides(x, residual), summed, mean, rstd, layout.n_rows, eps, *with_row_strides(gate))
-    if layout.wide:
+    width = x.shape[-1]
+    tuning, n_rows = NARROW_FORWARD if width <= NARROW * kind.groups else FORWARD, x.numel() // width
+    plan, named = _plan(describe(x.device), tuning, width, kind, 0)
+    eps, offset = float(kind.eps), int(kind.zero_centered)
+    grid = plan.programs_for_rows(n_rows) if amax is None else len(amax), plan.warps
+    shared = (*with_row_strides(x, residual), summed, mean, rstd, n_rows, eps, *with_row_strides(gate))
+    if named["BLOCKS"] > 1:
         launch(norm_wide_statistics_kernel, *grid, *shared, **named)
     launch(norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), y, amax, OFFSET=offset, **named)
 
@@ -310,18 +330,20 @@ def norm_backward(
     for loaded in (x, dy, dsum, gate):
         loaded_bytes += 0 if loaded is None else loaded.element_size()
     tuning = BACKWARD if width > NARROW * kind.groups else NARROW_BACKWARD if reduced else BARE_BACKWARD
-    layout = layout_of(describe(x.device), tuning, x.shape, kind, loaded_bytes)
+    plan, sizes = _plan(describe(x.device), tuning, width, kind, loaded_bytes)
+    n_rows = x.numel() // width
+    grid = plan.programs_for_rows(n_rows), plan.warps
     through_the_norm = dx is not None or (kind.gate_first and dgate is not None)
-    means = rstd.new_empty((layout.n_rows, kind.groups, 2)) if layout.wide and through_the_norm else None
-    partials = rstd.new_empty((layout.programs, len(reduced), width)) if reduced else None
-    grid = layout.programs, layout.warps
-    shared = (*with_row_strides(x, dy, gate), dense(weight), mean, rstd, means, layout.n_rows)
-    named = {"OFFSET": int(kind.zero_centered), **layout.sizes}
+    means = rstd.new_empty((n_rows, kind.groups, 2)) if sizes["BLOCKS"] > 1 and through_the_norm else None
+    partials = rstd.new_empty((grid[0], len(reduced), width)) if reduced else None
+
+    shared = (*with_row_strides(x, dy, gate), dense(weight), mean, rstd, means, n_rows)
+    named = {"OFFSET": int(kind.zero_centered), **sizes}
     if means is not None:
         launch(norm_wide_gradient_means_kernel, *grid, *shared, **named)
     launch(
         norm_backward_kernel, *grid, *shared, *with_row_strides(dsum), dx, dgate, partials,
-        DWEIGHT=int(dweight is not None), DBIAS=int(dbias is not None), STAGES=layout.stages, **named,
+        DWEIGHT=int(dweight is not None), DBIAS=int(dbias is not None), STAGES=plan.stages, **named,
     )  # fmt: skip
     if partials is not None:
         sum_partials(partials, *reduced)

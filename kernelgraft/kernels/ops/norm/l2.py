@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from .api import normalise
-from .reference import Kind
+from .reference import Inputs, Kind
 
 
 def l2_norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> Tensor:
     """x / √(sum(x²) + eps) over the last dimension."""
-    return normalise("l2_norm", x, Kind(eps, averages=False), output_dtype)
+    return normalise("l2_norm", Inputs(x), Kind(eps, averages=False), output_dtype)
 
 
 class L2Norm(nn.Module):

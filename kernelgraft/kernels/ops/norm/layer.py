@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .api import normalise
-from .reference import Kind
+from .reference import Inputs, Kind
 from .rms import NormModule
 
 
@@ -18,9 +18,8 @@ def layer_norm(
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """LayerNorm over the last dimension. With `zero_centered` the gain is 1 + `weight`, as in Nemotron."""
-    return normalise(
-        "layer_norm", x, Kind(eps, zero_centered, subtracts_mean=True), output_dtype, weight, bias=bias
-    )
+    kind = Kind(eps, zero_centered, subtracts_mean=True)
+    return normalise("layer_norm", Inputs(x, None, weight, bias), kind, output_dtype)
 
 
 class LayerNorm(NormModule):

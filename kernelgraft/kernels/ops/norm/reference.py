@@ -9,6 +9,14 @@ from torch import Tensor
 from ...runtime.rows import widened
 
 
+class Inputs(NamedTuple):
+    x: Tensor
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    gate: Tensor | None = None
+
+
 class Kind(NamedTuple):
     eps: float
     zero_centered: bool = False

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...runtime.fp8 import FORMATS
 from .api import normalise
-from .reference import Kind
+from .reference import Inputs, Kind
 from .serving import Scale, serve
 
 # What `torch.nn.functional.rms_norm` uses when it is given none: the epsilon of the dtype it computes in.
@@ -31,10 +31,10 @@ def rms_norm(
     the result, which is then clamped to its dtype's finite range; `output_dtype` may be an fp8 dtype, which
     is clamped too; and `out` receives the result. A scale is a number or a one-element tensor beside `x`.
     """
-    kind = Kind(DEFAULT_EPS if eps is None else eps, zero_centered)
+    inputs, kind = Inputs(x, None, weight), Kind(DEFAULT_EPS if eps is None else eps, zero_centered)
     if input_scale is None and output_scale is None and out is None and output_dtype not in FORMATS:
-        return normalise("rms_norm", x, kind, output_dtype, weight)
-    return serve("rms_norm", x, None, weight, kind, output_dtype, input_scale, output_scale, out, False)
+        return normalise("rms_norm", inputs, kind, output_dtype)
+    return serve("rms_norm", inputs, kind, output_dtype, input_scale, output_scale, out, False)
 
 
 def add_rms_norm(
@@ -58,11 +58,11 @@ def add_rms_norm(
     It has `rms_norm`'s options for serving, where `input_scale` applies to `x` alone, and one more:
     `update_residual` writes the sum into `residual`. They have no gradient.
     """
-    op, kind = "add_rms_norm", Kind(DEFAULT_EPS if eps is None else eps, zero_centered)
+    inputs, kind = Inputs(x, residual, weight), Kind(DEFAULT_EPS if eps is None else eps, zero_centered)
     unscaled = input_scale is None and output_scale is None
     if unscaled and out is None and not update_residual and output_dtype not in FORMATS:
-        return normalise(op, x, kind, output_dtype, weight, residual=residual)
-    return serve(op, x, residual, weight, kind, output_dtype, input_scale, output_scale, out, update_residual)
+        return normalise("add_rms_norm", inputs, kind, output_dtype)
+    return serve("add_rms_norm", inputs, kind, output_dtype, input_scale, output_scale, out, update_residual)
 
 
 def gated_rms_norm(
@@ -89,7 +89,7 @@ def gated_rms_norm(
         raise ValueError(f"{op}: groups must be a positive integer, but got {groups!r}")
     first = bool(gate_first) and gate is not None
     kind = Kind(eps, zero_centered, groups=groups, silu=activation == "silu", gate_first=first)
-    return normalise(op, x, kind, output_dtype, weight, gate=gate)
+    return normalise(op, Inputs(x, weight=weight, gate=gate), kind, output_dtype)
 
 
 class NormModule(nn.Module):

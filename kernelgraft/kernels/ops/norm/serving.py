@@ -16,16 +16,14 @@ from ...runtime.device import KERNEL_DTYPES, describe, uses_kernels
 from ...runtime.fp8 import FORMATS, as_target, store_any
 from ...runtime.jit import store, tile_rows
 from ...runtime.launch import launch, opaque
-from ...runtime.plan import Tuning, plan_tiles
+from ...runtime.plan import plan_tiles
 from ...runtime.rows import as_rows, check_shape, dense, empty_rows, row_count, widened
 from ...runtime.torch_private import under_forward_ad
 from .api import check_arguments
-from .kernels import NARROW, NARROW_FORWARD, load_gain, load_sum, row_mean
-from .reference import Kind, reference
+from .kernels import FORWARD, NARROW, NARROW_FORWARD, load_gain, load_sum, row_mean
+from .reference import Inputs, Kind, reference
 
 Scale = float | Tensor | None
-
-TUNING = Tuning(tile_elements=4096, per_thread=32)
 
 
 class Scales(NamedTuple):
@@ -121,16 +119,10 @@ def _writable(out: Tensor, by_row: tuple[Tensor | None, ...], apart: tuple[Tenso
 
 @opaque("y", "summed")
 def norm_serving(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    y: Tensor,
-    summed: Tensor | None,
-    scales: Scales,
-    limit: float | None,
-    kind: Kind,
+    inputs: Inputs, y: Tensor, summed: Tensor | None, scales: Scales, limit: float | None, kind: Kind
 ) -> None:
     """Without `residual`, `summed` is the residual, and is updated in place."""
+    x, residual, weight, _, _ = inputs
     if x.numel() == 0:
         return
     device, n_rows, width = describe(x.device), row_count(x), x.shape[-1]
@@ -141,7 +133,7 @@ def norm_serving(
     target, encoding = as_target(new_y, device)
     if y.dtype in device.native_fp8:
         limit = None
-    plan = plan_tiles(device, NARROW_FORWARD if width <= NARROW else TUNING, width)
+    plan = plan_tiles(device, NARROW_FORWARD if width <= NARROW else FORWARD, width)
     launch(
         norm_serving_kernel, plan.programs_for_rows(n_rows), plan.warps,
         *as_rows(x), *as_rows(residual), *as_rows(new_sum), *as_rows(target), dense(weight),
@@ -193,9 +185,7 @@ def _refuse_gradients(op: str, **tensors: Tensor | None) -> None:
 
 def serve(
     op: str,
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
+    inputs: Inputs,
     kind: Kind,
     dtype: torch.dtype | None,
     input_scale: Scale,
@@ -204,7 +194,8 @@ def serve(
     update_residual: bool,
 ) -> Any:
     """The normalised tensor, or that and the sum where there is a residual."""
-    check_arguments(op, x, kind, weight, None, residual, None)
+    check_arguments(op, inputs, kind)
+    x, residual, weight, _, _ = inputs
     dtype = _output_dtype(op, x, dtype, out)
     scales = Scales(
         *_split_scale(op, "input_scale", input_scale), *_split_scale(op, "output_scale", output_scale)
@@ -223,7 +214,7 @@ def serve(
     if residual is not None and updated is None:
         summed = empty_rows(x, torch.promote_types(x.dtype, residual.dtype))
     if launches:
-        norm_serving(x, residual if updated is None else None, weight, y, summed, scales, limit, kind)
+        norm_serving(inputs if updated is None else Inputs(x, None, weight), y, summed, scales, limit, kind)
         if not torch.compiler.is_compiling():
             # A backward pass that saved one of these must refuse to run, as after any in-place op.
             torch.autograd.graph.increment_version([t for t in (out, updated) if t is not None])
