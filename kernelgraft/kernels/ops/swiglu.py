@@ -63,27 +63,6 @@ class Activation(NamedTuple):
             return empty_rows(gate, torch.promote_types(gate.dtype, up.dtype))
         return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // (1 if self.packing == NO_UP else 2)))
 
-    def forward(self, gate: Tensor, up: Tensor | None, y: Tensor, amax: Tensor | None = None) -> None:
-        inputs = self.unpacked(gate, up)
-        launch_pointwise(swiglu_forward_kernel, *inputs, y, amax=(amax,), **self.settings(up))
-
-    def backward(
-        self,
-        gate: Tensor,
-        up: Tensor | None,
-        dy: Tensor,
-        dgate: Tensor | None,
-        dup: Tensor | None,
-        y: Tensor | None,
-        amax: Tensor | None = None,
-    ) -> None:
-        """Fill the gradients, and `y` with the output again. `amax` has two rows: the gate's and up's."""
-        inputs = self.unpacked(gate, up)
-        gradients = self.unpacked(dgate, None) if up is None else (dgate, dup)
-        launch_pointwise(
-            swiglu_backward_kernel, *inputs, dy, *gradients, y, amax=(amax,), **self.settings(up)
-        )
-
 
 def reference(gate: Tensor, up: Tensor | None = None, *, how: Activation) -> Tensor:
     if up is None and how.packing != NO_UP:
@@ -98,22 +77,6 @@ def reference(gate: Tensor, up: Tensor | None = None, *, how: Activation) -> Ten
         up = widened(up) if how.limit is None else widened(up).clamp(-how.limit, how.limit)
         y = y * (up if how.shift is None else up + how.shift)
     return y.to(dtype)
-
-
-@triton.jit
-def _clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    # Comparisons keep a NaN, where minimum and maximum would drop it.
-    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    return tl.where(gate > limit, limit, gate), up
-
-
-@triton.jit
-def _activated(gate: tl.tensor, slope: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if slope is None:
-        return FUNCTION(gate)
-    else:
-        value, derivative = FUNCTION(gate * slope)
-        return value * (1.0 / slope), derivative
 
 
 @triton.jit
@@ -139,13 +102,18 @@ def output_and_gradients(
     gate: tl.tensor, up: tl.tensor, dy: tl.tensor,
     limit: tl.tensor, slope: tl.tensor, shift: tl.tensor, FUNCTION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A forward pass takes the output alone, and the compiler drops the rest."""
     if limit is not None:
         gate_cut = gate > limit if GRADIENT_AT_LIMIT else gate >= limit
         up_cut = tl.abs(up) > limit if GRADIENT_AT_LIMIT else tl.abs(up) >= limit
-        gate, up = _clamped(gate, up, limit)
+        # Comparisons keep a NaN, where minimum and maximum would drop it.
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+        gate = tl.where(gate > limit, limit, gate)
     if shift is not None:
         up += shift
-    activated, derivative = _activated(gate, slope, FUNCTION)
+    activated, derivative = FUNCTION(gate if slope is None else gate * slope)
+    if slope is not None:
+        activated *= 1.0 / slope
     dgate = dy * up * derivative
     dup = dy * activated
     if limit is not None:
@@ -187,14 +155,10 @@ def swiglu_forward_kernel(
         gate, up = load_inputs(
             gate_ptr, gate_stride, up_ptr, up_stride, tile, n_rows, width, PAIRED, ROWS, BLOCK
         )
-        if limit is not None:
-            gate, up = _clamped(gate, up, limit)
-        if shift is not None:
-            up += shift
-        activated, _ = _activated(gate, slope, FUNCTION)
-        store(y_ptr + rows * y_stride + columns, activated * up, mask)
+        y = output_and_gradients(gate, up, up, limit, slope, shift, FUNCTION)[0]
+        store(y_ptr + rows * y_stride + columns, y, mask)
         if amax_ptr is not None:
-            amax = update_amax(amax, activated * up, mask)
+            amax = update_amax(amax, y, mask)
     if amax_ptr is not None:
         store_amax(amax_ptr, amax, y_ptr.dtype.element_ty)
 
@@ -233,16 +197,26 @@ def swiglu_backward_kernel(
         store_amax(amax_ptr + tl.num_programs(0), up_amax, dgate_ptr.dtype.element_ty)
 
 
-@opaque("y")
-def swiglu_forward(gate: Tensor, up: Tensor | None, y: Tensor, how: Activation) -> None:
-    how.forward(gate, up, y)
+@opaque("y", "amax")
+def swiglu_forward(gate: Tensor, up: Tensor | None, how: Activation, y: Tensor, amax: Tensor | None) -> None:
+    launch_pointwise(swiglu_forward_kernel, *how.unpacked(gate, up), y, amax=(amax,), **how.settings(up))
 
 
-@opaque("dgate", "dup")
+@opaque("dgate", "dup", "y", "amax")
 def swiglu_backward(
-    gate: Tensor, up: Tensor | None, dy: Tensor, dgate: Tensor | None, dup: Tensor | None, how: Activation
+    gate: Tensor,
+    up: Tensor | None,
+    how: Activation,
+    dy: Tensor,
+    dgate: Tensor | None,
+    dup: Tensor | None,
+    y: Tensor | None,
+    amax: Tensor | None,
 ) -> None:
-    how.backward(gate, up, dy, dgate, dup, None)
+    """Fill the gradients, and `y` with the output again. `amax` has two rows: the gate's and up's."""
+    inputs = how.unpacked(gate, up)
+    gradients = how.unpacked(dgate, None) if up is None else (dgate, dup)
+    launch_pointwise(swiglu_backward_kernel, *inputs, dy, *gradients, y, amax=(amax,), **how.settings(up))
 
 
 class SwiGLUFunction(OpFunction):
@@ -252,7 +226,7 @@ class SwiGLUFunction(OpFunction):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, how: Activation) -> Tensor:
         y = how.empty_output(gate, up)
-        swiglu_forward(gate, up, y, how)
+        swiglu_forward(gate, up, how, y, None)
         ctx.save_for_backward(gate, up)
         ctx.how, ctx.materialize_grads = how, False
         return y
@@ -263,7 +237,7 @@ class SwiGLUFunction(OpFunction):
         gate, up = ctx.saved_tensors
         dgate = empty_rows(gate) if ctx.needs_input_grad[0] else None
         dup = empty_rows(up) if ctx.needs_input_grad[1] else None
-        swiglu_backward(gate, up, dy, dgate, dup, ctx.how)
+        swiglu_backward(gate, up, ctx.how, dy, dgate, dup, None, None)
         return dgate, dup
 
 

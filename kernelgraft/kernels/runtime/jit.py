@@ -34,6 +34,20 @@ def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_rows(
+    pointer: tl.tensor, rows: tl.tensor, valid: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """The `valid` rows of a contiguous matrix, as they are stored."""
+    pointers = pointer + rows[:, None] * WIDTH + columns[None, :]
+    return tl.load(pointers, mask=valid[:, None] & (columns < WIDTH)[None, :], other=0.0)
+
+
+@triton.jit
+def zero_tiles(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    return (tl.zeros((ROWS, COLUMNS), tl.float32),) * COUNT
+
+
+@triton.jit
 def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED and dtype == tl.bfloat16:
         # The interpreter truncates where a GPU rounds to the nearest even.

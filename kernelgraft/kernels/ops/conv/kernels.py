@@ -13,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import describe
-from ...runtime.jit import load, sigmoid, store, tile_rows
+from ...runtime.jit import load, store, tile_rows, zero_tiles
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import Tuning, ceil_div, plan_tiles
 from ...runtime.rows import as_rows, dense
+from ..nonlinearities import silu
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +46,6 @@ def _load_filters(
         return taps, tl.zeros(columns.shape, tl.float32)
     else:
         return taps, load(bias_ptr + columns, columns < WIDTH)
-
-
-@triton.jit
-def _zeros(COUNT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    made: tl.tuple = ()
-    for _ in tl.static_range(COUNT):
-        made += (tl.zeros((ROWS, BLOCK), tl.float32),)
-    return made
 
 
 @triton.jit
@@ -108,7 +101,7 @@ def conv_forward_kernel(
             tile, n_rows, n_tokens, WIDTH, TAPS, RUN, ROWS, BLOCK
         )
         taps, bias = _load_filters(weight_ptr, bias_ptr, columns, WIDTH, TAPS)
-        window, age = _zeros(TAPS, ROWS, BLOCK), tl.zeros((ROWS, 1), tl.int32)
+        window, age = zero_tiles(TAPS, ROWS, BLOCK), tl.zeros((ROWS, 1), tl.int32)
         x_run, y_run = x_ptr + first * x_stride + columns, y_ptr + first * WIDTH + columns
         for step in tl.range(1 - TAPS, RUN, num_stages=STAGES, loop_unroll_factor=UNROLL):
             exists = (step >= begin) & (step < end)
@@ -116,7 +109,7 @@ def conv_forward_kernel(
             x = load(x_run + tl.cast(step, tl.int64) * x_stride, mask)
             window, age, place = _advance(window, age, place, x, starts_ptr, first + step, exists, n_tokens)
             y = _filtered(window, taps, bias)
-            store(y_run + step * WIDTH, y * sigmoid(y) if SILU else y, mask & (step >= 0))
+            store(y_run + step * WIDTH, silu(y)[0] if SILU else y, mask & (step >= 0))
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_tokens", "n_tiles"])
@@ -132,9 +125,9 @@ def conv_backward_kernel(
             tile, n_rows, n_tokens, WIDTH, TAPS, RUN, ROWS, BLOCK
         )
         taps, bias = _load_filters(weight_ptr, bias_ptr, columns, WIDTH, TAPS)
-        window, age = _zeros(TAPS, ROWS, BLOCK), tl.zeros((ROWS, 1), tl.int32)
+        window, age = zero_tiles(TAPS, ROWS, BLOCK), tl.zeros((ROWS, 1), tl.int32)
         # The window's gradients so far, and the sums for each tap and then for the bias.
-        pending, sums = _zeros(TAPS, ROWS, BLOCK), _zeros(SUMS, ROWS, BLOCK)
+        pending, sums = zero_tiles(TAPS, ROWS, BLOCK), zero_tiles(SUMS, ROWS, BLOCK)
         x_run, dy_run = x_ptr + first * x_stride + columns, dy_ptr + first * dy_stride + columns
         # A token's gradient is complete once it leaves the window, so the walk goes on past the run's end.
         for step in tl.range(1 - TAPS, RUN + TAPS - 1, num_stages=STAGES, loop_unroll_factor=UNROLL):
@@ -144,9 +137,7 @@ def conv_backward_kernel(
             gradient = load(dy_run + tl.cast(step, tl.int64) * dy_stride, mask & (step >= 0))
             window, age, place = _advance(window, age, place, x, starts_ptr, first + step, exists, n_tokens)
             if SILU:
-                y = _filtered(window, taps, bias)
-                sigmoid_of_y = sigmoid(y)
-                gradient *= sigmoid_of_y * (1.0 + y * (1.0 - sigmoid_of_y))
+                gradient *= silu(_filtered(window, taps, bias))[1]
             if SUMS > 0:
                 own = tl.where(step < RUN, gradient, 0.0)
                 added: tl.tuple = ()
@@ -203,15 +194,15 @@ class _Walk:
 
 
 @opaque("y")
-def conv_forward(inputs: Inputs, y: Tensor, silu: bool) -> None:
-    _Walk(FORWARD, inputs).launch(conv_forward_kernel, y, SILU=silu)
+def conv_forward(inputs: Inputs, y: Tensor, use_silu: bool) -> None:
+    _Walk(FORWARD, inputs).launch(conv_forward_kernel, y, SILU=use_silu)
 
 
 @opaque("dx", "sums")
-def conv_backward(inputs: Inputs, dy: Tensor, dx: Tensor | None, sums: Tensor | None, silu: bool) -> None:
+def conv_backward(inputs: Inputs, dy: Tensor, dx: Tensor | None, sums: Tensor | None, use_silu: bool) -> None:
     """Fill `dx`, and the float32 `sums`: a row for each tap's gradient, and perhaps one for the bias's."""
     walk, count = _Walk(BACKWARD, inputs), 0 if sums is None else len(sums)
     partials = None if sums is None else sums.new_empty((walk.parts, *sums.shape))
-    walk.launch(conv_backward_kernel, *as_rows(dy), dx, partials, SUMS=count, SILU=silu)
+    walk.launch(conv_backward_kernel, *as_rows(dy), dx, partials, SUMS=count, SILU=use_silu)
     if partials is not None:
         torch.sum(partials, 0, out=sums)

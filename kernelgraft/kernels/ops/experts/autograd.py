@@ -93,7 +93,7 @@ class DownFunction(OpFunction):
             _save(ctx, operands, routing, Activations(x, weights=weights))
         if how != UNCHANGED:
             hidden = how.empty_output(x, None)
-            swiglu_forward(x, None, hidden, how)
+            swiglu_forward(x, None, how, hidden, None)
         layer, rows = GroupedLayer(operands, scale, routing, decoding), Rows(hidden)
         y = x.new_empty((slots.shape[0], weight.shape[1]))
         experts_collect(layer.output(rows, layer.low(rows)), slots, weights, y)

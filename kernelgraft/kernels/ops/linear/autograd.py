@@ -10,7 +10,7 @@ from ...runtime.recompute import Recipe, restore, save
 from ...runtime.rows import check_shape
 from ...runtime.torch_private import without_any_autocast
 from ..relu_squared import relu_squared_backward, relu_squared_forward
-from ..swiglu import Activation
+from ..swiglu import Activation, swiglu_backward, swiglu_forward
 from . import epilogue
 from .fp8 import FP8Call
 from .group import Group
@@ -105,7 +105,7 @@ class MLPFunction(OpFunction):
             first.finish(rows, outputs, first_saved)
             check_shape("a gated MLP", "up", up, gate.shape)
             hidden = activation.empty_output(gate, up)
-            activation.forward(gate, up, hidden, amax)
+            swiglu_forward(gate, up, activation, hidden, amax)
         elif inner.is_bare() and epilogue.takes(rows, first_saved.operands[0]):
             epilogue.output(rows, first_saved.operands[0], hidden)
         else:
@@ -136,7 +136,7 @@ class MLPFunction(OpFunction):
                 hidden = activation.empty_output(gate, up) if last.group.reads_input else None
                 dgate, dup = torch.empty_like(gate), None if up is None else torch.empty_like(up)
                 amax = first.group.empty_amax(gate, 2)
-                activation.backward(gate, up, dhidden, dgate, dup, hidden, amax)
+                swiglu_backward(gate, up, activation, dhidden, dgate, dup, hidden, amax)
             of_last = last.parameter_gradients(last_saved, dys, halfway, hidden)
             del dhidden, hidden
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...runtime.device import Device, describe, has_kernels
 from ...runtime.dot import dot
-from ...runtime.jit import load, rounded, store
+from ...runtime.jit import load, load_rows, rounded, store
 from ...runtime.launch import launch
 from ...runtime.plan import MIN_DOT, ceil_div, power_of_two
 from ..swiglu import Activation, output_and_gradients
@@ -46,15 +46,6 @@ FOUR_BIT = {16: Tiles(64, 128, 4, 5, 3), 64: Tiles(64, 128, 4, 5, 2), 128: Tiles
 MOST_SPLITS, FEWEST_STEPS = 16, 4
 # The second kernel's columns and warps.
 FINISHING = 32, 4
-
-
-@triton.jit
-def _dense(
-    pointer: tl.tensor, outputs: tl.tensor, columns: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    return tl.load(
-        pointer + outputs[:, None] * WIDTH + columns[None, :], mask[:, None] & (columns < WIDTH)[None, :], 0.0
-    )
 
 
 @triton.jit
@@ -103,8 +94,8 @@ def few_rows_matmul_kernel(
                 if SCALED:
                     w = dequantised(weight, table, outputs, start, mask, WIDTH, DEPTH, SCALED, CODED, IN_PTX)
                 else:
-                    w = _dense(weight[0], outputs, columns, mask, WIDTH)
-                x = tl.trans(_dense(x_ptr, rows, columns, in_rows, WIDTH))
+                    w = load_rows(weight[0], outputs, mask, columns, WIDTH)
+                x = tl.trans(load_rows(x_ptr, rows, in_rows, columns, WIDTH))
                 total = dot(w if w.dtype == dtype else rounded(w.to(tl.float32), dtype), x, total, 1)
             tl.store(parts + LOW + tile * BLOCK + tl.arange(0, BLOCK)[:, None], total, in_rows[None, :])
         elif lora_as is not None:
@@ -112,8 +103,8 @@ def few_rows_matmul_kernel(
             low = tl.zeros((RANK_TILE, ROWS), tl.float32)
             for step in tl.range(steps, num_stages=STAGES):
                 places = (split * steps + step) * DEPTH + tl.arange(0, DEPTH)
-                a = _dense(lora_a[0], ranks, places, in_rank, WIDTH)
-                low = dot(a, tl.trans(_dense(x_ptr, rows, places, in_rows, WIDTH)), low, 2)
+                a = load_rows(lora_a[0], ranks, in_rank, places, WIDTH)
+                low = dot(a, tl.trans(load_rows(x_ptr, rows, in_rows, places, WIDTH)), low, 2)
             tl.store(parts + tile * RANK_TILE + tl.arange(0, RANK_TILE)[:, None], low, in_rows[None, :])
 
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ...runtime.dot import dot
-from ...runtime.jit import load, rounded, store, tile_rows
+from ...runtime.jit import load, rounded, store, tile_rows, zero_tiles
 
 
 @triton.jit
@@ -81,9 +81,7 @@ def lora_down_kernel(
         tl.program_id(0), tl.cdiv(n_rows, ROWS) * n_splits, tl.num_programs(0), num_stages=1
     ):
         rows, split = tile_rows(item // n_splits, ROWS)[:, None], item % n_splits
-        lows: tl.tuple = ()
-        for _ in tl.static_range(count):
-            lows += (tl.zeros((ROWS, RANK), tl.float32),)
+        lows = zero_tiles(count, ROWS, RANK)
         for block in tl.range(split, (WIDTH + BLOCK - 1) // BLOCK, n_splits, num_stages=STAGES):
             columns = block * BLOCK + tl.arange(0, BLOCK)
             x = _read(x_ptr, rows, n_rows, columns[None, :], WIDTH, dtype)
@@ -94,14 +92,8 @@ def lora_down_kernel(
                 summed += (dot(kept, a, lows[i], 1),)
             lows = summed
         for i in tl.static_range(count):
-            _write(
-                _layer(parts_ptr, split * count + i, n_rows, RANK),
-                rows,
-                n_rows,
-                ranks,
-                RANK,
-                lows[i] * scales[i],
-            )
+            own = _layer(parts_ptr, split * count + i, n_rows, RANK)
+            _write(own, rows, n_rows, ranks, RANK, lows[i] * scales[i])
 
 
 @triton.jit
@@ -258,9 +250,7 @@ def lora_down_gradient_kernel(
     rows, ranks = tl.arange(0, ROWS)[:, None], tl.arange(0, RANK)[None, :]
     for item in tl.range(tl.program_id(0), blocks * n_splits, tl.num_programs(0), num_stages=1):
         split, columns = item // blocks, item % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
-        totals: tl.tuple = ()
-        for _ in tl.static_range(len(RANKS)):
-            totals += (tl.zeros((RANK, BLOCK), tl.float32),)
+        totals = zero_tiles(len(RANKS), RANK, BLOCK)
         for tile in tl.range(split, tl.cdiv(n_rows, ROWS), n_splits, num_stages=STAGES):
             first, left = tl.cast(tile, tl.int64) * ROWS, n_rows - tile * ROWS
             x = _read(x_ptr + first * WIDTH, rows, left, columns, WIDTH, dtype)

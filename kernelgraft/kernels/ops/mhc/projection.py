@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...runtime.device import allows_tf32, describe
 from ...runtime.dot import DEPTH_OF, awaited, depth_on, dot
-from ...runtime.jit import load, store, tile_rows
+from ...runtime.jit import load, store, tile_rows, zero_tiles
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, plan_dot_tiles, power_of_two
 from ...runtime.rows import as_rows, as_token_rows
@@ -71,10 +71,9 @@ def mhc_stream_gradient_kernel(
         weight_offsets = outputs[:, None] * (STREAMS * WIDTH) + columns
         weight_mask = (outputs < OUTPUTS)[:, None] & (columns < WIDTH)
         weights: tl.tuple = ()
-        dweights: tl.tuple = ()
         for i in tl.static_range(STREAMS):
             weights += (tl.load(weight_ptr + weight_offsets + i * WIDTH, mask=weight_mask, other=0.0),)
-            dweights += (tl.zeros((PADDED, BLOCK), tl.float32),)
+        dweights = zero_tiles(STREAMS, PADDED, BLOCK)
         for tile in tl.range(group, tl.cdiv(n_rows, ROWS), n_groups, num_stages=STAGES):
             rows = tile_rows(tile, ROWS)[:, None]
             in_range = rows < n_rows

@@ -17,6 +17,7 @@ from ...runtime.launch import launch, opaque
 from ...runtime.plan import Plan, Tuning, ceil_div, plan_tiles
 from ...runtime.reduce import sum_partials
 from ...runtime.rows import dense, with_row_strides
+from ..nonlinearities import silu
 from .reference import Kind
 
 FORWARD = Tuning(tile_elements=4096, per_thread=32)
@@ -73,11 +74,10 @@ def _locate_columns(
 @triton.jit
 def _load_gate(pointers: tl.tensor, mask: tl.tensor, SILU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The gate's activation, and its derivative."""
-    gate = load(pointers, mask)
-    opened = sigmoid(gate)
     if SILU:
-        return gate * opened, opened * (1.0 + gate * (1.0 - opened))
+        return silu(load(pointers, mask))
     else:
+        opened = sigmoid(load(pointers, mask))
         return opened, opened * (1.0 - opened)
 
 

@@ -8,18 +8,10 @@ import triton
 import triton.language as tl
 
 from ...runtime.dot import dot
-from ...runtime.jit import load, store
+from ...runtime.jit import load, load_rows, store
 from .layout import locate_list, locate_rows
 
 COUNTS = ["first", "n_tiles", "n_tokens", "n_keys", "mask_step", "n_shares", "n_batches"]
-
-
-@triton.jit
-def _load_rows(
-    pointer: tl.tensor, rows: tl.tensor, valid: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr
-) -> tl.tensor:
-    pointers = pointer + rows[:, None] * SIZE + columns[None, :]
-    return tl.load(pointers, mask=valid[:, None] & (columns < SIZE)[None, :], other=0.0)
 
 
 @triton.jit
@@ -69,10 +61,10 @@ def attention_scores_kernel(
             scores, dp = tl.zeros((ROWS, KEYS), tl.float32), tl.zeros((ROWS, KEYS), tl.float32)
             for start in tl.range(0, SIZE, BLOCK, num_stages=STAGES):
                 columns = start + tl.arange(0, BLOCK)
-                kv = tl.trans(_load_rows(kv_ptr, batch * n_keys + keys, keys < n_keys, columns, SIZE))
-                scores = dot(_load_rows(q_ptr, rows, valid, columns, SIZE), kv, scores, DEPTH)
+                kv = tl.trans(load_rows(kv_ptr, batch * n_keys + keys, keys < n_keys, columns, SIZE))
+                scores = dot(load_rows(q_ptr, rows, valid, columns, SIZE), kv, scores, DEPTH)
                 if dout_ptr is not None:
-                    dp = dot(_load_rows(dout_ptr, rows, valid, columns, SIZE), kv, dp, DEPTH)
+                    dp = dot(load_rows(dout_ptr, rows, valid, columns, SIZE), kv, dp, DEPTH)
             inside = valid[:, None] & (keys < n_keys)[None, :]
             mask = load(mask_ptr + mask_rows[:, None] * n_keys + keys[None, :], inside)
             offsets = _in_scratch(tile, block, within, n_keys, ROWS, KEYS)
@@ -143,7 +135,7 @@ def attention_over_keys_kernel(
             keys = block * KEYS + tl.arange(0, KEYS)
             weights = tl.load(weights_ptr + _in_scratch(tile, block, within, n_keys, ROWS, KEYS))
             total = dot(
-                weights, _load_rows(kv_ptr, batch * n_keys + keys, keys < n_keys, columns, SIZE), total, DEPTH
+                weights, load_rows(kv_ptr, batch * n_keys + keys, keys < n_keys, columns, SIZE), total, DEPTH
             )
         written = valid[:, None] & (columns < SIZE)[None, :]
         store(out_ptr + rows[:, None] * SIZE + columns[None, :], total * factor, written)
@@ -179,12 +171,12 @@ def attention_over_queries_kernel(
                     weights = tl.load(
                         (p_ptr if side else ds_ptr) + _in_scratch(tile, block, within, n_keys, ROWS, KEYS)
                     )
-                    values = _load_rows(dout_ptr if side else q_ptr, rows, valid, columns, SIZE)
+                    values = load_rows(dout_ptr if side else q_ptr, rows, valid, columns, SIZE)
                     total = dot(tl.trans(weights), values, total, DEPTH)
                 if side == 0:
                     total *= scale
             keys = block * KEYS + tl.arange(0, KEYS)
             own_rows = (tl.cast(batch, tl.int64) * n_shares + share) * n_keys + keys
-            total += _load_rows(partials_ptr, own_rows, keys < n_keys, columns, SIZE)
+            total += load_rows(partials_ptr, own_rows, keys < n_keys, columns, SIZE)
             written = (keys < n_keys)[:, None] & (columns < SIZE)[None, :]
             tl.store(partials_ptr + own_rows[:, None] * SIZE + columns[None, :], total, written)
