@@ -27,7 +27,7 @@ def at_any_size(monkeypatch):
         monkeypatch.setattr(device, "assumed", dataclasses.replace(device.assumed, own_matmuls=True))
     elif not device.describe(torch.device(DEVICE)).own_matmuls:
         pytest.skip("the epilogue is for Hopper")
-    monkeypatch.setattr(epilogue, "TUNING", dataclasses.replace(epilogue.TUNING, fewest_tiles=0))
+    monkeypatch.setattr(epilogue, "FEWEST_TILES", 0)
 
 
 def bare_inputs(tokens, width, inner):

@@ -12,7 +12,7 @@ from support.ops import Draw
 from support.ops.linear import INNER, layer_inputs, our_group, our_mlp, plain_group, plain_mlp
 from torch.utils.checkpoint import checkpoint
 
-from kernelgraft.kernels.ops.linear.weights import Dense
+from kernelgraft.kernels.ops.linear import passes
 from kernelgraft.kernels.runtime import device
 
 WIDTH = 48
@@ -102,7 +102,7 @@ def test_an_output_may_be_changed_in_place():
 
 def test_checkpointing_does_not_repeat_the_last_matmul():
     inputs = layer_inputs(MLP, Draw(), ranks=(0, 0, 0))
-    with mock.patch.object(Dense, "output", autospec=True, side_effect=Dense.output) as output:
+    with mock.patch.object(passes, "_output", side_effect=passes._output) as output:
         checkpoint(our_mlp, use_reentrant=False, **inputs).sum().backward()
     assert output.call_count == 3 + 2
 

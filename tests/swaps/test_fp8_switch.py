@@ -179,6 +179,6 @@ def test_verify_judges_the_ops_in_fp8_and_the_whole_model_without(lora):
     model = in_fp8(lora=lora)
     verdict = verify(model, a_batch())
     assert verdict and "checked without fp8" in repr(verdict) and matmuls_of(model)
-    with mock.patch.object(fp8, "matmul", lambda y, *args: (casts.matmul(y, *args), y.mul_(1.25))):
+    with mock.patch.object(fp8, "matmul", lambda y, *a, **k: (casts.matmul(y, *a, **k), y.mul_(1.25))):
         verdict = verify(model, a_batch())
     assert (verdict.ok, verdict.module.rpartition(".")[2]) == (False, "self_attn")

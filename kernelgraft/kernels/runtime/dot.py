@@ -73,3 +73,14 @@ def awaited(product: tl.tensor) -> tl.tensor:
     On Hopper, Triton gives such an operand one buffer too few, and would fetch into it during the matmul.
     """
     return tl.fma(product, 1.0, -0.0)
+
+
+@triton.jit
+def corner(
+    tile: tl.tensor, row_tiles: tl.tensor, blocks: tl.tensor,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The first row and column of a matmul's `tile`, where `BAND` tiles of rows are walked together."""
+    first, within = tile // (BAND * blocks) * BAND, tile % (BAND * blocks)
+    height = tl.minimum(row_tiles - first, BAND)
+    return (first + within % height) * ROWS, within // height * BLOCK

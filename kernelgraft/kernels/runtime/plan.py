@@ -143,3 +143,18 @@ def plan_dot_tiles(
                 break
     warps = min(tuning.warps, device.max_threads // device.warp_size)
     return Plan(rows, block, warps, stages, device.max_dot_programs)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A program makes `rows` x `block` of a matmul, and takes `depth` terms of its sums at a time."""
+
+    rows: int
+    block: int
+    depth: int
+    warps: int
+    stages: int
+    # So many tiles of rows are walked together, and share the other operand in the cache.
+    band: int = 8
+    # None starts one program per tile. A number makes the grid persistent.
+    programs_per_core: int | None = None

@@ -6,25 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...runtime.device import Device, describe
-from ...runtime.plan import MIN_DOT, ceil_div, power_of_two
+from ...runtime.plan import MIN_DOT, Tiles, ceil_div, power_of_two
 from ...runtime.torch_private import in_autograd_function
 from ..linear.four_bit import FourBit
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """A program makes `rows` x `block` of a matmul, and takes `depth` terms of its sums at a time."""
-
-    rows: int
-    block: int
-    depth: int
-    warps: int
-    stages: int
-    # So many tiles of rows are walked together, and share the other operand in the cache.
-    band: int = 8
-    # None starts one program per tile. A number makes the grid persistent.
-    programs_per_core: int | None = None
-
 
 MATMUL = Tiles(rows=128, block=256, depth=64, warps=8, stages=4, programs_per_core=1)
 GRADIENT = Tiles(rows=128, block=256, depth=64, warps=8, stages=3, programs_per_core=1)

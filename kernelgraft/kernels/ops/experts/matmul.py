@@ -10,13 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import describe
-from ...runtime.dot import dot, terms_of
+from ...runtime.dot import corner, dot, terms_of
 from ...runtime.jit import load, rounded, store
 from ...runtime.launch import launch, opaque
-from ...runtime.plan import MIN_DOT, ceil_div, power_of_two
+from ...runtime.plan import MIN_DOT, Tiles, ceil_div, power_of_two
 from ...runtime.rows import dense
 from ..linear.codes import dequantised, level_bytes
-from ..linear.epilogue import corner
 from ..linear.four_bit import TRITON_DTYPES, FourBit
 from . import layout
 
@@ -190,7 +189,7 @@ def _packed(matrices: Tensor) -> tuple[Tensor, bool]:
     return (matrices, True) if is_transposed(matrices) else (matrices.contiguous(), False)
 
 
-def _sizes(tiles: layout.Tiles, x: Tensor) -> dict[str, int]:
+def _sizes(tiles: Tiles, x: Tensor) -> dict[str, int]:
     sizes = {"ROWS": tiles.rows, "BLOCK": tiles.block, "DEPTH": tiles.depth}
     return sizes | {"BAND": tiles.band, "STAGES": tiles.stages, "TERMS": terms_of(x)}
 
@@ -205,11 +204,9 @@ def launch_matmul(
     form: dict[str, Any] = {"SCALED": 0, "CODED": 0, "DTYPE": None, "IN_PTX": device.runs_ptx}
     if isinstance(matrices, FourBit):
         tiles = layout.four_bit_tiles(device, x.itemsize, matrices, n_rows / experts)
-        stored: Any = matrices.stored, matrices.scales, *(matrices.coded or ())[:3]
-        levels, transposed, coded = matrices.levels, matrices.transposed, matrices.coded
-        form.update(
-            SCALED=matrices.block, CODED=coded.block if coded else 0, DTYPE=TRITON_DTYPES[matrices.dtype]
-        )
+        stored: Any = matrices.tensors
+        levels, transposed = matrices.levels, matrices.transposed
+        form.update(SCALED=matrices.block, CODED=matrices.coded_block, DTYPE=TRITON_DTYPES[matrices.dtype])
     else:
         tiles = layout.matmul_tiles(device, x.itemsize, width, inner, n_rows / experts if decoding else None)
         (stored, transposed), levels = _packed(matrices), None

@@ -113,8 +113,8 @@ def matmul(
     left: Tensor,
     right: Tensor,
     scales: tuple[Tensor, Tensor],
-    fast: bool,
     bias: Tensor | None = None,
+    fast: bool = False,
 ) -> Tensor:
     """out = left · rightᵀ · scales + bias. With `fast`, the whole sum stays in the tensor cores' bits."""
     launch_counts[FP8_MATMUL] += 1

@@ -3,8 +3,6 @@
 The same for the gradient makes no step faster, so that matmul is PyTorch's.
 """
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
@@ -12,39 +10,17 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...runtime.device import describe
-from ...runtime.dot import dot
+from ...runtime.dot import corner, dot
 from ...runtime.jit import rounded
 from ...runtime.launch import launch
-from ...runtime.plan import ceil_div
+from ...runtime.plan import Tiles, ceil_div
 from ...runtime.rows import row_count
 
-
-@dataclass(frozen=True)
-class MatmulTuning:
-    rows: int = 128
-    block: int = 256
-    depth: int = 64
-    warps: int = 8
-    stages: int = 3
-    # So many tiles of rows are walked together, and share the weight in the cache.
-    band: int = 8
-    # Below this many tiles for each core, cuBLAS's choice of tiles gains more than the epilogue does.
-    fewest_tiles: float = 4
-
-
-TUNING = MatmulTuning()
+TUNING = Tiles(rows=128, block=256, depth=64, warps=8, stages=3)
+# Below this many tiles for each core, cuBLAS's choice of tiles gains more than the epilogue does.
+FEWEST_TILES = 4
 # The copy engine takes only addresses and strides of such multiples.
 ALIGNMENT = 16
-
-
-@triton.jit
-def corner(
-    tile: tl.tensor, row_tiles: tl.tensor, blocks: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, BAND: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    first, within = tile // (BAND * blocks) * BAND, tile % (BAND * blocks)
-    height = tl.minimum(row_tiles - first, BAND)
-    return (first + within % height) * ROWS, within // height * BLOCK
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -77,7 +53,7 @@ def gains(x: Tensor, dtype: torch.dtype, width: int) -> bool:
     """Whether it beats PyTorch for a matmul in `dtype`, of the rows of `x` and `width` columns."""
     device = describe(x.device)
     tiles = ceil_div(row_count(x), TUNING.rows) * ceil_div(width, TUNING.block)
-    return device.own_matmuls and dtype == torch.bfloat16 and tiles > TUNING.fewest_tiles * device.cores
+    return device.own_matmuls and dtype == torch.bfloat16 and tiles > FEWEST_TILES * device.cores
 
 
 def takes(x: Tensor, weight: Tensor) -> bool:

@@ -164,9 +164,7 @@ def few_rows_sum_kernel(
 
 
 def _tensors_of(weight: Any) -> tuple[Tensor, ...]:
-    if type(weight) is not FourBit:
-        return (weight.stored,)
-    return weight.stored, weight.scales, *(weight.coded or ())[:3]
+    return weight.tensors if type(weight) is FourBit else (weight.stored,)
 
 
 def _format_of(weight: Any) -> tuple[Any, ...]:
@@ -174,7 +172,7 @@ def _format_of(weight: Any) -> tuple[Any, ...]:
     dtypes = tuple(x.dtype for x in _tensors_of(weight))
     if type(weight) is not FourBit:
         return 0, 0, dtypes
-    return weight.block, weight.coded.block if weight.coded else 0, dtypes, weight.levels.data_ptr()
+    return weight.block, weight.coded_block, dtypes, weight.levels.data_ptr()
 
 
 def _fits(layer: Linear, width: int) -> bool:

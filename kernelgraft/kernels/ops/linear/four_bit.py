@@ -17,7 +17,6 @@ from ...runtime.device import describe, has_kernels
 from ...runtime.jit import rounded, store, tile_rows
 from ...runtime.launch import launch
 from ...runtime.plan import Tuning, ceil_div, plan_tiles
-from .weights import Dense
 
 TUNING = Tuning(tile_elements=4096, per_thread=32)
 # The codes in 32 bits, which the kernel reads as one.
@@ -87,6 +86,15 @@ class FourBit(NamedTuple):
         *stack, rows, columns = self.shape
         return self._replace(shape=torch.Size((*stack, columns, rows)), transposed=not self.transposed)
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """What `codes.dequantised` reads."""
+        return self.stored, self.scales, *(self.coded or ())[:3]
+
+    @property
+    def coded_block(self) -> int:
+        return 0 if self.coded is None else self.coded.block
+
     def operand(self, dtype: torch.dtype | None) -> None:
         """Nothing is saved. The codes live on anyway, and an offloader would copy them."""
 
@@ -98,11 +106,11 @@ class FourBit(NamedTuple):
         self.check_size()
         plan = plan_tiles(describe(self.stored.device), TUNING, WORD)
         words = (self if matrix is None else matrix).shape.numel() // WORD
-        coded, coded_block = (None, 0) if self.coded is None else (self.coded[:3], self.coded.block)
+        coded = self.tensors[2:] or None
         launch(
             dequantise_kernel, plan.programs(ceil_div(words, plan.rows)) if amax is None else len(amax),
             plan.warps, self.stored, self.levels, self.scales, coded, matrix, amax, first // WORD, words,
-            WORDS_PER_SCALE=self.block // WORD, CODED_BLOCK=coded_block,
+            WORDS_PER_SCALE=self.block // WORD, CODED_BLOCK=self.coded_block,
             DTYPE=TRITON_DTYPES[self.dtype], ROWS=plan.rows,
         )  # fmt: skip
 
@@ -139,14 +147,3 @@ class FourBit(NamedTuple):
         amax = empty_amax(self.stored)
         self._launch(None, amax)
         return amax
-
-    def output(self, operand: None, x: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
-        matrix = self.matrix(None, x.dtype)
-        Dense(matrix).output(matrix, x, bias, y, accumulate)
-
-    def input_gradient(self, operand: None, dy: Tensor, dx: Tensor | None) -> Tensor:
-        matrix = self.matrix(None, dy.dtype)
-        return Dense(matrix).input_gradient(matrix, dy, dx)
-
-    def gradient(self, dy: Tensor, x: Tensor) -> Tensor:
-        raise RuntimeError("a 4-bit weight cannot be trained")

@@ -6,7 +6,6 @@ output, so here the adapters' terms come second.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -16,18 +15,6 @@ from .casts import Cast, cast, matmul
 from .parts import Saved
 from .passes import GroupCall, Halfway
 from .weights import empty_gradients
-
-
-@dataclass(frozen=True)
-class FastSums:
-    """Which matmuls keep their whole sum in the tensor cores, whose adders have fewer bits."""
-
-    output: bool = True
-    input_gradient: bool = False
-    gradient: bool = False
-
-
-FAST = FastSums()
 
 
 class FP8Call(GroupCall):
@@ -47,7 +34,7 @@ class FP8Call(GroupCall):
 
     def _cast_weight(self, saved: Saved, position: int, transposed: bool) -> Cast:
         matrix = self.group.layers[position].weight.matrix(saved.operands[position])
-        return cast(matrix, saved.weight_amaxes[position], not transposed, transposed)
+        return cast(matrix.contiguous(), saved.weight_amaxes[position], not transposed, transposed)
 
     def finish(self, x: Tensor, ys: Sequence[Tensor], saved: Saved) -> None:
         rows = self.cast_input or cast(x, self.amax, True, False)
@@ -55,7 +42,7 @@ class FP8Call(GroupCall):
         for position, y in enumerate(ys):
             weight, bias = self._cast_weight(saved, position, False), self.group.layers[position].bias
             scales = rows.scale, weight.scale
-            matmul(y.view(-1, y.shape[-1]), rows.straight, weight.straight, scales, FAST.output, bias)
+            matmul(y.view(-1, y.shape[-1]), rows.straight, weight.straight, scales, bias, fast=True)
         if self.group.adapters:
             self.lora.up(saved, list(map(ys.__getitem__, self.group.adapters)), True)
 
@@ -72,11 +59,11 @@ class FP8Call(GroupCall):
             if needed:
                 weight = self._cast_weight(saved, position, True)
                 term = dys[position].new_empty((self.n_rows, len(weight.transposed)))
-                matmul(term, dy.straight, weight.transposed, (dy.scale, weight.scale), FAST.input_gradient)
+                matmul(term, dy.straight, weight.transposed, (dy.scale, weight.scale))
                 dx = term if dx is None else dx.add_(term)
             if trained is not None:
                 (gradient,), (transposed, scale) = empty_gradients([trained], self.dtype), saved.cast_input
-                matmul(gradient, dy.transposed, transposed, (dy.scale, scale), FAST.gradient)
+                matmul(gradient, dy.transposed, transposed, (dy.scale, scale))
                 found[position, "weight"] = gradient
         if dx is not None and self.group.adapters:
             self.lora.input_gradient(saved, dlows, dx, True)

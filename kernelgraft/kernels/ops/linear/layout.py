@@ -67,16 +67,11 @@ def layout_of(
 ) -> LoRALayout:
     rank, count = max(power_of_two(max(ranks)), MIN_DOT), len(ranks)
 
-    def planned(
-        tuning: DotTuning,
-        widths: tuple[int, ...],
-        element_bytes: int,
-        column_bytes: int = 0,
-        row_bytes: int = 0,
-    ) -> Launch:
+    def planned(tuning: DotTuning, widths: tuple[int, ...], *staged_bytes: int) -> Launch:
+        """For the `staged_bytes`, see `plan_dot_tiles`."""
         # A higher rank takes the room of half a block.
         widest = max(widths) if rank == MIN_DOT else min(max(widths), max(tuning.block // 2, 64))
-        plan = plan_dot_tiles(device, tuning, widest, element_bytes, column_bytes, row_bytes)
+        plan = plan_dot_tiles(device, tuning, widest, *staged_bytes)
         sizes = {"WIDTH": width, "OUTPUTS": outputs, "RANKS": ranks, "RANK": rank}
         sizes |= {"ROWS": plan.rows, "BLOCK": plan.block, "STAGES": plan.stages}
         blocks = sum(ceil_div(each, plan.block) for each in widths)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.device import matmul_into
 from ...runtime.recompute import Recipe
+from ...runtime.torch_private import STOCK_LINEAR
 from .adapters import ByKernels, ByPyTorch, matmuls_for
 from .group import Group, Place
 from .parts import LoRA, Saved
@@ -56,7 +58,7 @@ class GroupCall:
             self.lora.up(saved, list(map(ys.__getitem__, self.group.adapters)), False)
         for (weight, bias, adapter), operand, y in zip(self.group.layers, saved.operands, ys, strict=True):
             rows = y if y.ndim == 2 else y.view(-1, y.shape[-1])
-            weight.output(operand, x, bias, rows, adapter is not None)
+            _output(x, weight.matrix(operand, self.dtype), bias, rows, adapter is not None)
 
     def as_rows(self, incoming: Sequence[Tensor | None]) -> list[Tensor]:
         """The outputs' gradients. An output that no loss used has zeros, and is missing from `used`."""
@@ -86,7 +88,10 @@ class GroupCall:
             dx = dys[0].new_empty((self.n_rows, saved.lora_as[0].shape[1]))
             self.lora.input_gradient(saved, dlows, dx, False)
         for position in self.used if needed else ():
-            dx = layers[position].weight.input_gradient(saved.operands[position], dys[position], dx)
+            matrix = layers[position].weight.matrix(saved.operands[position], self.dtype)
+            dx = dys[position].mm(matrix) if dx is None else dx.addmm_(dys[position], matrix)
+            # The next dequantised matrix then gets this one's memory.
+            del matrix
         return dx, (dlows, found)
 
     def parameter_gradients(
@@ -104,12 +109,27 @@ class GroupCall:
             if position not in self.used:
                 gradients.append(None)
             elif name == "weight" and (position, name) not in found:
-                gradients.append(group.layers[position].weight.gradient(dys[position], x))
+                gradients.append(_weight_gradient(group.trained[position, name], dys[position], x))
             elif name == "bias":
                 gradients.append(dys[position].sum(0, dtype=torch.float32))
             else:
                 gradients.append(found[position, name])
         return gradients
+
+
+def _output(x: Tensor, matrix: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
+    if accumulate:
+        (y if bias is None else y.add_(bias)).addmm_(x, matrix.t())
+    else:
+        STOCK_LINEAR(x, matrix, None if bias is None else bias.to(y.dtype), out=y)  # type: ignore[call-arg]
+
+
+def _weight_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> Tensor:
+    if weight.dtype != torch.float32 or dy.dtype == torch.float32:
+        return dy.t().mm(x)
+    gradient = weight.new_empty(weight.shape)
+    matmul_into(gradient, dy.t(), x)
+    return gradient
 
 
 def _draw_mask(x: Tensor, adapter: LoRA) -> Tensor:
