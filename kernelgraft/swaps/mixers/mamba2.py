@@ -11,7 +11,7 @@ from ...graft.fallbacks import unsupported_tensor
 from ...graft.probe import WIDTH, noise, probe_copy, small_linear
 from ...graft.records import note_fallback
 from ...kernels.ops.mamba2.api import MAX_STATE_SIZE, mamba2_scan
-from ...kernels.ops.mamba2.reference import Stepping, reference
+from ...kernels.ops.mamba2.reference import reference
 from ...kernels.runtime.torch_private import children_of, parameters_of
 from .conv import CONVOLUTIONS, KERNEL
 from .documents import starts_among
@@ -40,7 +40,7 @@ def scan(
         y, state = mamba2_scan(*tensors, dt_softplus=dt_softplus, dt_limit=dt_limit, document_starts=starts)
     else:
         note_fallback(KERNEL, fallback)
-        y, state = reference(*tensors, starts, Stepping(dt_softplus, *dt_limit))
+        y, state = reference(*tensors, starts, dt_softplus, dt_limit)
     # Some forwards take a view of it.
     y = y.contiguous()
     return (y, state) if return_final_states else y

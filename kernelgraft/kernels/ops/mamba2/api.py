@@ -9,8 +9,8 @@ from ...runtime.device import autocast_dtype, uses_kernels
 from ...runtime.rows import check_document_starts, check_shape, dense
 from ..recurrence.autograd import RecurrenceFunction
 from ..recurrence.layout import MAX_KEY_SIZE
-from ..recurrence.reference import reference
-from .reference import Stepping, scan_by
+from ..recurrence.reference import reference as chunked
+from .reference import reference
 
 OP = "mamba2_scan"
 MAX_STATE_SIZE = MAX_KEY_SIZE
@@ -60,10 +60,9 @@ def mamba2_scan(
     check_document_starts(OP, document_starts, x)
     launches = uses_kernels(OP, x, dt, A, B, C, D, dt_bias, initial_state)
     dtype = autocast_dtype(x) or torch.promote_types(torch.promote_types(B.dtype, C.dtype), x.dtype)
-    stepping = Stepping(bool(dt_softplus), float(dt_limit[0]), float(dt_limit[1]))
-    run = RecurrenceFunction.apply if launches else reference
-    x, b, c = x.to(dtype), B.to(dtype), C.to(dtype)
-    return scan_by(run, x, dt, A, b, c, D, dt_bias, initial_state, dense(document_starts), stepping)
+    run = RecurrenceFunction.apply if launches else chunked
+    x, b, c, starts = x.to(dtype), B.to(dtype), C.to(dtype), dense(document_starts)
+    return reference(x, dt, A, b, c, D, dt_bias, initial_state, starts, dt_softplus, dt_limit, run)
 
 
 class Mamba2Scan(nn.Module):

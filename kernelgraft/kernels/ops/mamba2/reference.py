@@ -1,8 +1,6 @@
 """From Mamba-2's terms to those of `recurrence`. The steps are few, so PyTorch makes them."""
 
-import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,16 +9,7 @@ from ...runtime.rows import widened
 from ..recurrence import reference as chunked
 
 
-class Stepping(NamedTuple):
-    """What is done to dt + dt_bias."""
-
-    softplus: bool
-    lowest: float
-    highest: float
-
-
-def scan_by(
-    recurrence: Callable[..., tuple[Tensor, Tensor]],
+def reference(
     x: Tensor,
     dt: Tensor,
     a: Tensor,
@@ -30,13 +19,13 @@ def scan_by(
     dt_bias: Tensor | None,
     state: Tensor | None,
     starts: Tensor | None,
-    stepping: Stepping,
+    softplus: bool,
+    limits: tuple[float, float],
+    recurrence: Callable[..., tuple[Tensor, Tensor]] = chunked.reference,
 ) -> tuple[Tensor, Tensor]:
+    """The scan in plain PyTorch, unless `recurrence` is the autograd function's."""
     step = widened(dt) if dt_bias is None else dt + widened(dt_bias)
-    step = (F.softplus(step) if stepping.softplus else step).clamp(stepping.lowest, stepping.highest)
+    step = (F.softplus(step) if softplus else step).clamp(float(limits[0]), float(limits[1]))
     state = None if state is None else state.mT
     y, state = recurrence(c, b, x, step * a, step, skip, state, starts, 1.0, False, False)
     return y, state.mT.contiguous()
-
-
-reference = functools.partial(scan_by, chunked.reference)

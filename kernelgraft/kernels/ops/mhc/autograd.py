@@ -15,7 +15,7 @@ from ...runtime.rows import empty_rows
 from .coefficients import mhc_coefficients_backward, mhc_coefficients_forward
 from .mixing import MixGradients, mhc_mix_backward, mhc_mix_forward
 from .projection import mhc_stream_gradient, padded_outputs
-from .reference import EntryOptions, Settings, entry_reference, mix_reference
+from .reference import Coefficients, EntryOptions, Inputs, Settings, entry_reference, mix_reference
 
 
 class EntryFunction(OpFunction):
@@ -35,19 +35,18 @@ class EntryFunction(OpFunction):
         options: EntryOptions,
     ) -> tuple[Tensor | None, ...]:
         *tokens, n, width = x.shape
-        has_post, has_res = len(scale) > 1, len(scale) > 2
         pre = x.new_empty((*tokens, n), dtype=torch.float32)
-        post = torch.empty_like(pre) if has_post else None
-        res = pre.new_empty((*tokens, n, n)) if has_res else None
-        z = pre.new_empty((pre.numel() // n, padded_outputs(weight)))
-        mhc_coefficients_forward(x, weight, bias, scale, z, pre, post, res, options.exact, settings)
+        post = torch.empty_like(pre) if len(scale) > 1 else None
+        res = pre.new_empty((*tokens, n, n)) if len(scale) > 2 else None
+        inputs, z = Inputs(x, weight, bias, scale), pre.new_empty((pre.numel() // n, padded_outputs(weight)))
+        mhc_coefficients_forward(inputs, settings, options.exact, z, Coefficients(pre, post, res))
         collapsed = None
         if options.collapses:
             collapsed = x.new_empty((*tokens, width))
             mhc_mix_forward(x, f=None, mix=pre, post=None, y=collapsed, transposed=False)
         link = x.new_empty(()).expand(x.shape) if options.links else None
         ctx.save_for_backward(x, weight, bias, scale, z, pre, res)
-        ctx.settings, ctx.options, ctx.has_post = settings, options, has_post
+        ctx.settings, ctx.options = settings, options
         ctx.materialize_grads = False
         return None if options.collapses else pre, collapsed, post, res, link
 
@@ -63,7 +62,6 @@ class EntryFunction(OpFunction):
     ) -> Gradients:
         x, weight, bias, scale, z, pre, res = ctx.saved_tensors
         needs_dx, needs_dweight, needs_dbias, needs_dscale = ctx.needs_input_grad[:4]
-        settings, options = ctx.settings, ctx.options
 
         if dcollapsed is not None:
             dpre = torch.empty_like(pre)
@@ -71,24 +69,22 @@ class EntryFunction(OpFunction):
         # The coefficients share their parameters, so an unused one adds zeros to the others' gradient.
         if dpre is None:
             dpre = torch.zeros_like(pre)
-        if dpost is None and ctx.has_post:
+        if dpost is None and len(scale) > 1:
             dpost = torch.zeros_like(pre)
         if dres is None and res is not None:
             dres = torch.zeros_like(res)
 
-        dz = torch.empty_like(z)
-        dbias_and_scale = z.new_empty(len(bias) + len(scale)) if needs_dbias or needs_dscale else None
-        width = weight.shape[1]
-        mhc_coefficients_backward(z, bias, scale, dpre, dpost, dres, dz, dbias_and_scale, width, settings)
-        dbias = dscale = None
-        if dbias_and_scale is not None:
+        inputs, dz, dbias, dscale = Inputs(x, weight, bias, scale), torch.empty_like(z), None, None
+        sums = z.new_empty(len(bias) + len(scale)) if needs_dbias or needs_dscale else None
+        mhc_coefficients_backward(inputs, ctx.settings, z, Coefficients(dpre, dpost, dres), dz, sums)
+        if sums is not None:
             # Two gradients must not share their memory.
-            dbias, dscale = dbias_and_scale[: len(bias)], dbias_and_scale[len(bias) :].clone()
+            dbias, dscale = sums[: len(bias)], sums[len(bias) :].clone()
 
         dx = empty_rows(x) if needs_dx else None
         dweight = empty_rows(weight, torch.float32) if needs_dweight else None
         if needs_dx or needs_dweight:
-            mhc_stream_gradient(x, weight, dz, pre, dcollapsed, res, dlink, dx, dweight, options)
+            mhc_stream_gradient(x, weight, dz, pre, dcollapsed, res, dlink, dx, dweight, ctx.options)
         return dx, dweight, dbias, dscale
 
 

@@ -14,7 +14,7 @@ from ...runtime.plan import Plan, Tuning, plan_tiles, power_of_two
 from ...runtime.reduce import sum_partials
 from ...runtime.rows import dense
 from .projection import project
-from .reference import Settings
+from .reference import Coefficients, Inputs, Settings
 
 TUNING = Tuning(tile_elements=512, per_thread=4, live_tiles=6)
 
@@ -162,69 +162,52 @@ def mhc_coefficients_backward_kernel(
         tl.store(dz_ptr + rows * PADDED + OUTPUTS, tl.div_rn(-along, rms * rms * WIDTH), rows < n_rows)
 
 
-def _plan(z: Tensor, bias: Tensor, scale: Tensor, streams: int, width: int) -> tuple[Plan, dict[str, int]]:
-    """The plan and the compile-time sizes, for tokens of `width` elements in all their streams."""
+def _plan(inputs: Inputs, z: Tensor) -> tuple[Plan, dict[str, int]]:
+    """The plan and the compile-time sizes."""
+    streams, (outputs, width) = inputs.x.shape[-2], inputs.weight.shape
     side = power_of_two(streams)
     plan = plan_tiles(describe(z.device), TUNING, 1, layers=side * side, max_rows=512)
     return plan, {
         "WIDTH": width,
         "STREAMS": streams,
         "SIDE": side,
-        "PARTS": len(scale),
-        "OUTPUTS": len(bias),
+        "PARTS": len(inputs.scale),
+        "OUTPUTS": outputs,
         "PADDED": z.shape[1],
         "ROWS": plan.rows,
     }
 
 
-@opaque("z", "pre", "post", "res")
+@opaque("z", "out")
 def mhc_coefficients_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    scale: Tensor,
-    z: Tensor,
-    pre: Tensor,
-    post: Tensor | None,
-    res: Tensor | None,
-    exact: bool,
-    settings: Settings,
+    inputs: Inputs, settings: Settings, exact: bool, z: Tensor, out: Coefficients
 ) -> None:
     """Fill the coefficients, and `z` with each token's normalised projection and RMS for backward."""
     if len(z) == 0:
         return
-    sums = project(x, weight, exact)
-    plan, sizes = _plan(z, bias, scale, pre.shape[-1], weight.shape[1])
+    sums = project(inputs.x, inputs.weight, exact)
+    plan, sizes = _plan(inputs, z)
     launch(
         mhc_coefficients_forward_kernel, plan.programs_for_rows(len(z)), plan.warps,
-        sums, bias.contiguous(), scale.contiguous(), z, pre, post, res, len(z),
+        sums, inputs.bias.contiguous(), inputs.scale.contiguous(), z, *out, len(z),
         *map(float, settings[:-1]), settings.iterations, SPANS=sums.shape[1], **sizes,
     )  # fmt: skip
 
 
-@opaque("dz", "dbias_and_scale")
+@opaque("dz", "sums")
 def mhc_coefficients_backward(
-    z: Tensor,
-    bias: Tensor,
-    scale: Tensor,
-    dpre: Tensor,
-    dpost: Tensor | None,
-    dres: Tensor | None,
-    dz: Tensor,
-    dbias_and_scale: Tensor | None,
-    width: int,
-    settings: Settings,
+    inputs: Inputs, settings: Settings, z: Tensor, incoming: Coefficients, dz: Tensor, sums: Tensor | None
 ) -> None:
-    """Fill `dbias_and_scale`, and `dz`, from which `mhc_stream_gradient` finishes the backward pass."""
-    plan, sizes = _plan(z, bias, scale, dpre.shape[-1], width)
+    """Fill `dz`, for `mhc_stream_gradient`, and `sums` with the gradients of the bias and the scale."""
+    plan, sizes = _plan(inputs, z)
     tiles = plan.row_tiles(len(z))
-    partials = None if dbias_and_scale is None else z.new_empty((tiles, 1, len(dbias_and_scale)))
-    notes = None if dres is None else z.new_empty((settings.iterations, dres.numel()))
+    partials = None if sums is None else z.new_empty((tiles, 1, len(sums)))
+    notes = None if incoming.res is None else z.new_empty((settings.iterations, incoming.res.numel()))
     launch(
         mhc_coefficients_backward_kernel, plan.programs(tiles), plan.warps,
-        z, bias.contiguous(), scale.contiguous(), dpre.contiguous(), dense(dpost), dense(dres),
+        z, inputs.bias.contiguous(), inputs.scale.contiguous(), *map(dense, incoming),
         dz, partials, notes, len(z), float(settings.post_mult), float(settings.sinkhorn_eps),
         settings.iterations, **sizes,
     )  # fmt: skip
-    if partials is not None and dbias_and_scale is not None:
-        sum_partials(partials, dbias_and_scale)
+    if partials is not None and sums is not None:
+        sum_partials(partials, sums)

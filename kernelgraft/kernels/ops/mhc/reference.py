@@ -28,6 +28,21 @@ class EntryOptions(NamedTuple):
     exact: bool
 
 
+class Inputs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    scale: Tensor
+
+
+class Coefficients(NamedTuple):
+    """Or their gradients. All are float32."""
+
+    pre: Tensor
+    post: Tensor | None
+    res: Tensor | None
+
+
 class Entry(NamedTuple):
     """What the first half of a site makes. A field is None where the site or its options lack it."""
 
