@@ -19,7 +19,7 @@ from ..runtime.jit import load, locate_block, sigmoid, store, tile_rows
 from ..runtime.launch import launch, opaque
 from ..runtime.plan import Tuning, ceil_div, plan_tiles
 from ..runtime.reduce import sum_partials
-from ..runtime.rows import as_rows, check_shape, dense, empty_rows, row_count, widened
+from ..runtime.rows import as_rows, check_shape, dense, empty_rows, row_count, upcast
 
 OP = "forget_gate"
 TUNING = Tuning(tile_elements=1024, per_thread=8, max_block=512, live_tiles=16)
@@ -28,7 +28,7 @@ RUN = 32
 
 
 def reference(x: Tensor, bias: Tensor, rate: Tensor, lowest: float | None) -> Tensor:
-    z = widened(x) + bias
+    z = upcast(x) + bias
     return -rate * F.softplus(z) if lowest is None else lowest * (rate * z).sigmoid()
 
 

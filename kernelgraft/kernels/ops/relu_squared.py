@@ -17,11 +17,11 @@ from ..runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ..runtime.jit import load, locate_block, store
 from ..runtime.launch import opaque
 from ..runtime.pointwise import launch_pointwise
-from ..runtime.rows import empty_rows, widened
+from ..runtime.rows import empty_rows, upcast
 
 
 def reference(x: Tensor) -> Tensor:
-    positive = widened(x).relu()
+    positive = upcast(x).relu()
     return (positive * positive).to(x.dtype)
 
 

@@ -18,7 +18,7 @@ from ..runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ..runtime.jit import load, store
 from ..runtime.launch import launch, opaque
 from ..runtime.plan import Tuning, ceil_div, plan_tiles, power_of_two
-from ..runtime.rows import check_shape, widened
+from ..runtime.rows import check_shape, upcast
 from ..runtime.torch_private import direct_apply
 
 TUNING = Tuning(tile_elements=1024, per_thread=32)
@@ -34,7 +34,7 @@ def reference(
     pair_dim, pair_shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
 
     def embed(heads: Tensor) -> Tensor:
-        x = widened(heads)
+        x = upcast(heads)
         a, b = x[..., start:end].unflatten(-1, pair_shape).unbind(pair_dim)
         rotated = torch.stack((-b, a), pair_dim).flatten(-2)
         part = x[..., start:end] * cos[:, None] + rotated * sin[:, None]

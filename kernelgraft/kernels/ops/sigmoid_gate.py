@@ -12,11 +12,11 @@ from ..runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ..runtime.jit import load, locate_block, sigmoid, store
 from ..runtime.launch import opaque
 from ..runtime.pointwise import launch_pointwise
-from ..runtime.rows import check_shape, empty_rows, widened
+from ..runtime.rows import check_shape, empty_rows, upcast
 
 
 def reference(x: Tensor, gate: Tensor) -> Tensor:
-    return (x * widened(gate).sigmoid()).to(torch.promote_types(x.dtype, gate.dtype))
+    return (x * upcast(gate).sigmoid()).to(torch.promote_types(x.dtype, gate.dtype))
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_tiles"])

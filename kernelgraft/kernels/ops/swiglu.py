@@ -16,7 +16,7 @@ from ..runtime.function import Gradients, OpFunction, OpInfo, checked_backward
 from ..runtime.jit import load, locate_block, store
 from ..runtime.launch import opaque
 from ..runtime.pointwise import launch_pointwise
-from ..runtime.rows import check_shape, empty_rows, widened
+from ..runtime.rows import check_shape, empty_rows, upcast
 from .nonlinearities import IN_PYTORCH, IN_TRITON
 
 
@@ -70,11 +70,11 @@ def reference(gate: Tensor, up: Tensor | None = None, *, how: Activation) -> Ten
         in_pairs = how.packing == PAIRS
         gate, up = (gate[..., ::2], gate[..., 1::2]) if in_pairs else (gate[..., :half], gate[..., half:])
     dtype = gate.dtype if up is None else torch.promote_types(gate.dtype, up.dtype)
-    gate = widened(gate) if how.limit is None else widened(gate).clamp(max=how.limit)
+    gate = upcast(gate) if how.limit is None else upcast(gate).clamp(max=how.limit)
     function = IN_PYTORCH[how.function]
     y = function(gate) if how.slope is None else function(gate * how.slope) / how.slope
     if up is not None:
-        up = widened(up) if how.limit is None else widened(up).clamp(-how.limit, how.limit)
+        up = upcast(up) if how.limit is None else upcast(up).clamp(-how.limit, how.limit)
         y = y * (up if how.shift is None else up + how.shift)
     return y.to(dtype)
 

@@ -20,7 +20,7 @@ P = ParamSpec("P")
 # Launches by kernel name, so that a test can prove that the kernels ran.
 launch_counts: Counter[str] = Counter()
 
-WAY_OUT = "It is kernelgraft's: undo the patch for this pass, or call PyTorch's own op."
+REMEDY = "It is kernelgraft's: undo the patch for this pass, or call PyTorch's own op."
 
 
 def launch(kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: Any) -> None:
@@ -116,6 +116,6 @@ def refuse_double_backward(op: str) -> None:
     if torch.compiler.is_dynamo_compiling():
         return
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise RuntimeError(f"{op} has no double backward, so it cannot run with create_graph=True. {WAY_OUT}")
+        raise RuntimeError(f"{op} has no double backward, so it cannot run with create_graph=True. {REMEDY}")
     if under_torch_func() or under_legacy_vmap():
-        raise RuntimeError(f"{op} cannot take batched gradients, as from is_grads_batched or vmap. {WAY_OUT}")
+        raise RuntimeError(f"{op} cannot take batched gradients, as from is_grads_batched or vmap. {REMEDY}")

@@ -63,6 +63,6 @@ def check_document_starts(op: str, starts: Tensor | None, sequences: Tensor) -> 
         )
 
 
-def widened(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     """`tensor` in the dtype in which a reference computes: float32, or float64 if it has that."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -54,17 +54,17 @@ def row_dots(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def all_dots(a: tl.tuple, b: tl.tuple, DEPTH: tl.constexpr) -> tl.tensor:
+def all_dots(a: tl.tuple, b: tl.tuple, TERMS: tl.constexpr) -> tl.tensor:
     """`a @ bᵀ`."""
     total = tl.zeros((a[0].shape[0], b[0].shape[0]), tl.float32)
     for i in tl.static_range(len(a)):
-        total = dot(a[i], tl.trans(b[i]), total, DEPTH)
+        total = dot(a[i], tl.trans(b[i]), total, TERMS)
     return total
 
 
 @triton.jit
 def accumulate(
-    totals: tl.tuple, rescale: tl.tensor, weights: tl.tensor, blocks: tl.tuple, DEPTH: tl.constexpr,
+    totals: tl.tuple, rescale: tl.tensor, weights: tl.tensor, blocks: tl.tuple, TERMS: tl.constexpr,
     FINITE_ONLY: tl.constexpr = False,
 ) -> tl.tuple:  # fmt: skip
     """`totals · rescale + weights @ blocks`."""
@@ -74,5 +74,5 @@ def accumulate(
         block = blocks[i]
         if FINITE_ONLY:
             block = tl.where(block.to(tl.float32) * 0.0 == 0.0, block, tl.zeros_like(block))
-        sums += (dot(weights, block, totals[i] if rescale is None else totals[i] * rescale, DEPTH),)
+        sums += (dot(weights, block, totals[i] if rescale is None else totals[i] * rescale, TERMS),)
     return sums

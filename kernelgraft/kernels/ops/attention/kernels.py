@@ -63,7 +63,7 @@ def attention_by_query_kernel(
     sinks_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor, dq_ptr: tl.tensor, dsinks_ptr: tl.tensor,
     Q_TOKEN: tl.constexpr, K_TOKEN: tl.constexpr, V_TOKEN: tl.constexpr, DOUT_TOKEN: tl.constexpr,
     ALIGN: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
-    BLOCK: tl.constexpr, DEPTH: tl.constexpr, LOOPS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK: tl.constexpr, TERMS: tl.constexpr, LOOPS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     SWEEP: tl.constexpr, TOKENS: tl.constexpr, RETRY_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     # Makes out and lse; or given dout, δ, dsinks and dq. A tile's rows are `TOKENS` queries of a few heads.
@@ -113,9 +113,9 @@ def attention_by_query_kernel(
                     k_rows = locate_rows(k_ptr + key_head * k_head, start, within.shape[0], K_TOKEN, SWEEP)
                     v_rows = locate_rows(v_ptr + key_head * v_head, start, within.shape[0], V_TOKEN, SWEEP)
                     k, v = load_heads(k_rows, inside, SIZE, BLOCK), load_heads(v_rows, inside, V_SIZE, BLOCK)
-                    s = all_dots(q, k, DEPTH)
+                    s = all_dots(q, k, TERMS)
                     if not forward:
-                        dp = all_dots(dout, v, DEPTH)
+                        dp = all_dots(dout, v, TERMS)
                     if to_tanh is not None:
                         s = tanh(s * to_tanh)
                         slope = 1.0 - s * s
@@ -133,12 +133,12 @@ def attention_by_query_kernel(
                         maximum, sum_exp = higher, sum_exp * rescale + tl.sum(p, 1)
                         if seed_ptr is not None:
                             p = tl.where(kept, p, 0.0)
-                        totals = accumulate(totals, rescale[:, None], p, v, DEPTH, retry)
+                        totals = accumulate(totals, rescale[:, None], p, v, TERMS, retry)
                     else:
                         if seed_ptr is not None:
                             dp = tl.where(kept, dp * boost, 0.0)
                         ds = tl.exp2(s * to_log2 - lse[:, None]) * (dp - delta[:, None])
-                        totals = accumulate(totals, None, ds if to_tanh is None else ds * slope, k, DEPTH)
+                        totals = accumulate(totals, None, ds if to_tanh is None else ds * slope, k, TERMS)
                 if forward:
                     sum_exp = tl.where(sum_exp == 0.0, 1.0, sum_exp)
                     tl.store(lse_ptr + by_head, maximum + tl.log2(sum_exp))
@@ -158,7 +158,7 @@ def attention_by_key_kernel(
     dk_ptr: tl.tensor, dv_ptr: tl.tensor, n_shares: tl.tensor,
     Q_TOKEN: tl.constexpr, K_TOKEN: tl.constexpr, V_TOKEN: tl.constexpr, DOUT_TOKEN: tl.constexpr,
     ALIGN: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
-    BLOCK: tl.constexpr, DEPTH: tl.constexpr, LOOPS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK: tl.constexpr, TERMS: tl.constexpr, LOOPS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     SWEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     # The heads are cut into `n_shares` runs, each within a group, and dk and dv are [tokens, shares, size].
@@ -184,7 +184,7 @@ def attention_by_key_kernel(
             dout_rows = locate_rows(dout_ptr + wide_head * ALIGN * dout_head, start, ROWS, DOUT_TOKEN, SWEEP)
             q, dout = load_heads(q_rows, inside, SIZE, BLOCK), load_heads(dout_rows, inside, V_SIZE, BLOCK)
             lse, delta = _load_pairs(lse_delta_ptr, wide_head * n_padded + start, ROWS)
-            s, dp = all_dots(k, q, DEPTH), all_dots(v, dout, DEPTH)
+            s, dp = all_dots(k, q, TERMS), all_dots(v, dout, TERMS)
             if to_tanh is not None:
                 s = tanh(s * to_tanh)
                 slope = 1.0 - s * s
@@ -196,9 +196,9 @@ def attention_by_key_kernel(
                 dp = tl.where(kept, dp * boost, 0.0)
             ds = p * (dp - delta[None, :])
             if dv_ptr is not None:
-                dv = accumulate(dv, None, p if seed_ptr is None else tl.where(kept, p, 0.0), dout, DEPTH)
+                dv = accumulate(dv, None, p if seed_ptr is None else tl.where(kept, p, 0.0), dout, TERMS)
             if dk_ptr is not None:
-                dk = accumulate(dk, None, ds if to_tanh is None else ds * slope, q, DEPTH)
+                dk = accumulate(dk, None, ds if to_tanh is None else ds * slope, q, TERMS)
             wraps = head + 1 == first_head + n_heads
             start, head = tl.where(wraps, start + ROWS, start), tl.where(wraps, first_head, head + 1)
         if dv_ptr is not None:

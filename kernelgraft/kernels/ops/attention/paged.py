@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import Device, describe, has_kernels, uses_kernels
-from ...runtime.dot import depth_on, dot, terms_of
+from ...runtime.dot import dot, terms_of, terms_on
 from ...runtime.jit import LOG2_E, load, rounded, store, tanh
 from ...runtime.launch import launch
 from ...runtime.plan import MIN_DOT, power_of_two
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 
 OP = "paged_attention"
 # Finite, so that a split without keys makes no NaN.
@@ -90,7 +90,7 @@ def paged_attention_kernel(
     sinks_ptr: tl.tensor, scale: tl.tensor, softcap: tl.tensor, items: tl.tensor, n_splits: tl.tensor,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr, CHUNK: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr, DEPTH: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr, TERMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The outputs are [rows, heads, splits, size]. A key head's query heads are the rows of the matmuls."""
     dtype: tl.constexpr = q_ptr.dtype.element_ty
@@ -137,13 +137,13 @@ def paged_attention_kernel(
             keys = tl.load(keys_ptr + pages * SIZE + columns, seen[:, None] & in_key, 0.0)
             values = tl.load(values_ptr + pages * VALUE_SIZE + value_columns, seen[:, None] & in_value, 0.0)
             scores = _in_log2(
-                dot(q, tl.trans(keys), tl.zeros((HEADS, TOKENS), tl.float32), DEPTH), scale, softcap
+                dot(q, tl.trans(keys), tl.zeros((HEADS, TOKENS), tl.float32), TERMS), scale, softcap
             )
             scores = tl.where(seen[None, :], scores, NOTHING)
             higher = tl.maximum(top, tl.max(scores, 1))
             weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
             top, total = higher, total * fading + tl.sum(weights, 1)
-            out = dot(rounded(weights, dtype), values, out * fading[:, None], DEPTH)
+            out = dot(rounded(weights, dtype), values, out * fading[:, None], TERMS)
         places, total = (row * KEY_HEADS * GROUP + heads) * n_splits + split, tl.maximum(total, 1e-30)
         store(
             out_ptr + places[:, None] * VALUE_SIZE + value_columns,
@@ -188,8 +188,8 @@ def reference(
             seen = table[row, first : column + 1].long()
             keys[seen[-1]], values[seen[-1]] = k[i], v[i]
             keys, values = keys[seen], values[seen]
-        keys, values = (widened(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values))
-        scores = (widened(q[i]) * keys).sum(2) * scale
+        keys, values = (upcast(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values))
+        scores = (upcast(q[i]) * keys).sum(2) * scale
         scores = scores if softcap is None else softcap * (scores / softcap).tanh()
         weights = (scores if sinks is None else torch.cat((scores, sinks.to(scores.dtype)[None]))).softmax(0)
         outputs.append((weights[: len(values), :, None] * values).sum(0))
@@ -236,7 +236,7 @@ def paged_attention(
         sinks, scale, softcap, items * splits, splits,
         KEY_HEADS=key_heads, GROUP=group, SIZE=size, VALUE_SIZE=value_size, WINDOW=pages.window,
         CHUNK=pages.chunk, HEADS=MIN_DOT, BLOCK=block, VALUE_BLOCK=value_block, TOKENS=tokens, STAGES=stages,
-        DEPTH=depth_on(q.device, terms_of(q)),
+        TERMS=terms_on(q.device, terms_of(q)),
     )  # fmt: skip
     if lse is not None:
         at_once = max((device.tile_elements or 2048) // (MOST_SPLITS * value_block), 1)

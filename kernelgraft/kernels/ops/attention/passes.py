@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.device import describe
-from ...runtime.dot import depth_on, terms_of
+from ...runtime.dot import terms_of, terms_on
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import MIN_DOT, ceil_div
 from ...runtime.rows import dense
@@ -63,7 +63,7 @@ class _Pass:
         self.named = {
             "Q_TOKEN": by_token[0], "K_TOKEN": by_token[1], "V_TOKEN": by_token[2], "DOUT_TOKEN": by_token[3],
             "ALIGN": align, "HEADS": self.heads, "GROUP": group, "SIZE": size, "V_SIZE": v_size,
-            "BLOCK": layout.block, "DEPTH": depth_on(device, terms_of(inputs.q)),
+            "BLOCK": layout.block, "TERMS": terms_on(device, terms_of(inputs.q)),
             "LOOPS": self.device.max_dot_programs < 2**31 - 1,
         }  # fmt: skip
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...runtime.device import without_autocast
 from ...runtime.function import REFERENCE_BLOCK, checkpointed
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 
 # Odd multipliers of the hash from which dropout draws.
 MIX_A, MIX_B = 0x2C1B3C6D, 0x297A2D39
@@ -67,8 +67,8 @@ def reference(
         return (out + torch.where(sees_nan, torch.nan, 0)[..., None, None]).flatten(1, 2)
 
     with without_autocast(q):
-        k, v = widened(k), widened(v)
+        k, v = upcast(k), upcast(v)
         if n_tokens <= REFERENCE_BLOCK:
-            return attend(widened(q), k, v, tokens).to(q.dtype).contiguous()
-        blocks = zip(widened(q).split(REFERENCE_BLOCK), tokens.split(REFERENCE_BLOCK), strict=True)
+            return attend(upcast(q), k, v, tokens).to(q.dtype).contiguous()
+        blocks = zip(upcast(q).split(REFERENCE_BLOCK), tokens.split(REFERENCE_BLOCK), strict=True)
         return torch.cat([checkpointed(attend, rows, k, v, own) for rows, own in blocks]).to(q.dtype)

@@ -3,11 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor | None, starts: Tensor | None, silu: bool) -> Tensor:
-    window = widened(x)
+    window = upcast(x)
     y = window * weight[:, -1]
     for j in range(2, weight.shape[1] + 1):
         window = F.pad(window, (0, 0, 1, 0))[:, :-1]

@@ -9,8 +9,8 @@ from ...runtime.recompute import restore, save
 from ...runtime.rows import empty_rows
 from ..swiglu import Activation, swiglu_forward
 from .activation import UNCHANGED, experts_activation_backward
-from .glue import experts_collect, experts_spread
 from .passes import GroupedLayer, Operands, Rows, gradient_dtypes, operands_of
+from .permute import experts_collect, experts_spread
 from .reference import down_reference, gather_reference, sum_reference, up_reference
 from .routing import Routing
 

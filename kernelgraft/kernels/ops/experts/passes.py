@@ -10,8 +10,8 @@ from ...runtime.device import without_autocast
 from ...runtime.plan import MIN_DOT
 from ..linear.four_bit import FourBit
 from . import layout
-from .glue import experts_spread
 from .matmul import experts_gradient, experts_matmul, is_transposed, launch_matmul
+from .permute import experts_spread
 from .routing import Routing
 
 # What PyTorch's kernel asks of addresses and strides, in bytes, and the fewest experts that it refuses.

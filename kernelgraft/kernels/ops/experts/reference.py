@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 from .. import swiglu
 
 
@@ -20,7 +20,7 @@ def gather_reference(x: Tensor, slots: Tensor) -> Tensor:
 
 
 def sum_reference(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-    chosen = torch.where(slots[..., None] >= 0, widened(rows)[slots.clamp(min=0)], 0)
+    chosen = torch.where(slots[..., None] >= 0, upcast(rows)[slots.clamp(min=0)], 0)
     return (chosen * weights[..., None]).sum(1).to(rows.dtype)
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.function import checkpointed
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 
 
 class Options(NamedTuple):
@@ -43,7 +43,7 @@ def reference(
 
 
 def scores_of(logits: Tensor, target: Tensor, options: Options, wanted: tuple[str, ...]) -> Scores:
-    logits, counted = widened(logits), target != options.ignore_index
+    logits, counted = upcast(logits), target != options.ignore_index
     if options.logit_scale != 1:
         logits = logits * options.logit_scale
     if options.softcap is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 from ..recurrence import reference as chunked
 
 
@@ -24,7 +24,7 @@ def reference(
     recurrence: Callable[..., tuple[Tensor, Tensor]] = chunked.reference,
 ) -> tuple[Tensor, Tensor]:
     """The scan in plain PyTorch, unless `recurrence` is the autograd function's."""
-    step = widened(dt) if dt_bias is None else dt + widened(dt_bias)
+    step = upcast(dt) if dt_bias is None else dt + upcast(dt_bias)
     step = (F.softplus(step) if softplus else step).clamp(float(limits[0]), float(limits[1]))
     state = None if state is None else state.mT
     y, state = recurrence(c, b, x, step * a, step, skip, state, starts, 1.0, False, False)

@@ -1,6 +1,6 @@
 """From the projection to pre, post and res, and back. These kernels never touch the streams.
 
-The backward pass runs the Sinkhorn rounds again, notes each round's input, and then undoes them in reverse.
+The backward pass runs the Sinkhorn rounds again, saves each round's input, and then undoes them in reverse.
 """
 
 import triton
@@ -76,20 +76,20 @@ def _sinkhorn(logits: tl.tensor, exists: tl.tensor, eps: tl.tensor, iterations: 
 @triton.jit
 def _through_sinkhorn(
     gradient: tl.tensor, logits: tl.tensor, exists: tl.tensor, eps: tl.tensor, iterations: tl.tensor,
-    notes: tl.tensor, notes_stride: tl.tensor, mask: tl.tensor,
+    saved: tl.tensor, saved_stride: tl.tensor, mask: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     shares = _softmax(logits, exists)
     first, first_sums = _normalised(tl.where(exists, shares + eps, 0.0), eps, 1)
     matrix = first
     for _ in range(1, iterations):
-        tl.store(notes, matrix, mask)
-        notes += notes_stride
+        tl.store(saved, matrix, mask)
+        saved += saved_stride
         matrix = _normalised(_normalised(matrix, eps, 2)[0], eps, 1)[0]
-    # A note may be read by another thread than the one that wrote it.
+    # A saved round may be read by another thread than the one that wrote it.
     tl.debug_barrier()
     for _ in range(1, iterations):
-        notes -= notes_stride
-        by_rows, row_sums = _normalised(load(notes, mask), eps, 2)
+        saved -= saved_stride
+        by_rows, row_sums = _normalised(load(saved, mask), eps, 2)
         by_columns, column_sums = _normalised(by_rows, eps, 1)
         gradient = tl.where(mask, _through_normalised(gradient, by_columns, column_sums, 1), 0.0)
         gradient = tl.where(mask, _through_normalised(gradient, by_rows, row_sums, 2), 0.0)
@@ -128,7 +128,7 @@ def mhc_coefficients_forward_kernel(
 def mhc_coefficients_backward_kernel(
     z_ptr: tl.tensor, bias_ptr: tl.tensor, scale_ptr: tl.tensor,
     dpre_ptr: tl.tensor, dpost_ptr: tl.tensor, dres_ptr: tl.tensor,
-    dz_ptr: tl.tensor, partials_ptr: tl.tensor, notes_ptr: tl.tensor, n_rows: tl.tensor,
+    dz_ptr: tl.tensor, partials_ptr: tl.tensor, saved_ptr: tl.tensor, n_rows: tl.tensor,
     post_mult: tl.tensor, sinkhorn_eps: tl.tensor, iterations: tl.tensor,
     WIDTH: tl.constexpr, STREAMS: tl.constexpr, SIDE: tl.constexpr, PARTS: tl.constexpr,
     OUTPUTS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
@@ -149,7 +149,7 @@ def mhc_coefficients_backward_kernel(
             else:
                 dlogits = _through_sinkhorn(
                     load(dres_ptr + offsets, mask), logits, exists, sinkhorn_eps, iterations,
-                    notes_ptr + offsets, tl.cast(n_rows, tl.int64) * (STREAMS * STREAMS), mask,
+                    saved_ptr + offsets, tl.cast(n_rows, tl.int64) * (STREAMS * STREAMS), mask,
                 )  # fmt: skip
             dlogits = tl.where(mask, dlogits, 0.0)
             tl.store(dz_ptr + rows * PADDED + places, tl.div_rn(dlogits * scale, rms), mask)
@@ -202,11 +202,11 @@ def mhc_coefficients_backward(
     plan, sizes = _plan(inputs, z)
     tiles = plan.row_tiles(len(z))
     partials = None if sums is None else z.new_empty((tiles, 1, len(sums)))
-    notes = None if incoming.res is None else z.new_empty((settings.iterations, incoming.res.numel()))
+    saved = None if incoming.res is None else z.new_empty((settings.iterations, incoming.res.numel()))
     launch(
         mhc_coefficients_backward_kernel, plan.programs(tiles), plan.warps,
         z, inputs.bias.contiguous(), inputs.scale.contiguous(), *map(dense, incoming),
-        dz, partials, notes, len(z), float(settings.post_mult), float(settings.sinkhorn_eps),
+        dz, partials, saved, len(z), float(settings.post_mult), float(settings.sinkhorn_eps),
         settings.iterations, **sizes,
     )  # fmt: skip
     if partials is not None and sums is not None:

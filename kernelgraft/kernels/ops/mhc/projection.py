@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import allows_tf32, describe
-from ...runtime.dot import DEPTH_OF, awaited, depth_on, dot
+from ...runtime.dot import TERMS_OF, awaited, dot, terms_on
 from ...runtime.jit import load, store, tile_rows, zero_tiles
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import MIN_DOT, DotTuning, ceil_div, plan_dot_tiles, power_of_two
@@ -34,7 +34,7 @@ def padded_outputs(weight: Tensor) -> int:
 def mhc_project_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, weight_ptr: tl.tensor, sums_ptr: tl.tensor, n_rows: tl.tensor,
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, PADDED: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr,
-    DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    TERMS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     outputs = tl.arange(0, PADDED)[None, :]
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS) * SPANS, tl.num_programs(0)):
@@ -47,7 +47,7 @@ def mhc_project_kernel(
             x = tl.load(x_ptr + rows * x_stride + columns[None, :], mask=mask, other=0.0)
             weight_mask = (outputs < OUTPUTS) & (columns < WIDTH)[:, None]
             weight = tl.load(weight_ptr + outputs * WIDTH + columns[:, None], mask=weight_mask, other=0.0)
-            total = awaited(dot(x, weight, total, DEPTH))
+            total = awaited(dot(x, weight, total, TERMS))
             squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
         total = tl.where(outputs == OUTPUTS, squares[:, None], total)
         tl.store(sums_ptr + (rows * SPANS + span) * PADDED + outputs, total, rows < n_rows)
@@ -60,7 +60,7 @@ def mhc_stream_gradient_kernel(
     pre_ptr: tl.tensor, res_ptr: tl.tensor, dx_ptr: tl.tensor, partials_ptr: tl.tensor,
     n_rows: tl.tensor, n_groups: tl.tensor,
     WIDTH: tl.constexpr, STREAMS: tl.constexpr, OUTPUTS: tl.constexpr, PADDED: tl.constexpr,
-    TRANSPOSED: tl.constexpr, DX_DEPTH: tl.constexpr, DWEIGHT_DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr, DX_TERMS: tl.constexpr, DWEIGHT_TERMS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program keeps one block of columns in every stream, and walks its group's share of the tokens.
@@ -91,7 +91,7 @@ def mhc_stream_gradient_kernel(
             summed: tl.tuple = ()
             for i in tl.static_range(STREAMS):
                 if partials_ptr is not None:
-                    summed += (dot(tl.trans(dz), xs[i], dweights[i], DWEIGHT_DEPTH),)
+                    summed += (dot(tl.trans(dz), xs[i], dweights[i], DWEIGHT_TERMS),)
                 if dx_ptr is not None:
                     dx = through_norm * xs[i].to(tl.float32)
                     if dh_ptr is not None:
@@ -103,7 +103,7 @@ def mhc_stream_gradient_kernel(
                             for j in tl.static_range(STREAMS):
                                 entry = res_ptr + mix_offsets(rows, j, i, STREAMS, STREAMS, TRANSPOSED)
                                 dx += load(entry, in_range) * dys[j]
-                    dx = dot(dz, weights[i], dx, DX_DEPTH)
+                    dx = dot(dz, weights[i], dx, DX_TERMS)
                     store(dx_ptr + (rows * STREAMS + i) * WIDTH + columns, dx, mask)
             if partials_ptr is not None:
                 dweights = summed
@@ -113,9 +113,9 @@ def mhc_stream_gradient_kernel(
                 tl.store(own + i * WIDTH, dweights[i], weight_mask)
 
 
-def _depth(x: Tensor, exact: bool, result: torch.dtype = torch.float32) -> int:
+def _terms(x: Tensor, exact: bool, result: torch.dtype = torch.float32) -> int:
     """How many bf16 terms `dot` gives a float32 operand."""
-    return depth_on(x.device, min(3 if exact and not allows_tf32(x.device) else 2, DEPTH_OF[result]))
+    return terms_on(x.device, min(3 if exact and not allows_tf32(x.device) else 2, TERMS_OF[result]))
 
 
 def project(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
@@ -131,7 +131,7 @@ def project(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
         mhc_project_kernel, plan.programs(plan.row_tiles(n_rows) * spans), plan.warps,
         *as_token_rows(x), weight.contiguous(), sums, n_rows,
         WIDTH=width, OUTPUTS=weight.shape[0], PADDED=padded, SPAN=span, SPANS=spans,
-        DEPTH=_depth(x, exact), ROWS=plan.rows, BLOCK=plan.block, STAGES=plan.stages,
+        TERMS=_terms(x, exact), ROWS=plan.rows, BLOCK=plan.block, STAGES=plan.stages,
     )  # fmt: skip
     return sums
 
@@ -171,8 +171,8 @@ def mhc_stream_gradient(
         mhc_stream_gradient_kernel, plan.programs(blocks * groups), plan.warps,
         *as_token_rows(x), *as_token_rows(dy), *as_rows(dh), weight.contiguous(), dz, pre, res, dx, partials,
         n_rows, groups, WIDTH=width, STREAMS=streams, OUTPUTS=weight.shape[0], PADDED=padded,
-        TRANSPOSED=options.transposed, DX_DEPTH=_depth(x, options.exact, x.dtype),
-        DWEIGHT_DEPTH=_depth(x, options.exact, weight.dtype),
+        TRANSPOSED=options.transposed, DX_TERMS=_terms(x, options.exact, x.dtype),
+        DWEIGHT_TERMS=_terms(x, options.exact, weight.dtype),
         ROWS=plan.rows, BLOCK=plan.block, STAGES=plan.stages,
     )  # fmt: skip
     if partials is not None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.device import without_autocast
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 
 
 class Settings(NamedTuple):
@@ -68,7 +68,7 @@ def sinkhorn(logits: Tensor, eps: float, iterations: int) -> Tensor:
 def entry_reference(
     x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, settings: Settings, options: EntryOptions
 ) -> Entry:
-    n, flat = x.shape[-2], widened(x).flatten(-2)
+    n, flat = x.shape[-2], upcast(x).flatten(-2)
     with without_autocast(x):
         z = F.linear(flat, weight.to(flat.dtype))
     z = z * torch.rsqrt(flat.square().mean(-1, keepdim=True) + settings.norm_eps)
@@ -88,15 +88,15 @@ def entry_reference(
 
 
 def pre_aggregate(x: Tensor, pre: Tensor) -> Tensor:
-    return (pre.unsqueeze(-1) * widened(x)).sum(-2).to(x.dtype)
+    return (pre.unsqueeze(-1) * upcast(x)).sum(-2).to(x.dtype)
 
 
 def post_residual(x: Tensor, f: Tensor, post: Tensor, res: Tensor | None, transposed: bool) -> Tensor:
-    x = widened(x)
+    x = upcast(x)
     if res is not None:
         with without_autocast(x):
             x = (res.mT if transposed else res).to(x.dtype) @ x
-    return x + post.unsqueeze(-1) * widened(f).unsqueeze(-2)
+    return x + post.unsqueeze(-1) * upcast(f).unsqueeze(-2)
 
 
 def mix_reference(

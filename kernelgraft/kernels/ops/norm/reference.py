@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 
 
 class Inputs(NamedTuple):
@@ -35,9 +35,9 @@ def reference(
 ) -> Any:
     """The normalised tensor, or that and the sum where there is a residual. Only `x` is never None."""
     summed = x if residual is None else x + residual
-    x = widened(summed)
+    x = upcast(summed)
     if gate is not None:
-        gate = F.silu(widened(gate)) if kind.silu else widened(gate).sigmoid()
+        gate = F.silu(upcast(gate)) if kind.silu else upcast(gate).sigmoid()
         if kind.gate_first:
             x, gate = x * gate, None
     x = x.unflatten(-1, (kind.groups, x.shape[-1] // kind.groups))
@@ -46,7 +46,7 @@ def reference(
     y = x * torch.rsqrt((x * x).sum(-1, keepdim=True) / (x.shape[-1] if kind.averages else 1) + kind.eps)
     y = y.flatten(-2)
     if weight is not None:
-        y = y * (widened(weight) + kind.zero_centered)
+        y = y * (upcast(weight) + kind.zero_centered)
     if gate is not None:
         y = y * gate
     # Contiguous as the kernel's and `F.layer_norm`'s, since models take views of it.

@@ -17,7 +17,7 @@ from ...runtime.fp8 import FORMATS, as_target, store_any
 from ...runtime.jit import store, tile_rows
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import plan_tiles
-from ...runtime.rows import as_rows, check_shape, dense, empty_rows, row_count, widened
+from ...runtime.rows import as_rows, check_shape, dense, empty_rows, row_count, upcast
 from ...runtime.torch_private import under_forward_ad
 from .api import check_arguments
 from .kernels import FORWARD, NARROW, NARROW_FORWARD, load_gain, load_sum, row_mean
@@ -219,10 +219,10 @@ def serve(
             # A backward pass that saved one of these must refuse to run, as after any in-place op.
             torch.autograd.graph.increment_version([t for t in (out, updated) if t is not None])
     else:
-        total = widened(x) * (input_number if factor is None else factor.reshape(()))
+        total = upcast(x) * (input_number if factor is None else factor.reshape(()))
         if residual is not None and summed is not None:
             total = (total + residual).to(summed.dtype)
-        unit = reference(total, None, weight, None, None, kind, widened(total).dtype)
+        unit = reference(total, None, weight, None, None, kind, upcast(total).dtype)
         scaled = unit / (output_number if divisor is None else divisor.reshape(()))
         if summed is not None:
             summed.copy_(total)

@@ -86,7 +86,7 @@ def summed(
     masks_ptr: tl.tensor, which: tl.tensor, values: tl.tensor, total: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     """Adds to each row of `total` the rows of `values` that the mask picks, with 16 bits at least."""
-    return dot(tl.load(matrix_at(masks_ptr, which, SPEC)), values, total, 2 if SPEC.depth < 2 else SPEC.depth)
+    return dot(tl.load(matrix_at(masks_ptr, which, SPEC)), values, total, 2 if SPEC.terms < 2 else SPEC.terms)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.device import Device, describe
-from ...runtime.dot import depth_on, dot, terms_of
+from ...runtime.dot import dot, terms_of, terms_on
 from ...runtime.jit import rounded, store
 from ...runtime.plan import MIN_DOT, DotTuning, power_of_two
 from ...runtime.rows import as_token_rows, empty_rows
@@ -52,7 +52,7 @@ class Spec(NamedTuple):
     padded_value: int
     chunk: int
     # See `dot`. Operands that are 16-bit already need no more than one term.
-    depth: int
+    terms: int
     # Whether it is the delta rule, and whether each channel of the keys has its own decay.
     solves: bool
     by_channel: bool
@@ -114,13 +114,13 @@ def chunk_length(where: torch.device, key: int, element_size: int) -> int:
 
 def spec_of(inputs: Inputs, prepared: Prepared) -> Spec:
     k, v, chunk = inputs.k, inputs.v, prepared.factors.shape[2]
-    depth = depth_on(k.device, terms_of(k))
+    terms = terms_on(k.device, terms_of(k))
     (key_heads, key), (heads, value) = k.shape[2:], v.shape[2:]
     # No tile is narrower than a chunk. Where their widths differ, ptxas 12.8 may give Hopper's matmuls a
     # wrong address.
     keys, values = (max(power_of_two(size), chunk) for size in (key, value))
     solves, by_channel = prepared.inverse is not None, prepared.overlap is not None
-    return Spec(heads, heads // key_heads, key, value, keys, values, chunk, depth, solves, by_channel)
+    return Spec(heads, heads // key_heads, key, value, keys, values, chunk, terms, solves, by_channel)
 
 
 def block_of(device: Device, tuning: DotTuning, spec: Spec, padded: int) -> int:
@@ -282,7 +282,7 @@ def add_matmul(total: tl.tensor, a: tl.tensor, b: tl.tensor, SPEC: tl.constexpr)
     """`total + a @ b`, with `a` rounded to the dtype of `b`, which was loaded."""
     if a.dtype != b.dtype:
         a = rounded(a, b.dtype)
-    return dot(a, b, total, SPEC.depth)
+    return dot(a, b, total, SPEC.terms)
 
 
 @triton.jit

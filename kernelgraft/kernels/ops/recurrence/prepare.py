@@ -57,13 +57,13 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, SPEC: tl.constexpr) -> tl.ten
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
     # The entries are small, so float16 holds them, with three more bits than a bf16 result keeps.
     operand: tl.constexpr = tl.float16 if tl.bfloat16 == DTYPE else tl.float32
-    depth: tl.constexpr = 2 if tl.float16 == DTYPE else SPEC.depth
+    terms: tl.constexpr = 2 if tl.float16 == DTYPE else SPEC.terms
     lower = lower.to(operand)
     for level in range(1, size.value.bit_length() - 1):
         joining = tl.where((i ^ j) >> level == 1, lower, tl.zeros_like(lower))
         blocks = inverse.to(operand)
-        joined = dot(blocks, joining, tl.zeros((size, size), tl.float32), depth)
-        inverse = dot((-joined).to(operand), blocks, inverse, depth)
+        joined = dot(blocks, joining, tl.zeros((size, size), tl.float32), terms)
+        inverse = dot((-joined).to(operand), blocks, inverse, terms)
     return inverse
 
 

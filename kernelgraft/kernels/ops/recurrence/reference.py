@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...runtime.device import without_autocast
 from ...runtime.function import REFERENCE_BLOCK, checkpointed
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 
 NORM_EPS = 1e-6
 # With a decay for each channel, every pair of a chunk's tokens has a key's worth of decays.
@@ -35,7 +35,7 @@ def reference(
     solves: bool,
 ) -> tuple[Tensor, Tensor]:
     dtype, group = v.dtype, v.shape[2] // k.shape[2]
-    v = widened(v).transpose(1, 2)
+    v = upcast(v).transpose(1, 2)
     g, chunk = (g[..., None], CHUNK) if g.ndim == 3 else (g, CHUNK_FOR_CHANNELS)
     q, k, g, beta = (x.to(v.dtype).transpose(1, 2) for x in (q, k, g, beta[..., None]))
     if normalize:

@@ -45,7 +45,7 @@ def attention_scores_kernel(
     mask_step: tl.tensor, q_ptr: tl.tensor, dout_ptr: tl.tensor, kv_ptr: tl.tensor, mask_ptr: tl.tensor,
     scores_ptr: tl.tensor, dp_ptr: tl.tensor, scale: tl.tensor, n_shares: tl.tensor,
     HEADS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr,
-    DEPTH: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    TERMS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     within = tl.arange(0, ROWS)
     for item in range(tl.program_id(0), n_tiles * n_shares, tl.num_programs(0)):
@@ -62,9 +62,9 @@ def attention_scores_kernel(
             for start in tl.range(0, SIZE, BLOCK, num_stages=STAGES):
                 columns = start + tl.arange(0, BLOCK)
                 kv = tl.trans(load_rows(kv_ptr, batch * n_keys + keys, keys < n_keys, columns, SIZE))
-                scores = dot(load_rows(q_ptr, rows, valid, columns, SIZE), kv, scores, DEPTH)
+                scores = dot(load_rows(q_ptr, rows, valid, columns, SIZE), kv, scores, TERMS)
                 if dout_ptr is not None:
-                    dp = dot(load_rows(dout_ptr, rows, valid, columns, SIZE), kv, dp, DEPTH)
+                    dp = dot(load_rows(dout_ptr, rows, valid, columns, SIZE), kv, dp, TERMS)
             inside = valid[:, None] & (keys < n_keys)[None, :]
             mask = load(mask_ptr + mask_rows[:, None] * n_keys + keys[None, :], inside)
             offsets = _in_scratch(tile, block, within, n_keys, ROWS, KEYS)
@@ -119,7 +119,7 @@ def attention_over_keys_kernel(
     lists_ptr: tl.tensor, first: tl.tensor, n_tiles: tl.tensor, n_tokens: tl.tensor, n_keys: tl.tensor,
     mask_step: tl.tensor, weights_ptr: tl.tensor, kv_ptr: tl.tensor, out_ptr: tl.tensor, factor: tl.tensor,
     HEADS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr,
-    DEPTH: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    TERMS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     spans: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
     within = tl.arange(0, ROWS)
@@ -135,7 +135,7 @@ def attention_over_keys_kernel(
             keys = block * KEYS + tl.arange(0, KEYS)
             weights = tl.load(weights_ptr + _in_scratch(tile, block, within, n_keys, ROWS, KEYS))
             total = dot(
-                weights, load_rows(kv_ptr, batch * n_keys + keys, keys < n_keys, columns, SIZE), total, DEPTH
+                weights, load_rows(kv_ptr, batch * n_keys + keys, keys < n_keys, columns, SIZE), total, TERMS
             )
         written = valid[:, None] & (columns < SIZE)[None, :]
         store(out_ptr + rows[:, None] * SIZE + columns[None, :], total * factor, written)
@@ -147,7 +147,7 @@ def attention_over_queries_kernel(
     mask_step: tl.tensor, ds_ptr: tl.tensor, q_ptr: tl.tensor, p_ptr: tl.tensor, dout_ptr: tl.tensor,
     partials_ptr: tl.tensor, scale: tl.tensor, n_shares: tl.tensor, n_batches: tl.tensor,
     HEADS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr,
-    DEPTH: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    TERMS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     # Adds the chunk's part of dkv to partials of shape [batch, shares, keys, size].
     spans: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
@@ -172,7 +172,7 @@ def attention_over_queries_kernel(
                         (p_ptr if side else ds_ptr) + _in_scratch(tile, block, within, n_keys, ROWS, KEYS)
                     )
                     values = load_rows(dout_ptr if side else q_ptr, rows, valid, columns, SIZE)
-                    total = dot(tl.trans(weights), values, total, DEPTH)
+                    total = dot(tl.trans(weights), values, total, TERMS)
                 if side == 0:
                     total *= scale
             keys = block * KEYS + tl.arange(0, KEYS)

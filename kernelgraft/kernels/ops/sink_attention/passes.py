@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.dot import DEPTH_OF, depth_on
+from ...runtime.dot import TERMS_OF, terms_on
 from ...runtime.launch import launch, opaque
 from ...runtime.plan import DotTuning, Tuning, ceil_div, plan_tiles
 from ...runtime.rows import dense
@@ -35,7 +35,7 @@ class _Pass:
         self.q, self.kv, self.sinks, self.mask = (tensor.contiguous() for tensor in inputs)
         q, self.scale, self.dout = self.q, scale, dense(dout)
         self.layout = layout = AttentionLayout(q, self.kv)
-        self.depth = depth_on(q.device, DEPTH_OF[q.dtype])
+        self.terms = terms_on(q.device, TERMS_OF[q.dtype])
         self.lists = open_blocks(layout, self.mask, by_key=False)
         self.chunks = layout.chunks(bytes_per_score=(4 + q.element_size()) * (1 if dout is None else 2))
         # The scratch buffers, for the first chunk, which is the longest.
@@ -61,7 +61,7 @@ class _Pass:
         columns = layout.columns(SCORES, layout.keys + layout.rows * (1 if self.dout is None else 2))
         self._launch(
             kernels.attention_scores_kernel, tiles * shares, warps, self.lists, chunk, self.q, self.dout,
-            self.kv, self.mask, self.scores, self.dp, self.scale, shares, DEPTH=self.depth, **columns,
+            self.kv, self.mask, self.scores, self.dp, self.scale, shares, TERMS=self.terms, **columns,
         )  # fmt: skip
         plan = plan_tiles(layout.device, SOFTMAX, layout.keys, max_rows=layout.rows)
         self._launch(
@@ -76,7 +76,7 @@ class _Pass:
         items = len(chunk) * ceil_div(layout.size, columns["BLOCK"])
         self._launch(
             kernels.attention_over_keys_kernel, items, OVER_KEYS.warps, self.lists, chunk,
-            weights, self.kv, out, factor, DEPTH=self.depth, **columns,
+            weights, self.kv, out, factor, TERMS=self.terms, **columns,
         )  # fmt: skip
 
     def dkv_partials(self) -> Tensor:
@@ -97,7 +97,7 @@ class _Pass:
         items = layout.key_blocks * sequences * shares * ceil_div(layout.size, columns["BLOCK"])
         self._launch(
             kernels.attention_over_queries_kernel, items, OVER_QUERIES.warps, lists_by_key, chunk, self.ds,
-            self.q, self.p, self.dout, partials, self.scale, shares, sequences, DEPTH=self.depth, **columns,
+            self.q, self.p, self.dout, partials, self.scale, shares, sequences, TERMS=self.terms, **columns,
         )  # fmt: skip
 
 

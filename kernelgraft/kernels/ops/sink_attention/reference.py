@@ -5,14 +5,14 @@ from torch import Tensor
 
 from ...runtime.device import without_autocast
 from ...runtime.function import REFERENCE_BLOCK, checkpointed
-from ...runtime.rows import widened
+from ...runtime.rows import upcast
 
 
 def reference(q: Tensor, kv: Tensor, sinks: Tensor, mask: Tensor, scale: float) -> Tensor:
     with without_autocast(q):
-        scores = torch.einsum("bthd,bsd->bths", widened(q), widened(kv)) * scale + mask[:, :, None]
+        scores = torch.einsum("bthd,bsd->bths", upcast(q), upcast(kv)) * scale + mask[:, :, None]
         logits = torch.cat((scores, sinks.to(scores.dtype).expand(q.shape[:3])[..., None]), -1)
-        return torch.einsum("bths,bsd->bthd", logits.softmax(-1)[..., :-1], widened(kv)).to(q.dtype)
+        return torch.einsum("bths,bsd->bthd", logits.softmax(-1)[..., :-1], upcast(kv)).to(q.dtype)
 
 
 def reference_in_blocks(q: Tensor, kv: Tensor, sinks: Tensor, mask: Tensor, scale: float) -> Tensor:

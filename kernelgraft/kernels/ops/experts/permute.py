@@ -1,4 +1,4 @@
-"""The kernels that copy tokens to their rows, and add rows up for their tokens."""
+"""Permute and unpermute: the kernels that copy tokens to their rows, and add rows up for their tokens."""
 
 import triton
 import triton.language as tl
