@@ -103,6 +103,11 @@ def test_attention_at_other_sizes(rows, tokens, heads, key_heads, size, narrower
     assert_attends(inputs)
 
 
+def test_attention_with_strided_sinks():
+    inputs = decoding.attention_inputs(Draw(torch.float32, 2, 7, 16))
+    assert_attends(inputs | {"sinks": inputs["sinks"].repeat_interleave(2)[::2]})
+
+
 def test_attention_stores_the_new_token_unless_its_row_has_ended():
     q, k, v, _, firsts = decoding.attention_inputs(Draw(torch.bfloat16, 3, 20, 16)).values()
     pages, cursor = decoding.paged(k, v), decoding.cursor_at(k, firsts)

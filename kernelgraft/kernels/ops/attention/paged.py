@@ -17,7 +17,7 @@ from ...runtime.dot import dot, terms_of, terms_on
 from ...runtime.jit import LOG2_E, load, rounded, store, tanh
 from ...runtime.launch import launch
 from ...runtime.plan import MIN_DOT, power_of_two
-from ...runtime.rows import upcast
+from ...runtime.rows import dense, upcast
 
 OP = "paged_attention"
 # Finite, so that a split without keys makes no NaN.
@@ -233,7 +233,7 @@ def paged_attention(
     launch(
         paged_attention_kernel, min(items * splits, device.max_dot_programs), warps,
         *(each for x in (q, k, v) for each in (x, *x.stride()[:2])), parts, lse, pages.addresses, *cursor,
-        sinks, scale, softcap, items * splits, splits,
+        dense(sinks), scale, softcap, items * splits, splits,
         KEY_HEADS=key_heads, GROUP=group, SIZE=size, VALUE_SIZE=value_size, WINDOW=pages.window,
         CHUNK=pages.chunk, HEADS=MIN_DOT, BLOCK=block, VALUE_BLOCK=value_block, TOKENS=tokens, STAGES=stages,
         TERMS=terms_on(q.device, terms_of(q)),
