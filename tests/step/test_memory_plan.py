@@ -486,7 +486,7 @@ def test_captured_graphs_stay_while_offloading_makes_room(with_graphs, card, mon
     leave_beside_the_job(recordings.pool.bytes + plan.MARGIN * outside, model, card)
     assert_replay_is_the_unpatched_step(model, rows_of(20, 7, 13), AUTOCAST)
     assert state_of(model).recordings is recordings and replayed(model) == 2
-    assert summary_of(card.plan) == (8, 2, 0, 0)
+    assert summary_of(card.plan) == (8, 7, 0, 0)
 
 
 @pytest.mark.gpu

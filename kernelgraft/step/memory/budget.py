@@ -125,7 +125,8 @@ class Budget:
         self.foreseen, self.most_positions = 0, 1
         # After a step of so many tokens ran out of memory: the margin for steps of about that size or more.
         self.shortfall = math.inf, MARGIN
-        self.worst_correction, self.last_tokens = 1.0, 0
+        self.worst_correction = 1.0
+        self.last_sizes: tuple[int, ...] = ()
 
     def memory_for(self, call: Call) -> capture.Memory | None:
         if not call.trains or not call.has_plain_input or not may_synchronize(call.inputs):
@@ -288,15 +289,15 @@ class Budget:
 
     def before_pass(self, call: Call, planned: Planned, trusts_estimate: bool, replays: bool) -> None:
         """Raise before a step that would fail in its backward pass, with half of its gradients added."""
-        plan, tokens = planned.plan, planned.work.tokens
+        plan = planned.plan
         # The estimate does not know how much a sharding engine prefetches.
         is_trusted = trusts_estimate and planned.survey is not None and not planned.step.is_sharded
         if is_trusted and not plan.fits and needed(planned) > REFUSAL_FACTOR * planned.room.free:
             raise out_of_memory(planned)
-        if not replays:
-            if tokens != self.last_tokens and _may_fragment(planned):
-                capture.reserve(stored_inputs(planned.step, plan.policies), call.weight.device)
-            self.last_tokens = tokens
+        sizes = planned.work[:3]
+        if sizes != self.last_sizes and _may_fragment(planned, replays):
+            capture.reserve(stored_inputs(planned.step, plan.policies), call.weight.device)
+        self.last_sizes = sizes
 
     def tries_leaner(self, call: Call, planned: Planned) -> bool:
         """After a forward pass ran out of memory. False if a plan cannot act on this call."""
@@ -337,16 +338,19 @@ class Budget:
         history.most_offloaded = max(history.most_offloaded, offloaded)
 
 
-def _may_fragment(planned: Planned) -> bool:
+def _may_fragment(planned: Planned, replays: bool) -> bool:
     """Whether the step could fail for the allocator's fragments.
 
-    Each stored input is cut from a larger free block, and may keep as much again from use.
+    Each stored input is cut from a larger free block, and may keep as much again from use. Any tensor may be
+    cut from the block that the logits need.
     """
     plan, room = planned.plan, planned.room
     if planned.work.tokens >= LONG_STEP and is_leaner(plan, planned.default):
         return True
-    stored = sum(stored_inputs(planned.step, plan.policies))
-    return stored > 0 and plan.peak + stored > (room.beside if plan.has_pool else room.free)
+    # The peak of a plan with graphs has room for a capture too.
+    peak = estimate(planned.step, plan.policies, plan.tile, replays)[0] + plan.pool if replays else plan.peak
+    at_risk = sum(stored_inputs(planned.step, plan.policies)) + planned.step.logits
+    return peak + at_risk > (room.beside if plan.has_pool else room.free)
 
 
 def needed(planned: Planned) -> int:

@@ -14,7 +14,7 @@ MARGIN = 1.1
 FRAGMENT_SHARE = 0.25
 # A step that must be made leaner is given this much more where it can be, since that costs little.
 HEADROOM = 1.15
-# A pool of graphs grows by whole segments, and fragments more.
+# A pool of graphs grows by whole segments, and fragments more. One for tiles is a single segment.
 POOL_MARGIN = 1.25
 # In tokens, from the cheapest. Each tile reads the weights again, and dequantises them.
 TILES = (4096, 2048, 1536, 1024, 512)
@@ -71,6 +71,8 @@ class StepBytes(NamedTuple):
     throughout: int = 0
     loss: int = 0
     last: int = 0
+    # Of those at the loss, the logits'.
+    logits: int = 0
     # Whether the gradients have their memory already.
     accumulates: bool = False
     # Whether a byte of attention's output spares more time than a byte of a whole layer does.
@@ -143,7 +145,7 @@ def estimate(step: StepBytes, policies: Policies, tile: int = 0, replays: bool =
         later -= 0 if step.accumulates else layer.gradients
         peak = max(peak, stored + prefetched + own + working + layer.gradients + later)
         stored, prefetched = (stored, own) if policy.offloads else (stored + own, 0)
-    return step.throughout + max(peak, stored + step.loss), int(POOL_MARGIN * pool)
+    return step.throughout + max(peak, stored + step.loss), int((MARGIN if tile else POOL_MARGIN) * pool)
 
 
 def stored_inputs(step: StepBytes, policies: Policies) -> list[int]:
@@ -317,6 +319,10 @@ def plan_memory(step: StepBytes, default: Policies, room: FreeMemory, options: O
     plan = _cheapest(step, default, room, options)
     if not plan.fits or not is_leaner(plan, default):
         return plan
-    less = room._replace(free=room.free / HEADROOM, beside=room.beside / HEADROOM)
-    safer = _cheapest(step, default, less, options)
+    if plan.has_pool and options.replays:
+        # Its tiles lie in the pool, whose size is known, so smaller ones would only cost time.
+        safer = _cheapest(step, default, room, options._replace(offloads_all=True))
+    else:
+        less = room._replace(free=room.free / HEADROOM, beside=room.beside / HEADROOM)
+        safer = _cheapest(step, default, less, options)
     return safer if safer.fits and safer.has_pool == plan.has_pool else plan

@@ -225,6 +225,7 @@ class Sizes:
             # The last layer's output, its norm's, that in the batch's shape, and their gradients.
             loss=by_kind[0].input + 2 * packed + (padded + packed) * work.packs + logits * self.vocabulary,
             last=self.of_embedding + padded + packed,
+            logits=logits * self.vocabulary,
             accumulates=work.accumulates,
             has_long_rows=work.row >= LONG_ROW,
             kinds=self.kinds,
