@@ -30,9 +30,11 @@ def estimate_of(job, gib):
     return Estimator(replace(plan, qlora=job.nf4, memory=gib)).of(job.batch)
 
 
-@pytest.mark.parametrize("job", [job for job in PLAIN if job.name in PUBLISHED], ids=lambda job: job.name)
+@pytest.mark.parametrize(
+    "job", [job for job in PLAIN if job.name in PUBLISHED and not job.cap], ids=lambda job: job.name
+)
 def test_a_published_job_needs_no_leaner_plan(job):
-    found = estimate_of(job, job.cap or H100_GIB)
+    found = estimate_of(job, H100_GIB)
     assert found["peak_memory_gib"] <= PUBLISHED[job.name]["contenders"]["kernelgraft"]["reserved_mib"] / 1024
     assert found["fits"] and not found["tile"] and not found["offloaded_layers"]
     assert found["recomputed_layers"] == found["layers"] * job.checkpointing

@@ -201,7 +201,7 @@ def test_the_estimate_is_near_the_kernels_peak(policies, card, with_fast_dots, m
 
 @in_pytorch
 def test_a_tight_step_gives_each_stored_input_a_block_of_its_own(card, monkeypatch):
-    """Cut from the blocks of an MLP, the inputs of Llama 8B wasted 40% of the free memory."""
+    """Cut from the blocks of an MLP, the inputs of Llama 8B wasted 30% of the free memory."""
     monkeypatch.setattr(capture, "reserve", reserve := mock.Mock())
     model = LLAMA.build(num_hidden_layers=4)
     model.gradient_checkpointing_enable()

@@ -42,18 +42,18 @@ class Device:
     buffer_bytes: int | None = None
     # The cores that can multiply matrices, where not all can.
     matrix_cores: int | None = None
-    # Whether a loop of products that feed each other may be pipelined. Triton 3.6 cannot compile one for AMD.
+    # Whether a loop of matmuls that feed each other may be pipelined. Triton 3.6 cannot compile one for AMD.
     pipelines_chains: bool = True
     multiplies_fp8: bool = False
     # Whether a matmul in Triton keeps up with the maker's library. It does on Hopper.
     own_matmuls: bool = False
     # Whether PyTorch's grouped matmul is one kernel, in bf16. Elsewhere it loops, and waits for the device.
     grouped_bf16: bool = False
-    # Whether Triton's products run on tensor cores. Below sm_80 they do not, though PyTorch's in float16 do.
+    # Whether Triton's matmuls run on tensor cores. Below sm_80 they do not, though PyTorch's in float16 do.
     fast_dots: bool = True
     # Whether PyTorch multiplies bf16 matrices into a float32 one.
     widens_bf16: bool = True
-    # Whether products keep their results in tensor memory, of which a program gets 512 columns at most.
+    # Whether matmuls keep their results in tensor memory, of which a program gets 512 columns at most.
     tensor_memory: bool = False
     # Whether a kernel may hold NVIDIA's assembly.
     runs_ptx: bool = False
@@ -144,12 +144,12 @@ def has_kernels(device: torch.device) -> bool:
 
 @torch.compiler.assume_constant_result
 def has_slow_dots(device: torch.device) -> bool:
-    """Whether the kernels run on `device`, but make their matrix products without tensor cores."""
+    """Whether the kernels run on `device`, but make their matmuls without tensor cores."""
     return has_kernels(device) and not describe(device).fast_dots
 
 
 def lacks_fast_dots(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a kernel of matrix products cannot run there, or would be slower than PyTorch's own ops."""
+    """Whether a kernel of matmuls cannot run there, or would be slower than PyTorch's own ops."""
     return INTERPRETED or dtype not in KERNEL_DTYPES or not has_kernels(device) or has_slow_dots(device)
 
 
