@@ -64,7 +64,7 @@ class Code(str, enum.Enum):
     HOST_MEMORY = "host_memory", "free some of the host's memory, or use a smaller batch"
     LARGE_BATCH = "large_batch", "nothing is lost"
     VARYING_SHAPES = "varying_shapes", "pad all batches to one length"
-    BACK_OFF = "back_off", "evaluate or change the model less often"
+    BACK_OFF = "back_off", "change the model less often, or leave more memory free"
     SHORT_CALL = "short_call", "nothing is lost"
     HOST_SYNC = "host_sync", "leave the experts switch on, and experts_implementation at its default"
     CAPTURE_FAILED = "capture_failed", "report the message"

@@ -28,7 +28,7 @@ from .decoding.state import Decoding
 from .graphs.modes import GraphsByMode
 from .graphs.replay import Abandoned
 from .graphs.state import Graphs, Phase
-from .memory.budget import Budget, out_of_memory
+from .memory.budget import Budget
 from .memory.passes import MemoryPass, Replan
 from .modules import POOLER, has_pooler, path_to_layers
 from .packing import prefixes, probe
@@ -228,13 +228,15 @@ class Decoder:
         if self.decoding is not None:
             self.decoding.make_room_for(plan.tokens)
         while True:
-            if plan.memory is not None:
-                self.budget.before_pass(call, plan.memory, self.swap.known, plan.replays)
+            if plan.memory is not None and self.swap.known:
+                plan.memory.check_may_fit()
             for each in self.graphs or ():
                 if each is not graphs or not plan.replays:
                     each.make_room_for(call, plan.tokens, plan.memory if each is graphs else None)
             rerun, abandoned, is_full, replans = None, None, False, False
             try:
+                if plan.memory is not None:
+                    self.budget.before_pass(call, plan.memory, plan.replays)
                 if plan.changes_nothing and not _watches_hooks(call, plan, graphs):
                     return plan, upstream()
                 rerun = self._rerun(call, plan, inner, module)
@@ -255,7 +257,7 @@ class Decoder:
                 if plan.memory is None or not self.budget.tries_leaner(call, plan.memory):
                     raise
                 if not plan.memory.plan.fits and plan.manages_memory:
-                    raise out_of_memory(plan.memory) from error
+                    raise plan.memory.out_of_memory() from error
                 is_full = replans = True
             # Outside the handler, whose traceback holds the graphs and the activations.
             if is_full:

@@ -187,17 +187,23 @@ class Places:
             table[name] = value
 
     @contextlib.contextmanager
+    def holding(self, values: list[Any]) -> Iterator[None]:
+        """Have these values in the places, for the block."""
+        before = self.read()
+        try:
+            self.write(values)
+            yield
+        finally:
+            self.write(before)
+
+    @contextlib.contextmanager
     def aliased(
         self, alias: Callable[[Tensor], Tensor] = lambda x: nn.Parameter(x.data)
     ) -> Iterator[list[Tensor]]:
         """Put in each place a parameter of the same memory, with no hooks and no gradient accumulator."""
-        parameters = self.read()
-        aliases = list(map(alias, parameters))
-        try:
-            self.write(aliases)
-            yield list(aliases)
-        finally:
-            self.write(parameters)
+        aliases = list(map(alias, self.read()))
+        with self.holding(aliases):
+            yield aliases
 
 
 def tensors_in(modules: list[nn.Module]) -> Places:

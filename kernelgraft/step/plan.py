@@ -9,7 +9,8 @@ from .call import Call
 from .graphs.capture import Memory
 from .graphs.memory_limit import NO_ROOM
 from .graphs.state import Graphs, Shape, has_graphs
-from .memory.budget import Budget, GraphMemory, Planned
+from .memory.budget import Budget, GraphMemory
+from .memory.planned import Planned
 from .packing.tokens import Tokens
 from .packing.unpad import Packing, Unpad
 from .state import GRAPHS, SHARE, UNPAD

@@ -217,6 +217,17 @@ def test_a_tight_step_gives_each_stored_input_a_block_of_its_own(card, monkeypat
     reserve.assert_called_once_with([39 * 48 * 4] * 4, mock.ANY)
 
 
+def test_nothing_is_reserved_for_a_step_that_someone_else_offloads(card, monkeypatch):
+    monkeypatch.setattr(capture, "reserve", reserve := mock.Mock())
+    model = LLAMA.build()
+    model.gradient_checkpointing_enable()
+    kernelgraft.apply_kernels(model)
+    card.leave(1)
+    with torch.autograd.graph.save_on_cpu():
+        step(model, rows_of(40))
+    assert not card.plan.fits and not reserve.called
+
+
 def test_a_job_that_runs_in_tiles_replays_larger_batches(with_graphs, card, monkeypatch):
     monkeypatch.setattr("kernelgraft.step.graphs.state.threshold", lambda _: 48)
     monkeypatch.setattr("kernelgraft.step.graphs.state.in_dtype", lambda tokens, _: tokens)

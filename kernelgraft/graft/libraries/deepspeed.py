@@ -1,7 +1,6 @@
 """DeepSpeed's ZeRO."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 
 from ...kernels.runtime.recompute import REGATHERED
 from ...kernels.runtime.torch_private import STOCK_LINEAR
+from ..proxy import shadowed
 
 # Its hooks gather and release parameters around a call, and do not look at what the module returns.
 HOOKS = "deepspeed."
@@ -41,11 +41,6 @@ def would_call_its_linear(linear: Any) -> bool:
     return is_its_linear(F.linear) and "forward" not in vars(linear)
 
 
-@contextlib.contextmanager
-def on_stock_linear(linear: Any) -> Iterator[None]:
+def on_stock_linear(linear: Any) -> contextlib.AbstractContextManager[None]:
     """Have the layer call PyTorch's own `linear`, since an autograd function cannot be intercepted."""
-    vars(linear)["forward"] = lambda hidden: STOCK_LINEAR(hidden, linear.weight, linear.bias)
-    try:
-        yield
-    finally:
-        del vars(linear)["forward"]
+    return shadowed(linear, "forward", lambda hidden: STOCK_LINEAR(hidden, linear.weight, linear.bias))

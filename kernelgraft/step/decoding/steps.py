@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graft.fallbacks import Code, Severity, Unsupported, quiet
+from ...graft.fallbacks import Code, Unsupported, quiet, warning
 from ...graft.libraries import generation, transformers
 from ...kernels.ops.attention.paged import Cursor, Pages
 from ...kernels.runtime.torch_private import tree_leaves, tree_map_only
@@ -216,7 +216,7 @@ class Steps:
                 logits = self.run(model, size)
         except RuntimeError as error:
             code = Code.MEMORY if isinstance(error, torch.OutOfMemoryError) else Code.CAPTURE_FAILED
-            self.fallback = Unsupported(code, f"its step could not be captured ({error})", Severity.WARNING)
+            self.fallback = warning(code, f"its step could not be captured ({error})")
         else:
             self.graphs[size] = graph, logits
             return None

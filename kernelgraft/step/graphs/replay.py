@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graft.fallbacks import Code, Severity, Unsupported, quiet
+from ...graft.fallbacks import Code, Unsupported, quiet, warning
 from ...graft.libraries import transformers
 from ...kernels.runtime.torch_private import tree_map_only
 from ...swaps.packed_batch import CannotPack
-from ..memory.budget import Planned
 from ..memory.footprint import Footprints
-from ..memory.plan import MemoryPlan, estimate, is_leaner
+from ..memory.plan import MemoryPlan
+from ..memory.planned import Planned
 from ..memory.tiles import Context, Tiles
 from ..sharding import Sharding
 from .capture import Pool
@@ -79,7 +79,7 @@ class Replay:
         # A memory plan that has room for the pool overrules the cruder limit, and is checked in the end.
         self.planned = planned if planned is not None and planned.plan.has_pool else None
         self.is_tight = self.has_replayed = False
-        if self.planned is not None and is_leaner(self.planned.plan, self.planned.default):
+        if self.planned is not None and self.planned.is_leaner:
             self.pool.planned_bytes = self.planned.plan.pool
         self.sharding = recordings.layers[0].sharding
         # Why a sharded pass went on without graphs.
@@ -143,8 +143,7 @@ class Replay:
             if (order := graphs.found.order) is not None:
                 order.check_covers(graphs.gradients[len(graphs.inputs) :])
         if (planned := self.planned) is not None:
-            outside, _ = estimate(planned.step, planned.plan.policies, planned.plan.tile, replays=True)
-            if self.is_tight and outside + self.pool.bytes > planned.room.beside:
+            if self.is_tight and planned.needed(replays=True) + self.pool.bytes > planned.room.beside:
                 raise quiet(Code.MEMORY, NO_ROOM)
             self.recordings.plans[self.shape] = planned.plan
         self.recordings.by_shape[self.shape] = self.graphs
@@ -187,8 +186,4 @@ class Replay:
             first_line = str(error).partition("\n")[0]
             cause = f"capturing a layer failed ({type(error).__name__}: {first_line})"
             is_full = self.is_tight and isinstance(error, torch.OutOfMemoryError)
-            self._abandon(
-                quiet(Code.MEMORY, NO_ROOM)
-                if is_full
-                else Unsupported(Code.CAPTURE_FAILED, cause, Severity.WARNING)
-            )
+            self._abandon(quiet(Code.MEMORY, NO_ROOM) if is_full else warning(Code.CAPTURE_FAILED, cause))

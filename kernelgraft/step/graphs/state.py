@@ -19,7 +19,8 @@ from ...graft.libraries.transformers import Implementation
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import dispatch_mode_count, function_mode_count, saved_tensor_hooks
 from ..call import Cache, Call, any_weight
-from ..memory.budget import GraphMemory, Planned
+from ..memory.budget import GraphMemory
+from ..memory.planned import Planned
 from ..memory.sizes import LOGIT_BYTES
 from ..packing.unpad import Packing
 from ..state import GRAPHS, disable

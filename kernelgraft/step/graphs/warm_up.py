@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...graft.fallbacks import Code, Severity, Unsupported, quiet
+from ...graft.fallbacks import Code, quiet, warning
 from ...graft.probe import agree
 from ...kernels.runtime.device import autocast_dtype
 from ..memory.footprint import trial_run
@@ -53,8 +53,7 @@ def check_replay(
     # Both runs launch the same kernels, but SDPA's backward pass adds in any order.
     if not agree(expected, actual, torch.finfo(dtype).eps):
         how = _worst(expected, actual)
-        raise Unsupported(
+        raise warning(
             Code.CAPTURE_FAILED,
             f"a replay of a layer differs from an ordinary run ({how}); please report that",
-            Severity.WARNING,
         )

@@ -1,11 +1,9 @@
 """Gather the facts for a step's memory plan, and learn from the steps that have run."""
 
 import math
-from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy
-import torch
 from torch import distributed, nn
 
 from ...graft.fallbacks import Code, Unsupported, quiet
@@ -23,7 +21,7 @@ from ..graphs import capture
 from ..modules import layers_of
 from ..packing.contents import Contents
 from ..packing.tokens import Tokens
-from ..packing.unpad import Unpad, bucket
+from ..packing.unpad import Unpad
 from ..sharding import Sharding
 from ..state import AUTO, BUDGET, OFFLOAD, UNPAD
 from . import host, streams
@@ -38,13 +36,12 @@ from .plan import (
     Policies,
     StepBytes,
     as_it_is,
-    estimate,
-    is_leaner,
     on_host,
     plan_memory,
     recomputed_beyond,
     stored_inputs,
 )
+from .planned import Planned
 from .sizes import Sizes, Workload
 from .survey import SAME_CALLS, Survey, survey
 from .tiles import are_tiles_allowed
@@ -55,12 +52,8 @@ USABLE_SHARE = 0.98
 UNSPENT_SHARE = 0.12
 # A step that fits this many times over needs no closer look.
 AMPLE_FACTOR = 1.5
-# A step that is estimated at this many times the free memory is not tried.
-REFUSAL_FACTOR = 1.2
 # After running out of memory, a plan must be smaller by this factor.
 RETRY_FACTOR = 1.25
-# From this many tokens on, emptying the allocator's cache is a small part of a step.
-LONG_STEP = 8192
 
 
 def default_policies(layers: list[nn.Module]) -> Policies:
@@ -75,30 +68,6 @@ class GraphMemory(NamedTuple):
     captured: MemoryPlan | None = None
     # What the job holds between its steps once the optimizer has its state, with the gradients.
     standing: int = 0
-
-
-class Planned(NamedTuple):
-    """A plan, with the facts that it was made from."""
-
-    plan: MemoryPlan
-    default: Policies
-    work: Workload
-    step: StepBytes
-    room: FreeMemory
-    # By switch: why it does less than was asked, or than the step needs.
-    fallbacks: Mapping[str, Unsupported]
-    # None if the layers run as they would without a plan.
-    survey: Survey | None = None
-
-    @property
-    def is_default(self) -> bool:
-        return self.plan.policies == self.default and not self.plan.tile
-
-    @property
-    def size(self) -> Hashable:
-        """Equal for batches whose layers keep about as much for each token."""
-        work = self.work
-        return bucket(work.tokens, 1), bucket(work.width, 1, 1), work.packs, work.itemsize
 
 
 def _row_length(tokens: Tokens | None, width: int) -> float:
@@ -287,16 +256,10 @@ class Budget:
             self.pinned = host.PinnedPool(call.weight.device)
         return self.pinned
 
-    def before_pass(self, call: Call, planned: Planned, trusts_estimate: bool, replays: bool) -> None:
-        """Raise before a step that would fail in its backward pass, with half of its gradients added."""
-        plan = planned.plan
-        # The estimate does not know how much a sharding engine prefetches.
-        is_trusted = trusts_estimate and planned.survey is not None and not planned.step.is_sharded
-        if is_trusted and not plan.fits and needed(planned) > REFUSAL_FACTOR * planned.room.free:
-            raise out_of_memory(planned)
-        sizes = planned.work[:3]
-        if sizes != self.last_sizes and _may_fragment(planned, replays):
-            capture.reserve(stored_inputs(planned.step, plan.policies), call.weight.device)
+    def before_pass(self, call: Call, planned: Planned, replays: bool) -> None:
+        sizes = planned.work.tokens, *call.shape
+        if sizes != self.last_sizes and planned.may_fragment(replays):
+            capture.reserve(stored_inputs(planned.step, planned.plan.policies), call.weight.device)
         self.last_sizes = sizes
 
     def tries_leaner(self, call: Call, planned: Planned) -> bool:
@@ -309,7 +272,7 @@ class Budget:
             return False
         if self._why_free_memory_cannot_decide(call, found) is not None:
             return False
-        margin = max(self.shortfall[1], RETRY_FACTOR * planned.room.free / needed(planned))
+        margin = max(self.shortfall[1], RETRY_FACTOR * planned.room.free / planned.needed())
         self.shortfall = min(self.shortfall[0], planned.work.tokens), margin
         return True
 
@@ -332,40 +295,7 @@ class Budget:
         more = recomputed_beyond(plan, planned.default)
         offloaded = on_host(step, plan.policies)
         history.kept += max(0, -more) / len(plan.policies)
-        history.fitted += is_leaner(plan, planned.default)
+        history.fitted += planned.is_leaner
         history.tiled += bool(plan.tile)
         history.most_recomputed = max(history.most_recomputed, more)
         history.most_offloaded = max(history.most_offloaded, offloaded)
-
-
-def _may_fragment(planned: Planned, replays: bool) -> bool:
-    """Whether the step could fail for the allocator's fragments.
-
-    Each stored input is cut from a larger free block, and may keep as much again from use. Any tensor may be
-    cut from the block that the logits need.
-    """
-    plan, room = planned.plan, planned.room
-    if planned.work.tokens >= LONG_STEP and is_leaner(plan, planned.default):
-        return True
-    # The peak of a plan with graphs has room for a capture too.
-    peak = estimate(planned.step, plan.policies, plan.tile, replays)[0] + plan.pool if replays else plan.peak
-    at_risk = sum(stored_inputs(planned.step, plan.policies)) + planned.step.logits
-    return peak + at_risk > (room.beside if plan.has_pool else room.free)
-
-
-def needed(planned: Planned) -> int:
-    """The estimate of an ordinary step under this plan, with no margin."""
-    return max(1, estimate(planned.step, planned.plan.policies, planned.plan.tile)[0])
-
-
-def out_of_memory(planned: Planned) -> torch.OutOfMemoryError:
-    """It begins as PyTorch's does, by which Accelerate knows to try a smaller batch."""
-    free, size = max(0, planned.room.free), needed(planned)
-    need = f"about {size / GIB:.2f}" if size > free else f"more than {free / GIB:.2f}"
-    lacks = "".join(f" As it is, {cause}." for cause in planned.fallbacks.values())
-    return torch.OutOfMemoryError(
-        f"CUDA out of memory. Under kernelgraft's leanest plan, a step of {planned.work.tokens:,} tokens "
-        f"needs {need} GiB beside the model and its optimizer, and {free / GIB:.2f} GiB is free.{lacks} "
-        "Use fewer or shorter rows with more gradient accumulation, or make room with LoRA, 4-bit weights "
-        "or an 8-bit optimizer. No weight or gradient has changed."
-    )

@@ -12,10 +12,10 @@ from ...graft.libraries import transformers
 from ...kernels.runtime.recompute import Held
 from ..modules import Places
 from ..sharding import Sharding
-from .budget import Planned
 from .footprint import measure
 from .host import PinnedPool
 from .offload import Offloader, on_device
+from .planned import Planned
 from .recompute import KeptAttention, call_checkpointed
 from .tiles import Tiles
 
@@ -28,16 +28,8 @@ class Replan(Exception):
 def _restored(lock: Any, modes: Places, then: list[Any], weights: Held) -> Iterator[None]:
     """Run a layer as in the forward pass. The program may have switched adapters or modes since."""
     weights.get()
-    with lock:
-        now = modes.read()
-        has_changed = now != then
-        try:
-            if has_changed:
-                modes.write(then)
-            yield
-        finally:
-            if has_changed:
-                modes.write(now)
+    with lock, contextlib.nullcontext() if modes.read() == then else modes.holding(then):
+        yield
 
 
 class MemoryPass:

@@ -71,12 +71,12 @@ class Rerun:
         """A read may come from inside any op, in any mode, and must leave the program's state as it was."""
         decoder, modes = self.call.decoder, self.contents.modes
         with self.lock, torch.inference_mode(self.is_inference), self.dispatch.restored(), uncounted():
-            now = decoder.training, modes.read(), self._random_states()
+            now = decoder.training, self._random_states()
             decoder.training = self.call.mode.training
-            modes.write(self.modes)
             self.restore_random_state()
             try:
                 with (
+                    modes.holding(self.modes),
                     torch.set_grad_enabled(with_gradients),
                     torch.autocast(*self.autocast, cache_enabled=False),
                     # Not those of a checkpoint that the read is in.
@@ -85,8 +85,7 @@ class Rerun:
                     yield
             finally:
                 decoder.training = now[0]
-                modes.write(now[1])
-                self.restore_random_state(now[2])
+                self.restore_random_state(now[1])
 
     def why_not(self, last_hidden_state: Tensor) -> str | None:
         """Why a second run would not be the call's, if it would not.
