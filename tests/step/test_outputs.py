@@ -283,6 +283,22 @@ def test_layers_that_the_loss_does_not_use_get_no_gradient(row, with_graphs):
     assert replayed(model)
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_loss_on_a_router_alone_gives_its_experts_no_gradient(checkpointing, with_graphs):
+    model, found = QWEN3_MOE.build(), []
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    kernelgraft.apply_kernels(model)
+    for each in (unpatched_copy(model), model, model, model):
+        each.zero_grad()
+        with torch.autocast(DEVICE, with_graphs, enabled=with_graphs is not None):
+            output = each.model(right_padded()["input_ids"], output_router_logits=True, use_cache=False)
+        output.router_logits[0].square().mean().backward()
+        found.append({name for name, p in each.named_parameters() if p.grad is not None})
+    assert replayed(model) and "model.layers.0.mlp.gate.weight" in found[0]
+    assert all(names == found[0] for names in found)
+
+
 def test_a_gradient_that_slips_past_the_tracking_raises():
     model, _ = pair()
     hidden = model.model(**right_padded() | {"labels": None}).last_hidden_state

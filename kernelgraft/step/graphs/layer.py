@@ -85,6 +85,16 @@ def _is_same(first: Any, second: Any) -> bool:
     return list(map(id, tree_leaves(first))) == list(map(id, tree_leaves(second)))
 
 
+def _leaves_behind(start: Any) -> set[int]:
+    """The identities of the tensors that a backward pass from this node reaches."""
+    seen, waiting = {start}, [start]
+    while waiting:
+        earlier = {node for node, _ in waiting.pop().next_functions} - seen - {None}
+        seen |= earlier
+        waiting += earlier
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
 class DetachedRun:
     """A layer's forward pass, in an autograd graph that ends at `inputs` and at aliases of its parameters."""
 
@@ -103,6 +113,13 @@ class DetachedRun:
         self.differentiable = [y.requires_grad for y in outputs]
         self._edges = [get_gradient_edge(y) for y in outputs if y.requires_grad]
         self._leaves = [*inputs, *aliases]
+
+    def reached(self) -> list[set[int]]:
+        """For each output with a gradient, the places in `gradients` of the leaves that it depends on."""
+        if len(self._edges) == 1:
+            return [set(range(len(self._leaves)))]
+        behind = [_leaves_behind(edge.node) for edge in self._edges]
+        return [{i for i, leaf in enumerate(self._leaves) if id(leaf) in ids} for ids in behind]
 
     def gradients(self, incoming: Sequence[Tensor]) -> list[Tensor | None]:
         """For each input, and then for each trainable parameter."""
@@ -148,6 +165,7 @@ class LayerGraphs:
         run, self._run = self._run, None
         if run is None:
             return
+        self.reached = run.reached()
         with self.pool.capturing(self.scratch) as self.backward_graph:
             incoming = [_room_for(y) for y, has in zip(self.outputs, self.differentiable, strict=True) if has]
             gradients = run.gradients(incoming)
@@ -214,6 +232,7 @@ class Replayed(torch.autograd.Function):
         """`tensors` are the inputs, and then the trainable parameters."""
         inputs, weights = tensors[: len(graphs.inputs)], graphs.found.tensors.read()
         ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
         ctx.place, ctx.random_state = (owner, step, index), graphs.pool.generator.get_state()
         # The backward graph reads this memory, even if someone gives the parameters new data meanwhile.
         with without_subclass_dispatch():
@@ -230,13 +249,18 @@ class Replayed(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward("a layer under cuda_graphs")
         inputs = ctx.saved_tensors
         (graphs, weights, _), (owner, step, index) = ctx.kept, ctx.place
         if weights.have_changed():
             raise RuntimeError("a weight needed for the backward pass was modified by an in-place operation")
-        wanted = [x for x, has in zip(incoming, graphs.differentiable, strict=True) if has]
+        given = [x for x, has in zip(incoming, graphs.differentiable, strict=True) if has]
+        wanted = [
+            torch.zeros_like(like) if x is None else x for x, like in zip(given, graphs.incoming, strict=True)
+        ]
+        # What only an unused output depends on gets no gradient, where the graph gives zeros.
+        reached = set().union(*(own for x, own in zip(given, graphs.reached, strict=True) if x is not None))
         with graphs.pool.exclusive():
             intact = owner.is_intact(step, index)
             owner.release(step, index)
@@ -244,4 +268,4 @@ class Replayed(torch.autograd.Function):
             gradients = graphs.backward(inputs, wanted, ctx.random_state, intact)
         if not graph_is_retained():
             ctx.kept = None
-        return None, None, None, None, *gradients
+        return None, None, None, None, *(x if i in reached else None for i, x in enumerate(gradients))
