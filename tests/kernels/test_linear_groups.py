@@ -102,7 +102,7 @@ def test_an_output_may_be_changed_in_place():
 
 def test_checkpointing_does_not_repeat_the_last_matmul():
     inputs = layer_inputs(MLP, Draw(), ranks=(0, 0, 0))
-    with mock.patch.object(passes, "_output", side_effect=passes._output) as output:
+    with mock.patch.object(passes, "STOCK_LINEAR", side_effect=passes.STOCK_LINEAR) as output:
         checkpoint(our_mlp, use_reentrant=False, **inputs).sum().backward()
     assert output.call_count == 3 + 2
 

@@ -13,6 +13,7 @@ from ...runtime.torch_private import STOCK_LINEAR
 from .adapters import ByKernels, ByPyTorch, matmuls_for
 from .group import Group, Place
 from .parts import LoRA, Saved
+from .weights import Dense
 
 # What the input's gradient leaves for the parameters': the gradients of the `lows`, and those already made.
 Halfway = tuple[Sequence[Tensor], dict[Place, Tensor]]
@@ -58,7 +59,13 @@ class GroupCall:
             self.lora.up(saved, list(map(ys.__getitem__, self.group.adapters)), False)
         for (weight, bias, adapter), operand, y in zip(self.group.layers, saved.operands, ys, strict=True):
             rows = y if y.ndim == 2 else y.view(-1, y.shape[-1])
-            _output(x, weight.matrix(operand, self.dtype), bias, rows, adapter is not None)
+            matrix = operand if type(weight) is Dense else weight.matrix(operand, self.dtype)
+            if adapter is not None:
+                (rows if bias is None else rows.add_(bias)).addmm_(x, matrix.t())
+            else:
+                STOCK_LINEAR(x, matrix, None if bias is None else bias.to(y.dtype), out=rows)  # type: ignore[call-arg]
+            # The next dequantised matrix then gets this one's memory.
+            del matrix
 
     def as_rows(self, incoming: Sequence[Tensor | None]) -> list[Tensor]:
         """The outputs' gradients. An output that no loss used has zeros, and is missing from `used`."""
@@ -115,13 +122,6 @@ class GroupCall:
             else:
                 gradients.append(found[position, name])
         return gradients
-
-
-def _output(x: Tensor, matrix: Tensor, bias: Tensor | None, y: Tensor, accumulate: bool) -> None:
-    if accumulate:
-        (y if bias is None else y.add_(bias)).addmm_(x, matrix.t())
-    else:
-        STOCK_LINEAR(x, matrix, None if bias is None else bias.to(y.dtype), out=y)  # type: ignore[call-arg]
 
 
 def _weight_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> Tensor:

@@ -301,7 +301,8 @@ def norm_forward(
     shared = (*with_row_strides(x, residual), summed, mean, rstd, n_rows, eps, *with_row_strides(gate))
     if named["BLOCKS"] > 1:
         launch(norm_wide_statistics_kernel, *grid, *shared, **named)
-    launch(norm_forward_kernel, *grid, *shared, dense(weight), dense(bias), y, amax, OFFSET=offset, **named)
+    bias = bias if bias is None else bias.contiguous()
+    launch(norm_forward_kernel, *grid, *shared, dense(weight), bias, y, amax, OFFSET=offset, **named)
 
 
 @opaque("dx", "dweight", "dbias", "dgate")
