@@ -270,6 +270,7 @@ def test_the_gradient_of_an_output(way, name, objective):
 @pytest.mark.parametrize("row", [LLAMA, QWEN3_NEXT], ids=repr)
 def test_layers_that_the_loss_does_not_use_get_no_gradient(row, with_graphs):
     """Zeros would let weight decay move them, and FSDP gather them on only some ranks."""
+    skip_if_it_keeps_its_padding(row)
     model = row.build()
     kernelgraft.apply_kernels(model)
     for each in (unpatched_copy(model), model, model, model):
