@@ -112,6 +112,15 @@ def check_unwatched(module: nn.Module, reader: Reader) -> None:
         raise quiet(Code.REPLACED, f"a {name_of(module)} in it has had its forward replaced")
 
 
+def unwatched_layers(decoder: nn.Module, reader: Reader) -> list[list[nn.Module]]:
+    """Each layer's modules, with the layer first. Raises if someone would see their calls."""
+    check_reaches_layers(decoder, reader)
+    layers = [list(modules_in(layer, reader)) for layer in layers_of(decoder, reader)]
+    for module in chain.from_iterable(layers):
+        check_unwatched(module, reader)
+    return layers
+
+
 def has_sharding_hook(module: nn.Module, reader: Reader) -> bool:
     """For a module that has passed `check_unwatched`."""
     return reader.is_hooked(module, besides=(transformers.HOOKS,))

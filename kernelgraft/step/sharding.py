@@ -14,7 +14,7 @@ from ..graft.libraries import deepspeed, transformers
 from ..graft.proxy import shadowed
 from ..graft.swap import Forward
 from ..kernels.runtime.torch_private import FORWARD_HOOK_TABLES, is_own_fsdp2_unit
-from .modules import has_sharding_hook, is_sharded, modules_in
+from .modules import has_sharding_hook, is_sharded
 
 
 class Sharding(enum.Enum):
@@ -27,9 +27,9 @@ class Sharding(enum.Enum):
     ZERO3 = enum.auto()
 
 
-def sharding_of(layers: list[nn.Module], reader: Reader) -> Sharding:
-    """Raises `Unsupported` for any other way of sharding them."""
-    modules = [list(modules_in(layer, reader)) for layer in layers]
+def sharding_of(modules: list[list[nn.Module]], reader: Reader) -> Sharding:
+    """From `unwatched_layers`. Raises `Unsupported` for any other way of sharding them."""
+    layers = [own[0] for own in modules]
     if not any(is_sharded(module, reader) for own in modules for module in own):
         return Sharding.NONE
     if any(map(deepspeed.manages, layers[0].parameters())):

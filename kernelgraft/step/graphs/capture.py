@@ -164,7 +164,8 @@ class Pool:
         """The allocator would give each tensor a segment of its own size, which no larger batch could use."""
         if self.planned_bytes:
             # One segment wastes least.
-            unfilled((0 if self.bytes else self.planned_bytes,), torch.uint8, self.device)
+            if not self.bytes:
+                unfilled((self.planned_bytes,), torch.uint8, self.device)
             return
         size = min(SEGMENT_BYTES, 1 << scratch.bit_length())
         segments = [unfilled((size,), torch.uint8, self.device) for _ in range(0, scratch, size)]

@@ -53,14 +53,10 @@ class Recordings:
             raise quiet(Code.WEIGHT_FORMAT, "a gathered weight is split or quantised")
         if found.kind not in self.staging:
             self.staging[found.kind] = [nn.Parameter(torch.empty_like(x), x.requires_grad) for x in gathered]
-        buffers = iter(self.staging[found.kind])
-
-        def copy(weight: Tensor) -> Tensor:
-            buffer = next(buffers)
+        buffers = self.staging[found.kind]
+        for buffer, weight in zip(buffers, gathered, strict=True):
             buffer.data.copy_(weight.data)
-            return buffer
-
-        with found.gathered.aliased(copy):
+        with found.gathered.holding(buffers):
             yield
 
 

@@ -6,7 +6,7 @@ import math
 import threading
 import warnings
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from ...graft.fallbacks import Code, Severity, Unsupported, quiet
 from ...graft.guard import Watched
 from ...graft.libraries import transformers
 from ...graft.libraries.transformers import Implementation
+from ...graft.proxy import shadowed
 from ...kernels.runtime import device as hardware
 from ...kernels.runtime.torch_private import dispatch_mode_count, function_mode_count, saved_tensor_hooks
 from ..call import Cache, Call, any_weight
@@ -65,14 +66,9 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-@contextlib.contextmanager
-def without_replay() -> Iterator[None]:
+def without_replay() -> contextlib.AbstractContextManager[None]:
     """Give the layers the batch that a replay would, but run them in Python, where `verify` can watch."""
-    before, _thread.replays = _thread.replays, False
-    try:
-        yield
-    finally:
-        _thread.replays = before
+    return shadowed(_thread, "replays", False)
 
 
 def has_graphs(decoder: nn.Module) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy
@@ -31,13 +32,10 @@ from ..modules import (
     Places,
     check_is_stock_attention,
     check_known,
-    check_reaches_layers,
-    check_unwatched,
     kind_of,
-    layers_of,
-    modules_in,
     name_of,
     tensors_in,
+    unwatched_layers,
     watch_tensors,
 )
 from ..sharding import Sharding, sharding_of
@@ -132,19 +130,15 @@ def _code_of(cls: type[nn.Module]) -> UpstreamCode:
 
 def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Replayable]:
     """Raises `Unsupported` unless every layer can be replayed."""
-    check_reaches_layers(decoder, reader)
+    by_layer = unwatched_layers(decoder, reader)
     reader.result(hardware.math_settings)
     code_of: Any = functools.cache(_code_of)
     number = functools.cache(lambda kind: object())
-    layers, found = layers_of(decoder, reader), []
-    everything = [module for layer in layers for module in modules_in(layer, reader)]
-    for module in everything:
-        check_unwatched(module, reader)
-    sharding = sharding_of(layers, reader)
+    everything, sharding, found = list(chain.from_iterable(by_layer)), sharding_of(by_layer, reader), []
     if sharding is not Sharding.NONE and not (trains and sharding is Sharding.FSDP2):
         raise quiet(Code.SHARDED, "its layers are sharded")
-    for layer in layers:
-        modules = list(modules_in(layer, reader))
+    for modules in by_layer:
+        layer = modules[0]
         for module in modules:
             if accelerate.has_device_hook(module, reader):
                 raise quiet(Code.HOOK, "its layers are offloaded, or spread over devices")

@@ -25,7 +25,7 @@ FLOAT32_COST = 8
 FP8_GAIN = 2
 # Attention that picks or compresses its keys runs many small ops, and so costs the host far more.
 OWN_ATTENTION_COST = 3
-# A job that runs in tiles costs the host at least this many times as much.
+# A job that runs in tiles costs the host about this many times as much.
 TILES_COST = 2
 
 

@@ -174,7 +174,7 @@ class Budget:
         options = Options(self.offload is True, as_upstream, of_graphs.replays, of_graphs.captured, margin)
         plan, wants_lean = as_it_is(step, default, room, options), options.leanest or as_upstream
         at_worst = AMPLE_FACTOR * self.worst_correction * plan.peak
-        is_roomy = not wants_lean and at_worst <= (room.beside if plan.has_pool else room.free)
+        is_roomy = not wants_lean and at_worst <= room.limit(plan.has_pool)
         if is_roomy and not room.budget and (of_graphs.captured or plan)[:2] == (default, 0):
             return Planned(plan, default, work, step, room, {})
         try:

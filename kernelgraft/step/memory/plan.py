@@ -95,6 +95,10 @@ class FreeMemory(NamedTuple):
     spendable: float = math.inf
     budget: float = 0
 
+    def limit(self, has_pool: bool) -> float:
+        """For the peak of a plan that leaves room for the pool, or of one that does not."""
+        return self.beside if has_pool else self.free
+
 
 class MemoryPlan(NamedTuple):
     policies: Policies
@@ -206,7 +210,7 @@ class _Search:
             pool = max(self.room.pool, 0 if self.captured else pool)
         fragments = 0 if self.replays else FRAGMENT_SHARE * sum(stored_inputs(self.step, policies))
         outside = int(self.options.margin * outside + fragments)
-        fits = outside + pool <= (self.room.beside if self.has_pool else self.room.free)
+        fits = outside + pool <= self.room.limit(self.has_pool)
         return MemoryPlan(policies, tile, outside, pool, fits, self.has_pool)
 
     def _tiles(self) -> list[int]:

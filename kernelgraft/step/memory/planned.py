@@ -68,7 +68,7 @@ class Planned(NamedTuple):
             return True
         peak = self.needed(replays) + plan.pool if replays else plan.peak
         at_risk = sum(stored_inputs(self.step, plan.policies)) + self.step.logits
-        return peak + at_risk > (self.room.beside if plan.has_pool else self.room.free)
+        return peak + at_risk > self.room.limit(plan.has_pool)
 
     def out_of_memory(self) -> torch.OutOfMemoryError:
         """It begins as PyTorch's does, by which Accelerate knows to try a smaller batch."""

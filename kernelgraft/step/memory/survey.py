@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from itertools import chain
 from typing import NamedTuple
 
 from torch import nn
@@ -15,10 +16,7 @@ from ..modules import (
     Places,
     check_is_stock_attention,
     check_known,
-    check_reaches_layers,
-    check_unwatched,
-    layers_of,
-    modules_in,
+    unwatched_layers,
     watch_tensors,
 )
 from ..packing.survey import BY_TOKEN
@@ -53,13 +51,9 @@ def _unknown_code(modules: list[nn.Module], reader: Reader) -> Unsupported | Non
 
 def survey(decoder: nn.Module, reader: Reader) -> Survey:
     """Raises `Unsupported` unless nobody would notice that a layer runs more often, or less."""
-    check_reaches_layers(decoder, reader)
-    layers = layers_of(decoder, reader)
-    modules = [list(modules_in(layer, reader)) for layer in layers]
-    everything = [module for own in modules for module in own]
-    for module in everything:
-        check_unwatched(module, reader)
-    sharding = sharding_of(layers, reader)
+    modules = unwatched_layers(decoder, reader)
+    layers, everything = [own[0] for own in modules], list(chain.from_iterable(modules))
+    sharding = sharding_of(modules, reader)
     if not getattr(decoder, "supports_gradient_checkpointing", False) or not all(
         hasattr(layer, transformers.CHECKPOINTS) for layer in layers
     ):

@@ -7,9 +7,9 @@ Autograd sums the tiles' gradients before a parameter's hooks see them.
 """
 
 import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,18 +33,20 @@ class Tiles(NamedTuple):
     mixer: str | None
 
 
-_allowed = contextvars.ContextVar("tiles", default=True)
-are_tiles_allowed = _allowed.get
+class _ThreadState(threading.local):
+    tiles = True
 
 
-@contextlib.contextmanager
-def without_tiles() -> Iterator[None]:
+_thread = _ThreadState()
+
+
+def are_tiles_allowed() -> bool:
+    return _thread.tiles
+
+
+def without_tiles() -> contextlib.AbstractContextManager[None]:
     """For `verify`, which must see a router's choices for the whole batch."""
-    token = _allowed.set(False)
-    try:
-        yield
-    finally:
-        _allowed.reset(token)
+    return shadowed(_thread, "tiles", False)
 
 
 class _Mixed(Exception):

@@ -1,31 +1,33 @@
 """Run SDPA on a few heads at a time, since its backward pass takes a workspace of four times its queries."""
 
-import contextlib
-import contextvars
 import math
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
+
+from ...graft.proxy import shadowed
 
 GROUPS = 4
 # In tokens of a row. On shorter ones, a group would not fill the GPU.
 LEAST_LENGTH = 8192
 
-_is_wanted = contextvars.ContextVar("head groups", default=False)
+
+class _ThreadState(threading.local):
+    splits = False
 
 
-@contextlib.contextmanager
-def in_head_groups() -> Iterator[None]:
-    token = _is_wanted.set(True)
-    try:
-        yield
-    finally:
-        _is_wanted.reset(token)
+_thread = _ThreadState()
+
+
+def in_head_groups() -> AbstractContextManager[None]:
+    return shadowed(_thread, "splits", True)
 
 
 def count_groups(length: int, key_heads: int) -> int:
-    is_split = not torch.compiler.is_compiling() and _is_wanted.get() and length >= LEAST_LENGTH
+    is_split = not torch.compiler.is_compiling() and _thread.splits and length >= LEAST_LENGTH
     return math.gcd(GROUPS, key_heads) if is_split else 1
 
 

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels.ops.loss.reference import Options
+
 _TIMES = ("mul", "multiply", "__mul__", "__rmul__")
 _OVER = ("div", "divide", "true_divide", "__truediv__")
 
 
 def chunk_size(trains_head: bool) -> int:
     """The rows of logits that the fused loss holds. Each chunk adds to a trained head's whole gradient."""
-    return 2048 if trains_head else 1024
+    return Options().chunk_size if trains_head else 1024
 
 
 def _is_factor(value: Any) -> bool:
