@@ -4,6 +4,7 @@ All views of a tensor share one buffer, so a change in place reaches them all. T
 for each run of `width` elements, so following a view or a token-wise op costs no launch and no host sync.
 """
 
+import copy
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -60,6 +61,12 @@ class Buffer:
         self.width = 1
         self.recipe: Recipe | None = None
         self.output = 0
+
+    def with_values(self, values: Tensor) -> "Buffer":
+        """For one of an exact buffer's views, which moves to other memory."""
+        moved = copy.copy(self)
+        moved.values, moved.dtype, moved.device = values, values.dtype, values.device
+        return moved
 
     def wait_for(self, recipe: "Recipe", output: int = 0) -> None:
         """Take the exact values from this output of `recipe`, if they are ever needed."""

@@ -246,6 +246,8 @@ def _masked_select(a: Arguments, flags_of: FlagsOf) -> Flags:
 @_rule("gather")
 def _gather(a: Arguments, flags_of: FlagsOf) -> Flags:
     flags, dim, index = flags_of(a["self"]), a["dim"], a["index"]
+    if not index.numel():
+        return None
     if flags is None or flags.shape[dim] == 1:
         return _union((None if flags is None else flags[tuple(map(slice, index.shape))], flags_of(index)))
     chosen = _compact(_known(index, flags_of)).cpu()

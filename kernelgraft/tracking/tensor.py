@@ -20,6 +20,7 @@ from ..kernels.runtime.torch_private import (
     in_autograd_function,
     in_backward_pass,
     is_composite,
+    refuse_memory,
     schema_of,
     tensor_without_storage,
     tree_leaves,
@@ -42,6 +43,10 @@ _READ_NO_VALUES = {
     "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like",
     "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_same_size", "record_stream",
 }  # fmt: skip
+_NO_MEMORY = (
+    "kernelgraft tracks this output, and cannot follow it into a C++ extension or another tensor's `.data`. "
+    "Pass torch.empty_like(x).copy_(x), or patch the model with unpad=False and fused_loss=False."
+)
 
 
 class _Caller(threading.local):
@@ -58,11 +63,12 @@ class Tracked(Tensor):
     @staticmethod
     def __new__(cls, buffer: Buffer, geometry: Geometry) -> "Tracked":  # type: ignore[no-untyped-def]
         tensor = tensor_without_storage(cls, *geometry, dtype=buffer.dtype, device=buffer.device)
+        refuse_memory(tensor, _NO_MEMORY)
         tensor.buffer = buffer
         return tensor
 
-    def __init__(self, buffer: Buffer, geometry: Geometry) -> None:
-        pass
+    def __init__(self, *_: Any) -> None:
+        """`torch.Tensor(x)` calls this too, on an alias of `x`."""
 
     def view_type(self) -> type["Tracked"]:
         return Tracked
@@ -154,6 +160,20 @@ def track(
         buffer.wait_for(recipe, output)
         buffer.start_flags(geometry, flags)
     return cls(buffer, geometry)
+
+
+def _set_data(x: Tracked, data: Tensor) -> None:
+    """Give `x` the memory of `data`. Its graph stays, and a gradient may then reach any of its elements."""
+    with without_subclass_dispatch():
+        for each in (x, data):
+            if isinstance(each, Tracked):
+                each.buffer.make_exact()
+                # Lazy logits are made by this.
+                _placeholders(each)
+        plain = _placeholders(data) if isinstance(data, Tracked) else data
+        buffer = x.buffer.with_values(storage_of(plain))
+        x.data = Tracked(buffer, Geometry.of(plain))
+        x.buffer = buffer
 
 
 def _laid_out(x: Tensor, like: Geometry) -> Tensor:
@@ -263,11 +283,15 @@ def _compute(op: Any, args: Any, kwargs: Any) -> Any:
                     x.buffer.make_exact()
     given, options = tree_map_only(Tracked, _placeholders, (args, kwargs))
     results = op(*given, **options)
-    originals = {
-        id(plain): x
-        for plain, x in zip(tree_leaves((given, options)), tree_leaves((args, kwargs)), strict=True)
-    }
-    return tree_map_only(Tensor, lambda y: originals.get(id(y), y), results) if written else results
+    if not written:
+        return results
+    originals = {}
+    for plain, x in zip(tree_leaves((given, options)), tree_leaves((args, kwargs)), strict=True):
+        originals[id(plain)] = x
+        # `resize_`, `set_` and an `out` of another shape.
+        if isinstance(x, Tracked) and not plain.is_set_to(_placeholders(x)):
+            _set_data(x, plain)
+    return tree_map_only(Tensor, lambda y: originals.get(id(y), y), results)
 
 
 def _in_place(op: Any, args: Any, kwargs: Any, flags: Flags) -> Tracked:
@@ -364,6 +388,7 @@ def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -
 
 _AROUND: dict[Any, Callable[..., Any]] = {
     F.one_hot: _one_hot,
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.register_hook: _register_hook,
     Tensor.backward: _backward,
     torch.autograd.grad: _grad,

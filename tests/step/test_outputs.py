@@ -204,6 +204,7 @@ READERS = {
     "deepcopy": lambda x: copy.deepcopy(x.detach()),
     "dlpack": lambda x: torch.from_dlpack(x.detach()),
     "data": lambda x: x.data.sum(),
+    "new data": lambda x: setattr(x, "data", x.data / 2) or x.sum(),
     "triton": through_a_triton_kernel,
     "out": lambda x: torch.add(x.detach(), 1, out=torch.empty(x.shape, device=x.device)),
     "compiled": lambda x: torch.compile(lambda y: y.sin().sum(1), backend="aot_eager")(x),

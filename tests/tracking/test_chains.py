@@ -110,6 +110,8 @@ OPS = {
     "through a view": written(lambda x, c: x[:, 2:].add_(x[:, :-2].clone())),
     "setitem": written(lambda x, c: x.__setitem__(~c.mask, 1.0)),
     "one feature": written(lambda x, c: x[..., 0].zero_()),
+    "new data": written(lambda x, c: setattr(x, "data", x.data.tanh())),
+    "plain data": written(lambda x, c: setattr(x, "data", torch.ones(x.shape, device=DEVICE))),
     "into a plain tensor": lambda x, c: torch.ones(x.shape, device=DEVICE).add_(x),
 }
 ENDS = {
@@ -193,15 +195,42 @@ def test_each_op(op, source):
         assert_same(BATCHES[0], False, [(source, [op], end)])
 
 
-@pytest.mark.parametrize("trains", [True, False, None])
-def test_dropout_keeps_its_draws_and_its_factor(trains):
-    x, padding = torch.ones(2, 64, device=DEVICE), torch.tensor([[False], [True]])
-    tracked = track(x.masked_fill(padding.to(DEVICE), 0), padding, Recipe(lambda: [x.flatten()]))
+def tracked_and_plain():
+    x, padding = torch.arange(128.0, device=DEVICE).view(2, 64), torch.tensor([[False], [True]])
+    return track(x.masked_fill(padding.to(DEVICE), 0), padding, Recipe(lambda: [x.flatten()])), x.clone()
+
+
+RARE_OPS = {
+    "dropout": lambda x: torch.native_dropout(x, 0.5, True)[0],
+    "dropout, off": lambda x: torch.native_dropout(x, 0.5, False)[0],
+    "dropout, by default": lambda x: torch.native_dropout(x, 0.5, None)[0],
+    "resize_": lambda x: x.resize_(32, 4),
+    "set_": lambda x: x.set_(x.new_ones(3)),
+    "data of another dtype": lambda x: setattr(x, "data", x.data.double().T) or x,
+    "an out of another shape": lambda x: torch.add(x.new_ones(3), 1, out=x[:0]),
+    "addbmm_, which resizes": lambda x: x[1:].addbmm_(x.new_ones(1, 3, 2), x.new_ones(1, 2, 64)),
+    "gather nothing": lambda x: x.gather(0, x.new_zeros(0, dtype=torch.long)),
+    "the constructor": torch.Tensor,
+}
+
+
+@pytest.mark.parametrize("op", RARE_OPS)
+def test_rare_ops(op):
     results = []
-    for each in (tracked, x):
+    for x in tracked_and_plain():
         torch.manual_seed(0)
-        results.append(exact_values(torch.native_dropout(each, 0.5, trains)[0]))
-    assert torch.equal(*results)
+        results.append(exact_values(RARE_OPS[op](x)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build cannot refuse a tensor's memory")
+def test_a_plain_tensor_cannot_take_a_tracked_ones_memory():
+    (tracked, plain), taker = tracked_and_plain(), torch.ones(1, device=DEVICE)
+    with pytest.raises(RuntimeError, match="unpad=False"):
+        taker.data = tracked
+        taker.sum()
+    taker.data = torch.empty_like(tracked).copy_(tracked)
+    assert torch.equal(taker, plain)
 
 
 TOKEN_WISE = ["scale", "tanh", "cast", "contiguous", "transposed", "softmax", "layer_norm", "linear", "cat"]

@@ -112,6 +112,13 @@ without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 without_python_dispatch = torch._C._DisableTorchDispatch
 
 
+def refuse_memory(tensor: Tensor, why: str) -> None:
+    """C++ code that asks for the memory of one without storage then raises `why`. Not in a CPU build."""
+    if refuse := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        with without_subclass_dispatch():
+            refuse(tensor.untyped_storage()._cdata, why)
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor of which it is a view, or else itself."""
     return tensor if tensor._base is None else tensor._base

@@ -202,8 +202,8 @@ def _follow(name: str, x: "LazyLogits", view: View, args: tuple[Any, ...], kwarg
 class LazyLogits(Tracked):
     buffer: LogitsBuffer
 
-    def __init__(self, buffer: LogitsBuffer, geometry: Geometry) -> None:
-        buffer.logits.head.tensors.append(weakref.ref(self))
+    def __init__(self, *_: Any) -> None:
+        self.buffer.logits.head.tensors.append(weakref.ref(self))
 
     def view_type(self) -> type[Tracked]:
         return LazyLogits
