@@ -47,6 +47,20 @@ def graph_breaks(model):
     return {reason.splitlines()[0] for reason in reasons}, len(graphs)
 
 
+@pytest.mark.parametrize("first_use", [lambda z: z.argmax(-1), lambda z: z.double()], ids=["made", "cast"])
+def test_logits_keep_their_graph_after_a_use_without_gradients(first_use):
+    def run(version):
+        model = version.patch(version.build(LLAMA))
+        output = torch.compile(model, backend="eager")(**a_batch(2))
+        with torch.no_grad():
+            constant = first_use(output.logits)
+        assert not (constant * 1).requires_grad
+        (output.loss + output.logits.square().mean()).backward()
+        return gradients_of(model)
+
+    assert_same_runs(LLAMA, run)
+
+
 @slow_leads
 @pytest.mark.parametrize("lora", [False, True], ids=["bare", "lora-checkpointing"])
 def test_no_graph_break_that_the_unpatched_model_lacks(row, lora):

@@ -125,6 +125,28 @@ def test_a_hook_on_the_logits_sees_and_changes_a_fused_losss_gradient(name):
     assert_same_step(patched(), without_labels(), objective)
 
 
+@pytest.mark.parametrize("how", ["detached", "under no_grad"])
+@pytest.mark.parametrize("name", TOKEN_LOSSES)
+def test_a_loss_of_logits_without_a_graph_is_fused_and_has_no_gradient(name, how):
+    model, losses = patched(), []
+    for each in (unpatched_copy(model), model):
+        with torch.set_grad_enabled(how == "detached"):
+            logits = each(**without_labels()).logits
+        with launches() as launched:
+            losses.append(TOKEN_LOSSES[name](logits.detach() if how == "detached" else logits))
+    torch.testing.assert_close(*losses)
+    assert launched["cross_entropy"] and not losses[1].requires_grad
+
+
+def test_a_head_that_was_frozen_during_the_call_gets_no_gradient():
+    model = patched()
+    model.lm_head.requires_grad_(False)
+    logits = model(**without_labels()).logits
+    model.lm_head.requires_grad_(True)
+    TOKEN_LOSSES["shifted"](logits).backward()
+    assert model.lm_head.weight.grad is None
+
+
 def test_any_other_loss_has_the_logits_made_for_the_real_tokens_alone():
     model, rows, compute = patched(), [], Logits.compute
     teacher = unpatched_copy(patched(initializer_range=0.2))(**without_labels()).logits.detach().softmax(-1)

@@ -35,6 +35,16 @@ class Doubled(torch.autograd.Function):
         return 2 * gradient + gradient.abs() * ctx.saved_tensors[0].mean()
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
 def written(write):
     """The op works in place on a copy, or on a view of it."""
 
@@ -103,6 +113,13 @@ OPS = {
     "token losses": lambda x, c: F.cross_entropy(x.mT, targets_for(x, c), reduction="none")[..., None],
     "detach": lambda x, c: x + x.detach().sin(),
     "autograd function": lambda x, c: Doubled.apply(x),
+    "gradient reversal": lambda x, c: Reversed.apply(x),
+    "detached": lambda x, c: x.detach(),
+    "a new leaf": lambda x, c: x.detach().requires_grad_(),
+    "under no_grad": torch.no_grad()(lambda x, c: x * 2),
+    "mul_ under no_grad": written(torch.no_grad()(lambda x, c: x.mul_(0.5))),
+    "mul_ of its data": written(lambda x, c: x.data.mul_(0.5)),
+    "mul_ of a whole view": written(lambda x, c: x.flatten(0, 1).mul_(0.5)),
     "hook": hooked(lambda gradient: gradient.tanh() * 2),
     "hook that adds": hooked(lambda gradient: gradient + 0.01),
     "mul_": written(lambda x, c: x.mul_(0.5)),
@@ -126,6 +143,10 @@ ENDS = {
         x.flatten(0, 1), targets_for(x, c).masked_fill(~c.mask, -100).flatten(), label_smoothing=0.1
     ),
     "unmasked cross_entropy": lambda x, c: F.cross_entropy(x.flatten(0, 1), targets_for(x, c).flatten()),
+    "log-probabilities": lambda x, c: (
+        x.log_softmax(-1).gather(2, targets_for(x, c)[..., None])[c.mask].mean()
+    ),
+    "z-loss": lambda x, c: (x.logsumexp(-1) + x.mean(-1))[c.mask].square().mean(),
     "tolist": lambda x, c: x[c.mask].sin().mean() * torch.tensor(x.tolist()).sin().mean().item(),
 }
 SOURCES = {
@@ -151,7 +172,8 @@ def run(model, rows, with_labels, terms):
     context = SimpleNamespace(mask=mask, tokens=batch["input_ids"], gate=gate)
     batch = batch if with_labels else batch | {"labels": None}
     output = model(**batch, output_hidden_states=True, output_router_logits=True)
-    loss, values = output.loss if with_labels else 0, []
+    # Every term may be detached.
+    loss, values = (output.loss if with_labels else 0) + 0 * gate.sum(), []
     for source, ops, end in terms:
         values.append(functools.reduce(lambda x, op: OPS[op](x, context), ops, SOURCES[source](output)))
         loss = loss + ENDS[end](values[-1], context)
@@ -191,7 +213,8 @@ def test_any_chain(rows, with_labels, terms):
 @pytest.mark.parametrize("source", ["logits", "hidden state"])
 @pytest.mark.parametrize("op", OPS)
 def test_each_op(op, source):
-    for end in ("all", "selected"):
+    fused = ("cross_entropy", "log-probabilities", "z-loss") * (source == "logits")
+    for end in ("all", "selected", *fused):
         assert_same(BATCHES[0], False, [(source, [op], end)])
 
 

@@ -275,6 +275,17 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def is_formula(node: Any) -> bool:
+    """Whether a node of autograd's graph is PyTorch's derivative of one op."""
+    name = type(node).__name__
+    return "Backward" in name and getattr(torch._C._functions, name, None) is type(node)
+
+
+def is_ddp_sink(node: Any) -> bool:
+    """DDP passes a model's outputs through it to find unused parameters. It changes no gradient."""
+    return type(node).__name__ == "_DDPSinkBackward"
+
+
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 

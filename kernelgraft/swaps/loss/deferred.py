@@ -56,6 +56,7 @@ class DeferredHead:
             tensors = self.hidden, head.linear.weight, head.linear.bias
             self.snapshots = [Snapshot(x, outlives_step) for x in tensors if x is not None]
         self._model: weakref.ref[nn.Module] | None = None
+        self.has_graph = torch.is_grad_enabled()
         # Whether someone waits for the gradient of the logits, or of a lazy tensor made from them.
         self.is_hooked = False
         self.tensors: list[weakref.ref[Tensor]] = []
@@ -96,6 +97,11 @@ class DeferredHead:
     def outlive_step(self) -> None:
         for snapshot in self.snapshots:
             snapshot.outlive_step()
+
+    def needs_gradients(self) -> list[bool]:
+        """For its input, weight and bias."""
+        with without_subclass_dispatch():
+            return [snapshot.original.requires_grad for snapshot in self.snapshots]
 
     def is_observed(self) -> bool:
         with without_subclass_dispatch():

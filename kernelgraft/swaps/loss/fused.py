@@ -33,7 +33,7 @@ from ...tracking.tensor import exact_values, with_placeholders
 from ..children import view_for_backward
 from .deferred import DeferredHead, State, unknown_loss
 from .head import Head, path_to_head, recognise_head
-from .lazy_logits import lazy_logits, view_of
+from .lazy_logits import has_plain_graph, lazy_logits, view_of
 from .lowering import through_logits
 from .probe_model import ProbeModel
 from .proxy_logits import ProxyLogits
@@ -132,13 +132,16 @@ class _EarlyTargets:
 def _deferred_call_of(logits: Any) -> tuple[DeferredHead, Transform] | None:
     """What `logits` stand for, if they are all of a running call's, and have not been made."""
     if isinstance(logits, ProxyLogits):
-        return (logits.head, logits.transform) if logits.made is None and logits.head.is_running else None
+        is_unmade = (
+            logits.made is None and logits.head.is_running and logits.has_graph == logits.head.has_graph
+        )
+        return (logits.head, logits.transform) if is_unmade else None
     view = view_of(logits)
     if view is None or view.logits.log_sign or view.dim != view.logits.rows.ndim:
         return None
     head, rows = view.logits.head, view.logits.rows.flatten()
     is_whole = torch.equal(rows, torch.arange(head.hidden.shape[:-1].numel(), device="cpu"))
-    return (head, view.logits.transform) if is_whole and head.is_running else None
+    return (head, view.logits.transform) if is_whole and head.is_running and has_plain_graph(logits) else None
 
 
 def _hidden_for(head: DeferredHead, target: Tensor, ignore_index: int) -> Tensor:

@@ -5,6 +5,7 @@ of those as usual, so a gradient that reaches the logits also reaches the model.
 """
 
 import dataclasses
+import functools
 import math
 import weakref
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from ...kernels.runtime.launch import refuse_double_backward
 from ...kernels.runtime.torch_private import (
     graph_is_retained,
     in_backward_pass,
+    is_ddp_sink,
+    is_formula,
     schema_of,
     tree_map_only,
     without_subclass_dispatch,
@@ -41,6 +44,8 @@ class Logits:
     transform: Transform
     dtype: torch.dtype
     device: torch.device
+    # Whether any view of it may be in autograd's graph.
+    has_graph: bool
     # 1 after `log_softmax`, and -1 if that has been negated.
     log_sign: int = 0
 
@@ -172,28 +177,46 @@ def view_of(x: Any) -> View | None:
     return View(dataclasses.replace(whole, rows=rows, transform=transform), inner[0])
 
 
+def has_plain_graph(x: "LazyLogits") -> bool:
+    """Whether a gradient would reach the head by just the ops that were followed, which a fused loss skips.
+
+    It would not after `detach`, or through someone's autograd function.
+    """
+    with without_subclass_dispatch():
+        node: Any = x.grad_fn
+        output, head = x.output_nr, x.buffer.logits.head
+        if not torch.is_grad_enabled() or not any((x.requires_grad, *head.needs_gradients())):
+            return True
+    while is_formula(node) or is_ddp_sink(node):
+        node, output = node.next_functions[output if is_ddp_sink(node) else 0]
+    return getattr(node, "head_needs_gradients", None) == head.needs_gradients()
+
+
 def _follow(name: str, x: "LazyLogits", view: View, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The op's result, if that can stay unmade."""
     logits, is_last = view.logits, view.dim == view.logits.rows.ndim
+    changed = functools.partial(view.changed, has_graph=x.requires_grad)
     if name in ("_to_copy", "clone"):
         dtype, device = kwargs.get("dtype") or x.dtype, kwargs.get("device") or x.device
         keeps_layout = is_last or kwargs.get("memory_format") in (None, torch.preserve_format)
         leaves_device = device.type == "cpu" and not x.is_cpu
         stays_lazy = dtype.is_floating_point and keeps_layout and not leaves_device
-        return view.changed(dtype=dtype, device=device) if stays_lazy else None
+        return changed(dtype=dtype, device=device) if stays_lazy else None
     if name == "index" and is_last and max(indexed_dims(args[0])) < view.dim:
         rows = logits.rows[on_host([None if i is None else exact_values(i) for i in args[0]])]
-        return View(logits, rows.ndim).changed(rows=rows)
+        return View(logits, rows.ndim).changed(rows=rows, has_graph=x.requires_grad)
     if logits.log_sign:
-        return view.changed(log_sign=-logits.log_sign) if name == "neg" else None
+        return changed(log_sign=-logits.log_sign) if name == "neg" else None
     if name == "_log_softmax" and view.is_vocabulary(args[0]):
-        return view.changed(log_sign=1, dtype=torch.float32 if args[1] else x.dtype)
+        return changed(log_sign=1, dtype=torch.float32 if args[1] else x.dtype)
     transform = None if kwargs else logits.transform.then(name.removesuffix("_"), args)
     if transform is None:
         return None
     if not name.endswith("_"):
-        return view.changed(transform=transform)
-    if x.numel() != len(x.buffer.values):
+        return changed(transform=transform)
+    # A change that autograd does not record must not reach the gradient of any view.
+    is_recorded = torch.is_grad_enabled() and x.requires_grad
+    if x.numel() != len(x.buffer.values) or (logits.has_graph and not is_recorded):
         return None
     x.buffer.describe(dataclasses.replace(x.buffer.logits, transform=transform))
     return x
@@ -213,8 +236,12 @@ class LazyLogits(Tracked):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in LOWERINGS and (result := LOWERINGS[func](*args, **kwargs or {})) is not None:
-            return result
+        if func in LOWERINGS:
+            x = args[0] if args else kwargs["input"]
+            # Detached logits give the head no gradient.
+            with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
+                if (result := LOWERINGS[func](*args, **kwargs or {})) is not None:
+                    return result
         return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
@@ -250,8 +277,12 @@ class _Head(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         # Not saved for backward: an offloader would read every position.
         ctx.head, shape = head, hidden.shape[:-1]
+        ctx.head_needs_gradients = head.needs_gradients()
         rows = torch.arange(math.prod(shape), device="cpu").view(shape)
-        return View(Logits(head, rows, Transform(), head.dtype, hidden.device), len(shape)).changed()
+        has_graph = head.has_graph and any(head.needs_gradients())
+        return View(
+            Logits(head, rows, Transform(), head.dtype, hidden.device, has_graph), len(shape)
+        ).changed()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:

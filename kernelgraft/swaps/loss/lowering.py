@@ -19,7 +19,7 @@ from ...kernels.runtime.launch import refuse_double_backward
 from ...kernels.runtime.torch_private import graph_is_retained, in_autograd_function
 from ...tracking.buffers import Geometry, Recipe, storage_of
 from ...tracking.tensor import exact_values, flags_of, operand, reaches, track, with_placeholders
-from .lazy_logits import LOWERINGS, LazyLogits, Logits, View, spread, view_of
+from .lazy_logits import LOWERINGS, LazyLogits, Logits, View, has_plain_graph, spread, view_of
 
 # Takes rows of the hidden state, and for each a target if the score has any. Returns one value a row.
 Score = Callable[[Tensor, Any], Tensor]
@@ -79,7 +79,8 @@ def _lowerable(x: Any) -> View | None:
         return None
     head = view.logits.head
     head.check_unchanged()
-    return view if all(snapshot.is_current() for snapshot in head.snapshots[1:]) else None
+    is_current = all(snapshot.is_current() for snapshot in head.snapshots[1:])
+    return view if is_current and has_plain_graph(x) else None
 
 
 def _losses(logits: Logits, x: Tensor, target: Tensor | None, **options: Any) -> Tensor:

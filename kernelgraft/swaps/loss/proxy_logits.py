@@ -24,9 +24,12 @@ class ProxyLogits:
     """Any use but a cast, a scale or a cap makes them. It is no tensor: Dynamo cannot build a subclass."""
 
     def __init__(
-        self, head: DeferredHead, transform: Transform, dtype: torch.dtype, device: torch.device
-    ) -> None:
+        self, head: DeferredHead, transform: Transform, dtype: torch.dtype, device: torch.device,
+        has_graph: bool = True,
+    ) -> None:  # fmt: skip
         self.head, self.transform, self.dtype, self.device = head, transform, dtype, device
+        # The mode in which they would have been computed counts, and not that of their first use.
+        self.has_graph = has_graph and torch.is_grad_enabled()
         self.made: Tensor | None = None
 
     def __repr__(self) -> str:
@@ -46,19 +49,20 @@ class ProxyLogits:
                 raise logits_unavailable(_NOT_AT_HAND)
             head.note_read(op)
             head.check_unchanged()
-            if head.head is None:
-                made = head.logits_of(head.hidden, self.transform, self.dtype, differentiable=True)
-            else:
-                with head.autocast():
-                    made = self.transform.of(head.head.module(head.hidden).to(self.dtype))
-            self.made = made.to(self.device)
+            with torch.set_grad_enabled(self.has_graph):
+                if head.head is None:
+                    made = head.logits_of(head.hidden, self.transform, self.dtype, differentiable=True)
+                else:
+                    with head.autocast():
+                        made = self.transform.of(head.head.module(head.hidden).to(self.dtype))
+                self.made = made.to(self.device)
         return self.made
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         follows = self.head.is_running and self.made is None and not kwargs
         transform = self.transform.then(method, args) if follows else None
         if transform is not None:
-            return ProxyLogits(self.head, transform, self.dtype, self.device)
+            return ProxyLogits(self.head, transform, self.dtype, self.device, self.has_graph)
         return getattr(self.make(method), method)(*args, **kwargs)
 
     # Upstream and Accelerate cast and move every output.
@@ -67,7 +71,9 @@ class ProxyLogits:
         if self.made is not None:
             return self.made.to(*args, **kwargs)
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        return ProxyLogits(self.head, self.transform, like.dtype, like.device)
+        if (like.dtype, like.device) == (self.dtype, self.device):
+            return self
+        return ProxyLogits(self.head, self.transform, like.dtype, like.device, self.has_graph)
 
     def float(self) -> Any:
         return self.to(torch.float32)
