@@ -27,6 +27,7 @@ test: $(READY)
 test-gpu: $(READY)
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this needs an NVIDIA GPU")'
 	$(BIN)/python -m pytest -n auto tests/step tests/tracking tests/stacks/test_sharding.py \
+		tests/stacks/test_data_parallel.py \
 		$(addprefix tests/stacks/test_processes.py::test_two_ranks_on_gpus,'[llama-ddp]' '[llama-fsdp2]') $(ARGS)
 
 test-all: $(READY)

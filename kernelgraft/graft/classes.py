@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 import warnings
+import weakref
 from types import MethodType
 from typing import Any
 
@@ -130,7 +131,8 @@ def patched_class(upstream: type[nn.Module], swaps: tuple[Swap, ...]) -> type[nn
 
     def replicate(self: nn.Module) -> nn.Module:
         replica = getattr(upstream, REPLICATE)(self)
-        RECORDS[replica] = record_of(self)
+        RECORDS[replica] = record = record_of(self)
+        record.original = weakref.ref(self)
         return replica
 
     members: dict[str, Any] = {

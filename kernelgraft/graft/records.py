@@ -26,6 +26,8 @@ class Record:
     # For a decoder: its `StepState`.
     step: Any = None
     parent: "weakref.ref[nn.Module] | None" = None
+    # Once DataParallel has copied the module, whose replicas share this record.
+    original: "weakref.ref[nn.Module] | None" = None
     # The kernels that the architecture's table requires of this module.
     required: frozenset[str] = frozenset()
     strict: bool = False
@@ -49,6 +51,12 @@ def record_of(module: nn.Module) -> Record:
     if module not in RECORDS:
         RECORDS[module] = Record()
     return RECORDS[module]
+
+
+def parent_of(module: nn.Module) -> nn.Module | None:
+    """The one that it had when it was patched."""
+    parent = RECORDS.get(module, Record()).parent
+    return None if parent is None else parent()
 
 
 class _Running(threading.local):

@@ -16,6 +16,7 @@ from ..kernels.runtime.torch_private import (
     fsdp2_policy,
     in_autograd_function,
     in_backward_pass,
+    is_replica,
     saved_tensor_hooks,
     tree_leaves,
 )
@@ -116,6 +117,8 @@ class Call:
             and (self.cache_name is not None or self.trains)
             and not may_be_packed
             and not self.history.read_cache
+            # DataParallel reads each replica's.
+            and not is_replica(self.decoder)
         )
         return Cache.BY_DEFAULT if by_default else Cache.WANTED
 

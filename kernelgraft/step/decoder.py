@@ -21,6 +21,7 @@ from ..graft.records import note_fallback
 from ..graft.swap import Forward, Recognition, Swap
 from ..kernels.runtime.torch_private import is_replica, leave_checkpoints, under_dynamo
 from ..swaps.decoding import running
+from ..swaps.loss import gather
 from ..swaps.packed_batch import CannotPack
 from .call import Cache, Call
 from .decoding.prefill import PREFILL
@@ -40,6 +41,9 @@ from .packing.unpad import Unpad
 from .plan import Plan, Switches, plan_step
 from .run import run_pass
 from .state import AUTO, BUDGET, GRAPHS, KERNELS, OFFLOAD, UNPAD, disable
+
+# DataParallel's replicas run in threads, and share what the probe finds. A probe calls a decoder too.
+_probing = threading.RLock()
 
 
 class _NotFinite(Exception):
@@ -82,13 +86,13 @@ def _run(
         packing is not None
         and packing.may_spread_nan
         and not call.mode.has_gradients
-        and rerun.contents.can_rerun()
+        and rerun.contents.can_rerun(call.mode)
         and not output[0].isfinite().all()
     ):
         raise _NotFinite
     if packing is not None and packing.tree is not None and rerun.has_drawn():
         # Noise that no setting showed. One rank cannot start again alone.
-        if rerun.contents.can_rerun():
+        if rerun.contents.can_rerun(call.mode):
             raise prefixes.drops_out()
         packing.refuse(prefixes.drops_out())
     output = Outputs(call, rerun, packing, plan.replays).track(output, defers_cache)
@@ -144,12 +148,6 @@ class Decoder:
         if under_dynamo() or not is_valid or running.step is not None:
             return inner(module, *args, **kwargs)
         call = Call(real_module(module), given, inputs, self.cache_name)  # type: ignore[arg-type]
-        if is_replica(call.decoder):
-            copied = quiet(Code.DATA_PARALLEL, "DataParallel copies it for each call")
-            for switch in self.swap.switches:
-                if switch != OFFLOAD or self.swap.offload is True:
-                    note_fallback(KERNELS[switch], copied)
-            return inner(module, *args, **kwargs)
         with self.lock:
             if self.decoding is not None and self.decoding.is_generating():
                 return self._prefill(call, inner, module)
@@ -176,21 +174,35 @@ class Decoder:
         prefill = getattr(call.given.get(call.cache_name or ""), PREFILL, None)
         if prefill is None:
             return inner(module, **call.given)
-        if call.implementation not in call.state.probed:
-            self._probe(call)
+        self._probe(call)
         return prefill(call, self.unpad, self.contents.last(call.decoder).drops_out(), inner, module)
 
     def _prepare(self, call: Call) -> Switches:
         if call.cache is not Cache.WANTED or call.trains:
             self.contents.expired()
-            if call.implementation not in call.state.probed:
-                self._probe(call)
+            self._probe(call)
+        if is_replica(call.decoder):
+            return self._for_replica()
         graphs = None if self.graphs is None else self.graphs.of(call, self.contents.last(call.decoder))
         if graphs is not None:
             graphs.before_step(call)
         return Switches(self.unpad, graphs, self.budget, self.budget.memory_for(call))
 
+    def _for_replica(self) -> Switches:
+        """It lives for one call, and so has no graphs and no memory plan."""
+        gather.install()
+        copied = quiet(Code.DATA_PARALLEL, "DataParallel copies it for each call")
+        for switch in (GRAPHS, BUDGET, OFFLOAD):
+            if getattr(self.swap, switch) and (switch != OFFLOAD or self.swap.offload is True):
+                note_fallback(KERNELS[switch], copied)
+        return Switches(self.unpad, None, None)
+
     def _probe(self, call: Call) -> None:
+        with _probing:
+            if call.implementation not in call.state.probed:
+                self._try_switches(call)
+
+    def _try_switches(self, call: Call) -> None:
         """Check on a small copy that the switches change nothing.
 
         This runs at the first step, since no other model can be built while one is loading.

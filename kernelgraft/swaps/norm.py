@@ -19,7 +19,7 @@ from ..graft.fallbacks import Code, Unsupported
 from ..graft.guard import Reader
 from ..graft.libraries import deepspeed, hub, transformers
 from ..graft.probe import WIDTH, compare_swap, noise, probe_copy, rows_of_every_scale
-from ..graft.records import RECORDS
+from ..graft.records import parent_of
 from ..graft.swap import Forward, Recognition, Swap
 from ..kernels import gated_rms_norm, layer_norm, rms_norm
 from ..kernels.ops.norm.api import grouped_rms_norm, norm_with_amax
@@ -80,8 +80,7 @@ class Norm:
 
 def _only_matmuls_read(norm: nn.Module, reader: Reader) -> bool:
     """Whether the layer still hands the norm's output to linear layers, under the same autocast."""
-    record = RECORDS.get(norm)
-    layer = None if record is None or record.parent is None else record.parent()
+    layer = parent_of(norm)
     if layer is None:
         return False
     blocks = [reader.attribute(layer, name) for name, child in layer.named_children() if children_of(child)]

@@ -1,8 +1,8 @@
-"""Sharded and replicated models in one process. The second rank is imitated, and holds the same shards."""
+"""Sharded models in one process. The second rank is imitated, and holds the same shards."""
 
+import contextlib
 import copy
 import functools
-import importlib
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from peft.utils.other import fsdp_auto_wrap_policy
 from support import DEVICE, ON_GPU
 from support.generation import forced
-from support.graphs import codes_of, decoded, replayed, report_on, with_graphs  # noqa: F401
+from support.graphs import codes_of, decoded, dropped, replayed, report_on, with_graphs  # noqa: F401
 from support.guards import assert_alike
 from support.models import LINEAR_LAYERS, LLAMA, slow_unless, with_lora
 from support.runs import Version, llama_first
@@ -18,11 +18,11 @@ from support.sharding import two_ranks  # noqa: F401
 from support.steps import right_padded, step, unpatched_copy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
-from torch.nn.parallel.scatter_gather import Gather, gather
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import kernelgraft
 from kernelgraft.graft.fallbacks import Code
+from kernelgraft.swaps.loss.fused import loss_only
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning"),
@@ -144,26 +144,25 @@ def test_fsdp2_decodes_from_graphs_while_its_weights_stay_gathered(reshards):
     assert decoded(model) == ((0, 0) if reshards else (11, 10))
 
 
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("training", [True, False])
-def test_a_replica_of_data_parallel(training, lora, monkeypatch):
-    replicate = importlib.import_module("torch.nn.parallel.replicate")
-    monkeypatch.setattr(replicate, "_get_device_index", lambda device, *_: device)
-    monkeypatch.setattr(
-        replicate,
-        "_broadcast_coalesced_reshape",
-        lambda tensors, devices, detach=False: [[x.clone() for x in tensors] for _ in devices],
-    )
-    monkeypatch.setattr(Gather, "apply", lambda _, dim, *parts: torch.cat(torch.atleast_1d(parts), dim))
-    model, results = LLAMA.build(lora=lora).train(training), []
-    kernelgraft.apply_kernels(model)
-    for each in (unpatched_copy(model), model):
-        with torch.set_grad_enabled(training):
-            replicas = replicate.replicate(each, [0, 1])
-            output = gather([replica(**right_padded(), use_cache=False) for replica in replicas], PLACE)
-            loss = output.loss.mean()
-        trainable = [p for p in each.parameters() if p.requires_grad]
-        results.append([loss, output.logits, *(torch.autograd.grad(loss, trainable) if training else ())])
+def under_fsdp2(model):
+    mesh = dist.device_mesh.init_device_mesh(DEVICE, (2,))
+    return [fully_shard(x, mesh=mesh) for x in (*model.model.layers, model)][-1]
+
+
+@pytest.mark.usefixtures("two_ranks")
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize(
+    "wrap", [under_fsdp2, lambda model: (under_zero(model), model)[1]], ids=["FSDP2", "ZeRO-2"]
+)
+def test_predictions_after_evaluations_that_wanted_only_the_loss(wrap, declared):
+    results = []
+    for patched in (False, True):
+        model = wrap(Version(patched).patch(LLAMA.build(**LLAMA.shallow, use_cache=False)))
+        model(**right_padded()).loss.backward()
+        with torch.no_grad():
+            for _ in range(3):
+                with loss_only(model) if declared else contextlib.nullcontext():
+                    model.eval()(**right_padded())
+            results.append(model(**right_padded()).logits.cpu().numpy())
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
-    assert codes_of(model, "unpad") == codes_of(model, "attention") == {Code.DATA_PARALLEL}
-    assert (Code.DATA_PARALLEL in codes_of(model, "fused_loss")) == training
+    assert bool(dropped(model)) == (declared or wrap is not under_fsdp2)

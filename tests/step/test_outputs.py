@@ -416,7 +416,7 @@ def test_a_step_leaves_no_cycle_behind():
         output = model(**right_padded(), output_hidden_states=True)
         loss = output.loss + output.logits.tanh()[right_padded()["attention_mask"].bool()].mean()
         loss.backward()
-        (alive,) = (weakref.ref(each) for each in outputs._alive if each.call.decoder is model.model)
+        (alive,) = (weakref.ref(each) for each in outputs._all_alive() if each.call.decoder is model.model)
         del output
         assert alive() is None
     finally:

@@ -51,6 +51,17 @@ def is_replica(module: nn.Module) -> bool:
     return "_is_replica" in module.__dict__
 
 
+def copied_parameters(replica: nn.Module) -> Iterable[str]:
+    """The names of the plain attributes that a replica has in place of parameters."""
+    return vars(replica)["_former_parameters"]
+
+
+def wrap_gather(around: Callable[..., Tensor]) -> None:
+    """DataParallel then joins each of its replicas' outputs by `around(its own way, device, dim, *parts)`."""
+    gather: Any = torch.nn.parallel._functions.Gather
+    gather.apply = staticmethod(functools.partial(around, gather.apply))
+
+
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

@@ -288,7 +288,9 @@ class Budget:
             recomputed = sum(
                 x.kept - x.input for x, p in zip(step.layers, plan.policies, strict=True) if p.recomputes
             )
-            can_keep = BUDGET not in call.state.disabled and self.contents.last(call.decoder).can_rerun()
+            can_keep = BUDGET not in call.state.disabled and self.contents.last(call.decoder).can_rerun(
+                call.mode
+            )
             if recomputed and memory is not None and not self.gib and can_keep:
                 history.could_keep += min(1, max(0, planned.room.spendable - plan.peak) / recomputed)
             return

@@ -14,7 +14,7 @@ from torch import nn
 from ...graft.classes import has_swap, swaps_of
 from ...graft.guard import Reader
 from ...graft.libraries import bitsandbytes, deepspeed, fsdp, peft
-from ...graft.records import RECORDS, Record
+from ...graft.records import parent_of
 from ...kernels.ops.experts.layout import GROUP_ELEMENTS
 from ...swaps.attention.documents import PaddedAttentionSwap
 from ...swaps.attention.sinks import SinkAttentionSwap
@@ -193,8 +193,7 @@ class Sizes:
         self.hidden, self.residual = config.hidden_size, dtype_in_use(any_weight(decoder), decoder).itemsize
         self.gradients, self.gathered = _trained_bytes(decoder), max(map(_gathered, layers))
         self.of_embedding = self.gradients - _trained_bytes(*layers)
-        parent = RECORDS.get(decoder, Record()).parent
-        model: Any = parent and parent()
+        model: Any = parent_of(decoder)
         head = getattr(model, "get_output_embeddings", lambda: None)()
         # A multimodal model's head is one module further out.
         has_head = head is not None or getattr(model, "config", config) is not config

@@ -9,8 +9,15 @@ from torch import nn
 
 from ...graft.guard import Reader
 from ...graft.libraries import deepspeed, fsdp, peft, transformers
-from ...kernels.runtime.torch_private import children_of, parameters_of, without_subclass_dispatch
+from ...kernels.runtime.torch_private import (
+    children_of,
+    copied_parameters,
+    is_replica,
+    parameters_of,
+    without_subclass_dispatch,
+)
 from ..modules import Places, layers_of
+from ..state import Mode
 
 
 class Contents:
@@ -23,6 +30,8 @@ class Contents:
         self._tables = list(map(vars, modules[1:]))
         self._layers = list(map(vars, layers_of(decoder, reader)))
         self.parameters = Places.of_tensors(list(map(parameters_of, modules)))
+        if is_replica(decoder):
+            self.parameters = Places([(vars(x), name) for x in modules for name in copied_parameters(x)])
         # What a program may switch between a call and a read of its outputs.
         names = "training", *peft.SWITCHED
         self.modes = Places([(own, name) for own in self._tables for name in names if name in own])
@@ -46,15 +55,17 @@ class Contents:
         """Whether checkpointing accumulates gradients in backward passes of its own."""
         return any(map(transformers.is_reentrant, self._layers))
 
-    def can_rerun(self) -> bool:
+    def can_rerun(self, mode: Mode) -> bool:
         """Whether one rank may run the decoder once more. No collective and no reducer must notice."""
         if not dist.is_available() or not dist.is_initialized():
             return True
-        if any(map(dict.get, self._tables, itertools.repeat(fsdp.MANAGED))) or self.is_reentrant():
+        if any(map(dict.get, self._tables, itertools.repeat(fsdp.MANAGED))):
             return False
         parameters = self.parameters.read()
-        return not (
-            any(map(fsdp.is_sharded, set(map(type, parameters))))
-            or any(map(deepspeed.manages, parameters[:1]))
-            or any(map(deepspeed.reduces_in_order_of_arrival, self.trainable()[:1]))
+        if any(map(fsdp.is_sharded, set(map(type, parameters)))) or any(
+            map(deepspeed.manages, parameters[:1])
+        ):
+            return False
+        return not mode.has_gradients or not (
+            self.is_reentrant() or any(map(deepspeed.reduces_in_order_of_arrival, self.trainable()[:1]))
         )

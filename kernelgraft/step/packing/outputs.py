@@ -26,7 +26,12 @@ from .unpad import Packing
 
 # Each holds its call's inputs and packed outputs, which the unpatched model's would not.
 MOST_KEPT_CALLS = 8
-_alive: weakref.WeakSet["Outputs"] = weakref.WeakSet()
+# By identity. Unlike a weak set, it can be listed while another thread adds to it.
+_alive: weakref.WeakValueDictionary[int, "Outputs"] = weakref.WeakValueDictionary()
+
+
+def _all_alive() -> list["Outputs"]:
+    return [outputs for held in _alive.valuerefs() if (outputs := held()) is not None]
 
 
 def _stray_gradient() -> RuntimeError:
@@ -37,7 +42,7 @@ def _stray_gradient() -> RuntimeError:
 
 def preserve_outputs_of(model: nn.Module) -> None:
     """Before its patch changes, after which no call of it can be repeated."""
-    for outputs in list(_alive):
+    for outputs in _all_alive():
         if any(module is outputs.call.decoder for module in model.modules()):
             outputs.preserve()
 
@@ -116,11 +121,11 @@ class Outputs:
             self._replace_tensors(output)
         self.history.tracked += self.padding is not None
         if self.padding is not None or self.has_lazy_cache:
-            _alive.add(self)
+            _alive[id(self)] = self
             tell_before_optimizer_step(self)
         if not self.computed[0].requires_grad:
             self.history.needs_padding |= (
-                sum(each.history is self.history for each in _alive) > MOST_KEPT_CALLS
+                sum(each.history is self.history for each in _all_alive()) > MOST_KEPT_CALLS
             )
         if not self.has_lazy_cache:
             return output
@@ -131,7 +136,7 @@ class Outputs:
 
     def _replace_tensors(self, output: Any) -> None:
         contents = self.rerun.contents
-        if self.call.mode.has_gradients and contents.can_rerun():
+        if self.call.mode.has_gradients and contents.can_rerun(self.call.mode):
             inputs = [x for x in self.call.tensors if x.requires_grad]
             self.leaves = [*inputs, *contents.trainable()]
             # Reentrant checkpointing must be the first to reach a parameter.

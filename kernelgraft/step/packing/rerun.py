@@ -92,7 +92,7 @@ class Rerun:
 
         No record shows every change to a model, so the call is repeated, and must give the same result.
         """
-        if not self.contents.can_rerun():
+        if not self.contents.can_rerun(self.call.mode):
             return "one rank of a sharded or distributed model cannot run it again alone"
         if any(snapshot.has_changed() for snapshot in self.inputs):
             return "the call's inputs have changed"

@@ -13,10 +13,12 @@ from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Watched
 from ...graft.libraries import transformers
 from ...graft.libraries.transformers import Implementation
+from ...graft.records import parent_of
 from ...kernels.runtime import device as hardware
+from ...swaps.loss.fused import is_loss_only
 from ...swaps.packed_batch import BATCH, CannotPack, PackedBatch
 from ..call import Call
-from ..state import SHARE, UNPAD, History, StepState
+from ..state import SHARE, TRAINING, UNPAD, History, StepState
 from . import prefixes
 from .contents import Contents
 from .masks import read_built
@@ -110,6 +112,10 @@ def _check_padding(call: Call, tokens: Tokens, layers: list[Packable], can_rerun
     pays_if_read = tokens.padding >= MIN_DROPPED_SHARE_IF_READ * tokens.real.size
     if (history.reads_often and not pays_if_read) or (history.reads and not can_rerun):
         raise quiet(Code.PADDING_READ, "the program reads its outputs at padded positions")
+    # One evaluation tells nothing of the next: `predict` reads what `evaluate` left alone.
+    is_evaluation = not call.mode.training and call.state.history(TRAINING).calls
+    if is_evaluation and not can_rerun and not is_loss_only(parent_of(call.decoder)):
+        raise quiet(Code.SHARDED, "an evaluation may read the padding, which one rank cannot compute alone")
     only_masks = not any(layer.has_recurrence or layer.attention is Attention.PADDED for layer in layers)
     if not only_masks and tokens.has_gaps:
         raise quiet(Code.PADDING_SIDE, "a row has padding between its tokens")
@@ -232,7 +238,7 @@ class Unpad:
         except CannotPack as cause:
             raise quiet(cause.code, cause.reason) from None
         if tokens.padding:
-            can_rerun = self.contents.last(call.decoder).can_rerun()
+            can_rerun = self.contents.last(call.decoder).can_rerun(call.mode)
             _check_padding(call, tokens, layers, can_rerun)
             # Where a read could not be made good, the padding stays until the program has once left it alone.
             if not can_rerun and not call.history.ignored_padding:

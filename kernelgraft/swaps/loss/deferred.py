@@ -1,6 +1,7 @@
 """A call of the head that was put off, and what its logits are computed from."""
 
 import contextlib
+import copy
 import enum
 import weakref
 from typing import Any
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...graft.fallbacks import Code, Severity, Unsupported, quiet
-from ...graft.records import note_fallback, running
+from ...graft.records import note_fallback, record_of, running
 from ...kernels.ops.loss.api import OP
 from ...kernels.runtime.device import autocast_dtype, without_autocast
 from ...kernels.runtime.torch_private import without_subclass_dispatch
@@ -72,9 +73,15 @@ class DeferredHead:
         if not self.is_offloaded:
             self.head = None
         if not torch.compiler.is_compiling() and running.module is not None and running.module.training:
-            self._model = weakref.ref(running.module)
+            self._model = record_of(running.module).original or weakref.ref(running.module)
         if self.head is None and not self.snapshots:
             self.hidden = self.hidden.new_empty((*self.hidden.shape[:-1], 0))
+
+    def on(self, hidden: Tensor) -> "DeferredHead":
+        """A closed call's head and settings, for another input."""
+        other = copy.copy(self)
+        other.hidden, other.tensors, other.snapshots = hidden, [], [Snapshot(hidden), *self.snapshots[1:]]
+        return other
 
     def fall_back(self, fallback: Unsupported) -> None:
         """Say once why the forward has its logits made after all."""

@@ -31,9 +31,10 @@ from ...kernels.runtime.device import may_synchronize
 from ...kernels.runtime.torch_private import children_of, is_replica, under_dynamo, version_of
 from ...tracking.tensor import exact_values, with_placeholders
 from ..children import view_for_backward
+from . import gather
 from .deferred import DeferredHead, State, unknown_loss
 from .head import Head, path_to_head, recognise_head
-from .lazy_logits import has_plain_graph, lazy_logits, view_of
+from .lazy_logits import lazy_logits, whole_logits
 from .lowering import through_logits
 from .probe_model import ProbeModel
 from .proxy_logits import ProxyLogits
@@ -43,7 +44,6 @@ from .trl_head import fallback_under_trl
 _LOSS_ONLY = f"{MARK}_loss_only"
 PER_TOKEN = "_kernelgraft_per_token"
 WITHOUT_LABELS = "it was called without labels, and its logits cannot be made later"
-GATHERED = "DataParallel gathers whole logits from each GPU"
 _INLINE_LOSSES = {"CrossEntropyLoss", "cross_entropy"}
 
 
@@ -81,6 +81,10 @@ def loss_only(model: nn.Module) -> Iterator[None]:
         for module in filter(fused_loss_of, model.modules()):
             stack.enter_context(shadowed(module, _LOSS_ONLY, True))
         yield
+
+
+def is_loss_only(model: nn.Module | None) -> bool:
+    return model is not None and _LOSS_ONLY in model.__dict__
 
 
 class TokenLosses:
@@ -136,12 +140,8 @@ def _deferred_call_of(logits: Any) -> tuple[DeferredHead, Transform] | None:
             logits.made is None and logits.head.is_running and logits.has_graph == logits.head.has_graph
         )
         return (logits.head, logits.transform) if is_unmade else None
-    view = view_of(logits)
-    if view is None or view.logits.log_sign or view.dim != view.logits.rows.ndim:
-        return None
-    head, rows = view.logits.head, view.logits.rows.flatten()
-    is_whole = torch.equal(rows, torch.arange(head.hidden.shape[:-1].numel(), device="cpu"))
-    return (head, view.logits.transform) if is_whole and head.is_running and has_plain_graph(logits) else None
+    whole = whole_logits(logits)
+    return (whole.head, whole.transform) if whole is not None and whole.head.is_running else None
 
 
 def _hidden_for(head: DeferredHead, target: Tensor, ignore_index: int) -> Tensor:
@@ -267,7 +267,7 @@ def _trains(model: nn.Module) -> bool:
 
 
 def _wants_only_the_loss(model: nn.Module) -> bool:
-    return _trains(model) or _LOSS_ONLY in model.__dict__
+    return _trains(model) or is_loss_only(model)
 
 
 def _may_stay_lazy(model: nn.Module, head: Head, kwargs: Mapping[str, Any]) -> bool:
@@ -300,10 +300,8 @@ class FusedLoss:
     def __call__(self, inner: Forward, model: CausalLM, /, *args: Any, **kwargs: Any) -> Any:
         per_token = kwargs.pop(PER_TOKEN, None)
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
-        if per_token is None and is_replica(model):
-            if _wants_only_the_loss(model):
-                note_fallback(FusedLossSwap.kernel, quiet(Code.DATA_PARALLEL, GATHERED))
-            return inner(model, *args, **kwargs)
+        if is_replica(model):
+            gather.install()
         is_lazy = per_token is None and _may_stay_lazy(model, self.head, kwargs)
         fuses = per_token is not None or (labels is not None and (is_lazy or _wants_only_the_loss(model)))
         fallback = custom_loss(model, self.shifts) if fuses and per_token is None else None

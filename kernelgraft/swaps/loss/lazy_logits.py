@@ -192,6 +192,15 @@ def has_plain_graph(x: "LazyLogits") -> bool:
     return getattr(node, "head_needs_gradients", None) == head.needs_gradients()
 
 
+def whole_logits(x: Any) -> Logits | None:
+    """What `x` stands for, if that is all of its head's rows, in order, unmade and in a plain graph."""
+    view = view_of(x)
+    if view is None or view.logits.log_sign or view.dim != view.logits.rows.ndim:
+        return None
+    every_row = torch.arange(view.logits.head.hidden.shape[:-1].numel(), device="cpu")
+    return view.logits if torch.equal(view.logits.rows.flatten(), every_row) and has_plain_graph(x) else None
+
+
 def _follow(name: str, x: "LazyLogits", view: View, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The op's result, if that can stay unmade."""
     logits, is_last = view.logits, view.dim == view.logits.rows.ndim
