@@ -61,6 +61,8 @@ class Buffer:
         self.width = 1
         self.recipe: Recipe | None = None
         self.output = 0
+        # Whether a view of it has been seen in autograd's graph.
+        self.has_graph = False
 
     def with_values(self, values: Tensor) -> "Buffer":
         """For one of an exact buffer's views, which moves to other memory."""

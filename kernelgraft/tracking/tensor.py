@@ -15,8 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from ..kernels.runtime.device import Later
 from ..kernels.runtime.torch_private import (
+    after_backward_pass,
     function_called,
+    graph_is_retained,
     in_autograd_function,
     in_backward_pass,
     is_composite,
@@ -30,6 +33,7 @@ from ..kernels.runtime.torch_private import (
 )
 from .buffers import Buffer, Geometry, Operand, Recipe, storage_of
 from .rules import Flags, ReadsAll, rule_for
+from .snapshot import ValueUnavailable
 
 aten = torch.ops.aten
 
@@ -59,6 +63,7 @@ _caller = _Caller()
 
 class Tracked(Tensor):
     buffer: Buffer
+    is_watched = False
 
     @staticmethod
     def __new__(cls, buffer: Buffer, geometry: Geometry) -> "Tracked":  # type: ignore[no-untyped-def]
@@ -84,6 +89,8 @@ class Tracked(Tensor):
         before, _caller.is_python = _caller.is_python, True
         try:
             with without_subclass_dispatch():
+                if in_autograd_function():
+                    tree_map_only(Tracked, _watch_gradient, (args, kwargs))
                 name = getattr(func, "__name__", "")
                 name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
                 if name in _SHARE_MEMORY:
@@ -141,6 +148,28 @@ def reaches(gradient: Tensor, flags: Tensor) -> Tensor:
     along = [dim for dim, size in enumerate(flags.shape) if size == 1]
     largest = torch.linalg.vector_norm(gradient, torch.inf, along, keepdim=True) if along else gradient.abs()
     return ((largest > 0) & flags.to(gradient.device, non_blocking=True)).any()
+
+
+def stray_gradient() -> RuntimeError:
+    return ValueUnavailable(
+        "the gradient that reached a padded position", "nothing had read that position", "unpad"
+    )
+
+
+def refuse_later_if(reached: Tensor) -> None:
+    """A backstop with no host sync in the pass. Every known way to such a gradient is a read."""
+    found = Later(reached)
+
+    def check() -> None:
+        if found.get():
+            raise stray_gradient()
+
+    after_backward_pass(check)
+
+
+def is_unrecorded_write(x: Tracked) -> bool:
+    """Whether a write to `x` would change a tensor in autograd's graph, and not its gradient."""
+    return not torch.is_grad_enabled() if x.requires_grad else x.buffer.has_graph
 
 
 def operand(x: Any) -> Any:
@@ -212,6 +241,7 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
     x = args[0]
     if not isinstance(x, Tracked):
         return _compute(op, args, kwargs)
+    x.buffer.has_graph |= x.requires_grad
     # Not `_placeholders`, which would make lazy logits.
     views = op(x.buffer.values.as_strided(*Geometry.of(x)), *args[1:], **kwargs)
     if any(view.dtype != x.dtype or view.is_neg() for view in tree_leaves(views)):
@@ -296,7 +326,11 @@ def _compute(op: Any, args: Any, kwargs: Any) -> Any:
 
 def _in_place(op: Any, args: Any, kwargs: Any, flags: Flags) -> Tracked:
     x, *others = args
-    buffer, geometry = x.buffer, Geometry.of(x)
+    buffer, geometry, unknown = x.buffer, Geometry.of(x), flags_of(x)
+    # A gradient could then reach what was unknown, with no read.
+    if is_unrecorded_write(x) and unknown is not None and (flags is None or (unknown & ~flags).any()):
+        raise ReadsAll
+    buffer.has_graph |= any(getattr(y, "requires_grad", False) for y in args)
 
     def again(before: Tensor, others: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         after = before.clone()
@@ -343,6 +377,21 @@ def _make_exact_if_reached(buffer: Buffer, geometry: Geometry, gradient: Tensor 
     flags = buffer.flags(geometry)
     if flags is not None and gradient is not None and reaches(exact_values(gradient), flags):
         buffer.make_exact()
+
+
+def _watch_gradient(x: Tracked) -> None:
+    """For an input of someone's autograd function, which may send a gradient to what it has not read."""
+    if x.grad_fn is None or x.is_watched or x.buffer.unknown is None:
+        return
+    x.is_watched, check = True, functools.partial(_make_exact_if_reached, x.buffer, Geometry.of(x))
+
+    def hook(gradient: Tensor | None) -> None:
+        check(gradient)
+        # The graph may outlive its backward pass, and the values must not.
+        if not graph_is_retained():
+            after_backward_pass(handle.remove)
+
+    handle = Tensor.register_hook(x, hook)
 
 
 def _register_hook(x: Tracked, hook: Callable[[Tensor], Tensor | None]) -> Any:

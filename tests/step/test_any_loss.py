@@ -18,6 +18,7 @@ import kernelgraft
 from kernelgraft.kernels import linear_cross_entropy
 from kernelgraft.step.state import state_of
 from kernelgraft.swaps.loss.lazy_logits import Logits
+from kernelgraft.tracking import tensor as tracked
 
 LABELS = right_padded()["labels"]
 TARGETS, TOKENS = LABELS[:, 1:], right_padded()["input_ids"][:, 1:]
@@ -90,7 +91,12 @@ def reads(model):
 def test_a_token_loss_runs_on_the_fused_op(name, lora, autocast):
     model, loss = patched(lora=lora), TOKEN_LOSSES[name]
     expected = Expected(model, without_labels(), lambda output: loss(output.logits), autocast)
-    with mock.patch.object(Logits, "compute", side_effect=AssertionError), launches() as launched:
+    with (
+        mock.patch.object(Logits, "compute", side_effect=AssertionError),
+        # Each would cost the backward pass a host sync.
+        mock.patch.object(tracked, "_make_exact_if_reached", side_effect=AssertionError),
+        launches() as launched,
+    ):
         expected.assert_met_by(model)
     assert launched["cross_entropy"] and dropped(model) == 30 and not reads(model)
     assert not codes_of(model, "fused_loss")

@@ -35,14 +35,21 @@ class Doubled(torch.autograd.Function):
         return 2 * gradient + gradient.abs() * ctx.saved_tensors[0].mean()
 
 
-class Reversed(torch.autograd.Function):
+class Straight(torch.autograd.Function):
+    """Its backward pass has nothing to do with its forward pass."""
+
     @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
+    def forward(ctx, x, forward, backward):
+        ctx.formula = backward
+        return forward(x)
 
     @staticmethod
     def backward(ctx, gradient):
-        return -gradient
+        return ctx.formula(gradient), None, None
+
+
+def hidden_padding(x, c):
+    return x.masked_fill(~c.mask[..., None], 0.3)
 
 
 def written(write):
@@ -113,7 +120,14 @@ OPS = {
     "token losses": lambda x, c: F.cross_entropy(x.mT, targets_for(x, c), reduction="none")[..., None],
     "detach": lambda x, c: x + x.detach().sin(),
     "autograd function": lambda x, c: Doubled.apply(x),
-    "gradient reversal": lambda x, c: Reversed.apply(x),
+    "gradient reversal": lambda x, c: Straight.apply(x, lambda y: y.view_as(y), torch.neg),
+    "gradient that is added": lambda x, c: Straight.apply(x, lambda y: y.view_as(y), lambda dy: dy + 0.01),
+    "straight through a mask": lambda x, c: Straight.apply(x, lambda y: hidden_padding(y, c), torch.clone),
+    "gated, then straight through": lambda x, c: Straight.apply(
+        x.detach() * c.gate[..., None], lambda y: hidden_padding(y, c), torch.clone
+    ),
+    "masked_fill_ of its data": written(lambda x, c: x.data.masked_fill_(~c.mask[..., None], 0)),
+    "setitem under no_grad": written(torch.no_grad()(lambda x, c: x.__setitem__(~c.mask, 1.0))),
     "detached": lambda x, c: x.detach(),
     "a new leaf": lambda x, c: x.detach().requires_grad_(),
     "under no_grad": torch.no_grad()(lambda x, c: x * 2),
@@ -216,6 +230,17 @@ def test_each_op(op, source):
     fused = ("cross_entropy", "log-probabilities", "z-loss") * (source == "logits")
     for end in ("all", "selected", *fused):
         assert_same(BATCHES[0], False, [(source, [op], end)])
+
+
+@pytest.mark.parametrize("source", ["logits", "last hidden state"])
+def test_a_gradient_that_a_node_hook_sends_to_the_padding_is_refused(source):
+    (model, _), batch = models(), batch_of(*BATCHES[0])
+    record_of(model.model).step = None
+    with reference_only():
+        x = SOURCES[source](model(**batch, output_hidden_states=True)).sin()
+        x.grad_fn.register_prehook(lambda gradients: (gradients[0] + 1,))
+        with pytest.raises(RuntimeError, match="unpad=False"):
+            x[batch["attention_mask"].bool()].sum().backward()
 
 
 def tracked_and_plain():

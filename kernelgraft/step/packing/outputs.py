@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...kernels.runtime.device import Later
 from ...kernels.runtime.launch import refuse_double_backward
 from ...kernels.runtime.torch_private import after_backward_pass, graph_is_retained, tree_map_only
 from ...tracking.buffers import Recipe, storage_of
 from ...tracking.snapshot import ValueUnavailable, padding_unavailable, tell_before_optimizer_step
-from ...tracking.tensor import Tracked, exact_values, reaches, track
+from ...tracking.tensor import Tracked, exact_values, reaches, refuse_later_if, stray_gradient, track
 from ..call import Cache, Call
 from ..state import GRAPHS, UNPAD
 from .recorded import Observers, Recorded
@@ -32,12 +31,6 @@ _alive: weakref.WeakValueDictionary[int, "Outputs"] = weakref.WeakValueDictionar
 
 def _all_alive() -> list["Outputs"]:
     return [outputs for held in _alive.valuerefs() if (outputs := held()) is not None]
-
-
-def _stray_gradient() -> RuntimeError:
-    return ValueUnavailable(
-        "the gradient that reached a padded position", "nothing had read that position", UNPAD
-    )
 
 
 def preserve_outputs_of(model: nn.Module) -> None:
@@ -244,16 +237,10 @@ class Outputs:
         if not pairs:
             return False
         device = pairs[0][0].device
-        reached = Later(torch.stack([reaches(dy, flags).to(device) for dy, flags in pairs]).any())
+        reached = torch.stack([reaches(dy, flags).to(device) for dy, flags in pairs]).any()
         if self.was_read or self.batch is None:
-            return bool(reached.get())
-
-        def check() -> None:
-            if reached.get():
-                raise _stray_gradient()
-
-        # A backstop, which spares this pass a host sync: every known way to such a gradient is a read.
-        after_backward_pass(check)
+            return bool(reached)
+        refuse_later_if(reached)
         return False
 
     def _show(self, observers: Observers, is_packed: bool, gradient: Tensor | None) -> Tensor | None:
@@ -264,7 +251,7 @@ class Outputs:
             return self._pack(observers.show(padded))
         shown = observers.show(padded.masked_fill_(flags.to(padded.device), 0))
         if reaches(shown, flags):
-            raise _stray_gradient()
+            raise stray_gradient()
         return self._pack(shown)
 
     def _attach_observers(self, tensors: Sequence[Tensor], is_packed: bool = False) -> None:

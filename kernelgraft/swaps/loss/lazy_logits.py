@@ -5,7 +5,6 @@ of those as usual, so a gradient that reaches the logits also reaches the model.
 """
 
 import dataclasses
-import functools
 import math
 import weakref
 from dataclasses import dataclass
@@ -26,7 +25,16 @@ from ...kernels.runtime.torch_private import (
 )
 from ...tracking.buffers import Buffer, Geometry, Recipe, storage_of
 from ...tracking.rules import indexed_dims, on_host
-from ...tracking.tensor import Tracked, exact_values, flags_of, operand, with_placeholders
+from ...tracking.tensor import (
+    Tracked,
+    exact_values,
+    flags_of,
+    is_unrecorded_write,
+    operand,
+    reaches,
+    refuse_later_if,
+    with_placeholders,
+)
 from ..children import is_sharding_hook
 from .deferred import DeferredHead
 from .transform import Transform
@@ -44,8 +52,6 @@ class Logits:
     transform: Transform
     dtype: torch.dtype
     device: torch.device
-    # Whether any view of it may be in autograd's graph.
-    has_graph: bool
     # 1 after `log_softmax`, and -1 if that has been negated.
     log_sign: int = 0
 
@@ -204,28 +210,25 @@ def whole_logits(x: Any) -> Logits | None:
 def _follow(name: str, x: "LazyLogits", view: View, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The op's result, if that can stay unmade."""
     logits, is_last = view.logits, view.dim == view.logits.rows.ndim
-    changed = functools.partial(view.changed, has_graph=x.requires_grad)
     if name in ("_to_copy", "clone"):
         dtype, device = kwargs.get("dtype") or x.dtype, kwargs.get("device") or x.device
         keeps_layout = is_last or kwargs.get("memory_format") in (None, torch.preserve_format)
         leaves_device = device.type == "cpu" and not x.is_cpu
         stays_lazy = dtype.is_floating_point and keeps_layout and not leaves_device
-        return changed(dtype=dtype, device=device) if stays_lazy else None
+        return view.changed(dtype=dtype, device=device) if stays_lazy else None
     if name == "index" and is_last and max(indexed_dims(args[0])) < view.dim:
         rows = logits.rows[on_host([None if i is None else exact_values(i) for i in args[0]])]
-        return View(logits, rows.ndim).changed(rows=rows, has_graph=x.requires_grad)
+        return View(logits, rows.ndim).changed(rows=rows)
     if logits.log_sign:
-        return changed(log_sign=-logits.log_sign) if name == "neg" else None
+        return view.changed(log_sign=-logits.log_sign) if name == "neg" else None
     if name == "_log_softmax" and view.is_vocabulary(args[0]):
-        return changed(log_sign=1, dtype=torch.float32 if args[1] else x.dtype)
+        return view.changed(log_sign=1, dtype=torch.float32 if args[1] else x.dtype)
     transform = None if kwargs else logits.transform.then(name.removesuffix("_"), args)
     if transform is None:
         return None
     if not name.endswith("_"):
-        return changed(transform=transform)
-    # A change that autograd does not record must not reach the gradient of any view.
-    is_recorded = torch.is_grad_enabled() and x.requires_grad
-    if x.numel() != len(x.buffer.values) or (logits.has_graph and not is_recorded):
+        return view.changed(transform=transform)
+    if x.numel() != len(x.buffer.values) or is_unrecorded_write(x):
         return None
     x.buffer.describe(dataclasses.replace(x.buffer.logits, transform=transform))
     return x
@@ -285,13 +288,10 @@ class _Head(torch.autograd.Function):
     def forward(ctx: Any, head: DeferredHead, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
         # Not saved for backward: an offloader would read every position.
-        ctx.head, shape = head, hidden.shape[:-1]
-        ctx.head_needs_gradients = head.needs_gradients()
-        rows = torch.arange(math.prod(shape), device="cpu").view(shape)
-        has_graph = head.has_graph and any(head.needs_gradients())
-        return View(
-            Logits(head, rows, Transform(), head.dtype, hidden.device, has_graph), len(shape)
-        ).changed()
+        ctx.head, ctx.head_needs_gradients = head, head.needs_gradients()
+        with without_subclass_dispatch():
+            rows = torch.arange(hidden.shape[:-1].numel(), device="cpu").view(hidden.shape[:-1])
+            return View(Logits(head, rows, Transform(), head.dtype, hidden.device), rows.ndim).changed()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -307,6 +307,8 @@ class _Head(torch.autograd.Function):
         x = with_placeholders(head.hidden).flatten(0, -2)
         dz = exact_values(gradient).flatten(0, -2).to(head.dtype)
         unknown, dx = head.unknown_rows(), None
+        if unknown is not None:
+            refuse_later_if(reaches(dz, unknown[:, None]))
         known = None if unknown is None else (~unknown).nonzero()[:, 0].to(x.device, non_blocking=True)
         rows, dz = (x, dz) if known is None else (x[known], dz[known])
         if ctx.needs_input_grad[1]:
