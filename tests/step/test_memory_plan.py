@@ -269,6 +269,20 @@ def test_when_nothing_fits_the_error_says_why_and_nothing_has_changed(card):
     assert_same_step(model, full())
 
 
+def test_a_step_at_the_limit_is_tried_with_one_warning(card):
+    model = deep(True)
+    step(model, full())
+    card.leave_room_for([OFFLOAD] * (len(card.plan.policies) - 1) + [RECOMPUTE], TILES[-1])
+    step(model, full())
+    card.leave(card.planned[-1].needed())
+    with pytest.warns(
+        UserWarning, match=r"may run out of memory.* 40 tokens needs up to .* shorter"
+    ) as warned:
+        step(model, full())
+        assert_same_step(model, full())
+    assert len([x for x in warned if "memory" in str(x.message)]) == 1 and not card.plan.fits
+
+
 def running_out(monkeypatch, unless):
     """Make the MLP fail as a full GPU would, on inputs for which `unless` is false."""
     from kernelgraft.swaps.mlp import MLP

@@ -1,6 +1,7 @@
 """Gather the facts for a step's memory plan, and learn from the steps that have run."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import numpy
@@ -96,6 +97,7 @@ class Budget:
         self.shortfall = math.inf, MARGIN
         self.worst_correction = 1.0
         self.last_sizes: tuple[int, ...] = ()
+        self.has_warned = False
 
     def memory_for(self, call: Call) -> capture.Memory | None:
         if not call.trains or not call.has_plain_input or not may_synchronize(call.inputs):
@@ -278,6 +280,10 @@ class Budget:
 
     def after_step(self, call: Call, planned: Planned, memory: capture.Memory | None) -> None:
         plan, step, history = planned.plan, planned.step, call.state.histories[call.mode]
+        # An error in the backward pass never reaches us, so its explanation comes first.
+        if planned.is_in_doubt and not self.has_warned:
+            self.has_warned, why = True, planned.shortage(f"up to {plan.peak / GIB:.2f}")
+            warnings.warn(f"kernelgraft: the backward pass may run out of memory. {why}", stacklevel=1)
         if memory is not None:
             self.foreseen = max(self.foreseen or memory.peak, memory.allocated + plan.peak)
             history.most_estimated = max(

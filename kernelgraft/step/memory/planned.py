@@ -47,11 +47,14 @@ class Planned(NamedTuple):
         """The step's estimate outside the graphs' pool, with no margin and no room for a capture."""
         return max(1, estimate(self.step, self.plan.policies, self.plan.tile, replays)[0])
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether even the leanest plan may not fit. Nobody knows how much a sharding engine prefetches."""
+        return self.survey is not None and not self.step.is_sharded and not self.plan.fits
+
     def check_may_fit(self) -> None:
         """Raise before a step that would fail in its backward pass, with half of its gradients added."""
-        # The estimate does not know how much a sharding engine prefetches.
-        is_trusted = self.survey is not None and not self.step.is_sharded
-        if is_trusted and not self.plan.fits and self.needed() > REFUSAL_FACTOR * self.room.free:
+        if self.is_in_doubt and self.needed() > REFUSAL_FACTOR * self.room.free:
             raise self.out_of_memory()
 
     def may_fragment(self, replays: bool) -> bool:
@@ -70,14 +73,20 @@ class Planned(NamedTuple):
         at_risk = sum(stored_inputs(self.step, plan.policies)) + self.step.logits
         return peak + at_risk > self.room.limit(plan.has_pool)
 
+    def shortage(self, need: str) -> str:
+        """What the step needs, what is free, and what to change."""
+        lacks = "".join(f" As it is, {cause}." for cause in self.fallbacks.values())
+        return (
+            f"Under kernelgraft's leanest plan, a step of {self.work.tokens:,} tokens needs {need} GiB "
+            f"beside the model and its optimizer, and {max(0, self.room.free) / GIB:.2f} GiB is free.{lacks} "
+            "Use fewer or shorter rows with more gradient accumulation, or make room with LoRA, 4-bit "
+            "weights or an 8-bit optimizer."
+        )
+
     def out_of_memory(self) -> torch.OutOfMemoryError:
         """It begins as PyTorch's does, by which Accelerate knows to try a smaller batch."""
         free, size = max(0, self.room.free), self.needed()
         need = f"about {size / GIB:.2f}" if size > free else f"more than {free / GIB:.2f}"
-        lacks = "".join(f" As it is, {cause}." for cause in self.fallbacks.values())
         return torch.OutOfMemoryError(
-            f"CUDA out of memory. Under kernelgraft's leanest plan, a step of {self.work.tokens:,} tokens "
-            f"needs {need} GiB beside the model and its optimizer, and {free / GIB:.2f} GiB is free.{lacks} "
-            "Use fewer or shorter rows with more gradient accumulation, or make room with LoRA, 4-bit "
-            "weights or an 8-bit optimizer. No weight or gradient has changed."
+            f"CUDA out of memory. {self.shortage(need)} No weight or gradient has changed."
         )
