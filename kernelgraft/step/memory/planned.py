@@ -11,8 +11,8 @@ from .plan import GIB, FreeMemory, MemoryPlan, Policies, StepBytes, estimate, is
 from .sizes import Workload
 from .survey import Survey
 
-# A step that is estimated at this many times the free memory is not tried.
-REFUSAL_FACTOR = 1.2
+# A step that is estimated at this many times the free memory is not tried. Llama's is up to 7% high.
+REFUSAL_FACTOR = 1.1
 # From this many tokens on, emptying the allocator's cache is a small part of a step.
 LONG_STEP = 8192
 
