@@ -132,9 +132,10 @@ def random_model(model_type: str, config: dict[str, Any], auto_class: str | None
         return auto.from_config(settings, dtype=torch.bfloat16).train()
 
 
-def apply_liger(model: Any) -> None:
+def apply_liger(model: Any, fused_loss: bool = True) -> None:
     name = f"apply_liger_kernel_to_{model.config.model_type}"
-    peer(f"liger_kernel.transformers.monkey_patch.{name}")(model=model)
+    options = {} if fused_loss else {"fused_linear_cross_entropy": False, "cross_entropy": True}
+    peer(f"liger_kernel.transformers.monkey_patch.{name}")(model=model, **options)
 
 
 def apply_compile(model: Any) -> None:

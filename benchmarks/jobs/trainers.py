@@ -12,6 +12,7 @@ from kernelgraft.commands.bench.timing.training import arguments_of, drawn_in_nf
 from ..case import OURS
 from ..models import apply_compile, apply_liger, apply_torchao, config_of, random_model, with_lora
 from .contenders import TORCHAO, UNSLOTH, Contender
+from .engines import FSDP2
 from .job import Job, Model
 from .objectives import NEXT_TOKEN
 from .trl_trainers import trl_trainer
@@ -67,7 +68,8 @@ def trainer_of(
     if contender.method == UNSLOTH:
         return _unsloth_trainer(job, model, tokenizer, rows, **settings)
     if contender.method == "Liger":
-        apply_liger(model)
+        # Its fused loss reads the head's weight while FSDP2 has it sharded, and fails.
+        apply_liger(model, fused_loss=job.engine != FSDP2)
     elif contender.method == "compile":
         apply_compile(model)
     elif contender.method == TORCHAO:

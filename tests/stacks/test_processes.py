@@ -24,6 +24,8 @@ on_cpus = pytest.mark.skipif(
 )
 
 IN_BFLOAT16 = "deepseek_v4-bfloat16-checkpointing", "deepseek_v4-token_logprobs-bfloat16"
+if ON_GPU:
+    IN_BFLOAT16 += "deepseek_v4-twenty-steps-all-weights", "deepseek_v4-twenty-steps-lora"
 # The cases that the unpatched model cannot run, in some versions of Transformers.
 MAY_SKIP = {
     "ddp": ("deepseek_v4-resuming",),
@@ -48,8 +50,8 @@ def assert_cases_passed(verdicts, stack, processes, rows):
     assert not failed, "\n".join(failed)
 
 
-def assert_launch_passes(stack, processes, folder, rows=LEADS, case=""):
-    chosen = [f"{row}-{case}" for row in rows]
+def assert_launch_passes(stack, processes, folder, rows=LEADS, cases=("",)):
+    chosen = [f"{row}-{case}" for row in rows for case in cases]
     launch = run_script("ranks", stack, folder, *chosen, launcher=accelerate_launch(stack, processes))
     assert launch.returncode == 0, launch.stdout[-8000:]
     for rank in range(processes):
@@ -90,7 +92,14 @@ def test_two_processes_over_gloo(stack, tmp_path):
 @pytest.mark.longest
 def test_two_ranks_on_gpus(row, stack, tmp_path):
     """Over NCCL, or on a single GPU over gloo."""
-    assert_launch_passes(stack, 2, tmp_path, [row], "twenty")
+    assert_launch_passes(stack, 2, tmp_path, [row], ["twenty"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stack", ["ddp", "fsdp2", ZERO3])
+@pytest.mark.longest
+def test_two_ranks_generate_on_gpus(stack, tmp_path):
+    assert_launch_passes(stack, 2, tmp_path, [LLAMA], ["generation", "grpo"])
 
 
 @pytest.mark.gpu

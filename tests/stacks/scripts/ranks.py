@@ -93,7 +93,7 @@ def a_trainer(
     version, row, folder, kind=transformers.Trainer, collator=collate, adapt=None, config=None,
     in_4_bits=False, data=None, **settings,
 ):  # fmt: skip
-    if STACK == "zero3" and ON_GPU and "linear_num_value_heads" in row.config:
+    if IS_ZERO and ON_GPU and "linear_num_value_heads" in row.config:
         # DeepSpeed packs a layer's tensors, and a vector of one value would misalign the grouped matmul's.
         config = (config or {}) | {"linear_num_value_heads": 8}
     # A nudge would flip 4-bit codes, so there it goes to the adapters.
