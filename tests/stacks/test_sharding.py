@@ -12,7 +12,7 @@ from support import DEVICE, ON_GPU
 from support.generation import forced
 from support.graphs import codes_of, decoded, dropped, replayed, report_on, with_graphs  # noqa: F401
 from support.guards import assert_alike
-from support.models import LINEAR_LAYERS, LLAMA, slow_unless, with_lora
+from support.models import LINEAR_LAYERS, LLAMA, NEMOTRON, slow_unless, with_lora
 from support.runs import Version, llama_first
 from support.sharding import two_ranks  # noqa: F401
 from support.steps import right_padded, step, unpatched_copy
@@ -22,6 +22,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import kernelgraft
 from kernelgraft.graft.fallbacks import Code
+from kernelgraft.swaps import relu_squared_mlp
 from kernelgraft.swaps.loss.fused import loss_only
 
 pytestmark = [
@@ -111,6 +112,19 @@ def test_under_zero_a_replay_keeps_the_gradients_order_of_arrival(row, lora, ree
     # The second step shows the order.
     assert replayed(model) == 2 and all(order == steps[0][1] for _, order in steps)
     assert_alike(steps[-1][0], step(unpatched_copy(model), right_padded()))
+
+
+@pytest.mark.usefixtures("two_ranks")
+def test_under_zero_a_capture_recomputes_with_the_parameters_of_its_forward_pass(monkeypatch):
+    """ZeRO's marks on the parameters decide whether Nemotron's MLP is fused, and their aliases have none."""
+    monkeypatch.setattr(relu_squared_mlp, "has_kernels", lambda _: True)
+    model = NEMOTRON.build(**NEMOTRON.shallow, use_cache=False)
+    model.gradient_checkpointing_enable()
+    kernelgraft.apply_kernels(model)
+    under_zero(model)
+    steps = [step(model, right_padded()) for _ in range(3)]
+    assert replayed(model) == 1
+    assert_alike(steps[-1], step(unpatched_copy(model), right_padded()))
 
 
 @pytest.mark.usefixtures("two_ranks")

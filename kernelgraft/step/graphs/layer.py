@@ -30,6 +30,7 @@ from ...kernels.runtime.torch_private import (
 )
 from ..memory.footprint import without_cached_casts
 from ..memory.recompute import call_checkpointed
+from ..memory.tiles import Context
 from ..modules import Places
 from . import capture
 from .capture import Graph, Pool
@@ -64,15 +65,24 @@ def take_apart(value: Any) -> tuple[Tree, list[Tensor]]:
     return Tree(leaves, structure), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def _call(found: Replayable, tree: Tree, *tensors: Tensor) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+def _call(
+    found: Replayable, tree: Tree, aliased: Context, *tensors: Tensor
+) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """The output, and the two effects that a replay, which runs no Python, must return as further outputs.
 
     They are what Transformers' hooks record, and what the layer stores in a dict for later layers.
     """
     (args, kwargs), (_, before) = tree.around(tensors), tree.around(tensors)
     layer, tiles = found.layer, found.tiles
-    with transformers.without_checkpointing(layer), transformers.recording_apart() as recorded:
-        output = layer(*args, **kwargs) if tiles is None else call_checkpointed(layer, args, kwargs, tiles)
+    with (
+        aliased(),
+        transformers.without_checkpointing(layer),
+        transformers.recording_apart() as recorded,
+    ):
+        if tiles is None:
+            output = layer(*args, **kwargs)
+        else:
+            output = call_checkpointed(layer, args, kwargs, tiles, aliased)
     stored = {
         name: {key: x for key, x in table.items() if not _is_same(x, before[name].get(key))}
         for name, table in kwargs.items()
@@ -99,10 +109,11 @@ class DetachedRun:
     """A layer's forward pass, in an autograd graph that ends at `inputs` and at aliases of its parameters."""
 
     def __init__(self, found: Replayable, tree: Tree, inputs: list[Tensor], recompute: bool) -> None:
-        call = functools.partial(_call, found, tree)
         # A parameter's gradient accumulator belongs to the main stream, and would draw it into a capture.
         trainable = found.trainable if torch.is_grad_enabled() else Places([])
         with trainable.aliased() as aliases, without_cached_casts(inputs[0].device):
+            # A recomputation needs them too, since a swap may choose its path by ZeRO's marks on a parameter.
+            call = functools.partial(_call, found, tree, functools.partial(trainable.holding, aliases))
             if recompute and found.tiles is None:
                 # It stops recomputing at the last saved tensor. The random state is put back at each replay.
                 output = checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=False)
