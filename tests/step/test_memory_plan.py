@@ -205,7 +205,8 @@ def test_a_tight_step_gives_each_stored_input_a_block_of_its_own(card, monkeypat
     monkeypatch.setattr(capture, "reserve", reserve := mock.Mock())
     model = LLAMA.build(num_hidden_layers=4)
     model.gradient_checkpointing_enable()
-    kernelgraft.apply_kernels(model)
+    # A replay would fill the batch up to its bucket.
+    kernelgraft.apply_kernels(model, cuda_graphs=False)
     step(model, rows_of(40))
     assert not reserve.called
     monkeypatch.setattr(budget, "AMPLE_FACTOR", math.inf)

@@ -7,12 +7,14 @@ by about a rounding, which makes every later rounding fall differently.
 import contextlib
 import functools
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from kernelgraft import apply_kernels
-from support import launches
+from support import ON_GPU, launches
 from support.models import EXPERTS, LEADS, LLAMA, slow_unless
 from support.steps import model_bound
 from support.tolerance import assert_within, errors_of
@@ -118,10 +120,21 @@ def skipped_if_unpatched_fails(row, what):
         pytest.skip(f"the unpatched {row} cannot {what}: {known}")
 
 
+def unpatched(run, version):
+    """ZeRO and DataParallel pack the weights together, which can misalign them for `F.grouped_mm`."""
+    grouped_mm = F.grouped_mm
+
+    def aligned(rows, weights, **options):
+        return grouped_mm(rows, weights.clone(), **options)
+
+    with mock.patch.object(F, "grouped_mm", aligned) if ON_GPU else contextlib.nullcontext():
+        return run(version)
+
+
 def assert_same_runs(row, run, precision=torch.float32, without=(), backward=True):
     """`run` takes a `Version` and returns tensors by name. All kernels must run but those `without`."""
     with launches() as launched:
-        plain = run(Version(precision=precision))
+        plain = unpatched(run, Version(precision=precision))
     assert not launched
     with launches() as launched:
         found = run(Version(patched=True, precision=precision))
@@ -132,7 +145,8 @@ def assert_same_runs(row, run, precision=torch.float32, without=(), backward=Tru
         assert value.isfinite().all(), f"the unpatched {name} is not finite"
         assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
 
-    draws = (errors_of(run(Version(seed=seed, precision=precision)), plain) for seed in range(DRAWS))
+    nudged = (Version(seed=seed, precision=precision) for seed in range(DRAWS))
+    draws = (errors_of(unpatched(run, version), plain) for version in nudged)
     assert_within(errors_of(found, plain), draws, model_bound, precision, alike=True)
 
 

@@ -17,8 +17,12 @@ STAGED = (
 @torch.no_grad()
 def _through_the_host(op, outputs, *args, **kwargs):
     copies, args = tree_map_only(torch.Tensor, lambda x: x.to("cpu", copy=True), (outputs, args))
+    targets = copies
+    if op is torch.ops.c10d._allgather_base_.default:
+        # NCCL minds only the numbers of elements, and gloo their shapes.
+        targets, args = copies.view(-1), (args[0].reshape(-1), *args[1:])
     with torch._C._AutoDispatchBelowAutograd():
-        result = op(copies, *args, **kwargs)
+        result = op(targets, *args, **kwargs)
     work = result[-1] if isinstance(result, tuple) else result
     dist.Work.unbox(work).wait()
     for output, copy in zip(tree_leaves(outputs), tree_leaves(copies), strict=True):

@@ -93,9 +93,6 @@ def a_trainer(
     version, row, folder, kind=transformers.Trainer, collator=collate, adapt=None, config=None,
     in_4_bits=False, data=None, **settings,
 ):  # fmt: skip
-    if IS_ZERO and ON_GPU and "linear_num_value_heads" in row.config:
-        # DeepSpeed packs a layer's tensors, and a vector of one value would misalign the grouped matmul's.
-        config = (config or {}) | {"linear_num_value_heads": 8}
     # A nudge would flip 4-bit codes, so there it goes to the adapters.
     path = saved(Version() if in_4_bits else version, row, folder, **config or {})
     args = version.arguments(folder, use_cpu=not ON_GPU and not IS_ZERO, ddp_timeout=300, **settings)
