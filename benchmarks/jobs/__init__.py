@@ -149,7 +149,7 @@ JOBS: dict[str, Job] = {
         ),
         replace(CHAT_8B, name="chat-8b-fp8", switches=FP8, contenders=(OURS, IN_BF16)),
         Job("chat-full", SMALL, CHAT, contenders=STOCK),
-        Job("fsdp2-1b", SMALL, CHAT, engine=FSDP2, contenders=BESIDE_EAGER),
+        Job("fsdp2-1b", SMALL, CHAT, engine=FSDP2, contenders=(OURS, "cuda_graphs=False", "eager")),
         replace(CHAT_8B, name="fsdp2-8b", engine=FSDP2, contenders=(OURS, "Liger")),
         replace(CHAT_8B, name="zero3-8b", engine=ZERO3, contenders=(OURS, "Liger")),
         replace(CHAT_1B, name="ddp-1b", engine=DDP, contenders=(OURS,)),
