@@ -25,7 +25,7 @@ on_cpus = pytest.mark.skipif(
 
 IN_BFLOAT16 = "deepseek_v4-bfloat16-checkpointing", "deepseek_v4-token_logprobs-bfloat16"
 if ON_GPU:
-    IN_BFLOAT16 += "deepseek_v4-twenty-steps-all-weights", "deepseek_v4-twenty-steps-lora"
+    IN_BFLOAT16 += tuple(f"deepseek_v4-twenty-steps-{x}" for x in ("all-weights", "lora", "leaf-layers"))
 # The cases that the unpatched model cannot run, in some versions of Transformers.
 MAY_SKIP = {
     "ddp": ("deepseek_v4-resuming",),

@@ -24,7 +24,7 @@ from support.generation import forced, prompts
 from support.graphs import codes_of, decoded, decoder_of, dropped, graphs_here, replayed, report_on
 from support.guards import left_besides_linear_layers
 from support.memory import small_card
-from support.models import LEADS, LINEAR_LAYERS, LLAMA, NEMOTRON, with_lora
+from support.models import LEADS, LIKE_LLAMA, LINEAR_LAYERS, LLAMA, with_lora
 from support.quantised import four_bit_config
 from support.runs import (
     LOSS_KERNELS,
@@ -208,7 +208,7 @@ class WithAFailedCapture(transformers.Trainer):
 def assert_decided_alone(model, row, is_lean):
     """That this rank took the paths which its batches are to cause."""
     state, codes = state_of(decoder_of(model)), codes_of(model, "cuda_graphs")
-    assert dropped(model) and bool(state.total("shared")) == (row in (LLAMA, NEMOTRON))
+    assert dropped(model) and bool(state.total("shared")) == (row.family in ("llama", "nemotron"))
     if is_lean:
         history, has_tiles = state.history(TRAINING), STACK in ("ddp", "fsdp2")
         assert history.most_offloaded and bool(history.tiled) == has_tiles, report_on(model, "offload")
@@ -231,7 +231,7 @@ def kernels_here(monkeypatch):
     yield None
 
 
-def twenty_steps(row, folder, setting=graphs_here, **options):
+def twenty_steps(row, folder, setting=graphs_here, kind=WithAFailedCapture, **options):
     """The ranks differ in all that each decides alone. Llama also resumes from the tenth step."""
     if dist.get_world_size() == 1:
         pytest.skip("needs two processes")
@@ -242,7 +242,7 @@ def twenty_steps(row, folder, setting=graphs_here, **options):
 
     def outcome(version, saves=False, **start):
         trainer = a_trainer(
-            version, row, folder, WithAFailedCapture, lambda rows: uneven.batch_at(rows[0]["input_ids"]),
+            version, row, folder, kind, lambda rows: uneven.batch_at(rows[0]["input_ids"]),
             save_strategy="steps" if saves else "no", **options,
         )  # fmt: skip
         return trainer.model, trained(trainer, **start) | weights_of(trainer)
@@ -274,6 +274,27 @@ def one_lean_rank(row, folder):
     switches = {"strict": True, "offload": dist.get_rank() == 1}
     with pytest.MonkeyPatch.context() as monkeypatch, small_card(monkeypatch):
         twenty_steps(row, folder, checkpointing=True, kernelgraft_config=switches)
+
+
+def leaf_modules(row, folder, name=None, **options):
+    """ZeRO-3 hooks a leaf module as a whole. It is a class with `name` in its own, or else a default one."""
+    from deepspeed.utils import z3_leaf_module
+
+    class WithLeaves(WithAFailedCapture):
+        def train(self, **start):
+            if name:
+                classes = {type(x).__name__ for x in self.model.modules() if name in type(x).__name__}
+                config = self.args.deepspeed_plugin.deepspeed_config["zero_optimization"]
+                config["leaf_module"] = {"classes": list(classes)}
+            super().train(**start)
+            assert any(map(z3_leaf_module, self.model.modules()))
+
+    twenty_steps(row, folder, kind=WithLeaves, **options)
+
+
+def default_leaves(_, folder):
+    """DeepSpeed makes Qwen3-MoE's blocks leaf modules unasked."""
+    leaf_modules(LIKE_LLAMA[3], folder, config={"output_router_logits": True})
 
 
 def nothing_to_learn_on_the_last_rank(rows):
@@ -527,6 +548,14 @@ FOR_LLAMA = {
 }
 
 
+if STACK == "zero3":
+    FOR_EVERY_FAMILY["twenty-steps-leaf-layers"] = functools.partial(leaf_modules, name="DecoderLayer")
+    FOR_LLAMA |= {
+        "twenty-steps-leaf-layers-lora": functools.partial(
+            leaf_modules, name="DecoderLayer", adapt=with_lora, checkpointing=True
+        ),
+        "twenty-steps-default-leaves": default_leaves,
+    }
 if STACK != "fsdp1":
     FOR_LLAMA |= {
         "twenty-steps-one-lean-rank": one_lean_rank,
