@@ -24,11 +24,17 @@ MARK = "_kernelgraft"
 
 # FSDP and parametrizations put subclasses of their own on top, and must stay on top.
 _WRAPPER_PACKAGES = ("torch.distributed.", "torch.nn.utils.")
+# What such a subclass of an abstract base class names as its home.
+_ABSTRACT = "abc"
 
 
 def own_class(module: nn.Module) -> type[nn.Module]:
     """The module's class, ours or upstream's, beneath those that PyTorch has added."""
-    return next(cls for cls in type(module).__mro__ if not cls.__module__.startswith(_WRAPPER_PACKAGES))
+    return next(
+        cls
+        for cls in type(module).__mro__
+        if not cls.__module__.startswith(_WRAPPER_PACKAGES) and cls.__module__ != _ABSTRACT
+    )
 
 
 def graft_of(module: nn.Module) -> Graft | None:

@@ -118,6 +118,13 @@ def unwatched_layers(decoder: nn.Module, reader: Reader) -> list[list[nn.Module]
     layers = [list(modules_in(layer, reader)) for layer in layers_of(decoder, reader)]
     for module in chain.from_iterable(layers):
         check_unwatched(module, reader)
+    # Under FSDP1 another kind of checkpointing would not help.
+    if not any(fsdp.is_wrapper(own[0]) for own in layers) and any(
+        map(fsdp.is_checkpoint_wrapper, chain.from_iterable(layers))
+    ):
+        raise quiet(
+            Code.CHECKPOINTING, "its layers have FSDP's activation checkpointing, by checkpoint_wrapper"
+        )
     return layers
 
 

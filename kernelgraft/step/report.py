@@ -46,9 +46,10 @@ def _check_can_share(decoder: nn.Module, reader: Reader) -> None:
 
 
 def _check_can_keep(decoder: nn.Module, reader: Reader) -> None:
+    sharding = plannable.survey(decoder, reader).sharding
     if not any(vars(layer).get(transformers.CHECKPOINTS) for layer in layers_of(decoder)):
         raise quiet(Code.CHECKPOINTING, "checkpointing is off, so nothing is recomputed")
-    if plannable.survey(decoder, reader).sharding is Sharding.ZERO3:
+    if sharding is Sharding.ZERO3:
         raise quiet(Code.SHARDED, plannable.SAME_CALLS)
 
 

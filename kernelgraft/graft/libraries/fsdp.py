@@ -1,9 +1,10 @@
-"""PyTorch's FSDP."""
+"""PyTorch's FSDP, and the wrappers that its activation checkpointing puts around modules."""
 
 from typing import Any
 
 from torch import nn
 
+from ...kernels.runtime.torch_private import children_of
 from ..proxy import Proxy
 
 # Its hooks gather and release parameters around a call, and do not look at what the module returns.
@@ -12,6 +13,8 @@ HOOKS = "torch.distributed.fsdp"
 MANAGED = "_is_fsdp_managed_module"
 # The child of a wrapper of FSDP1's.
 WRAPPED = "_fsdp_wrapped_module"
+# The child of a `checkpoint_wrapper` or an `offload_wrapper`.
+_CHECKPOINTED = "_checkpoint_wrapped_module"
 
 
 def is_sharded(kind: type) -> bool:
@@ -41,6 +44,23 @@ def between_calls(reader: Any) -> Any:
 def is_wrapper(module: nn.Module) -> bool:
     """FSDP1 puts one around each unit, where FSDP2 changes the unit's class."""
     return type(module).__name__ == "FullyShardedDataParallel"
+
+
+def is_checkpoint_wrapper(module: nn.Module) -> bool:
+    return _CHECKPOINTED in children_of(module)
+
+
+def may_be_reentrant(wrapper: nn.Module) -> bool:
+    """Whether a `checkpoint_wrapper` may run its first pass without gradients, by anyone's function."""
+    function = vars(wrapper).get("checkpoint_fn")
+    return function is not None and getattr(function, "keywords", {}).get("use_reentrant") is not False
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module to which these wrappers hand their arguments."""
+    children = children_of(module)
+    inner = children.get(WRAPPED, children.get(_CHECKPOINTED))
+    return module if inner is None else unwrapped(inner)
 
 
 def is_unit(module: nn.Module) -> bool:

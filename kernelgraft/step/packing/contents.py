@@ -28,7 +28,10 @@ class Contents:
         for module in filter(children_of, modules):
             reader.children(module)
         self._tables = list(map(vars, modules[1:]))
-        self._layers = list(map(vars, layers_of(decoder, reader)))
+        self._layers = [vars(fsdp.unwrapped(layer)) for layer in layers_of(decoder, reader)]
+        self._has_reentrant_wrapper = any(
+            map(fsdp.may_be_reentrant, filter(fsdp.is_checkpoint_wrapper, modules))
+        )
         self.parameters = Places.of_tensors(list(map(parameters_of, modules)))
         if is_replica(decoder):
             self.parameters = Places([(vars(x), name) for x in modules for name in copied_parameters(x)])
@@ -53,7 +56,7 @@ class Contents:
 
     def is_reentrant(self) -> bool:
         """Whether checkpointing accumulates gradients in backward passes of its own."""
-        return any(map(transformers.is_reentrant, self._layers))
+        return self._has_reentrant_wrapper or any(map(transformers.is_reentrant, self._layers))
 
     def can_rerun(self, mode: Mode) -> bool:
         """Whether one rank may run the decoder once more. No collective and no reducer must notice."""

@@ -2,16 +2,15 @@
 
 import enum
 import functools
-import inspect
 import re
 from dataclasses import dataclass
 
 from torch import nn
 
-from ...graft.classes import graft_of, hiding_forward, upstream_class
+from ...graft.classes import forward_parameters, graft_of, hiding_forward, upstream_class
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
-from ...graft.libraries import bitsandbytes, peft
+from ...graft.libraries import bitsandbytes, fsdp, peft
 from ...graft.libraries.transformers import Implementation
 from ...graft.recognition import attribute_counts
 from ...graft.swap import Swap
@@ -133,7 +132,7 @@ def embeddings_of(decoder: nn.Module) -> list[nn.Module]:
 
 def _needs_of_layer(layer: nn.Module, reader: Reader) -> Packable:
     needs = _needs_of(layer, reader)
-    needs.parameters = tuple(inspect.signature(upstream_class(layer).forward).parameters)[1:]
+    needs.parameters = forward_parameters(fsdp.unwrapped(layer))
     if needs.attention is Attention.PACKED:
         # Zamba2's `attention_mask` is its recurrence's.
         needs.mask = "causal_mask" if "causal_mask" in needs.parameters else "attention_mask"

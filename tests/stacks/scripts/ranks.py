@@ -214,7 +214,9 @@ def assert_decided_alone(model, row, is_lean):
         assert history.most_offloaded and bool(history.tiled) == has_tiles, report_on(model, "offload")
     if not has_graphs(decoder_of(model)):
         return
-    if NEVER_REPLAYS or (IS_FSDP and getattr(model, "is_loaded_in_4bit", False)):
+    if STACK == "fsdp2" and os.environ["FSDP_ACTIVATION_CHECKPOINTING"] == "true":
+        assert not replayed(model) and Code.CHECKPOINTING in codes, report_on(model, "cuda_graphs")
+    elif NEVER_REPLAYS or (IS_FSDP and getattr(model, "is_loaded_in_4bit", False)):
         assert not replayed(model) and Code.SHARDED in codes, report_on(model, "cuda_graphs")
     else:
         # Under FSDP2, a step that captures one of the four shapes replays nothing.
@@ -295,6 +297,19 @@ def leaf_modules(row, folder, name=None, **options):
 def default_leaves(_, folder):
     """DeepSpeed makes Qwen3-MoE's blocks leaf modules unasked."""
     leaf_modules(LIKE_LLAMA[3], folder, config={"output_router_logits": True})
+
+
+def fsdps_checkpointing(row, folder):
+    with mock.patch.dict(os.environ, FSDP_ACTIVATION_CHECKPOINTING="true"):
+        twenty_steps(row, folder)
+
+
+def small_weights_stay_whole(row, folder):
+    """As ZeRO-3 has it by default. Here those are the norms' weights and the adapters."""
+    with mock.patch.dict(
+        FOR_TINY_MODELS, stage3_param_persistence_threshold=600, stage3_max_reuse_distance=10**9
+    ):
+        twenty_steps(row, folder, adapt=with_lora, checkpointing=True)
 
 
 def nothing_to_learn_on_the_last_rank(rows):
@@ -555,7 +570,14 @@ if STACK == "zero3":
             leaf_modules, name="DecoderLayer", adapt=with_lora, checkpointing=True
         ),
         "twenty-steps-default-leaves": default_leaves,
+        "twenty-steps-persistent-weights": small_weights_stay_whole,
     }
+if STACK == "ddp":
+    FOR_LLAMA["twenty-steps-static-graph"] = functools.partial(
+        twenty_steps, ddp_static_graph=True, checkpointing=True
+    )
+if IS_FSDP:
+    FOR_EVERY_FAMILY["twenty-steps-fsdps-checkpointing"] = fsdps_checkpointing
 if STACK != "fsdp1":
     FOR_LLAMA |= {
         "twenty-steps-one-lean-rank": one_lean_rank,
