@@ -33,7 +33,7 @@ _PATHS = ("layers",), ("h",), ("blocks",), ("encoder", "layer"), ("transformer",
 # BERT's, which reads each row's first token.
 POOLER = "pooler"
 # Where the modules that we know are written. Beside these, anything may mix tokens or keep state.
-STOCK = ("torch.nn.modules.", "transformers.", peft.LORA_MODULES, hub.PACKAGE)
+STOCK = ("torch.nn.modules.", "transformers.", peft.LORA_MODULES, peft.SAVED_MODULES, hub.PACKAGE)
 # Our patched classes, and decorators such as `torch.no_grad`.
 _WRAPPERS = ("kernelgraft.graft.", "torch.utils._contextlib")
 _NEVER_CALLED = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)
@@ -64,6 +64,14 @@ def layers_of(decoder: nn.Module, reader: Reader | None = None) -> list[nn.Modul
     return list(
         reader.children(functools.reduce(reader.child, path_to_layers(decoder) or (), decoder)).values()
     )
+
+
+def unwrapped(layer: nn.Module) -> nn.Module:
+    """The layer beneath FSDP's and PEFT's wrappers, which pass all arguments on."""
+    for name in (fsdp.WRAPPED, fsdp.CHECKPOINTED, peft.ORIGINAL):
+        if name in children_of(layer):
+            return unwrapped(children_of(layer)[name])
+    return layer
 
 
 def has_pooler(decoder: nn.Module) -> bool:

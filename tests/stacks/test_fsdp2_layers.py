@@ -97,6 +97,12 @@ def test_weights_that_stay_gathered_until_the_backward_pass(compare):
     assert replayed(compare(built(), reshard_after_forward=False)) == STEPS - 2
 
 
+def test_frozen_first_layers(compare):
+    model = built().requires_grad_(False)
+    model.model.layers[1].requires_grad_()
+    assert replayed(compare(model)) == STEPS - 2
+
+
 def test_float32_shards_count_in_the_dtype_that_they_are_gathered_in(with_graphs, two_ranks, card):  # noqa: F811
     """Accelerate makes the embedding a unit too, and leaves autocast off."""
     model = built()

@@ -170,6 +170,29 @@ def test_accumulation_over_several_buckets(checkpointing, dropout):
     assert len(state_of(model).recordings.by_shape) == 3
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
+def test_frozen_layers_before_and_after_the_trained_one(lora, checkpointing):
+    def work(model):
+        """The second pass overwrites what the first left in the pool."""
+        loss = loss_of(model, rows_of(20, 7, 13)) + loss_of(model, rows_of(20, 9, 11, seed=1))
+        loss.backward()
+        return [loss, *three_buckets(model)]
+
+    model = LLAMA.build(num_hidden_layers=4).requires_grad_(False)
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+    if lora:
+        model = with_lora(model, target_modules=["q_proj", "down_proj"], layers_to_transform=[2])
+    else:
+        model.model.layers[2].requires_grad_()
+    kernelgraft.apply_kernels(model, strict=True)
+    train_step(model)
+    model.zero_grad()
+    assert_same_as_without_graphs(model, work, replays=7)
+
+
 @pytest.mark.gpu
 def test_a_capture_leaves_the_draws_of_a_running_replay_alone():
     pool = capture.Pool(torch.device(DEVICE, 0))

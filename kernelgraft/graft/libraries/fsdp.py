@@ -14,7 +14,7 @@ MANAGED = "_is_fsdp_managed_module"
 # The child of a wrapper of FSDP1's.
 WRAPPED = "_fsdp_wrapped_module"
 # The child of a `checkpoint_wrapper` or an `offload_wrapper`.
-_CHECKPOINTED = "_checkpoint_wrapped_module"
+CHECKPOINTED = "_checkpoint_wrapped_module"
 
 
 def is_sharded(kind: type) -> bool:
@@ -47,20 +47,13 @@ def is_wrapper(module: nn.Module) -> bool:
 
 
 def is_checkpoint_wrapper(module: nn.Module) -> bool:
-    return _CHECKPOINTED in children_of(module)
+    return CHECKPOINTED in children_of(module)
 
 
 def may_be_reentrant(wrapper: nn.Module) -> bool:
     """Whether a `checkpoint_wrapper` may run its first pass without gradients, by anyone's function."""
     function = vars(wrapper).get("checkpoint_fn")
     return function is not None and getattr(function, "keywords", {}).get("use_reentrant") is not False
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The module to which these wrappers hand their arguments."""
-    children = children_of(module)
-    inner = children.get(WRAPPED, children.get(_CHECKPOINTED))
-    return module if inner is None else unwrapped(inner)
 
 
 def is_unit(module: nn.Module) -> bool:

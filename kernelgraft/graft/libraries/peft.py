@@ -11,6 +11,8 @@ from ..probe import probe_copy, small_linear
 
 # Where the classes of LoRA's layers are defined, and those of `modules_to_save`.
 LORA_MODULES, SAVED_MODULES = "peft.tuners.lora.", "peft.utils.other"
+# The child of which `modules_to_save` trains a copy.
+ORIGINAL = "original_module"
 _LAYERS = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")
 # It adapts one parameter of the module inside it, which may be another such wrapper.
 _WRAPPER = "peft.tuners.lora.layer", "ParamWrapper"
@@ -130,4 +132,4 @@ def called_copy(module: Any, reader: Reader) -> Any:
     active = [] if module.disable_adapters else module.active_adapters
     if active and all(name in copies for name in active):
         return copies[active[0]]
-    return reader.child(module, "original_module")
+    return reader.child(module, ORIGINAL)

@@ -135,8 +135,6 @@ class DetachedRun:
     def gradients(self, incoming: Sequence[Tensor]) -> list[Tensor | None]:
         """For each input, and then for each trainable parameter."""
         wanted = [leaf for leaf in self._leaves if leaf.requires_grad]
-        if not self._edges:
-            return [None] * len(self._leaves)
         with without_any_autocast(), torch.autograd.set_multithreading_enabled(False):
             found = iter(torch.autograd.grad(self._edges, wanted, incoming, allow_unused=True))
         return [next(found) if leaf.requires_grad else None for leaf in self._leaves]
@@ -167,7 +165,9 @@ class LayerGraphs:
         self.inputs, self.outputs = [borrowed(x) for x in inputs], [borrowed(y) for y in run.outputs]
         self.output_tree, self.differentiable = run.tree, run.differentiable
         run.outputs.clear()
-        self._run = run if torch.is_grad_enabled() else None
+        # Frozen layers before the first trainable one have no backward pass.
+        self.has_backward = torch.is_grad_enabled() and any(run.differentiable)
+        self._run = run if self.has_backward else None
         if recompute:
             self.capture_backward()
 

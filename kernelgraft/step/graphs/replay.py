@@ -136,7 +136,7 @@ class Replay:
     def _capture_backward(self) -> None:
         for graphs in reversed(self.graphs):
             graphs.capture_backward()
-            if (order := graphs.found.order) is not None:
+            if graphs.has_backward and (order := graphs.found.order) is not None:
                 order.check_covers(graphs.gradients[len(graphs.inputs) :])
         if (planned := self.planned) is not None:
             if self.is_tight and planned.needed(replays=True) + self.pool.bytes > planned.room.beside:
@@ -146,6 +146,8 @@ class Replay:
 
     def _capture(self, index: int, found: Replayable, tree: Tree, inputs: list[Any], recompute: bool) -> None:
         shared, planned = self.recordings, self.planned
+        # Of two frozen layers, only one may have a backward pass.
+        kind = found.kind, bool(found.trainable.names) or any(x.requires_grad for x in inputs)
         if found.tiles is not None and planned is not None:
             scratch = planned.step.layers[index].needs(planned.plan.policies[index], found.tiles.size)
         else:
@@ -155,16 +157,16 @@ class Replay:
             if planned is None:
                 raise quiet(Code.MEMORY, NO_ROOM)
             self.is_tight = True
-        form = found.kind, recompute, bool(found.tiles), *transformers.recorded()
+        form = kind, recompute, bool(found.tiles), *transformers.recorded()
         with shared.staged(found):
             if form not in shared.trusted:
                 # The trial runs in the pool, over what an earlier pass has left for its backward pass.
                 shared.owner.claim(None, 0)
                 check_replay(shared.pool, found, tree, inputs, recompute, scratch)
                 shared.trusted.add(form)
-            elif found.kind not in self.warm:
+            elif kind not in self.warm:
                 warm_up(found, tree, inputs)
-            self.warm.add(found.kind)
+            self.warm.add(kind)
             self.graphs.append(LayerGraphs(shared.pool, found, tree, inputs, recompute, scratch))
 
     def _guarded(self, capture: Any, *args: Any) -> None:

@@ -20,7 +20,8 @@ def warm_up(found: Replayable, tree: Tree, inputs: list[Tensor]) -> tuple[list[T
         leaves = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
         run = DetachedRun(found, tree, leaves, recompute=False)
         incoming = [y.sin() for y, has in zip(run.outputs, run.differentiable, strict=True) if has]
-        return incoming, [*run.outputs, *(run.gradients(incoming) if torch.is_grad_enabled() else ())]
+        has_backward = torch.is_grad_enabled() and incoming
+        return incoming, [*run.outputs, *(run.gradients(incoming) if has_backward else ())]
 
 
 def _worst(expected: list[Tensor | None], actual: list[Tensor | None]) -> str:
@@ -44,10 +45,10 @@ def check_replay(
     with trial_run(inputs[0].device):
         graphs = LayerGraphs(pool, found, tree, inputs, recompute, scratch)
         graphs.capture_backward()
-        has_backward, state = torch.is_grad_enabled(), pool.generator.get_state()
+        state = pool.generator.get_state()
         with torch.no_grad():
             actual: list[Tensor | None] = [*graphs.forward(inputs)]
-            if has_backward:
+            if graphs.has_backward:
                 actual += graphs.backward(inputs, incoming, state, intact=True)
     dtype = autocast_dtype(inputs[0]) or inputs[0].dtype
     # Both runs launch the same kernels, but SDPA's backward pass adds in any order.

@@ -64,7 +64,8 @@ def _measure(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         with Allocations() as allocations:
             output = layer(*args, **kwargs)
         # Without a backward pass nothing is held, and all that was made bounds what the layer needs.
-        held = allocations.still_held() if torch.is_grad_enabled() else sum(allocations.sizes.values())
+        has_backward = any(getattr(y, "requires_grad", False) for y in tree_leaves(output))
+        held = allocations.still_held() if has_backward else sum(allocations.sizes.values())
         del output
     return held
 

@@ -16,7 +16,7 @@ from ...kernels.runtime.torch_private import (
     parameters_of,
     without_subclass_dispatch,
 )
-from ..modules import Places, layers_of
+from ..modules import Places, layers_of, unwrapped
 from ..state import Mode
 
 
@@ -28,7 +28,7 @@ class Contents:
         for module in filter(children_of, modules):
             reader.children(module)
         self._tables = list(map(vars, modules[1:]))
-        self._layers = [vars(fsdp.unwrapped(layer)) for layer in layers_of(decoder, reader)]
+        self._layers = [vars(unwrapped(layer)) for layer in layers_of(decoder, reader)]
         self._has_reentrant_wrapper = any(
             map(fsdp.may_be_reentrant, filter(fsdp.is_checkpoint_wrapper, modules))
         )

@@ -10,7 +10,7 @@ from torch import nn
 from ...graft.classes import forward_parameters, graft_of, hiding_forward, upstream_class
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
-from ...graft.libraries import bitsandbytes, fsdp, peft
+from ...graft.libraries import bitsandbytes
 from ...graft.libraries.transformers import Implementation
 from ...graft.recognition import attribute_counts
 from ...graft.swap import Swap
@@ -28,13 +28,14 @@ from ..modules import (
     modules_in,
     name_of,
     path_to_layers,
+    unwrapped,
 )
 from . import masks
 
 # They run before the batch is packed, or after it has its shape back.
 _OUTSIDE = re.compile(rf"embed|rotary_emb|^(wte|wpe|{POOLER})$")
 # Their modules treat each token alone, or wrap one that does. Of PyTorch's own, only those listed do.
-BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", peft.SAVED_MODULES, bitsandbytes.PACKAGE)
+BY_TOKEN = (*STOCK, "torch.nn.", "torch.distributed.", bitsandbytes.PACKAGE)
 _TORCH_BY_TOKEN = {
     "Module", "Sequential", "Identity", "Linear", "Embedding", "Dropout", "ELU", "GELU", "LeakyReLU", "Mish",
     "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softplus", "Tanh",
@@ -132,7 +133,7 @@ def embeddings_of(decoder: nn.Module) -> list[nn.Module]:
 
 def _needs_of_layer(layer: nn.Module, reader: Reader) -> Packable:
     needs = _needs_of(layer, reader)
-    needs.parameters = forward_parameters(fsdp.unwrapped(layer))
+    needs.parameters = forward_parameters(unwrapped(layer))
     if needs.attention is Attention.PACKED:
         # Zamba2's `attention_mask` is its recurrence's.
         needs.mask = "causal_mask" if "causal_mask" in needs.parameters else "attention_mask"

@@ -552,6 +552,9 @@ FOR_LLAMA = {
     "twenty-steps-qlora": functools.partial(
         twenty_steps, adapt=with_lora, in_4_bits=True, config={"hidden_size": 64, "intermediate_size": 128}
     ),
+    "twenty-steps-frozen-first-layer": functools.partial(
+        twenty_steps, adapt=functools.partial(with_lora, target_modules=["q_proj"], layers_to_transform=[1])
+    ),
     "tied": functools.partial(training, config={"tie_word_embeddings": True}),
     "lora": functools.partial(fused_lora, kind=KeepsNoGatheredWeight),
     "lora-checkpointing": functools.partial(fused_lora, checkpointing=True),
