@@ -7,6 +7,8 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from peft.helpers import rescale_adapter_scale
+from peft.tuners.lora import LoraLayer
 from support import DEVICE, ON_GPU, launches
 from support.graphs import codes_of, decoder_of, dropped, report_on
 from support.memory import Peak, budget_of, history_of
@@ -534,3 +536,59 @@ def test_a_value_that_is_none_of_the_three(value):
     with pytest.raises(TypeError, match="offload must be True, False or 'auto'"):
         kernelgraft.apply_kernels(model, offload=value)
     assert not kernelgraft.report(model).swapped
+
+
+def with_other_weights(model):
+    weights = {name: 1.1 * x for name, x in model.named_parameters()}
+    return torch.func.functional_call(model, weights, (), uneven()).loss
+
+
+def with_another_scale(model):
+    with rescale_adapter_scale(model, 0.5):
+        return model(**uneven()).loss
+
+
+def with_a_scale_that_changes_in_place(model):
+    loss = model(**uneven()).loss
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            module.scale_layer(2.0)
+    return loss
+
+
+def with_dropout_from_now_on(model):
+    loss = model(**uneven()).loss
+    for module in model.modules():
+        if hasattr(module, "attention_dropout"):
+            module.attention_dropout = 0.5
+    return loss
+
+
+def with_a_hook_on_a_second_pass(model):
+    loss = model(**uneven()).loss
+    decoder_of(model).layers[0].self_attn.register_forward_hook(lambda _, __, y: (2 * y[0], *y[1:]))
+    return loss + model(**uneven()).loss
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        with_other_weights, with_another_scale, with_a_scale_that_changes_in_place, with_dropout_from_now_on,
+        with_a_hook_on_a_second_pass,
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("row", [LLAMA, DEEPSEEK_V4], ids=repr)
+def test_a_recomputation_finds_the_layer_as_its_first_run_did(row, forward, card):
+    """The program has not asked for checkpointing, so it may change the model before the backward pass."""
+    model = leanest(row.build(lora=forward is not with_other_weights))
+    assert_same_work(model, lambda each: forward(each).backward())
+    first = card.planned[0].plan
+    assert first.tile and first.policies[0].recomputes
+
+
+def test_the_padding_cannot_be_read_once_a_hook_would_change_it(card):
+    model = leanest(LLAMA.build())
+    hidden = model(**uneven(), output_hidden_states=True).hidden_states[-1]
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, y: 2 * y)
+    with pytest.raises(RuntimeError, match="changed since the call"):
+        hidden.tolist()

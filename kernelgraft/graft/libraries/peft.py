@@ -22,6 +22,8 @@ WRAPPER_METHODS = ("forward", "_activate_lora", "get_param", "get_delta_weight",
 _STATE = ("_active_adapter", "_disable_adapters", "merged_adapters")
 # Those that `set_adapter` and `disable_adapter` set.
 SWITCHED = _STATE[:2]
+# A dict with each adapter's scale.
+SCALES = "scaling"
 
 
 class Adapter(NamedTuple):
@@ -79,7 +81,7 @@ def active_adapter(
     if reader.attribute(layer, "cast_input_dtype_enabled") is False:
         raise quiet(Code.ADAPTER, "PEFT's casting of its input is turned off")
     b, dropout = (reader.child(reader.child(layer, part), name) for part in ("lora_B", "lora_dropout"))
-    scales = reader.attribute(layer, "scaling")
+    scales = reader.attribute(layer, SCALES)
     if issubclass(reader.kind(scales, name)[0], Tensor):
         raise quiet(Code.ADAPTER, "an adapter has a tensor as its scale")
     return base, Adapter(name, lora_as[name], b, dropout, float(scales[name]))
@@ -119,7 +121,7 @@ def small_layer(
     parts = {"lora_A": a, "lora_B": b, "lora_dropout": dropout}
     children = {part: nn.ModuleDict({adapter.name: child}) for part, child in parts.items()}
     settings |= dict(zip(_STATE, ([adapter.name], False, []), strict=True))
-    settings |= {"scaling": {adapter.name: adapter.scale}, "lora_variant": {}}
+    settings |= {SCALES: {adapter.name: adapter.scale}, "lora_variant": {}}
     return probe_copy(layer, children={"base_layer": base, **children}, **settings), adapter
 
 

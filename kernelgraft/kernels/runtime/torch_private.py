@@ -76,10 +76,9 @@ def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
 
 
 @contextlib.contextmanager
-def without_hooks(model: nn.Module, is_chosen: Callable[[Any], bool]) -> Iterator[None]:
-    """Take the chosen hooks off all its modules, and then put them back in their order."""
-    tables = hook_tables(model.modules())
-    before = [(table, dict(table)) for table in tables if any(map(is_chosen, table.values()))]
+def without_hooks(tables: list[dict[int, Any]], is_chosen: Callable[[Any], bool]) -> Iterator[None]:
+    """Take the chosen hooks out of these tables, and then put them back in their order."""
+    before = [(table, dict(table)) for table in filter(None, tables) if any(map(is_chosen, table.values()))]
     for table, hooks in before:
         for key in [key for key, hook in hooks.items() if is_chosen(hook)]:
             del table[key]

@@ -38,7 +38,7 @@ def as_unsharded(model: nn.Module, kwargs: Mapping[str, Any]) -> Iterator[None]:
     try:
         for own in marked:
             own[fsdp.MANAGED] = False
-        with without_hooks(model, is_sharding_hook):
+        with without_hooks(hook_tables(model.modules()), is_sharding_hook):
             yield
     finally:
         for own in marked:

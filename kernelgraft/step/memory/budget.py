@@ -223,7 +223,9 @@ class Budget:
         if found.sharding is Sharding.ZERO3:
             fallbacks = {BUDGET: quiet(Code.SHARDED, SAME_CALLS)} if room.budget else {}
             room, options = room._replace(budget=0), options._replace(only_offloads=True)
-        work = first.work._replace(accumulates=any(x.grad is not None for x in found.trainable[-1].read()))
+        work = first.work._replace(
+            accumulates=any(x.is_leaf and x.grad is not None for x in found.trainable[-1].read())
+        )
         corrections = found.corrections.get(first.size, {})
         self.worst_correction = max([self.worst_correction, *corrections.values()])
         step = self._sizes_of(call).of(work, corrections)

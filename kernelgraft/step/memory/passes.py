@@ -1,7 +1,6 @@
 """One forward pass under a memory plan."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,11 +8,11 @@ from torch import Tensor, nn
 
 from ...graft.fallbacks import Unsupported
 from ...graft.libraries import transformers
-from ...kernels.runtime.recompute import Held
 from ..modules import Places
 from ..sharding import Sharding
 from .footprint import measure
 from .host import PinnedPool
+from .layer_state import LayerState, Remembered
 from .offload import Offloader, on_device
 from .planned import Planned
 from .recompute import KeptAttention, call_checkpointed
@@ -24,21 +23,13 @@ class Replan(Exception):
     """The pass has found a fact that its plan lacked, and must start again."""
 
 
-@contextlib.contextmanager
-def _restored(lock: Any, modes: Places, then: list[Any], weights: Held) -> Iterator[None]:
-    """Run a layer as in the forward pass. The program may have switched adapters or modes since."""
-    weights.get()
-    with lock, contextlib.nullcontext() if modes.read() == then else modes.holding(then):
-        yield
-
-
 class MemoryPass:
     def __init__(self, planned: Planned, pool: PinnedPool | None, modes: Places, lock: Any) -> None:
         assert planned.survey is not None
         self.sharding = planned.survey.sharding
         self.planned, self.plan, self.survey = planned, planned.plan, planned.survey
         self.offloader = None if pool is None else Offloader(pool)
-        self.restored = functools.partial(_restored, lock, modes, modes.read())
+        self.lock, self.modes = lock, Remembered(modes, modes.read())
 
     def tiles(self, index: int) -> Tiles | None:
         mixers = self.survey.mixers[index]
@@ -80,7 +71,7 @@ class MemoryPass:
         if is_default or self.sharding is Sharding.ZERO3:
             return layer(*args, **kwargs)
         store: Callable[..., Any] = self.offloader.store if self.offloader and policy.offloads else on_device
-        restored = functools.partial(self.restored, Held(self.survey.trainable[index].read()))
+        restored = LayerState(self.survey, index, self.modes, self.lock).restored
         attention = KeptAttention(store) if policy.keeps_attention else contextlib.nullcontext
         routers = transformers.recorded().get(transformers.ROUTERS, [])
         earlier = len(routers)

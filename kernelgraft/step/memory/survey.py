@@ -3,19 +3,20 @@
 import functools
 from collections.abc import Hashable
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
-from ...graft.libraries import transformers
-from ...kernels.runtime.torch_private import parameters_of
+from ...graft.libraries import peft, transformers
+from ...kernels.runtime.torch_private import hook_tables, parameters_of
 from ...swaps.kinds import Kind, classify
 from ..modules import (
     Places,
     check_is_stock_attention,
     check_known,
+    tensors_in,
     unwatched_layers,
     watch_tensors,
 )
@@ -28,7 +29,11 @@ SAME_CALLS = "ZeRO-3 needs all ranks to call the same modules equally often"
 
 class Survey(NamedTuple):
     sharding: Sharding
+    # For each layer. `settings` are its adapters' scales and its rates of dropout.
     trainable: list[Places]
+    tensors: list[Places]
+    settings: list[Places]
+    hooks: list[list[dict[int, Any]]]
     mixers: list[list[str]]
     # By the kind of layer and the batch's size: what a layer was measured to keep, over the estimate.
     corrections: dict[Hashable, dict[int, float]]
@@ -49,6 +54,11 @@ def _unknown_code(modules: list[nn.Module], reader: Reader) -> Unsupported | Non
     return None
 
 
+def _settings_in(modules: list[nn.Module]) -> Places:
+    names = [(vars(x), name) for x in modules for name in (peft.SCALES, *transformers.rates_in(x))]
+    return Places([(own, name) for own, name in names if name in own])
+
+
 def survey(decoder: nn.Module, reader: Reader) -> Survey:
     """Raises `Unsupported` unless nobody would notice that a layer runs more often, or less."""
     modules = unwatched_layers(decoder, reader)
@@ -63,8 +73,15 @@ def survey(decoder: nn.Module, reader: Reader) -> Survey:
     ):
         raise quiet(Code.SHARDED, "its layers are sharded, and Transformers offloads them")
     watch_tensors(everything, reader)
-    tensors = [Places.of_tensors(list(map(parameters_of, own))) for own in modules]
-    trainable = [places.where(lambda x: x.requires_grad) for places in tensors]
+    parameters = [Places.of_tensors(list(map(parameters_of, own))) for own in modules]
     return Survey(
-        sharding, trainable, list(map(mixers_of, layers)), {}, [], _unknown_code(everything, reader)
+        sharding,
+        trainable=[places.where(lambda x: x.requires_grad) for places in parameters],
+        tensors=list(map(tensors_in, modules)),
+        settings=list(map(_settings_in, modules)),
+        hooks=list(map(hook_tables, modules)),
+        mixers=list(map(mixers_of, layers)),
+        corrections={},
+        untiled=[],
+        unknown=_unknown_code(everything, reader),
     )
