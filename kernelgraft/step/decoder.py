@@ -221,8 +221,7 @@ class Decoder:
     def _memory_pass(self, call: Call, plan: Plan) -> MemoryPass | None:
         if plan.memory is None or not plan.manages_memory:
             return None
-        modes = self.contents.last(call.decoder).modes
-        return MemoryPass(plan.memory, self.budget.pool_for(call, plan.memory), modes, self.lock)
+        return MemoryPass(plan.memory, self.budget.pool_for(call, plan.memory), self.lock)
 
     def _rerun(self, call: Call, plan: Plan, inner: Forward, module: Any) -> Rerun:
         def as_planned(given: dict[str, Any]) -> Any:

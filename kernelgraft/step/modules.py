@@ -109,6 +109,15 @@ def name_of(module: nn.Module) -> str:
     return upstream_class(module).__name__
 
 
+def setting_names(module: nn.Module) -> list[str]:
+    """Those of its own plain attributes that may decide what it computes."""
+    return [
+        name
+        for name in vars(module)
+        if (not name.startswith("_") and name != "forward") or name in peft.SWITCHED
+    ]
+
+
 def check_unwatched(module: nn.Module, reader: Reader) -> None:
     """Raise if someone else's code would see this module's calls. Sharding's hooks do not count."""
     if reader.own(module, COMPILED_CALL) is not None or is_compiled(module):

@@ -269,6 +269,16 @@ def test_attention_on_padded_rows_replays_uneven_rows(checkpointing):
     assert len(state_of(model).recordings.by_shape) == 2
 
 
+@pytest.mark.parametrize("row", [LLAMA, DEEPSEEK_V4], ids=repr)
+def test_a_hook_on_the_embeddings_sees_the_batchs_own_shape(row):
+    """NEFTune scales its noise by it."""
+    model, shapes = warmed_up(row), set()
+    model.get_input_embeddings().register_forward_hook(lambda _, __, y: shapes.add(y.shape[:2]))
+    for _ in range(3):
+        train_step(model, rows_of(20, 7, 13))
+    assert shapes == {(3, 20)} and replayed(model)
+
+
 @pytest.mark.parametrize("row", [LLAMA, NEMOTRON, GEMMA3, GPT_OSS, DEEPSEEK_V3, DEEPSEEK_V4], ids=repr)
 def test_a_replayed_step_is_the_unpatched_models(row):
     model, batch = warmed_up(row, "non-reentrant"), rows_of(20, 7, 13)

@@ -564,6 +564,20 @@ def with_dropout_from_now_on(model):
     return loss
 
 
+def with_another_epsilon_from_now_on(model):
+    loss = model(**uneven()).loss
+    decoder_of(model).layers[0].input_layernorm.variance_epsilon = 0.1
+    return loss
+
+
+def with_a_layer_frozen_for_the_call(model):
+    trained = [x for x in decoder_of(model).layers[-1].parameters() if x.requires_grad]
+    torch.nn.ParameterList(trained).requires_grad_(False)
+    loss = model(**uneven()).loss
+    torch.nn.ParameterList(trained).requires_grad_()
+    return loss
+
+
 def with_a_hook_on_a_second_pass(model):
     loss = model(**uneven()).loss
     decoder_of(model).layers[0].self_attn.register_forward_hook(lambda _, __, y: (2 * y[0], *y[1:]))
@@ -574,7 +588,7 @@ def with_a_hook_on_a_second_pass(model):
     "forward",
     [
         with_other_weights, with_another_scale, with_a_scale_that_changes_in_place, with_dropout_from_now_on,
-        with_a_hook_on_a_second_pass,
+        with_another_epsilon_from_now_on, with_a_layer_frozen_for_the_call, with_a_hook_on_a_second_pass,
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("row", [LLAMA, DEEPSEEK_V4], ids=repr)

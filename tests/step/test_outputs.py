@@ -21,6 +21,7 @@ from support.steps import assert_same_step, batch_of, right_padded, step, unpatc
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import kernelgraft
+from kernelgraft.graft.libraries.transformers import cache_in
 from kernelgraft.kernels.runtime.device import reference_only
 from kernelgraft.step.packing import outputs
 from kernelgraft.step.state import state_of
@@ -147,6 +148,19 @@ def test_a_teacher():
     assert dropped(model) == 60
     step(model.train(), right_padded())
     assert dropped(model) == 90
+
+
+@pytest.mark.parametrize("read", ["padding", "cache"])
+def test_a_layer_that_was_frozen_during_the_call_gets_no_gradient(read):
+    def run(model):
+        def objective(output):
+            model.requires_grad_()
+            return z_loss(output) if read == "padding" else cache_in(output).layers[-1].keys.square().mean()
+
+        model.model.layers[0].requires_grad_(False)
+        return step(model, right_padded(), objective)
+
+    assert_same(run)
 
 
 def test_a_frozen_body():

@@ -34,6 +34,7 @@ from ..modules import (
     check_known,
     kind_of,
     name_of,
+    setting_names,
     tensors_in,
     unwatched_layers,
     watch_tensors,
@@ -107,10 +108,7 @@ def _states_of(numbers: list[Any]) -> list[Any]:
 
 def watch_settings(module: nn.Module, reader: Reader) -> None:
     own = vars(module)
-    names = [
-        name for name in own if (not name.startswith("_") and name != "forward") or name in peft.SWITCHED
-    ]
-    settings = [reader.own(module, name) for name in names]
+    settings = [reader.own(module, name) for name in setting_names(module)]
     if "config" in own:
         settings.append(reader.attribute(own["config"], "__dict__"))
     if numbers := _numbers_in(settings):

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from ...graft.fallbacks import Unsupported
 from ...graft.libraries import transformers
-from ..modules import Places
 from ..sharding import Sharding
 from .footprint import measure
 from .host import PinnedPool
-from .layer_state import LayerState, Remembered
+from .layer_state import LayerState
 from .offload import Offloader, on_device
 from .planned import Planned
 from .recompute import KeptAttention, call_checkpointed
@@ -24,12 +23,12 @@ class Replan(Exception):
 
 
 class MemoryPass:
-    def __init__(self, planned: Planned, pool: PinnedPool | None, modes: Places, lock: Any) -> None:
+    def __init__(self, planned: Planned, pool: PinnedPool | None, lock: Any) -> None:
         assert planned.survey is not None
         self.sharding = planned.survey.sharding
         self.planned, self.plan, self.survey = planned, planned.plan, planned.survey
         self.offloader = None if pool is None else Offloader(pool)
-        self.lock, self.modes = lock, Remembered(modes, modes.read())
+        self.lock = lock
 
     def tiles(self, index: int) -> Tiles | None:
         mixers = self.survey.mixers[index]
@@ -71,7 +70,7 @@ class MemoryPass:
         if is_default or self.sharding is Sharding.ZERO3:
             return layer(*args, **kwargs)
         store: Callable[..., Any] = self.offloader.store if self.offloader and policy.offloads else on_device
-        restored = LayerState(self.survey, index, self.modes, self.lock).restored
+        restored = LayerState(self.survey.places[index], self.lock).restored
         attention = KeptAttention(store) if policy.keeps_attention else contextlib.nullcontext
         routers = transformers.recorded().get(transformers.ROUTERS, [])
         earlier = len(routers)

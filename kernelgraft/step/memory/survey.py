@@ -3,25 +3,25 @@
 import functools
 from collections.abc import Hashable
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from ...graft.fallbacks import Code, Unsupported, quiet
 from ...graft.guard import Reader
-from ...graft.libraries import peft, transformers
-from ...kernels.runtime.torch_private import hook_tables, parameters_of
+from ...graft.libraries import transformers
+from ...kernels.runtime.torch_private import parameters_of
 from ...swaps.kinds import Kind, classify
 from ..modules import (
     Places,
     check_is_stock_attention,
     check_known,
-    tensors_in,
     unwatched_layers,
     watch_tensors,
 )
 from ..packing.survey import BY_TOKEN
 from ..sharding import Sharding, sharding_of
+from .layer_state import LayerPlaces
 from .sizes import mixers_of
 
 SAME_CALLS = "ZeRO-3 needs all ranks to call the same modules equally often"
@@ -29,11 +29,8 @@ SAME_CALLS = "ZeRO-3 needs all ranks to call the same modules equally often"
 
 class Survey(NamedTuple):
     sharding: Sharding
-    # For each layer. `settings` are its adapters' scales and its rates of dropout.
     trainable: list[Places]
-    tensors: list[Places]
-    settings: list[Places]
-    hooks: list[list[dict[int, Any]]]
+    places: list[LayerPlaces]
     mixers: list[list[str]]
     # By the kind of layer and the batch's size: what a layer was measured to keep, over the estimate.
     corrections: dict[Hashable, dict[int, float]]
@@ -54,11 +51,6 @@ def _unknown_code(modules: list[nn.Module], reader: Reader) -> Unsupported | Non
     return None
 
 
-def _settings_in(modules: list[nn.Module]) -> Places:
-    names = [(vars(x), name) for x in modules for name in (peft.SCALES, *transformers.rates_in(x))]
-    return Places([(own, name) for own, name in names if name in own])
-
-
 def survey(decoder: nn.Module, reader: Reader) -> Survey:
     """Raises `Unsupported` unless nobody would notice that a layer runs more often, or less."""
     modules = unwatched_layers(decoder, reader)
@@ -77,9 +69,7 @@ def survey(decoder: nn.Module, reader: Reader) -> Survey:
     return Survey(
         sharding,
         trainable=[places.where(lambda x: x.requires_grad) for places in parameters],
-        tensors=list(map(tensors_in, modules)),
-        settings=list(map(_settings_in, modules)),
-        hooks=list(map(hook_tables, modules)),
+        places=list(map(LayerPlaces, modules)),
         mixers=list(map(mixers_of, layers)),
         corrections={},
         untiled=[],

@@ -110,7 +110,14 @@ class Outputs:
         self.has_lazy_cache = call.cache is Cache.BY_DEFAULT and call.cache_name is not None
         if self.batch is None and not defers_cache:
             self.exact = type(output)(**output)
-        if self.batch is not None or self.padding is not None or len(self.computed) > 1:
+        contents = self.rerun.contents
+        replaces = self.batch is not None or self.padding is not None or len(self.computed) > 1
+        if (replaces or self.has_lazy_cache) and call.mode.has_gradients and contents.can_rerun(call.mode):
+            inputs = [x for x in call.tensors if x.requires_grad]
+            self.leaves = [*inputs, *contents.trainable()]
+            # Reentrant checkpointing must be the first to reach a parameter.
+            self.edges = inputs if contents.is_reentrant() else self.leaves
+        if replaces:
             self._replace_tensors(output)
         self.history.tracked += self.padding is not None
         if self.padding is not None or self.has_lazy_cache:
@@ -128,12 +135,6 @@ class Outputs:
         return type(output)(**{**output, call.cache_name: LazyCache(call.decoder.config, self._cache)})
 
     def _replace_tensors(self, output: Any) -> None:
-        contents = self.rerun.contents
-        if self.call.mode.has_gradients and contents.can_rerun(self.call.mode):
-            inputs = [x for x in self.call.tensors if x.requires_grad]
-            self.leaves = [*inputs, *contents.trainable()]
-            # Reentrant checkpointing must be the first to reach a parameter.
-            self.edges = inputs if contents.is_reentrant() else self.leaves
         anchor = self.computed[0].new_empty(0, requires_grad=True)
         self.observers = [Observers(x, anchor) for x in self.computed]
         carriers, recipe, tracked = _Collect.apply(self, anchor, *self.edges), Recipe(self._exact_values), {}
@@ -192,7 +193,7 @@ class Outputs:
         self.history.needs_padding |= self.history.reads_often and not self.computed[0].requires_grad
         if self.exact is None:
             self._check_can_rerun()
-            self.exact = self.rerun.output(with_gradients=False, use_cache=False)
+            self.exact = self.rerun.output(use_cache=False)
         exact = []
         for x, padded in zip(self.computed, output_tensors(self.exact), strict=True):
             # The real positions keep their values, which under dropout another run does not give.
@@ -211,7 +212,7 @@ class Outputs:
             raise ValueUnavailable(
                 "the cache that this call did not ask for", failure, "unpad=False and " + GRAPHS
             )
-        return self.rerun.output(self.call.mode.has_gradients, use_cache=True)[self.call.cache_name]
+        return self.rerun.output(use_cache=True, leaves=self.leaves)[self.call.cache_name]
 
     def preserve(self) -> None:
         """Run the padded batch now, since the model is about to change."""
@@ -219,7 +220,7 @@ class Outputs:
         if not has_all and self.failure is None:
             self.failure = self.rerun.why_not(self.computed[0])
             if self.failure is None:
-                self.exact = self.rerun.output(with_gradients=False, use_cache=self.has_lazy_cache)
+                self.exact = self.rerun.output(use_cache=self.has_lazy_cache)
 
     def before_optimizer_step(self) -> None:
         """A loop may log its outputs after the step. One that has not is spared the second run."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...graft.probe import agree
 from ...graft.swap import Forward
@@ -107,9 +107,16 @@ class Rerun:
         is_same = agree([last_hidden_state.detach()], [again], tolerance)
         return None if is_same else "the model's weights or settings have changed since the call"
 
-    def output(self, with_gradients: bool, use_cache: bool) -> Any:
-        with self._as_at_the_call(with_gradients):
+    def output(self, use_cache: bool, leaves: Sequence[Tensor] = ()) -> Any:
+        """The padded batch's, with gradients for `leaves`."""
+        with self._as_at_the_call(bool(leaves)), self._frozen_but(leaves):
             return self.padded(self.call.given | {"use_cache": use_cache})
+
+    def _frozen_but(self, leaves: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        """A parameter that was frozen during the call gets no gradient from it, whatever it is now."""
+        others = set(map(id, self.contents.trainable())) - set(map(id, leaves)) if leaves else set()
+        places = self.contents.parameters.where(lambda x: id(x) in others)
+        return places.aliased(lambda x: nn.Parameter(x.data, requires_grad=False))
 
     def gradients(
         self,
@@ -124,7 +131,7 @@ class Rerun:
         wanted = set(map(id, leaves))
         places: Places = self.contents.parameters.where(lambda parameter: id(parameter) in wanted)
         originals = places.read()
-        with self._as_at_the_call(True), places.aliased() as aliases:
+        with self._as_at_the_call(True), self._frozen_but(leaves), places.aliased() as aliases:
             inputs = {id(x): x for x in self.call.tensors if id(x) in wanted}
             detached = {key: x.detach().requires_grad_() for key, x in inputs.items()}
             given = tree_map_only(Tensor, lambda x: detached.get(id(x), x), self.call.given)

@@ -153,16 +153,6 @@ def _pack(call: Call, packing: Packing, size: int) -> PackedBatch:
     return batch
 
 
-def _can_widen(call: Call) -> bool:
-    """Some kinds of RoPE rescale with the longest position."""
-    tensors = {name for name, value in call.given.items() if isinstance(value, Tensor | dict)}
-    return (
-        tensors <= {*WIDENED, *transformers.FOR_THE_LOSS}
-        and getattr(call.given.get("attention_mask"), "ndim", 0) == 2
-        and not transformers.rescales_rope(call.decoder.config)
-    )
-
-
 def _spares_a_dense_mask(call: Call) -> bool:
     """Whether upstream would build one for full rows, or has. Its flash attentions are slower than ours."""
     local = (getattr(call.decoder.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
@@ -177,6 +167,19 @@ class Unpad:
     def __init__(self, contents: Watched[Contents]) -> None:
         self.layers, self.contents = Watched(survey), contents
         self.embeddings = Watched(prefixes.check_embeddings)
+
+    def _can_widen(self, call: Call) -> bool:
+        """NEFTune's noise, and some kinds of RoPE, depend on the rows' width."""
+        try:
+            self.embeddings.current(call.decoder)
+        except Unsupported:
+            return False
+        tensors = {name for name, value in call.given.items() if isinstance(value, Tensor | dict)}
+        return (
+            tensors <= {*WIDENED, *transformers.FOR_THE_LOSS}
+            and getattr(call.given.get("attention_mask"), "ndim", 0) == 2
+            and not transformers.rescales_rope(call.decoder.config)
+        )
 
     def _share(self, call: Call, packing: Packing, tree: prefixes.Tree) -> None:
         try:
@@ -219,7 +222,7 @@ class Unpad:
         pays = tokens.padding >= MIN_DROPPED_SHARE * tokens.real.size
         if packing.pads_attention:
             fixed = has_kernels or all(layer.attention is not Attention.PACKED for layer in layers)
-            packing.is_bucket = may_be_replayed and fixed and tokens.padding > 0 and _can_widen(call)
+            packing.is_bucket = may_be_replayed and fixed and tokens.padding > 0 and self._can_widen(call)
             pays |= packing.is_bucket
         else:
             packing.is_bucket = may_be_replayed and has_kernels
