@@ -255,6 +255,32 @@ def test_grpo(row, tmp_path):
     assert_same_runs(row, run)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["KTO", "RLOO", "Distillation"])
+def test_its_other_trainers(kind, tmp_path):
+    def run(version):
+        rows, settings, more = prompts(8), {"max_completion_length": 3}, {}
+        if kind == "KTO":
+            pairs, settings = enumerate(preferences(8)), {}
+            rows = [
+                {"prompt": x["prompt"], "completion": x["rejected"], "label": i % 2 > 0} for i, x in pairs
+            ]
+        elif kind == "RLOO":
+            settings, more = GRPO, {"reward_funcs": reward}
+        else:
+            more = {"teacher_model": Version().build(LLAMA, initializer_range=0.2)}
+        outcome = trained(
+            trl_trainer(kind, version, saved(version, LLAMA, tmp_path), rows, tmp_path, settings, **more)
+        )
+        if kind == "RLOO":
+            # As in GRPO.
+            del outcome["losses"]
+        return outcome
+
+    # Distillation compares whole distributions, by code of its own.
+    assert_same_runs(LLAMA, run, without=("cross_entropy",) * (kind == "Distillation"))
+
+
 def a_job(kind, version, folder, lora=False, **settings):
     rows = {"SFT": records, "DPO": preferences, "GRPO": prompts}[kind](32)
     more = {"reward_funcs": reward} if kind == "GRPO" else {}
