@@ -159,7 +159,10 @@ def test_a_batch_that_would_not_fit_is_made_to_though_checkpointing_is_off(row, 
     step(model, batch())
     count = len(card.plan.policies)
     card.leave_room_for([KEEP] * count)
+    # Near enough to the limit to be measured. The ops' references keep about twice the kernels' estimate.
+    card.leave(1.4 * card.memory.capacity)
     step(model, batch())
+    assert budget_of(model).layers.last(None).corrections
     for policies, tile in (
         ([RECOMPUTE] + [KEEP] * (count - 1), 0),
         ([RECOMPUTE] * count, TILES[0]),
