@@ -11,6 +11,7 @@ from support.graphs import codes_of, dropped, with_graphs  # noqa: F401
 from support.guards import assert_alike
 from support.memory import card  # noqa: F401
 from support.models import BERT, DEEPSEEK_V4, GEMMA4, LLAMA, NEMOTRON_H, QWEN3_NEXT, slow_unless
+from support.older import skip_if_it_keeps_its_padding
 from support.sharding import two_ranks  # noqa: F401
 from support.steps import right_padded, step
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
@@ -59,12 +60,14 @@ def assert_packs_and_says_what_is_lost(model, prepare, run=step):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("row", ROWS, ids=repr)
 def test_around_each_layer(row, kind):
+    skip_if_it_keeps_its_padding(row)
     model = row.build(use_cache=False)
     assert_packs_and_says_what_is_lost(model, functools.partial(wrapped, wrapper=KINDS[kind]))
 
 
 @pytest.mark.parametrize("row", ROWS, ids=repr)
 def test_around_the_parts_of_each_layer(row):
+    skip_if_it_keeps_its_padding(row)
     assert_packs_and_says_what_is_lost(row.build(use_cache=False), functools.partial(wrapped, parts=True))
 
 
