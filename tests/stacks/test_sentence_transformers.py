@@ -9,6 +9,7 @@ from datasets import Dataset
 from support import DEVICE
 from support.graphs import dropped
 from support.models import BERT, MODERNBERT, PAD, VOCABULARY, slow_unless
+from support.older import skip_if_it_keeps_its_padding
 from support.runs import assert_same_runs, outcome_of
 from support.steps import records
 from support.training import arguments
@@ -38,6 +39,8 @@ def save_tokenizer(folder):
 @pytest.mark.parametrize("row", [slow_unless(row is MODERNBERT, row) for row in (BERT, MODERNBERT)], ids=repr)
 def test_training_drops_the_padding_and_matches_the_unpatched_run(row, tmp_path):
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    skip_if_it_keeps_its_padding(row)
 
     def run(version):
         folder = tmp_path / f"model-{version}"

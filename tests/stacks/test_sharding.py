@@ -13,6 +13,7 @@ from support.generation import forced
 from support.graphs import codes_of, decoded, dropped, replayed, report_on, with_graphs  # noqa: F401
 from support.guards import assert_alike
 from support.models import LINEAR_LAYERS, LLAMA, NEMOTRON, slow_unless, with_lora
+from support.older import skip_if_it_keeps_its_padding
 from support.runs import Version, llama_first
 from support.sharding import two_ranks  # noqa: F401
 from support.steps import right_padded, step, unpatched_copy
@@ -117,6 +118,7 @@ def test_under_zero_a_replay_keeps_the_gradients_order_of_arrival(row, lora, ree
 @pytest.mark.usefixtures("two_ranks")
 def test_under_zero_a_capture_recomputes_with_the_parameters_of_its_forward_pass(monkeypatch):
     """ZeRO's marks on the parameters decide whether Nemotron's MLP is fused, and their aliases have none."""
+    skip_if_it_keeps_its_padding(NEMOTRON)
     monkeypatch.setattr(relu_squared_mlp, "has_kernels", lambda _: True)
     model = NEMOTRON.build(**NEMOTRON.shallow, use_cache=False)
     model.gradient_checkpointing_enable()
