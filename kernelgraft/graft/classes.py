@@ -24,7 +24,7 @@ MARK = "_kernelgraft"
 
 # FSDP and parametrizations put subclasses of their own on top, and must stay on top.
 _WRAPPER_PACKAGES = ("torch.distributed.", "torch.nn.utils.")
-# What such a subclass of an abstract base class names as its home.
+# The `__module__` that such a subclass gets if its metaclass is `ABCMeta`.
 _ABSTRACT = "abc"
 
 

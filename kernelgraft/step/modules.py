@@ -140,7 +140,7 @@ def unwatched_layers(decoder: nn.Module, reader: Reader) -> list[list[nn.Module]
         map(fsdp.is_checkpoint_wrapper, chain.from_iterable(layers))
     ):
         raise quiet(
-            Code.CHECKPOINTING, "its layers have FSDP's activation checkpointing, by checkpoint_wrapper"
+            Code.CHECKPOINTING, "its layers use checkpoint_wrapper, as FSDP's activation checkpointing does"
         )
     return layers
 

@@ -46,6 +46,7 @@ def _check_can_share(decoder: nn.Module, reader: Reader) -> None:
 
 
 def _check_can_keep(decoder: nn.Module, reader: Reader) -> None:
+    # First, since it names a checkpoint_wrapper, under which checkpointing is not off.
     sharding = plannable.survey(decoder, reader).sharding
     if not any(vars(layer).get(transformers.CHECKPOINTS) for layer in layers_of(decoder)):
         raise quiet(Code.CHECKPOINTING, "checkpointing is off, so nothing is recomputed")

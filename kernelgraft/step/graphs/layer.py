@@ -124,6 +124,8 @@ class DetachedRun:
         self.differentiable = [y.requires_grad for y in outputs]
         self._edges = [get_gradient_edge(y) for y in outputs if y.requires_grad]
         self._leaves = [*inputs, *aliases]
+        # Frozen layers before the first trainable one have none.
+        self.has_backward = torch.is_grad_enabled() and bool(self._edges)
 
     def reached(self) -> list[set[int]]:
         """For each output with a gradient, the places in `gradients` of the leaves that it depends on."""
@@ -165,8 +167,7 @@ class LayerGraphs:
         self.inputs, self.outputs = [borrowed(x) for x in inputs], [borrowed(y) for y in run.outputs]
         self.output_tree, self.differentiable = run.tree, run.differentiable
         run.outputs.clear()
-        # Frozen layers before the first trainable one have no backward pass.
-        self.has_backward = torch.is_grad_enabled() and any(run.differentiable)
+        self.has_backward = run.has_backward
         self._run = run if self.has_backward else None
         if recompute:
             self.capture_backward()

@@ -146,7 +146,7 @@ class Replay:
 
     def _capture(self, index: int, found: Replayable, tree: Tree, inputs: list[Any], recompute: bool) -> None:
         shared, planned = self.recordings, self.planned
-        # Of two frozen layers, only one may have a backward pass.
+        # A frozen layer has a backward pass only if its input needs a gradient.
         kind = found.kind, bool(found.trainable.names) or any(x.requires_grad for x in inputs)
         if found.tiles is not None and planned is not None:
             scratch = planned.step.layers[index].needs(planned.plan.policies[index], found.tiles.size)

@@ -20,8 +20,7 @@ def warm_up(found: Replayable, tree: Tree, inputs: list[Tensor]) -> tuple[list[T
         leaves = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
         run = DetachedRun(found, tree, leaves, recompute=False)
         incoming = [y.sin() for y, has in zip(run.outputs, run.differentiable, strict=True) if has]
-        has_backward = torch.is_grad_enabled() and incoming
-        return incoming, [*run.outputs, *(run.gradients(incoming) if has_backward else ())]
+        return incoming, [*run.outputs, *(run.gradients(incoming) if run.has_backward else ())]
 
 
 def _worst(expected: list[Tensor | None], actual: list[Tensor | None]) -> str:

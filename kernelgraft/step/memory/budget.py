@@ -224,7 +224,7 @@ class Budget:
             fallbacks = {BUDGET: quiet(Code.SHARDED, SAME_CALLS)} if room.budget else {}
             room, options = room._replace(budget=0), options._replace(only_offloads=True)
         work = first.work._replace(
-            accumulates=any(x.is_leaf and x.grad is not None for x in found.trainable[-1].read())
+            accumulates=any(x.is_leaf and x.grad is not None for x in found.last_trainable.read())
         )
         corrections = found.corrections.get(first.size, {})
         self.worst_correction = max([self.worst_correction, *corrections.values()])

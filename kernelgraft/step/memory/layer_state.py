@@ -1,4 +1,4 @@
-"""Have a recomputation find a layer as its first run did.
+"""Restore a layer's state from the forward pass while it is recomputed.
 
 A program that has not asked for checkpointing may change the model before the backward pass.
 """
@@ -6,7 +6,7 @@ A program that has not asked for checkpointing may change the model before the b
 import contextlib
 import operator
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 from torch import nn
@@ -18,7 +18,7 @@ from ..modules import Places, setting_names, tensors_in
 
 
 class LayerPlaces:
-    """Where all is kept that decides what a layer computes."""
+    """Where a layer keeps its tensors, hooks, settings and adapters' scales."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.tensors, self.hooks = tensors_in(modules), hook_tables(modules)
@@ -35,18 +35,18 @@ class LayerPlaces:
 
 
 class LayerState:
-    """What those places hold now."""
+    """A snapshot of a layer's places."""
 
     def __init__(self, places: LayerPlaces, lock: Any) -> None:
         # PEFT changes its scales in place.
         scales = Places([(own, name) for own in places.scales.read() for name in own])
-        self.values = [(each, each.read()) for each in (places.tensors, places.settings, scales)]
         self.lock, self.tensors, self.tables = lock, places.tensors.read(), places.hooks
+        self.values = [(places.tensors, self.tensors), *((x, x.read()) for x in (places.settings, scales))]
         self.hooks = {id(hook): hook for hook in chain.from_iterable(map(dict.values, self.tables))}
-        self.trains = self._train_now()
-        self.weights = Held([x for x, trains in zip(self.tensors, self.trains, strict=True) if trains])
+        self.required_grad = self._require_grad()
+        self.weights = Held(list(compress(self.tensors, self.required_grad)))
 
-    def _train_now(self) -> list[bool]:
+    def _require_grad(self) -> list[bool]:
         with without_subclass_dispatch():
             return [x.requires_grad for x in self.tensors]
 
@@ -59,7 +59,7 @@ class LayerState:
             for places, values in self.values:
                 if not all(map(operator.is_, places.read(), values)):
                     stack.enter_context(places.holding(values))
-            for x, then, now in zip(self.tensors, self.trains, self._train_now(), strict=True):
+            for x, then, now in zip(self.tensors, self.required_grad, self._require_grad(), strict=True):
                 if then != now:
                     stack.callback(x.requires_grad_(then).requires_grad_, now)
             yield

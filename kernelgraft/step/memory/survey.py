@@ -29,7 +29,8 @@ SAME_CALLS = "ZeRO-3 needs all ranks to call the same modules equally often"
 
 class Survey(NamedTuple):
     sharding: Sharding
-    trainable: list[Places]
+    # The last layer's trainable parameters. Their gradients show whether steps accumulate.
+    last_trainable: Places
     places: list[LayerPlaces]
     mixers: list[list[str]]
     # By the kind of layer and the batch's size: what a layer was measured to keep, over the estimate.
@@ -65,10 +66,10 @@ def survey(decoder: nn.Module, reader: Reader) -> Survey:
     ):
         raise quiet(Code.SHARDED, "its layers are sharded, and Transformers offloads them")
     watch_tensors(everything, reader)
-    parameters = [Places.of_tensors(list(map(parameters_of, own))) for own in modules]
+    last = Places.of_tensors(list(map(parameters_of, modules[-1])))
     return Survey(
         sharding,
-        trainable=[places.where(lambda x: x.requires_grad) for places in parameters],
+        last_trainable=last.where(lambda x: x.requires_grad),
         places=list(map(LayerPlaces, modules)),
         mixers=list(map(mixers_of, layers)),
         corrections={},

@@ -115,8 +115,9 @@ class Outputs:
         if (replaces or self.has_lazy_cache) and call.mode.has_gradients and contents.can_rerun(call.mode):
             inputs = [x for x in call.tensors if x.requires_grad]
             self.leaves = [*inputs, *contents.trainable()]
-            # Reentrant checkpointing must be the first to reach a parameter.
-            self.edges = inputs if contents.is_reentrant() else self.leaves
+            if replaces:
+                # Reentrant checkpointing must be the first to reach a parameter.
+                self.edges = inputs if contents.is_reentrant() else self.leaves
         if replaces:
             self._replace_tensors(output)
         self.history.tracked += self.padding is not None
