@@ -6,7 +6,15 @@ import json
 import pytest
 import torch
 from support import DEVICE, T4, launches, short_name
-from support.models import DEEPSEEK_V4, LIKE_LLAMA, LLAMA, NEMOTRON_H, QWEN3_NEXT, slow_unless, with_lora
+from support.models import (
+    DEEPSEEK_V4,
+    LLAMA,
+    NEMOTRON_H,
+    QWEN3_MOE,
+    QWEN3_NEXT,
+    slow_unless,
+    with_lora,
+)
 from support.ops import MAIN_OPS, Draw
 from support.steps import a_batch, assert_same_step
 
@@ -14,7 +22,6 @@ from kernelgraft import apply_kernels, report
 from kernelgraft.cli import main
 from kernelgraft.kernels.runtime import device
 
-QWEN3_MOE = next(row for row in LIKE_LLAMA if row.model_type == "qwen3_moe")
 NO_TENSOR_CORES = "no tensor cores on a GPU below sm_80"
 
 

@@ -13,7 +13,15 @@ import torch
 from support import DEVICE, launches
 from support.generation import forced
 from support.graphs import codes_of, decoded, dropped, replayed, report_on, with_graphs  # noqa: F401
-from support.models import GPT_OSS, LIKE_LLAMA, LLAMA4, NEMOTRON_H, QWEN3_NEXT, slow_unless, with_lora
+from support.models import (
+    GPT_OSS,
+    LLAMA4,
+    NEMOTRON_H,
+    QWEN3_MOE,
+    QWEN3_NEXT,
+    slow_unless,
+    with_lora,
+)
 from support.older import skip_if_it_keeps_its_padding
 from support.processes import ROOT, free_port
 from support.quantised import in_4_bits
@@ -30,7 +38,6 @@ from kernelgraft.swaps.experts import stacks_of
 from kernelgraft.swaps.quantised_stack import QuantisedStack
 
 peft, bitsandbytes = pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
-QWEN3_MOE = next(row for row in LIKE_LLAMA if row.model_type == "qwen3_moe")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Could not find a config file")
 SCRIPT = Path(__file__).parent / "scripts" / "qlora_under_ddp.py"
 ROWS = [QWEN3_MOE, *(slow_unless(False, row) for row in (GPT_OSS, NEMOTRON_H, QWEN3_NEXT))]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 from support import DEVICE, ON_GPU, launches
 from support.graphs import codes_of, decoder_of, dropped, replayed
-from support.models import LIKE_LLAMA, LLAMA, NEMOTRON
+from support.models import LLAMA, NEMOTRON, QWEN3_MOE
 from support.older import skip_if_it_keeps_its_padding
 from support.steps import Expected, assert_same_step, right_padded, step, unpatched_copy
 from support.training import arguments, logged_losses, make_trainer
@@ -248,7 +248,7 @@ def test_a_norm_in_a_head_runs_as_pytorchs_ops_and_reads_no_padding():
 
 
 def test_a_routers_loss_reads_no_padding():
-    model = patched(LIKE_LLAMA[-1], output_router_logits=True, mlp_only_layers=[])
+    model = patched(QWEN3_MOE, output_router_logits=True, mlp_only_layers=[])
     step(model, right_padded())
     assert dropped(model) and not reads(model)
 

@@ -37,6 +37,7 @@ from support.models import (
     NEMOTRON,
     NEMOTRON_H,
     PAD,
+    QWEN3_MOE,
     QWEN3_NEXT,
     slow_unless,
     with_lora,
@@ -52,7 +53,7 @@ from kernelgraft.step.decoding import cache as paged_cache
 from kernelgraft.step.decoding import rows as decoding_rows
 from kernelgraft.step.graphs import capture
 
-MISTRAL, QWEN2, _, QWEN3_MOE = LIKE_LLAMA
+MISTRAL, QWEN2, *_ = LIKE_LLAMA
 SWITCH = "generate"
 SAMPLING = {"do_sample": True, "max_new_tokens": 14, "top_k": 0}
 

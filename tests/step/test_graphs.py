@@ -27,13 +27,13 @@ from support.models import (
     GEMMA4,
     GPT_OSS,
     KDA_MODELS,
-    LIKE_LLAMA,
     LLAMA,
     MAMBA_MODELS,
     NEMOTRON,
     NEMOTRON_H,
     PAD,
     PHI3,
+    QWEN3_MOE,
     QWEN3_NEXT,
     QWEN3_VL,
     slow_unless,
@@ -62,7 +62,6 @@ from kernelgraft.step.state import state_of as step_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 AUTOCAST = torch.bfloat16 if ON_GPU else None
-QWEN3_MOE = next(row for row in LIKE_LLAMA if row.model_type == "qwen3_moe")
 # A coefficient so large that the routers' gradients are mostly this loss's.
 ROUTERS_LOSS = {"output_router_logits": True, "router_aux_loss_coef": 10.0, "mlp_only_layers": []}
 

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from support import DEVICE, ON_GPU
 from support.graphs import codes_of, decoder_of, dropped, replayed
-from support.models import DEEPSEEK_V4, LIKE_LLAMA, LLAMA, NEMOTRON, QWEN3_NEXT
+from support.models import DEEPSEEK_V4, LLAMA, NEMOTRON, QWEN3_MOE, QWEN3_NEXT
 from support.older import skip_if_it_keeps_its_padding
 from support.steps import assert_same_step, batch_of, right_padded, step, unpatched_copy
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -27,7 +27,6 @@ from kernelgraft.step.packing import outputs
 from kernelgraft.step.state import state_of
 from kernelgraft.tracking import tensor
 
-QWEN3_MOE = LIKE_LLAMA[-1]
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 

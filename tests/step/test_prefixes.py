@@ -9,7 +9,18 @@ from support import DEVICE, launches
 from support.flash import use_stand_in
 from support.graphs import codes_of, decoder_of, replayed, report_on
 from support.images import GEMMA3_IMAGES, LLAVA, image_batch
-from support.models import GEMMA3, GEMMA4, GPT_OSS, LIKE_LLAMA, LLAMA, LLAMA4, PAD, QWEN3_NEXT, with_lora
+from support.models import (
+    GEMMA3,
+    GEMMA4,
+    GPT_OSS,
+    LIKE_LLAMA,
+    LLAMA,
+    LLAMA4,
+    PAD,
+    QWEN3_MOE,
+    QWEN3_NEXT,
+    with_lora,
+)
 from support.older import skip_if_it_keeps_its_padding
 from support.steps import Expected, assert_same_step, step, unpatched_copy
 
@@ -19,7 +30,7 @@ from kernelgraft.step.packing.contents import Contents
 from kernelgraft.step.packing.tokens import Tokens
 from kernelgraft.step.state import state_of
 
-MISTRAL, _, _, QWEN3_MOE = LIKE_LLAMA
+MISTRAL = LIKE_LLAMA[0]
 SWITCH = "share_prefixes"
 PROMPT = "the same prompt:"
 # Two forks, one row that is a prefix of another, two equal rows, and one that shares nothing.

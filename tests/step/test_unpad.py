@@ -16,6 +16,7 @@ from support.models import (
     NEMOTRON,
     NEMOTRON_H,
     QWEN3_5,
+    QWEN3_MOE,
     QWEN3_NEXT,
     slow_unless,
 )
@@ -28,7 +29,7 @@ from transformers.masking_utils import sdpa_mask
 import kernelgraft
 from kernelgraft.step.packing import intervals
 
-MISTRAL, QWEN2, _, QWEN3_MOE = LIKE_LLAMA
+MISTRAL, QWEN2, *_ = LIKE_LLAMA
 # It scales by the longest position, which in `right_padded` is a padded one.
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0}
 AUTOCAST = torch.bfloat16 if ON_GPU else None

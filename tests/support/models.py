@@ -205,17 +205,18 @@ HY_V4_VL = dataclasses.replace(
     },
 )  # fmt: skip
 
+QWEN3_MOE = Model(
+    "qwen3_moe",
+    "llama",
+    LLAMA.forward | {"norm_forward": 9, "experts_collect": 1},
+    ("norm_backward", "experts_activation_backward"),
+    {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [1]},
+)
 LIKE_LLAMA = [
     dataclasses.replace(LLAMA, model_type="mistral", config={"sliding_window": 8}),
     dataclasses.replace(LLAMA, model_type="qwen2"),
     dataclasses.replace(LLAMA, model_type="qwen3", forward=LLAMA.forward | {"norm_forward": 9}),
-    Model(
-        "qwen3_moe",
-        "llama",
-        LLAMA.forward | {"norm_forward": 9, "experts_collect": 1},
-        ("norm_backward", "experts_activation_backward"),
-        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [1]},
-    ),
+    QWEN3_MOE,
 ]
 NEMOTRON_H = Model(
     "nemotron_h",

@@ -6,14 +6,21 @@ import torch
 from peft.tuners.lora.layer import ParamWrapper
 from support import DEVICE, launches
 from support.guards import assert_alike, warns_of_a_fallback
-from support.models import DEEPSEEK_V4, GPT_OSS, LIKE_LLAMA, NEMOTRON_H, QWEN3_NEXT, slow_unless, with_lora
+from support.models import (
+    DEEPSEEK_V4,
+    GPT_OSS,
+    NEMOTRON_H,
+    QWEN3_MOE,
+    QWEN3_NEXT,
+    slow_unless,
+    with_lora,
+)
 from support.steps import a_batch, assert_same_step, step, unpatched_copy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kernelgraft import apply_kernels, report
 
-QWEN3_MOE = next(row for row in LIKE_LLAMA if row.model_type == "qwen3_moe")
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 KERNEL = "grouped LoRA"
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE
 from support.graphs import dropped
-from support.models import LIKE_LLAMA
+from support.models import QWEN3_MOE
 from support.steps import batch_of, unpatched_copy
 
 import kernelgraft
@@ -20,7 +20,6 @@ from kernelgraft.step.state import state_of
 from kernelgraft.tracking.buffers import Recipe
 from kernelgraft.tracking.tensor import exact_values, track
 
-QWEN3_MOE = LIKE_LLAMA[-1]
 BATCHES = [("111111110", "111000000", "111110000"), ("000011111", "111111111", "001111100")]
 
 

@@ -24,7 +24,7 @@ from support.generation import forced, prompts
 from support.graphs import codes_of, decoded, decoder_of, dropped, graphs_here, replayed, report_on
 from support.guards import left_besides_linear_layers
 from support.memory import small_card
-from support.models import LEADS, LIKE_LLAMA, LINEAR_LAYERS, LLAMA, with_lora
+from support.models import LEADS, LINEAR_LAYERS, LLAMA, QWEN3_MOE, with_lora
 from support.quantised import four_bit_config
 from support.runs import (
     LOSS_KERNELS,
@@ -279,7 +279,7 @@ def one_lean_rank(row, folder):
 
 
 def leaf_modules(row, folder, name=None, **options):
-    """ZeRO-3 hooks a leaf module as a whole. It is a class with `name` in its own, or else a default one."""
+    """ZeRO-3 hooks a leaf module as a whole. `name` is part of its class's name; None keeps the defaults."""
     from deepspeed.utils import z3_leaf_module
 
     class WithLeaves(WithAFailedCapture):
@@ -296,7 +296,7 @@ def leaf_modules(row, folder, name=None, **options):
 
 def default_leaves(_, folder):
     """DeepSpeed makes Qwen3-MoE's blocks leaf modules unasked."""
-    leaf_modules(LIKE_LLAMA[3], folder, config={"output_router_logits": True})
+    leaf_modules(QWEN3_MOE, folder, config={"output_router_logits": True})
 
 
 def fsdps_checkpointing(row, folder):
