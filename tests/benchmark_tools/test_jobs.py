@@ -122,21 +122,25 @@ def test_a_tiny_job_is_timed_and_keeps_the_losses_that_trainer_would_log(tmp_pat
     assert told["gradient_norms"] == pytest.approx([entry["grad_norm"] for entry in logged], rel=0.01)
 
 
+def cross_entropy(model, batch):
+    return torch.nn.functional.cross_entropy(model(**batch).logits.float(), batch["labels"])
+
+
 @pytest.mark.parametrize(
     ("name", "model_class", "first_loss"),
     [
         ("own-loss", "PeftModelForCausalLM", math.log(512)),
         ("smoothing", "PeftModelForCausalLM", math.log(512)),
-        ("classifier", "PeftModelForSequenceClassification", math.log(2)),
-        ("embedding", "Qwen3Model", None),
-        ("modernbert", "ModernBertForSequenceClassification", math.log(2)),
+        ("classifier", "PeftModelForSequenceClassification", cross_entropy),
+        ("embedding", "Qwen3Model", contrastive_loss),
+        ("modernbert", "ModernBertForSequenceClassification", cross_entropy),
     ],
 )
 def test_a_job_trains_its_own_head_on_its_own_loss(name, model_class, first_loss, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trainer = tasks.prepared_trainer(lambda _: None, JOBS[f"job {name}"].tiny(), PLAIN, tmp_path, [0])
     batch = next(iter(trainer.get_train_dataloader()))
-    expected = first_loss or contrastive_loss(trainer.model, batch).item()
+    expected = first_loss(trainer.model, batch).item() if callable(first_loss) else first_loss
     assert type(trainer.model).__name__ == model_class
     assert trainer.args.label_smoothing_factor == (0.1 if name == "smoothing" else 0)
     assert trainer.train().training_loss == pytest.approx(expected, abs=0.15)

@@ -196,6 +196,8 @@ def test_a_recurrence_goes_without_and_says_so():
 def test_images_must_agree_too(row, same_images):
     """The tokens of Gemma 3's images see each other, which a tree cannot hold."""
     model = patched(row).eval()
+    # A matmul may round equal rows differently, and only equal embeddings are shared.
+    model.model.multi_modal_projector.register_forward_hook(lambda _, __, y: y.bfloat16().float())
     batch = {name: x[[0, 0]] for name, x in image_batch(model).items()}
     batch["pixel_values"][1] += not same_images
     with torch.no_grad():

@@ -321,9 +321,9 @@ GEMMA4 = Model(
     {
         "num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"],
         "sliding_window": 8, "global_head_dim": 32, "num_kv_shared_layers": 1,
-        "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8,
-        # With smaller weights, the unpatched model in bf16 is too far off to judge by.
-        "initializer_range": 0.2,
+        "vocab_size_per_layer_input": VOCABULARY,
+        # With smaller weights or narrower inputs, the unpatched model in bf16 is too far off to judge by.
+        "initializer_range": 0.2, "hidden_size_per_layer_input": 32,
     },
     shallow={},
 )  # fmt: skip
