@@ -170,7 +170,8 @@ class _Trial:
         named = itertools.zip_longest(self._widened(self.args), self.call.inputs)
         args = [with_noise(x, name in info.rounded) for x, name in named]
         incoming = [with_noise(x, bool(info.rounded)) for x in self._widened(self.incoming)]
-        results = self._evaluate(args, incoming)
+        rounded = partial(disturbed, unit=USUAL_ROUNDING * unit, seed=next(seeds))
+        results = self._evaluate(args, incoming, **{"rounded": rounded} if info.reads_output else {})
         return {name: with_noise(x, bool(info.rounded)) for name, x in results.items()}
 
     def _limits(self, measured: Callable[[Results], dict[str, float]]) -> Iterator[dict[str, float]]:

@@ -33,6 +33,8 @@ class OpInfo(NamedTuple):
     keywords: Mapping[str, Any] = {}
     # If so, the reference takes `through_adapters=False`, and no gradient then passes them.
     has_adapters: bool = False
+    # If so, the backward pass reads the rounded output, and the reference takes a function `rounded` for it.
+    reads_output: bool = False
     fp8: bool = False
     is_loss: bool = False
 

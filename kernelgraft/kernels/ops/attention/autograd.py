@@ -16,7 +16,7 @@ from .schedule import padded, schedule_length
 
 class PackedAttentionFunction(OpFunction):
     reference = staticmethod(reference)
-    info = OpInfo("packed attention", "unpad", rounded=("q", "k", "v"))
+    info = OpInfo("packed attention", "unpad", rounded=("q", "k", "v"), reads_output=True)
 
     @staticmethod
     def forward(

@@ -1,5 +1,6 @@
 """Packed attention in plain PyTorch, a block of queries at a time."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -40,8 +41,9 @@ def _draws(seed: Tensor, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
 
 def reference(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, seen_by: Tensor, positions: Tensor | None,
-    seed: Tensor | None, options: Options,
+    seed: Tensor | None, options: Options, *, rounded: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
+    """With `rounded`, the gradients err as FlashAttention's do, which are taken from the rounded output."""
     (n_tokens, heads, _), (scale, softcap, dropout, window) = q.shape, options
     tokens = torch.arange(n_tokens, dtype=torch.int32, device=q.device)
     places = tokens if positions is None else positions
@@ -56,13 +58,18 @@ def reference(
         # Without sinks, this one takes the weight of a query that sees no key.
         sink = scores.new_full((heads,), -torch.inf) if sinks is None else sinks.to(scores.dtype)
         sink = sink.clamp(min=torch.finfo(sink.dtype).min)[:, None, None].expand(-1, len(q), 1)
-        weights = torch.cat((scores.where(seen, -torch.inf), sink), -1).softmax(-1)[..., :-1]
+        logits = torch.cat((scores.where(seen, -torch.inf), sink), -1)
+        weights = logits.softmax(-1)[..., :-1]
         if seed is not None:
             threshold, boost = dropout_terms(dropout)
             weights = weights * (_draws(seed, heads, queries, tokens) >= threshold) * boost
         # A weight of zero would not hide a value that is not finite.
         finite = v.isfinite()
         out = torch.einsum("grij,jgd->igrd", weights.unflatten(0, (k.shape[1], -1)), v.where(finite, 0))
+        if rounded is not None:
+            # An error in a query's `dout · out` acts as a gradient of its log-sum-exp would.
+            lse = logits.logsumexp(-1).T.reshape(*out.shape[:-1], 1)
+            out = out + (lse - lse.detach()) * (out - rounded(out)).detach()
         sees_nan = seen.to(v.dtype) @ (~finite.all(-1)).to(v.dtype) > 0
         return (out + torch.where(sees_nan, torch.nan, 0)[..., None, None]).flatten(1, 2)
 
