@@ -43,7 +43,7 @@ class Code(str, enum.Enum):
     TRACED = "traced", "train outside the tracer or the mode"
     CHECKPOINTING = "checkpointing", "use Transformers' own gradient checkpointing, with no offloading"
     SHARDED = "sharded", "use DDP, if the model fits one GPU"
-    OFFLOADED = "offloaded", "give each decoder layer one GPU in the device_map, and offload none"
+    OFFLOADED = "offloaded", "offload no weights, and give each decoder layer one GPU in a device_map"
     GRADIENT_ORDER = "gradient_order", "use DDP, if the optimizer's state fits one GPU"
     DATA_PARALLEL = "data_parallel", "launch with torchrun or accelerate, which use DDP"
     LIBRARY_VERSION = "library_version", "upgrade the library"

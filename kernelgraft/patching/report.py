@@ -90,8 +90,9 @@ class Report:
 def _backend(model: nn.Module) -> str:
     described = []
     for device in dict.fromkeys(parameter.device for parameter in model.parameters()):
-        if device.type == "meta":
-            described.append("weights on meta, so the device at each call decides")
+        # FSDP may keep its shards on the host.
+        if device.type == "meta" or (not has_kernels(device) and any(map(fsdp.manages, model.modules()))):
+            described.append(f"weights on {device}, so the device at each call decides")
         elif not has_kernels(device):
             described.append(
                 f"PyTorch reference on {device} (the Triton kernels run once the model is on a GPU)"

@@ -84,12 +84,17 @@ class Call:
         return any_weight(self.decoder)
 
     @functools.cached_property
+    def device(self) -> torch.device:
+        """Where the layers run. A `device_map` moves the inputs there, and offloading the weights."""
+        return self.weight.device if self.inputs.is_cpu and not self.weight.is_meta else self.inputs.device
+
+    @functools.cached_property
     def weight_dtype(self) -> torch.dtype:
         return dtype_in_use(self.weight, self.decoder)
 
     @property
     def matmul_dtype(self) -> torch.dtype:
-        return autocast_dtype(self.weight) or self.weight_dtype
+        return autocast_dtype(self.weight, self.device) or self.weight_dtype
 
     @property
     def implementation(self) -> transformers.Implementation | None:

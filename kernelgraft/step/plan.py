@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..graft.fallbacks import Code, Unsupported, quiet
+from ..kernels.runtime import device as hardware
 from .call import Call
 from .graphs.capture import Memory
 from .graphs.memory_limit import NO_ROOM
@@ -79,6 +80,8 @@ def plan_step(call: Call, tokens: Tokens | None, switches: Switches) -> Plan:
     graphs, most_replayed = switches.graphs, 0
     if graphs is not None and has_graphs(call.decoder):
         most_replayed = unless_unsupported(GRAPHS, graphs.most_tokens) or 0
+    elif graphs is not None and hardware.has_graphs(call.inputs.device):
+        plan.fallbacks[GRAPHS] = quiet(Code.OFFLOADED, "its weights are offloaded from the GPU")
     if switches.unpad is not None:
         size_for = None if graphs is None else graphs.size_for
         plan.packing = unless_unsupported(UNPAD, switches.unpad.plan, tokens, most_replayed, size_for)

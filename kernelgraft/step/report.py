@@ -132,14 +132,15 @@ def switch_reports(
 ) -> Iterator[SwitchReport]:
     """`fallback` is why the swap does not run at all, if it does not."""
     # By default it has nothing to say until a step has not fitted. With `offload=False` it still acts.
+    fell_back = {kernel for kernel, _, _ in record_of(decoder).fallbacks} if swap is not None else set()
     was_short = swap is not None and (
-        state_of(decoder).history(TRAINING).fitted
-        or any(kernel == KERNELS[OFFLOAD] for kernel, _, _ in record_of(decoder).fallbacks)
+        state_of(decoder).history(TRAINING).fitted or KERNELS[OFFLOAD] in fell_back
     )
     wanted = {
         UNPAD: True,
         SHARE: True,
-        GRAPHS: has_graphs(decoder),
+        # Only a call tells offloaded weights from those of a model that runs on the CPU.
+        GRAPHS: has_graphs(decoder) or KERNELS[GRAPHS] in fell_back,
         BUDGET: swap is not None and swap.activation_budget,
         OFFLOAD: swap is not None and (swap.offload is True or was_short),
         GENERATE: generates and has_graphs(decoder),

@@ -4,8 +4,10 @@ import gc
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from accelerate.hooks import AlignDevicesHook, attach_align_device_hook_on_blocks
 from support import DEVICE, ON_GPU, launches
+from support.graphs import codes_of, with_graphs  # noqa: F401
 from support.guards import codes_left, codes_of_calls, layer_of, left_besides_linear_layers
 from support.models import LLAMA, with_lora
 from support.runs import (
@@ -22,6 +24,7 @@ from support.steps import a_batch, step
 
 import kernelgraft
 from kernelgraft.graft.fallbacks import Code
+from kernelgraft.kernels.runtime import device
 from kernelgraft.step.memory.footprint import Allocations
 from kernelgraft.swaps.loss.lazy_logits import view_of
 
@@ -67,7 +70,8 @@ def held_on_the_gpu(model):
 def test_checkpointing_frees_as_much_as_it_does_unpatched(row, reentrant, held):
     def measured(patched, checkpointing):
         version = Version(patched)
-        model = version.patch(version.build(row, shallow=False))
+        # A replay's activations lie in the graphs' pool, which is held between steps too.
+        model = version.patch(version.build(row, shallow=False), cuda_graphs=False)
         if checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return held(model)
@@ -104,6 +108,16 @@ def test_training_the_layers_that_are_not_offloaded(row, patched_first, tmp_path
         return results
 
     assert_same_runs(row, run)
+
+
+def test_the_report_says_that_offloaded_weights_are_not_replayed(with_graphs, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(device, "has_graphs", lambda where: where.type == DEVICE)
+    model = LLAMA.build()
+    kernelgraft.apply_kernels(model)
+    cpu_offload(model, torch.device(DEVICE))
+    model(**a_batch())
+    assert Code.OFFLOADED in codes_of(model, "cuda_graphs")
+    assert "offload no weights" in kernelgraft.report(model).summary
 
 
 def with_device_hooks(model):

@@ -96,6 +96,13 @@ def test_two_ranks_on_gpus(row, stack, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("stack", ENGINES[1:])
+@pytest.mark.longest
+def test_two_ranks_offload_from_gpus(stack, tmp_path):
+    assert_launch_passes(stack, 2, tmp_path, [LLAMA], ["offloaded"])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("stack", ["ddp", "fsdp2", ZERO3])
 @pytest.mark.longest
 def test_two_ranks_generate_on_gpus(stack, tmp_path):

@@ -181,9 +181,9 @@ def uses_kernels(op: str, first: Tensor, *others: Tensor | None) -> bool:
     return launches
 
 
-def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+def autocast_dtype(tensor: Tensor, moved_to: torch.device | None = None) -> torch.dtype | None:
     """The dtype to which autocast would cast `tensor` for a matmul, or None if it would not."""
-    kind = tensor.device.type
+    kind = (moved_to or tensor.device).type
     if kind == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
         return None
     return torch.get_autocast_dtype(kind)

@@ -45,12 +45,8 @@ class Rerun:
         self.as_planned, self.padded = as_planned, padded
         self.inputs = list(map(Snapshot, call.tensors))
         self.modes = contents.modes.read()
-        device = call.weight.device if call.inputs.is_cpu and not call.weight.is_meta else call.inputs.device
-        self.autocast = (
-            device.type,
-            torch.get_autocast_dtype(device.type),
-            torch.is_autocast_enabled(device.type),
-        )
+        kind = call.device.type
+        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.dispatch, self.is_inference = DispatchState(), torch.is_inference_mode_enabled()
         self.generators = [generator_of(each) for each in contents.devices() | {call.inputs.device}]
         self.random_states = self._random_states()

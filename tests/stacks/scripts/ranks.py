@@ -34,6 +34,7 @@ from support.runs import (
     logprobs_from_logits,
     outcome_of,
     skipped_if_unpatched_fails,
+    unpatched,
     weighted_sum,
 )
 from support.steps import collate, records, step
@@ -177,9 +178,10 @@ def uneven_rows(row, folder):
             outcome = trained(trainer)
         if version.patched:
             assert dropped(trainer.model) and set(launched) >= set(PACKED_ATTENTION)
-            # FSDP2 takes a step more to capture, and ZeRO on several ranks to show its gradients' order.
-            replays = 3 - (IS_FSDP or (IS_ZERO and dist.get_world_size() > 1))
-            assert replayed(trainer.model) == (replays if ON_GPU and not NEVER_REPLAYS else 0)
+            # FSDP2 takes a step to capture each of two shapes, and ZeRO one to show its gradients' order.
+            lost = 2 if IS_FSDP else IS_ZERO and dist.get_world_size() > 1
+            replays = 3 - lost if ON_GPU and not NEVER_REPLAYS else 0
+            assert replayed(trainer.model) == replays, report_on(trainer.model, "cuda_graphs")
         return of_every_rank(outcome)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -212,6 +214,9 @@ def assert_decided_alone(model, row, is_lean):
     if is_lean:
         history, has_tiles = state.history(TRAINING), STACK in ("ddp", "fsdp2")
         assert history.most_offloaded and bool(history.tiled) == has_tiles, report_on(model, "offload")
+    if os.environ.get("FSDP_OFFLOAD_PARAMS") == "true":
+        assert not replayed(model) and Code.OFFLOADED in codes, report_on(model, "cuda_graphs")
+        assert "PyTorch reference" not in kernelgraft.report(model).backend
     if not has_graphs(decoder_of(model)):
         return
     if STACK == "fsdp2" and os.environ["FSDP_ACTIVATION_CHECKPOINTING"] == "true":
@@ -304,6 +309,16 @@ def fsdps_checkpointing(row, folder):
         twenty_steps(row, folder)
 
 
+def offloaded(row, folder):
+    """FSDP and ZeRO-3 keep their shards on the host, and every ZeRO its optimizer."""
+    on_the_host = {f"offload_{part}": {"device": "cpu"} for part in ("optimizer", "param")[: 1 + IS_SHARDED]}
+    with (
+        mock.patch.dict(os.environ, {"FSDP_OFFLOAD_PARAMS": "true"} if IS_FSDP else {}),
+        mock.patch.dict(FOR_TINY_MODELS, on_the_host),
+    ):
+        twenty_steps(row, folder)
+
+
 def small_weights_stay_whole(row, folder):
     """As ZeRO-3 has it by default. Here those are the norms' weights and the adapters."""
     with mock.patch.dict(
@@ -351,7 +366,7 @@ def resuming(row, folder):
 
     if has_experts(row):
         with skipped_if_unpatched_fails(row, "resume"):
-            run(Version(), resumes=True)
+            unpatched(functools.partial(run, resumes=True), Version())
     assert_same_runs(row, run)
 
 
@@ -426,8 +441,10 @@ def grpo(row, folder):
         del outcome["losses"]
         return of_every_rank(outcome)
 
+    # A sharded head has a fused loss only in a call with labels.
+    without = LOSS_KERNELS * IS_SHARDED if ON_GPU else (*row.forward, *row.backward)
     with pytest.MonkeyPatch.context() as monkeypatch, graphs_here(monkeypatch):
-        assert_same_runs(row, run, without=() if ON_GPU else (*row.forward, *row.backward))
+        assert_same_runs(row, run, without=without)
 
 
 class OnLogprobs(transformers.Trainer):
@@ -579,6 +596,8 @@ if STACK == "ddp":
     FOR_LLAMA["twenty-steps-static-graph"] = functools.partial(
         twenty_steps, ddp_static_graph=True, checkpointing=True
     )
+if ON_GPU and STACK != "ddp":
+    FOR_LLAMA["offloaded-twenty-steps"] = offloaded
 if IS_FSDP:
     FOR_EVERY_FAMILY["twenty-steps-fsdps-checkpointing"] = fsdps_checkpointing
 if STACK != "fsdp1":
