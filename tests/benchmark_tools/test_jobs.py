@@ -196,8 +196,10 @@ def measured(name, tmp_path, monkeypatch, watch):
     return told
 
 
-@pytest.mark.parametrize("name", ["grpo-1b", pytest.param("grpo-nemotron-h", marks=pytest.mark.slow)])
-def test_trl_alone_takes_a_short_grpo_step_and_two_timed_ones_with_a_cache(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "rows"), [("grpo-1b", 16), pytest.param("grpo-nemotron-h", 8, marks=pytest.mark.slow)]
+)
+def test_trl_alone_takes_a_short_grpo_step_and_two_timed_ones_with_a_cache(name, rows, tmp_path, monkeypatch):
     shapes = []
 
     def watch(trainer):
@@ -206,7 +208,7 @@ def test_trl_alone_takes_a_short_grpo_step_and_two_timed_ones_with_a_cache(name,
 
     told = measured(name, tmp_path, monkeypatch, watch)
     # Replies of 2, 4 and 4 tokens, whose first comes from the prefill.
-    assert shapes.count((16, 1)) == 1 + 3 + 3
+    assert shapes.count((rows, 1)) == 1 + 3 + 3
     assert len(told["first_pass_steps_ms"]) == len(told["steps_ms"]) == 1
     assert 3.5 < told["reply_tokens"] <= 4 and all(told["gradient_norms"])
 
@@ -274,7 +276,7 @@ def test_the_command_races_the_contenders_and_outlives_a_failure(tmp_path):
     ran = json.loads((tmp_path / "results.json").read_text())["jobs"]["small-1b"]["contenders"]
     assert "typo" in ran["typo=True"]["error"]
     assert "LlamaRMSNorm" in ran["kernelgraft"]["report"]
-    assert len(ran["eager"]["losses"]) == 5
+    assert len(ran["eager"]["losses"]) == len(Schedule(2, 1).order())
     assert ran["kernelgraft"]["losses"] == pytest.approx(ran["eager"]["losses"], abs=0.02)
     assert "| small-1b | eager |" in (tmp_path / "results.md").read_text()
 

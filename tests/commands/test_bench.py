@@ -100,7 +100,7 @@ def test_in_real_processes_progress_is_shown_and_the_output_is_only_json(model, 
     assert main(["bench", model, *SMALL, "--json"]) == 0
     printed = capfd.readouterr()
     assert json.loads(printed.out)["speedup"] > 0
-    assert "unpatched: timing: 100%" in printed.err and printed.err.count("2/2") >= 2
+    assert "unpatched: timing: 100%" in printed.err and printed.err.count("3/3") >= 2
 
 
 @pytest.mark.gpu

@@ -62,13 +62,16 @@ def assert_verified(status, printed):
     assert "float32: match" in printed and ("bf16 autocast: match" in printed) == ON_GPU
     # Some hybrids keep their padding, and are not replayed.
     kernels = [line for line in printed.splitlines() if not line.strip().startswith(STEP_SWITCHES)]
-    assert not any("left alone" in line or "it lacks" in line for line in kernels)
+    # GLM-5's merger of patches has an MLP's layers, and more.
+    assert [x for x in kernels if ("left alone" in x or "it lacks" in x) and "PatchMerger" not in x] == []
 
 
 @pytest.mark.parametrize("row", [slow_unless(row is LLAMA, row) for row in MODELS], ids=repr)
 def test_a_default_config(row, tmp_path, capsys):
     config_file(tmp_path, row.model_type)
-    status, printed = main(["check", str(tmp_path)]), capsys.readouterr().out
+    status, (printed, error) = main(["check", str(tmp_path)]), capsys.readouterr()
+    if row.model_type == "qwen4_exp" and "Transformers cannot build" in error:
+        pytest.skip(f"Transformers {transformers.__version__} has no usable defaults for it")
     assert_verified(status, printed)
     assert f"transformers {transformers.__version__}" in printed and "weights on meta" in printed
     assert set(printed.split("kernels that ran: ")[1].strip().split(", ")) >= {*row.forward, *row.backward}

@@ -91,6 +91,8 @@ def test_inference_keeps_bitsandbytes_kernels_and_training_goes_on_after_it():
     model = adapted(quantised(Version()))
     plain = unpatched_copy(model)
     apply_kernels(model, strict=True)
+    # On a GPU the later steps are replayed, which rounds otherwise than the first.
+    step(model)
     before = step(model)
     with launches() as launched, torch.no_grad():
         logits = [each(a_batch()["input_ids"], use_cache=False).logits for each in (model, plain)]

@@ -42,7 +42,10 @@ def test_replays_follow_the_adapters_switch(name):
                 reference = model(**right_padded()).loss
             return reference * output.loss
 
-        return step(model, right_padded(), objective)
+        # The softmax cancels a key's bias, whose gradient is mere rounding.
+        return {
+            name: x for name, x in step(model, right_padded(), objective).items() if "key.bias" not in name
+        }
 
     model, plain = patched_and_plain(name)
     for _ in range(4):

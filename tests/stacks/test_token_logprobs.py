@@ -144,9 +144,9 @@ def test_without_labels_the_inputs_are_scored(model, extra, scored_positions):
     batch = {name: torch.tensor([values], device=DEVICE) for name, values in lists.items()}
     labels = torch.full_like(batch["input_ids"], -100)
     labels[0, scored_positions] = batch["input_ids"][0, scored_positions]
-    found = token_logprobs(model, batch)
-    assert found[0].nonzero()[:, 0].tolist() == scored_positions
-    assert_bit_identical(found, token_logprobs(model, batch | {"labels": labels}))
+    assert token_logprobs(model, batch)[0].nonzero()[:, 0].tolist() == scored_positions
+    # On a GPU these two are replayed, which rounds otherwise than the first call.
+    assert_bit_identical(token_logprobs(model, batch), token_logprobs(model, batch | {"labels": labels}))
 
 
 def test_every_label_ignored(model):

@@ -202,6 +202,20 @@ def test_sft_with_selective_checkpointing(row, tmp_path):
     assert_same_runs(row, run)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("lora", [False, True])
+def test_sft_with_its_activation_offloading(lora, precision, checkpointing, tmp_path):
+    def run(version):
+        settings = {"activation_offloading": True, "checkpointing": checkpointing, "max_steps": 4}
+        model = version.build(LLAMA, shallow=False, lora=lora)
+        return trained(trl_trainer("SFT", version, model, records(8), tmp_path, settings))
+
+    # It hooks the head.
+    assert_same_runs(LLAMA, run, precision, without=("cross_entropy",))
+
+
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
 def test_the_report_says_once_that_the_head_is_ours(precision, tmp_path, capsys):
     version = Version(patched=True, precision=precision)

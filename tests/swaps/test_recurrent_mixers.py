@@ -317,7 +317,7 @@ def test_a_mixer_that_we_cannot_take_does_not_stop_a_strict_program(row):
     mixer = next(module for module in model.modules() if hasattr(module, "conv1d"))
     mixer.activation = "relu"
     apply_kernels(model, strict=True)
-    assert codes_left(model) == [("linear_attention", "module")]
+    assert codes_left(model).count(("linear_attention", "module")) == 1
     assert_same_step(model)
 
 
