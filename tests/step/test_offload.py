@@ -570,6 +570,13 @@ def with_another_epsilon_from_now_on(model):
     return loss
 
 
+def with_eager_attention_from_now_on(model):
+    """SDPA takes no mask for full rows, and eager attention would then see later tokens."""
+    loss = model(**batch_of("1" * 40, "1" * 40)).loss
+    model.set_attn_implementation("eager")
+    return loss
+
+
 def with_a_layer_frozen_for_the_call(model):
     trained = [x for x in decoder_of(model).layers[-1].parameters() if x.requires_grad]
     torch.nn.ParameterList(trained).requires_grad_(False)
@@ -588,7 +595,8 @@ def with_a_hook_on_a_second_pass(model):
     "forward",
     [
         with_other_weights, with_another_scale, with_a_scale_that_changes_in_place, with_dropout_from_now_on,
-        with_another_epsilon_from_now_on, with_a_layer_frozen_for_the_call, with_a_hook_on_a_second_pass,
+        with_another_epsilon_from_now_on, with_eager_attention_from_now_on, with_a_layer_frozen_for_the_call,
+        with_a_hook_on_a_second_pass,
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("row", [LLAMA, DEEPSEEK_V4], ids=repr)
@@ -606,3 +614,12 @@ def test_the_padding_cannot_be_read_once_a_hook_would_change_it(card):
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, y: 2 * y)
     with pytest.raises(RuntimeError, match="changed since the call"):
         hidden.tolist()
+
+
+def test_a_layer_cannot_be_recomputed_after_an_undo(card):
+    model = LLAMA.build()
+    patch = kernelgraft.apply_kernels(model, offload=True, cuda_graphs=False)
+    loss = model(**uneven()).loss
+    patch.undo()
+    with pytest.raises(RuntimeError, match="before undoing or changing the patch"):
+        loss.backward()

@@ -18,10 +18,11 @@ from ..modules import Places, setting_names, tensors_in
 
 
 class LayerPlaces:
-    """Where a layer keeps its tensors, hooks, settings and adapters' scales."""
+    """Where a layer keeps its tensors, hooks, settings, configs' values and adapters' scales."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self.tensors, self.hooks = tensors_in(modules), hook_tables(modules)
+        self.modules, self.tensors, self.hooks = modules, tensors_in(modules), hook_tables(modules)
+        configs = {id(x.config): getattr(x.config, "__dict__", {}) for x in modules if "config" in vars(x)}
         # A pass sets the layer's checkpointing itself.
         self.settings = Places(
             [
@@ -30,6 +31,7 @@ class LayerPlaces:
                 for name in setting_names(x)
                 if name != transformers.CHECKPOINTS
             ]
+            + [(config, name) for config in configs.values() for name in config]
         )
         self.scales = Places([(vars(x), peft.SCALES) for x in modules]).where(lambda x: isinstance(x, dict))
 
@@ -43,6 +45,7 @@ class LayerState:
         self.lock, self.tensors, self.tables = lock, places.tensors.read(), places.hooks
         self.values = [(places.tensors, self.tensors), *((x, x.read()) for x in (places.settings, scales))]
         self.hooks = {id(hook): hook for hook in chain.from_iterable(map(dict.values, self.tables))}
+        self.modules, self.classes = places.modules, list(map(type, places.modules))
         self.required_grad = self._require_grad()
         self.weights = Held(list(compress(self.tensors, self.required_grad)))
 
@@ -54,6 +57,11 @@ class LayerState:
     def restored(self) -> Iterator[None]:
         """Raises if a trainable weight has changed in place, as autograd would."""
         self.weights.get()
+        if list(map(type, self.modules)) != self.classes:
+            raise RuntimeError(
+                "kernelgraft: a layer is recomputed to save memory, and is no longer patched as it was in "
+                "the forward pass. Run the backward pass before undoing or changing the patch."
+            )
         with self.lock, contextlib.ExitStack() as stack:
             stack.enter_context(without_hooks(self.tables, lambda hook: id(hook) not in self.hooks))
             for places, values in self.values:
