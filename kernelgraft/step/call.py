@@ -85,8 +85,8 @@ class Call:
 
     @functools.cached_property
     def device(self) -> torch.device:
-        """Where the layers run. A `device_map` moves the inputs there, and offloading the weights."""
-        return self.weight.device if self.inputs.is_cpu and not self.weight.is_meta else self.inputs.device
+        """Where the layers run. Offloaded weights are brought to the inputs."""
+        return (self.inputs if self.weight.is_cpu or self.weight.is_meta else self.weight).device
 
     @functools.cached_property
     def weight_dtype(self) -> torch.dtype:

@@ -97,7 +97,7 @@ def check_model(model: nn.Module, reader: Reader) -> None:
             replayable.watch_settings(module, reader)
     tensors = watch_tensors(modules, reader)
     if len({x.device for x in tensors.read()}) > 1:
-        raise quiet(Code.HARDWARE, "it is not all on one device")
+        raise quiet(Code.OFFLOADED, "it is not all on one device")
     reader.result(functools.partial(replayable.addresses, tensors))
 
 

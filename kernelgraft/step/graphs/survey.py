@@ -172,7 +172,7 @@ def survey(decoder: nn.Module, reader: Reader, trains: bool = True) -> list[Repl
     if not all(type(x) in (Tensor, nn.Parameter) or bitsandbytes.is_4bit_weight(x) for x in tensors.read()):
         raise quiet(Code.WEIGHT_FORMAT, "a weight is sharded, or quantised in a way that we do not know")
     if len(devices) != 1 or not hardware.has_graphs(devices.pop()):
-        raise quiet(Code.HARDWARE, "its layers are not all on one NVIDIA GPU")
+        raise quiet(Code.OFFLOADED, "its layers are not all on one NVIDIA GPU")
     first = next((layer.trainable for layer in found if layer.trainable.names), found[0].trainable)
     if trains and reader.result(lambda: any(map(deepspeed.reduces_in_order_of_arrival, first.read()[:1]))):
         for each in found:

@@ -102,8 +102,7 @@ class Budget:
     def memory_for(self, call: Call) -> capture.Memory | None:
         if not call.trains or not call.has_plain_input or not may_synchronize(call.inputs):
             return None
-        device = call.weight.device
-        return capture.memory_of(device) if streams.has_own_memory(device) else None
+        return capture.memory_of(call.device) if streams.has_own_memory(call.device) else None
 
     def _sizes_of(self, call: Call) -> Sizes:
         key = self.contents.last(call.decoder), call.weight_dtype
@@ -147,7 +146,7 @@ class Budget:
     def _host_room(self, call: Call) -> int:
         if self.offload is False:
             raise quiet(Code.SWITCHED_OFF, "offload is off")
-        if not streams.has_own_memory(call.weight.device):
+        if not streams.has_own_memory(call.device):
             raise quiet(Code.HARDWARE, "the model is not on a GPU")
         return int(host.PINNED_SHARE * host.free_on_host()) if self.pinned is None else self.pinned.room()
 
@@ -205,8 +204,8 @@ class Budget:
         return found
 
     def _why_free_memory_cannot_decide(self, call: Call, found: Survey) -> Unsupported | None:
-        if len(self.contents.last(call.decoder).devices()) > 1:
-            return quiet(Code.HOOK, "its layers are offloaded, or spread over devices")
+        if self.contents.last(call.decoder).devices() - {call.device}:
+            return quiet(Code.OFFLOADED, "its layers are offloaded, or spread over devices")
         # Under sequence parallelism, for one, all ranks must recompute the same layers.
         has_ranks = distributed.is_available() and distributed.is_initialized()
         return found.unknown.copy() if has_ranks and found.unknown is not None else None
@@ -257,13 +256,13 @@ class Budget:
 
     def pool_for(self, call: Call, planned: Planned) -> host.PinnedPool | None:
         if self.pinned is None and any(policy.offloads for policy in planned.plan.policies):
-            self.pinned = host.PinnedPool(call.weight.device)
+            self.pinned = host.PinnedPool(call.device)
         return self.pinned
 
     def before_pass(self, call: Call, planned: Planned, replays: bool) -> None:
         sizes = planned.work.tokens, *call.shape
         if sizes != self.last_sizes and planned.may_fragment(replays):
-            capture.reserve(stored_inputs(planned.step, planned.plan.policies), call.weight.device)
+            capture.reserve(stored_inputs(planned.step, planned.plan.policies), call.device)
         self.last_sizes = sizes
 
     def tries_leaner(self, call: Call, planned: Planned) -> bool:

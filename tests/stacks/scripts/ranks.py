@@ -215,7 +215,8 @@ def assert_decided_alone(model, row, is_lean):
         history, has_tiles = state.history(TRAINING), STACK in ("ddp", "fsdp2")
         assert history.most_offloaded and bool(history.tiled) == has_tiles, report_on(model, "offload")
     if os.environ.get("FSDP_OFFLOAD_PARAMS") == "true":
-        assert not replayed(model) and Code.OFFLOADED in codes, report_on(model, "cuda_graphs")
+        cause = Code.SHARDED if NEVER_REPLAYS else Code.OFFLOADED
+        assert not replayed(model) and cause in codes, report_on(model, "cuda_graphs")
         assert "PyTorch reference" not in kernelgraft.report(model).backend
     if not has_graphs(decoder_of(model)):
         return
