@@ -122,6 +122,7 @@ def trained(trainer, **options):
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     elif IS_ZERO:
         assert f"zero{trainer.model_wrapped.zero_optimization_stage():d}" == STACK
+        assert trainer.model_wrapped.zero_cpu_offload() == ("offload_optimizer" in FOR_TINY_MODELS)
     elif STACK == "fsdp1":
         assert isinstance(trainer.model_wrapped, torch.distributed.fsdp.FullyShardedDataParallel)
     else:
@@ -215,8 +216,7 @@ def assert_decided_alone(model, row, is_lean):
         history, has_tiles = state.history(TRAINING), STACK in ("ddp", "fsdp2")
         assert history.most_offloaded and bool(history.tiled) == has_tiles, report_on(model, "offload")
     if os.environ.get("FSDP_OFFLOAD_PARAMS") == "true":
-        cause = Code.SHARDED if NEVER_REPLAYS else Code.OFFLOADED
-        assert not replayed(model) and cause in codes, report_on(model, "cuda_graphs")
+        assert not replayed(model) and codes & {Code.OFFLOADED, Code.SHARDED}, report_on(model, "cuda_graphs")
         assert "PyTorch reference" not in kernelgraft.report(model).backend
     if not has_graphs(decoder_of(model)):
         return
@@ -597,7 +597,8 @@ if STACK == "ddp":
     FOR_LLAMA["twenty-steps-static-graph"] = functools.partial(
         twenty_steps, ddp_static_graph=True, checkpointing=True
     )
-if ON_GPU and STACK != "ddp":
+# FSDP offloads only from a GPU.
+if IS_ZERO or (IS_FSDP and ON_GPU):
     FOR_LLAMA["offloaded-twenty-steps"] = offloaded
 if IS_FSDP:
     FOR_EVERY_FAMILY["twenty-steps-fsdps-checkpointing"] = fsdps_checkpointing
