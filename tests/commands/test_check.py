@@ -9,7 +9,7 @@ import pytest
 import transformers
 from support import ON_GPU
 from support.faults import one_percent_off
-from support.models import LLAMA, MODELS, slow_unless
+from support.models import LLAMA, MODELS, REFUSED, slow_unless
 
 from kernelgraft.cli import main
 from kernelgraft.commands.check import command
@@ -62,8 +62,8 @@ def assert_verified(status, printed):
     assert "float32: match" in printed and ("bf16 autocast: match" in printed) == ON_GPU
     # Some hybrids keep their padding, and are not replayed.
     kernels = [line for line in printed.splitlines() if not line.strip().startswith(STEP_SWITCHES)]
-    # GLM-5's merger of patches has an MLP's layers, and more.
-    assert [x for x in kernels if ("left alone" in x or "it lacks" in x) and "PatchMerger" not in x] == []
+    left = [line for line in kernels if "left alone" in line or "it lacks" in line]
+    assert [line for line in left if not any(name in line for name in REFUSED)] == []
 
 
 @pytest.mark.parametrize("row", [slow_unless(row is LLAMA, row) for row in MODELS], ids=repr)

@@ -95,6 +95,8 @@ class Model:
         assert set(launched) >= {*self.forward, *self.backward}
 
 
+# GLM's patch merger and the attention of HY's tower have forms that the probes refuse.
+REFUSED = ("PatchMerger", "VLVisionAttention")
 # PEFT takes "all-linear" and a name like gate_proj to mean the experts too, and has no DoRA or dropout there.
 LINEAR_LAYERS = r".*\.(self_attn|linear_attn|mlp)\.\w*proj\w*"
 

@@ -24,6 +24,7 @@ from support.models import (
     MAMBA_MODELS,
     NEMOTRON_H,
     PAD,
+    REFUSED,
     ZAMBA2,
     slow_unless,
     with_lora,
@@ -341,7 +342,7 @@ def test_a_formula_that_is_one_percent_off_is_refused(row, path, monkeypatch):
         warnings.simplefilter("ignore")
         apply_kernels(model, strict=True)
     # GLM's patch merger is no MLP that a kernel computes.
-    left = [entry for entry in report(model).left if not entry.module_class.endswith("PatchMerger")]
+    left = [entry for entry in report(model).left if not entry.module_class.endswith(REFUSED)]
     assert [(entry.switch, entry.code) for entry in left] == [("linear_attention", "formula")]
 
 
