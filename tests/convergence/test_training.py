@@ -20,6 +20,7 @@ from support.models import (
     EXPERTS,
     GEMMA3,
     GEMMA4,
+    GLM5_NEXT,
     LLAMA,
     MODELS,
     MODERNBERT,
@@ -103,8 +104,8 @@ def train(row, scenario, folder, choices, *, patched=False, exact=False, nudge=N
         {"num_experts_per_tok": EXPERTS["n_routed_experts"]} if choices is None and has_experts(row) else {}
     )
     model = row.build(dtype=dtype, **row.shallow | wide_clamp | all_experts)
-    if scenario.lora and row is GEMMA4:
-        # With stronger adapters, plain Gemma 4 is too noisy to judge by, even in float32.
+    if scenario.lora and row in (GEMMA4, GLM5_NEXT):
+        # With stronger adapters, these plain models are too noisy to judge by, Gemma 4 even in float32.
         model = with_lora(model, r=16, lora_alpha=4)
     elif scenario.lora and choices is None:
         # At the tests' usual scale of 2, these adapters make plain Qwen3-Next too noisy in bf16 to judge by.
