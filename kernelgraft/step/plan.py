@@ -9,7 +9,7 @@ from ..kernels.runtime import device as hardware
 from .call import Call
 from .graphs.capture import Memory
 from .graphs.memory_limit import NO_ROOM
-from .graphs.state import Graphs, Shape, has_graphs
+from .graphs.state import Graphs, Shape
 from .memory.budget import Budget, GraphMemory
 from .memory.planned import Planned
 from .packing.tokens import Tokens
@@ -78,9 +78,9 @@ def plan_step(call: Call, tokens: Tokens | None, switches: Switches) -> Plan:
             return None
 
     graphs, most_replayed = switches.graphs, 0
-    if graphs is not None and has_graphs(call.decoder):
+    if graphs is not None and hardware.has_graphs(call.weight.device):
         most_replayed = unless_unsupported(GRAPHS, graphs.most_tokens) or 0
-    elif graphs is not None and hardware.has_graphs(call.inputs.device):
+    elif graphs is not None and hardware.has_graphs(call.device):
         plan.fallbacks[GRAPHS] = quiet(Code.OFFLOADED, "its weights are offloaded from the GPU")
     if switches.unpad is not None:
         size_for = None if graphs is None else graphs.size_for

@@ -131,8 +131,8 @@ def switch_reports(
     decoder: nn.Module, swap: DecoderSwap | None, fallback: Unsupported | None, generates: bool
 ) -> Iterator[SwitchReport]:
     """`fallback` is why the swap does not run at all, if it does not."""
-    # By default it has nothing to say until a step has not fitted. With `offload=False` it still acts.
     fell_back = {kernel for kernel, _, _ in record_of(decoder).fallbacks} if swap is not None else set()
+    # By default the memory plan is not listed until a step has not fitted. It acts with `offload=False` too.
     was_short = swap is not None and (
         state_of(decoder).history(TRAINING).fitted or KERNELS[OFFLOAD] in fell_back
     )

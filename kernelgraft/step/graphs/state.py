@@ -186,7 +186,7 @@ class Graphs:
             return
         if self.memory is None:
             trained = call.decoder.parameters() if self.trains else ()
-            self.memory = MemoryLimit(trained, capture.memory_of(call.weight.device).allocated)
+            self.memory = MemoryLimit(trained, capture.memory_of(call.device).allocated)
         if self.phase is Phase.ACTIVE and self.layers.expired():
             self.release()
             self.threshold, self.too_many_to_fit, self.orders = 0, torch.inf, []
@@ -201,7 +201,7 @@ class Graphs:
     def begin(self, call: Call, shape: Hashable, planned: Planned | None) -> Replay:
         assert self.memory is not None
         if self.recordings is None:
-            pool = capture.Pool(call.weight.device)
+            pool = capture.Pool(call.device)
             self.recordings = Recordings(self.layers.last(call.decoder), pool, self.memory)
         return Replay(self.recordings, shape, planned)
 

@@ -22,17 +22,12 @@ class LayerPlaces:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.modules, self.tensors, self.hooks = modules, tensors_in(modules), hook_tables(modules)
-        configs = {id(x.config): getattr(x.config, "__dict__", {}) for x in modules if "config" in vars(x)}
         # A pass sets the layer's checkpointing itself.
-        self.settings = Places(
-            [
-                (vars(x), name)
-                for x in modules
-                for name in setting_names(x)
-                if name != transformers.CHECKPOINTS
-            ]
-            + [(config, name) for config in configs.values() for name in config]
-        )
+        own = [
+            (vars(x), name) for x in modules for name in setting_names(x) if name != transformers.CHECKPOINTS
+        ]
+        configs = {id(x.config): getattr(x.config, "__dict__", {}) for x in modules if "config" in vars(x)}
+        self.settings = Places([*own, *((config, name) for config in configs.values() for name in config)])
         self.scales = Places([(vars(x), peft.SCALES) for x in modules]).where(lambda x: isinstance(x, dict))
 
 
@@ -42,10 +37,10 @@ class LayerState:
     def __init__(self, places: LayerPlaces, lock: Any) -> None:
         # PEFT changes its scales in place.
         scales = Places([(own, name) for own in places.scales.read() for name in own])
-        self.lock, self.tensors, self.tables = lock, places.tensors.read(), places.hooks
+        self.places, self.lock, self.tensors = places, lock, places.tensors.read()
         self.values = [(places.tensors, self.tensors), *((x, x.read()) for x in (places.settings, scales))]
-        self.hooks = {id(hook): hook for hook in chain.from_iterable(map(dict.values, self.tables))}
-        self.modules, self.classes = places.modules, list(map(type, places.modules))
+        self.hooks = {id(hook): hook for hook in chain.from_iterable(map(dict.values, places.hooks))}
+        self.classes = list(map(type, places.modules))
         self.required_grad = self._require_grad()
         self.weights = Held(list(compress(self.tensors, self.required_grad)))
 
@@ -55,15 +50,18 @@ class LayerState:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Raises if a trainable weight has changed in place, as autograd would."""
+        """Put the snapshot back, for the block.
+
+        Raises if a module's class has changed, or, as autograd would, a trainable weight in place.
+        """
         self.weights.get()
-        if list(map(type, self.modules)) != self.classes:
+        if list(map(type, self.places.modules)) != self.classes:
             raise RuntimeError(
                 "kernelgraft: a layer is recomputed to save memory, and is no longer patched as it was in "
                 "the forward pass. Run the backward pass before undoing or changing the patch."
             )
         with self.lock, contextlib.ExitStack() as stack:
-            stack.enter_context(without_hooks(self.tables, lambda hook: id(hook) not in self.hooks))
+            stack.enter_context(without_hooks(self.places.hooks, lambda hook: id(hook) not in self.hooks))
             for places, values in self.values:
                 if not all(map(operator.is_, places.read(), values)):
                     stack.enter_context(places.holding(values))
