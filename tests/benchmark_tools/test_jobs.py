@@ -276,7 +276,8 @@ def test_the_command_races_the_contenders_and_outlives_a_failure(tmp_path):
     ran = json.loads((tmp_path / "results.json").read_text())["jobs"]["small-1b"]["contenders"]
     assert "typo" in ran["typo=True"]["error"]
     assert "LlamaRMSNorm" in ran["kernelgraft"]["report"]
-    assert len(ran["eager"]["losses"]) == len(Schedule(2, 1).order())
+    # Two passes of two steps, one step between them, and one under the profiler.
+    assert len(ran["eager"]["losses"]) == 6
     assert ran["kernelgraft"]["losses"] == pytest.approx(ran["eager"]["losses"], abs=0.02)
     assert "| small-1b | eager |" in (tmp_path / "results.md").read_text()
 

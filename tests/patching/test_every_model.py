@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, ON_GPU, besides_attention, launches
-from support.models import LEADS, MODELS, REFUSED, every_model, slow_unless, with_lora
+from support.guards import left_unexpectedly
+from support.models import LEADS, MODELS, every_model, slow_unless, with_lora
 from support.older import keeps_its_scan, picks_query_by_query
 from support.steps import a_batch, assert_bit_identical, assert_same_step, step, unpatched_copy
 from transformers import AutoModel
@@ -23,7 +24,7 @@ def family_call(row):
 
 
 def left_by_surprise(row, model):
-    left = [entry for entry in report(model).left if not entry.module_class.endswith(REFUSED)]
+    left = left_unexpectedly(model)
     return [e for e in left if not (keeps_its_scan(row) and e.switch == "linear_attention")]
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from kernelgraft import apply_kernels, report
-from support.models import LLAMA, with_lora
+from support.models import LLAMA, REFUSED, with_lora
 from support.steps import a_batch, unpatched_copy
 
 warns_of_a_fallback = functools.partial(pytest.warns, UserWarning, match="kernelgraft: .* cannot use its")
@@ -38,6 +38,11 @@ def layer_of(model):
 def codes_left(model):
     """The switch and the code of each kernel that is left out."""
     return [(entry.switch, entry.code) for entry in report(model).left]
+
+
+def left_unexpectedly(model):
+    """The report's entries for kernels that are left out, but for modules that the probes always refuse."""
+    return [entry for entry in report(model).left if not entry.module_class.endswith(REFUSED)]
 
 
 def codes_of_calls(model, switch):

@@ -11,7 +11,7 @@ from support import DEVICE, ON_GPU, launches
 from support.documents import LENGTHS, SeparatelyUnlessPatched, packed_batch
 from support.faults import one_percent_off
 from support.graphs import codes_of, dropped, report_on
-from support.guards import codes_left, warns_of_a_fallback
+from support.guards import codes_left, left_unexpectedly, warns_of_a_fallback
 from support.models import (
     BAMBA,
     FALCON_H1,
@@ -24,7 +24,6 @@ from support.models import (
     MAMBA_MODELS,
     NEMOTRON_H,
     PAD,
-    REFUSED,
     ZAMBA2,
     slow_unless,
     with_lora,
@@ -318,7 +317,9 @@ def test_a_mixer_that_we_cannot_take_does_not_stop_a_strict_program(row):
     mixer = next(module for module in model.modules() if hasattr(module, "conv1d"))
     mixer.activation = "relu"
     apply_kernels(model, strict=True)
-    assert codes_left(model).count(("linear_attention", "module")) == 1
+    assert [(entry.switch, entry.code) for entry in left_unexpectedly(model)] == [
+        ("linear_attention", "module")
+    ]
     assert_same_step(model)
 
 
@@ -341,8 +342,7 @@ def test_a_formula_that_is_one_percent_off_is_refused(row, path, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         apply_kernels(model, strict=True)
-    # GLM's patch merger is no MLP that a kernel computes.
-    left = [entry for entry in report(model).left if not entry.module_class.endswith(REFUSED)]
+    left = left_unexpectedly(model)
     assert [(entry.switch, entry.code) for entry in left] == [("linear_attention", "formula")]
 
 

@@ -184,12 +184,12 @@ def test_a_small_fault_in_any_gradient_of_any_op_is_caught(row, lora, dtype):
     """Each op is judged alone, so one step with every fault shows what a step for each would."""
     clamp = {"swiglu_limit": 10.0} if "swiglu_limit" in row.config else {}
     found = {}
-    # Rounding may blur a gradient of three or four sums, such as the sinks', by as much as the fault.
-    for rows in (8, 12, 16):
+    # In bf16, rounding may blur a gradient of three or four sums, such as the sinks', as much as the fault.
+    for rows in (8, 12, 16) if row is DEEPSEEK_V4 and dtype == torch.bfloat16 else (8,):
         with under(dtype), every_gradient_scaled(FAULTS[dtype]):
             verdict = verify(row.build(lora=lora, **clamp), a_batch(rows))
         found = {name: is_caught or found.get(name, False) for name, is_caught in caught(verdict).items()}
-        if row is not DEEPSEEK_V4 or all(found.values()):
+        if all(found.values()):
             break
     assert len(found) >= 8
     assert all(found.values()), "; ".join(name for name in found if not found[name])

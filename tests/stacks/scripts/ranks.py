@@ -312,7 +312,9 @@ def fsdps_checkpointing(row, folder):
 
 def offloaded(row, folder):
     """FSDP and ZeRO-3 keep their shards on the host, and every ZeRO its optimizer."""
-    on_the_host = {f"offload_{part}": {"device": "cpu"} for part in ("optimizer", "param")[: 1 + IS_SHARDED]}
+    on_the_host = {"offload_optimizer": {"device": "cpu"}}
+    if STACK == "zero3":
+        on_the_host["offload_param"] = {"device": "cpu"}
     with (
         mock.patch.dict(os.environ, {"FSDP_OFFLOAD_PARAMS": "true"} if IS_FSDP else {}),
         mock.patch.dict(FOR_TINY_MODELS, on_the_host),
