@@ -98,6 +98,7 @@ def check_model(layers: list[Packable]) -> None:
 
 
 def check_embeddings(decoder: nn.Module, reader: Reader) -> None:
+    """Raise unless the embeddings treat each token alone, so that rows may be joined or widened."""
     for embedding in embeddings_of(decoder):
         for module in modules_in(embedding, reader):
             check_known(module, reader, BY_TOKEN)
