@@ -121,7 +121,8 @@ def _pretrained_rows(steps: int) -> Iterator[Row]:
     text = "".join(dict.fromkeys(topics[name] for name in sorted(topics)))
     tokens = AutoTokenizer.from_pretrained(PRETRAINED)(text, return_tensors="pt").input_ids[0]
     data, held_out = batches(tokens, steps + 8, 2, 256, 0).split(steps)
-    model = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32).to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32, use_kernels=False)
+    model.to(DEVICE)
 
     @torch.no_grad()
     def held_out_loss(model: Any) -> str:

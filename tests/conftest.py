@@ -15,6 +15,8 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_OFFLINE", "0" if os.environ.get("KERNELGRAFT_TEST_DOWNLOADS") == "1" else "1")
 # The unpatched models are the reference, so they must run Transformers' own code, not a peer's.
 sys.modules.update(dict.fromkeys(("fla", "causal_conv1d", "mamba_ssm")))
+if torch.accelerator.is_available():
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 import pytest
 from hypothesis import settings

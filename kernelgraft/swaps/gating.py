@@ -32,10 +32,14 @@ _HOMES = ("transformers.activations", "torch.nn.modules.activation")
 _PROBED = {"limit": 1.5, "alpha": 1.3}
 
 
+def is_activation(module: nn.Module) -> bool:
+    return upstream_class(module).__module__ in _HOMES
+
+
 def activation_child(module: nn.Module) -> str | None:
     for name, child in module.named_children():
-        cls = upstream_class(child)
-        if cls.__name__ in _FUNCTIONS or ("act" in name and (cls.__module__ in _HOMES or name == "act_fn")):
+        is_named = name == "act_fn" or ("act" in name and is_activation(child))
+        if is_named or upstream_class(child).__name__ in _FUNCTIONS:
             return name
     return None
 

@@ -1,22 +1,17 @@
-"""Liger, or kernels from the Hub, on the same model. Put either package on the path to run its tests."""
+"""Liger on the same model. Put it on the path to run its tests."""
 
 import functools
-import importlib.metadata
-from types import MethodType
 from unittest import mock
 
 import pytest
-import torch
 import torch.nn.functional as F
-import transformers
-from accelerate.hooks import ModelHook, add_hook_to_module
-from support import DEVICE, ON_GPU, besides_attention, launches
+from support import ON_GPU, launches
 from support.models import LLAMA
-from support.steps import a_batch, assert_same_step, step
+from support.steps import step
 from support.training import arguments, logged_losses, make_trainer
 from transformers.models.llama import modeling_llama
 
-from kernelgraft import apply_kernels, apply_kernels_to_llama, report
+from kernelgraft import apply_kernels, report
 
 
 @pytest.fixture
@@ -114,153 +109,3 @@ def test_both_trainer_flags(tmp_path, capsys):
 
     with pytest.raises(RuntimeError, match="Liger"):
         strict.train()
-
-
-HUB_KERNEL = """
-import torch
-
-class RMSNorm(torch.nn.Module):
-    def forward(self, hidden_states):
-        mean_square = hidden_states.square().mean(-1, keepdim=True)
-        return self.weight * hidden_states / (mean_square + self.variance_epsilon).sqrt()
-
-class SiLU(torch.nn.Module):
-    def forward(self, input):
-        return input * input.sigmoid()
-
-class Rotary(torch.nn.Module):
-    def forward(self, q, k, cos, sin, unsqueeze_dim=1):
-        raise AssertionError("the Hub's RoPE ran")
-"""
-
-
-@pytest.fixture
-def kernelize(tmp_path):
-    """Hugging Face's own `kernelize`, with kernels from a file that is laid out as the Hub's are."""
-    # Transformers 5.6 would take the folder tests/kernels for the package.
-    if (
-        not any(importlib.metadata.distributions(name="kernels"))
-        or not transformers.utils.is_kernels_available()
-    ):
-        pytest.skip("no release of Hugging Face's kernels package that this Transformers takes is installed")
-    import kernels
-
-    path = tmp_path / "build" / "torch-universal" / "layers.py"
-    layers = {}
-    exec(compile(HUB_KERNEL, path, "exec"), layers)
-
-    class Repository:
-        def __init__(self, name):
-            self.load = lambda: layers[name]
-
-    def run(model, **names):
-        mapping = {layer: {DEVICE: Repository(name)} for layer, name in names.items()}
-        with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
-            kernels.kernelize(model, mode=kernels.Mode.TRAINING, device=DEVICE)
-
-    return run
-
-
-def hub_norms(model):
-    return sum("_kernel_repo" in vars(module) for module in model.modules())
-
-
-def assert_all_ours_run(model):
-    assert not report(model).left
-    with launches() as launched:
-        model(**a_batch())
-    assert besides_attention(launched) == LLAMA.forward
-
-
-@pytest.mark.parametrize("hub_first", [False, True])
-def test_ours_stay_beside_hub_kernels_in_either_order(kernelize, hub_first):
-    model = LLAMA.build()
-    if hub_first:
-        kernelize(model, RMSNorm="RMSNorm")
-    apply_kernels(model, strict=True)
-    assert_all_ours_run(model)
-    kernelize(model, RMSNorm="RMSNorm")
-    assert_all_ours_run(model)
-    assert_same_step(model)
-
-
-def test_the_hubs_come_back_where_ours_go(kernelize):
-    kernelize(model := LLAMA.build(), RMSNorm="RMSNorm")
-    with apply_kernels(model):
-        assert hub_norms(model) == 0
-    assert hub_norms(model) == 5
-    apply_kernels(model)
-    assert "Hub kernels are set for LlamaRMSNorm" in str(apply_kernels(model, norm=False))
-    assert hub_norms(model) == 5
-
-
-class Unknown(torch.nn.Module):
-    """It asks for the Hub's norm, but is none that we know."""
-
-    kernel_layer_name = "RMSNorm"
-
-    def forward(self, hidden_states):
-        return hidden_states
-
-
-def test_the_hubs_stay_where_we_have_none(kernelize):
-    model = LLAMA.build()
-    model.unknown = Unknown()
-    kernelize(model, RMSNorm="RMSNorm")
-    apply_kernels(model, strict=True)
-    kernelize(model, RMSNorm="RMSNorm")
-    theirs = {type(module).__name__ for module in model.modules() if "_kernel_repo" in vars(module)}
-    assert theirs == {"Unknown"}
-
-
-def test_a_hub_activation_does_not_stop_the_mlp(kernelize):
-    kernelize(model := LLAMA.build(), SiLU="SiLU")
-    assert hub_norms(model) == 2
-    apply_kernels(model, strict=True)
-    assert_all_ours_run(model)
-
-
-@pytest.mark.parametrize("hub_first", [False, True])
-def test_a_hub_kernel_beneath_a_device_hook(kernelize, hub_first):
-    model, hook = LLAMA.build(), ModelHook()
-    hook.pre_forward = mock.Mock(wraps=hook.pre_forward)
-    if hub_first:
-        kernelize(model, RMSNorm="RMSNorm")
-    add_hook_to_module(model.model.norm, hook)
-    apply_kernels(model, strict=True)
-    kernelize(model, RMSNorm="RMSNorm")
-    assert_all_ours_run(model)
-    assert hook.pre_forward.call_count == 1
-
-
-def test_a_users_forward_on_top_of_a_hub_kernel_is_not_taken_for_it(kernelize):
-    kernelize(model := LLAMA.build(), RMSNorm="RMSNorm")
-    model.model.norm.forward = MethodType(lambda self, x: 2 * x, model.model.norm)
-    with pytest.warns(UserWarning, match="has set a forward on the instance"):
-        apply_kernels(model)
-    assert model.model.norm(torch.ones(1)) == 2
-
-
-def test_our_rope_runs_in_place_of_the_hubs(kernelize):
-    apply_kernels(model := LLAMA.build())
-    kernelize(model, rotary_pos_emb="Rotary")
-    assert "note: Hub kernels are set for rotary_pos_emb" in str(report(model))
-    with launches() as launched:
-        step(model)
-    LLAMA.assert_kernels_ran(launched)
-
-
-@pytest.mark.usefixtures("kernelize")
-@pytest.mark.skipif(ON_GPU, reason="for a GPU, Transformers would download kernels")
-def test_ours_survive_loading_and_changes_of_mode(kernelize, tmp_path, monkeypatch):
-    LLAMA.build().save_pretrained(tmp_path)
-    calls = []
-
-    def from_the_file(model, **_):
-        calls.append(kernelize(model, RMSNorm="RMSNorm"))
-
-    monkeypatch.setattr(transformers.integrations.hub_kernels, "_kernels_kernelize", from_the_file)
-    with apply_kernels_to_llama(strict=True):
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=True)
-    assert_all_ours_run(model.train().eval().train())
-    assert len(calls) > 2

@@ -25,6 +25,7 @@ from support.models import (
     DEEPSEEK_V4,
     GEMMA3,
     GEMMA4,
+    GLM5_NEXT,
     GPT_OSS,
     KDA_MODELS,
     LLAMA,
@@ -36,6 +37,7 @@ from support.models import (
     QWEN3_MOE,
     QWEN3_NEXT,
     QWEN3_VL,
+    QWEN4_EXP,
     slow_unless,
     with_lora,
 )
@@ -260,12 +262,24 @@ def test_other_families(row, checkpointing):
 def test_attention_on_padded_rows_replays_uneven_rows(checkpointing):
     def work(model):
         """The tokens move between the rows, so a replay must read their places anew."""
-        lengths = (40, 11, 5), (5, 33, 9), (21, 20, 19), (70, 3, 64), (2, 66, 65)
+        lengths = (40, 11, 5), (5, 33, 9), (21, 20, 19), (130, 3, 64), (2, 131, 65)
         return [train_step(model, rows_of(*rows, seed=seed)) for seed, rows in enumerate(lengths)]
 
     model = warmed_up(DEEPSEEK_V4, checkpointing)
     assert_same_as_without_graphs(model, work, replays=5)
     assert len(state_of(model).recordings.by_shape) == 2
+
+
+@pytest.mark.parametrize(("longest", "width"), [(20, 128), (150, 256)])
+@pytest.mark.parametrize("row", [GLM5_NEXT, QWEN4_EXP], ids=repr)
+def test_padded_rows_are_not_widened_to_where_cudnn_gives_nan(row, longest, width):
+    """It does at 64 and 192, for these models' padded queries, which see no key."""
+    model, batch = warmed_up(row), rows_of(longest, 7, 13)
+    found = step(model, batch, autocast=AUTOCAST)
+    if "library_version" in codes_of(model, "cuda_graphs"):
+        pytest.skip("with this Transformers its layers are not replayed")
+    assert [shape.sizes for shape in state_of(model).recordings.by_shape] == [(3, width)]
+    assert all(x.isfinite().all() for x in found.values())
 
 
 @pytest.mark.parametrize("row", [LLAMA, DEEPSEEK_V4], ids=repr)

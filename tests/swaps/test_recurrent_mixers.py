@@ -194,6 +194,17 @@ def test_glm_gives_each_document_a_row_and_drops_that_padding(told_by):
             torch.testing.assert_close(ours, torch.cat([theirs] * 2), rtol=1e-3, atol=1e-4)
 
 
+def test_glms_rows_for_documents_have_no_width_at_which_cudnn_gives_nan():
+    model, widths = patched(GLM5_NEXT, dtype=torch.bfloat16), []
+    indexer = model.model.language_model.layers[1].self_attn.indexer
+    indexer.wk.register_forward_hook(lambda _, __, keys: widths.append(keys.shape[1]))
+    tokens = torch.randint(PAD, (1, 69), device=DEVICE)
+    positions = torch.arange(69, device=DEVICE)[None] % 64
+    model(tokens, position_ids=positions, labels=tokens, use_cache=False).loss.backward()
+    assert widths == [128]
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
+
+
 @tabled
 def test_documents_inside_padded_rows_stay_apart(row):
     model, batch = patched(row, use_cache=False, **ONLY_MIXERS[row.model_type]), right_padded()

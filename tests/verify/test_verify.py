@@ -14,8 +14,8 @@ from support import DEVICE, ON_GPU
 from support.faults import caught, every_gradient_scaled, kernel_functions, one_percent_off, scaled_by
 from support.graphs import with_graphs  # noqa: F401
 from support.models import (
-    DEEPSEEK_V4,
     GLM5_NEXT,
+    HYPER_MODELS,
     LEADS,
     LLAMA,
     NEMOTRON,
@@ -184,8 +184,8 @@ def test_a_small_fault_in_any_gradient_of_any_op_is_caught(row, lora, dtype):
     """Each op is judged alone, so one step with every fault shows what a step for each would."""
     clamp = {"swiglu_limit": 10.0} if "swiglu_limit" in row.config else {}
     found = {}
-    # In bf16, rounding may blur a gradient of three or four sums, such as the sinks', as much as the fault.
-    for rows in (8, 12, 16) if row is DEEPSEEK_V4 and dtype == torch.bfloat16 else (8,):
+    # In bf16, rounding may blur a gradient of a few sums, as the sinks' or a site's, as much as the fault.
+    for rows in (8, 12, 16) if row in HYPER_MODELS and dtype == torch.bfloat16 else (8,):
         with under(dtype), every_gradient_scaled(FAULTS[dtype]):
             verdict = verify(row.build(lora=lora, **clamp), a_batch(rows))
         found = {name: is_caught or found.get(name, False) for name, is_caught in caught(verdict).items()}

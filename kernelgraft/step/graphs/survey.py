@@ -22,6 +22,7 @@ from ...kernels.runtime.torch_private import buffers_of, parameters_of, tree_lea
 from ...swaps.attention.rope_convention import NOTHING_ROTATED
 from ...swaps.expert_adapters import ExpertAdaptersSwap, adapted_experts
 from ...swaps.experts import holds_experts
+from ...swaps.gating import is_activation
 from ...swaps.kinds import Kind, classify
 from ...swaps.linear.four_bit import compute_dtype_of
 from ...swaps.linear.fp8_limits import FP8
@@ -81,7 +82,8 @@ def _check_runs_as_recognised(module: nn.Module, reader: Reader) -> None:
     # As glm5_next's indexer in Transformers 5.17, where this method selects by a mask.
     if hasattr(upstream_class(module), "get_pooled_states"):
         raise quiet(Code.LIBRARY_VERSION, f"its {name_of(module)} waits for the GPU; upgrade Transformers")
-    if classify(module) in _MAY_SYNC or hub.has_kernel(module):
+    # Transformers gives activations a Hub kernel by default. It is one launch, and our MLP never calls it.
+    if classify(module) in _MAY_SYNC or (hub.has_kernel(module) and not is_activation(module)):
         raise quiet(Code.MODULE, f"it has a {name_of(module)}, which does not run on our kernels")
     fuses_adapters = any(isinstance(swap, ExpertAdaptersSwap) for swap in swaps_of(module))
     if adapted_experts(module, reader) and not fuses_adapters:

@@ -16,6 +16,7 @@ from ...kernels.runtime.torch_private import tree_map_only
 from ...swaps.mixers.documents import document_starts
 from ...swaps.packed_batch import PackedBatch
 from .layers import BOUNDARIES
+from .unpad import safe_for_cudnn
 
 _INPUTS = ("input_ids", "inputs_embeds")
 
@@ -29,7 +30,7 @@ def _as_packed(inputs: Tensor, given: dict[str, Any]) -> PackedBatch | None:
     starts[:, 0] = True
     firsts, documents = starts.flatten().nonzero()[:, 0], starts.flatten().cumsum(0) - 1
     within = torch.arange(len(documents), device=inputs.device) - firsts[documents]
-    width = int(within.max()) + 1
+    width = safe_for_cudnn(int(within.max()) + 1)
     return PackedBatch(documents * width + within, len(documents), len(firsts), width)
 
 

@@ -31,7 +31,7 @@ def drawn_model(config: Any, device: str) -> Any:
 
 
 def in_nf4() -> dict[str, Any]:
-    """The keywords with which `from_pretrained` loads a model for QLoRA."""
+    """The keywords with which `from_pretrained` loads a model for QLoRA, without Hub kernels."""
     from transformers import BitsAndBytesConfig
 
     nf4 = BitsAndBytesConfig(
@@ -41,7 +41,7 @@ def in_nf4() -> dict[str, Any]:
         bnb_4bit_compute_dtype=torch.bfloat16,
     )
     place = {"": 0 if torch.accelerator.is_available() else "cpu"}
-    return {"dtype": torch.bfloat16, "quantization_config": nf4, "device_map": place}
+    return {"dtype": torch.bfloat16, "quantization_config": nf4, "device_map": place, "use_kernels": False}
 
 
 def drawn_in_nf4(config: Any) -> Any:
