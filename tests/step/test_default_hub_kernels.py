@@ -1,9 +1,13 @@
 """The step of a model with the Hub kernels that Transformers sets whenever it loads one on a GPU."""
 
+from functools import partial
+
 import pytest
 from support import hub
-from support.graphs import codes_of, dropped, replayed, state_of
+from support.generation import assert_decodes_alike, forced
+from support.graphs import codes_of, decoded, dropped, replayed, state_of
 from support.hub import kernelize
+from support.images import LLAVA
 from support.memory import TILES
 from support.models import DEEPSEEK_V4, LLAMA, MODELS, MODERNBERT, QWEN3_NEXT, WITHOUT_A_TABLE, slow_unless
 from support.steps import Expected, a_batch, right_padded, step
@@ -59,3 +63,10 @@ def test_layers_run_in_tiles(card):
     card.leave_room_for([RECOMPUTE] * len(card.plan.policies), TILES[2])
     Expected(LLAMA.build(), a_batch(8)).assert_met_in(step(model, a_batch(8)))
     assert card.plan.tile and not hub.calls
+
+
+def test_a_model_with_one_outside_its_layers_decodes_from_graphs(with_graphs):
+    """LLaVA's is in its projector."""
+    apply_kernels(model := kernelize(LLAVA.build().eval()))
+    assert_decodes_alike(model, partial(forced, autocast=with_graphs), with_graphs)
+    assert decoded(model)[1]

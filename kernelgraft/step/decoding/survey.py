@@ -13,7 +13,7 @@ from ...graft.classes import instance_forward, upstream_class
 from ...graft.code import homes_of
 from ...graft.fallbacks import Code, quiet
 from ...graft.guard import Reader
-from ...graft.libraries import accelerate, generation, transformers, trl
+from ...graft.libraries import accelerate, generation, hub, transformers, trl
 from ...kernels.runtime.torch_private import (
     COMPILED_CALL,
     dispatch_mode_count,
@@ -61,7 +61,8 @@ def _code_around(reference: Callable[[], Any]) -> tuple[Any, ...]:
     if (module := reference()) is None:
         raise ReferenceError
     reader, forward = Reader(), instance_forward(module)
-    homes = [] if forward is None else homes_of(forward)
+    # Transformers gives the activations of heads and projectors a Hub kernel by default.
+    homes = [] if forward is None or hub.has_kernel(module) else homes_of(forward)
     # Each of these has one wrapper that is no plain function, and so has no home.
     for has_one in (accelerate.has_captured(module), trl.replacement_in(module)):
         if has_one and "" in homes:
