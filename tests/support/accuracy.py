@@ -76,14 +76,15 @@ def plain_and_true(plain, inputs, gradient):
     return evaluate(plain, inputs, gradient), evaluate(plain, in_float64(inputs), gradient)
 
 
-def nudged(inputs, seed):
-    """Nearly the same inputs, which round differently at every step."""
+def nudged(inputs, seed, precision=None):
+    """Nearly the same inputs, which round differently at every step, in `precision` or their own dtype."""
     generator = torch.Generator().manual_seed(seed)
 
     def nudge(x):
         if not isinstance(x, torch.Tensor) or not x.is_floating_point():
             return x
-        factor = 1 + 4 * torch.finfo(x.dtype).eps * torch.randn(x.shape, generator=generator).to(x.device)
+        eps = torch.finfo(precision or x.dtype).eps
+        factor = 1 + 4 * eps * torch.randn(x.shape, generator=generator).to(x.device)
         return (x.detach() * factor).to(x.dtype).requires_grad_(x.requires_grad)
 
     return {name: nudge(x) for name, x in inputs.items()}
