@@ -271,6 +271,15 @@ def math_settings() -> tuple[object, ...]:
     )
 
 
+def safe_attention_width(width: int) -> int:
+    """`width`, or the next multiple of 128 where cuDNN's attention with a mask may give NaN gradients.
+
+    It does for a query whose scores are all very low, as those of a padded query that sees no key are.
+    See https://github.com/pytorch/pytorch/issues/196678.
+    """
+    return width + 64 if width % 128 == 64 else width
+
+
 # One core's 16-bit multiply-adds in a clock, from NVIDIA's white papers. Others, as in RTX cards, make 512.
 _TENSOR_CORE_WIDTH = {(8, 0): 1024, (9, 0): 2048, (10, 0): 4096, (10, 3): 4096}
 

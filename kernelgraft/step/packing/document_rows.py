@@ -11,12 +11,11 @@ from ...graft.code import UpstreamCode
 from ...graft.fallbacks import Code, Unsupported
 from ...graft.libraries import transformers
 from ...graft.swap import Forward, KernelSwap, Recognition, Swap
-from ...kernels.runtime.device import may_synchronize
+from ...kernels.runtime.device import may_synchronize, safe_attention_width
 from ...kernels.runtime.torch_private import tree_map_only
 from ...swaps.mixers.documents import document_starts
 from ...swaps.packed_batch import PackedBatch
 from .layers import BOUNDARIES
-from .unpad import safe_for_cudnn
 
 _INPUTS = ("input_ids", "inputs_embeds")
 
@@ -30,7 +29,7 @@ def _as_packed(inputs: Tensor, given: dict[str, Any]) -> PackedBatch | None:
     starts[:, 0] = True
     firsts, documents = starts.flatten().nonzero()[:, 0], starts.flatten().cumsum(0) - 1
     within = torch.arange(len(documents), device=inputs.device) - firsts[documents]
-    width = safe_for_cudnn(int(within.max()) + 1)
+    width = safe_attention_width(int(within.max()) + 1)
     return PackedBatch(documents * width + within, len(documents), len(firsts), width)
 
 

@@ -39,15 +39,6 @@ def bucket(count: int, least_step: int = 64, sizes: int = 8) -> int:
     return -(-count // step) * step
 
 
-def safe_for_cudnn(width: int) -> int:
-    """`width`, or the next multiple of 128 where cuDNN's attention with a mask may give NaN gradients.
-
-    It does for a query whose scores are all very low, as those of a padded query that sees no key are.
-    See https://github.com/pytorch/pytorch/issues/196678.
-    """
-    return width + 64 if width % 128 == 64 else width
-
-
 @dataclass
 class Packing:
     """How one call's batch reaches the layers."""
@@ -265,7 +256,7 @@ class Unpad:
             packing.is_bucket = bucket(size) <= most_replayed
         if packing.is_bucket and packing.pads_attention:
             # Graphs are needed for each pair of the two, so both are coarser.
-            packing.width = safe_for_cudnn(bucket(width, sizes=4))
+            packing.width = hardware.safe_attention_width(bucket(width, sizes=4))
             size = min(bucket(size, sizes=4), rows * packing.width)
         elif packing.is_bucket and size_for is not None:
             packing.bucket = bucket(size)
