@@ -41,7 +41,7 @@ from support.models import (
     slow_unless,
     with_lora,
 )
-from support.older import skip_if_it_keeps_its_padding
+from support.older import picks_query_by_query, skip_if_it_keeps_its_padding
 from support.quantised import in_4_bits
 from support.steps import Expected, step, unpatched_copy
 from support.training import arguments, logged_losses, make_trainer
@@ -276,8 +276,8 @@ def test_padded_rows_are_not_widened_to_where_cudnn_gives_nan(row, longest, widt
     """It does at 64 and 192, for these models' padded queries, which see no key."""
     model, batch = warmed_up(row), rows_of(longest, 7, 13)
     found = step(model, batch, autocast=AUTOCAST)
-    if "library_version" in codes_of(model, "cuda_graphs"):
-        pytest.skip("with this Transformers its layers are not replayed")
+    if picks_query_by_query(model) or "library_version" in codes_of(model, "cuda_graphs"):
+        pytest.skip("with this Transformers its indexer waits for the GPU, so nothing is replayed")
     assert [shape.sizes for shape in state_of(model).recordings.by_shape] == [(3, width)]
     assert all(x.isfinite().all() for x in found.values())
 
