@@ -9,9 +9,7 @@ import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from support import ON_GPU, besides_attention, hub, launches
 from support.hub import kernelize
-from support.models import (
-    LLAMA,
-)
+from support.models import LLAMA
 from support.steps import a_batch, assert_same_step, step
 
 from kernelgraft import apply_kernels, apply_kernels_to_llama, report
@@ -113,10 +111,10 @@ def test_ours_survive_loading_and_changes_of_mode(tmp_path, monkeypatch):
     LLAMA.build().save_pretrained(tmp_path)
     calls = []
 
-    def from_the_file(model, **_):
+    def with_stand_ins(model, **_):
         calls.append(kernelize(model, "RMSNorm"))
 
-    monkeypatch.setattr(transformers.integrations.hub_kernels, "_kernels_kernelize", from_the_file)
+    monkeypatch.setattr(transformers.integrations.hub_kernels, "_kernels_kernelize", with_stand_ins)
     with apply_kernels_to_llama(strict=True):
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=True)
     assert_all_ours_run(model.train().eval().train())

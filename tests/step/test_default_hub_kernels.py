@@ -25,7 +25,7 @@ from kernelgraft.step.memory.plan import RECOMPUTE
     ],
     ids=repr,
 )
-def test_they_cost_no_gain(row, lora, with_graphs):
+def test_unpadding_replay_and_the_report_are_as_without_hub_kernels(row, lora, with_graphs):
     def gains(load):
         apply_kernels(model := load(row.build(lora=lora)))
         for _ in range(3):
@@ -38,7 +38,7 @@ def test_they_cost_no_gain(row, lora, with_graphs):
 
 
 @pytest.mark.parametrize("activation", [True, False], ids=["our MLP", "the Hub's activation"])
-def test_the_graphs_stay_when_they_are_set_again(activation, with_graphs):
+def test_the_graphs_stay_when_the_hub_kernels_are_set_again(activation, with_graphs):
     """Transformers sets them at each change between `train` and `eval`."""
     expected = Expected(LLAMA.build(), right_padded(), autocast=with_graphs)
     apply_kernels(model := kernelize(LLAMA.build()), activation=activation)
@@ -65,7 +65,7 @@ def test_layers_run_in_tiles(card):
     assert card.plan.tile and not hub.calls
 
 
-def test_a_model_with_one_outside_its_layers_decodes_from_graphs(with_graphs):
+def test_a_model_with_a_hub_kernel_outside_its_layers_decodes_from_graphs(with_graphs):
     """LLaVA's is in its projector."""
     apply_kernels(model := kernelize(LLAVA.build().eval()))
     assert_decodes_alike(model, partial(forced, autocast=with_graphs), with_graphs)

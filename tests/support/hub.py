@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import transformers
 
+from kernelgraft.graft.classes import upstream_class
 from support import DEVICE
 
 # Where the Hub's kernels keep their code.
@@ -18,7 +19,7 @@ import torch
 class Layer(torch.nn.Module):
     def forward(self, *args, **kwargs):
         calls[name] += 1
-        return type(self).forward(self, *args, **kwargs)
+        return upstream_class(self).forward(self, *args, **kwargs)
 """
 # By the name of the layer.
 calls = Counter()
@@ -38,17 +39,17 @@ def import_kernels():
 
 @functools.cache
 class Repository:
-    """Its layer counts its calls, and computes what the module would."""
+    """Its layer counts its calls, and computes what the unpatched module would."""
 
     def __init__(self, name, signature):
-        namespace = {"__name__": "hub", "name": name, "calls": calls}
+        namespace = {"__name__": "hub", "name": name, "calls": calls, "upstream_class": upstream_class}
         exec(compile(STAND_IN, PATH, "exec"), namespace)
         namespace["Layer"].forward.__signature__ = signature
         self.load = lambda: namespace["Layer"]
 
 
 def kernelize(model, *names):
-    """Without names, it sets those that Transformers 5.27 gives any model that is loaded on a GPU."""
+    """Set stand-ins for the named layers, or else for those that Transformers sets by default on a GPU."""
     kernels = import_kernels()
     if not names:
         defaults = transformers.integrations.hub_kernels.get_kernel_mapping_transformers()

@@ -104,8 +104,8 @@ def in_float64(model):
 class Expected:
     """An unpatched step in float64, and how far the unpatched step in the model's own dtypes is from it."""
 
-    def __init__(self, model, batch=None, objective=own_loss, autocast=None, nudge=None):
-        self.model, self.nudge = unpatched_copy(model), nudge
+    def __init__(self, model, batch=None, objective=own_loss, autocast=None, nudged_in=None):
+        self.model, self.nudged_in = unpatched_copy(model), nudged_in
         if autocast is not None:
             # Of Transformers' implementations only this one follows autocast, as our experts do.
             self.model.set_experts_implementation("eager")
@@ -122,7 +122,7 @@ class Expected:
         yield from self.drawn
         for seed in range(len(self.drawn) - 1, FURTHER_DRAWS):
             model = copy.deepcopy(self.model)
-            model.load_state_dict(nudged(model.state_dict(), seed, self.nudge))
+            model.load_state_dict(nudged(model.state_dict(), seed, self.nudged_in))
             self.drawn.append(errors_of(*self.plain_and_true(model)))
             yield self.drawn[-1]
 
@@ -137,8 +137,8 @@ class Expected:
         assert_within(errors_of(found, self.truth), self.draws(), model_bound, self.precision, alike=True)
 
 
-def assert_same_step(model, batch=None, objective=own_loss, autocast=None, nudge=None):
-    Expected(model, batch, objective, autocast, nudge).assert_met_by(model)
+def assert_same_step(model, batch=None, objective=own_loss, autocast=None, nudged_in=None):
+    Expected(model, batch, objective, autocast, nudged_in).assert_met_by(model)
 
 
 def assert_bit_identical(first, second):

@@ -118,7 +118,8 @@ def test_in_bfloat16(row, dtype, autocast):
     # At a clamp that is met, bf16's rounding flips gradients by chance.
     changes = {"swiglu_limit": 10.0} if row is GLM5_NEXT else {}
     # A_log's gradient is about one cancelling sum, so plain PyTorch's error needs draws that differ in bf16.
-    assert_same_step_on_kernels(row, patched(row, dtype=dtype, **changes), autocast=autocast, nudge=autocast)
+    model = patched(row, dtype=dtype, **changes)
+    assert_same_step_on_kernels(row, model, autocast=autocast, nudged_in=autocast)
 
 
 @pytest.mark.parametrize(
